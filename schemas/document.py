@@ -1,0 +1,134 @@
+"""What all documents share: strict fields, readable errors, files and the canonical hash."""
+
+import difflib
+import gzip
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from meshplan.schemas.errors import InputError
+
+GZIP_MAGIC = b"\x1f\x8b"
+ERRORS_SHOWN = 5
+
+
+class Record(BaseModel):
+    """A part of a document."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Document(Record):
+    """A record that is saved or sent on its own."""
+
+    @classmethod
+    def parse(cls, content: object) -> Self:
+        """Validates decoded JSON, or raises an `InputError` that says what to change."""
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            problems = [_explain(cls, content, e) for e in error.errors()[:ERRORS_SHOWN]]
+            raise InputError(f"Bad {cls.__name__.lower()}: " + "; ".join(problems)) from None
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return cls.parse(decode_json(data))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Reads a JSON file, gzipped or not."""
+        try:
+            return cls.from_bytes(Path(path).read_bytes())
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def to_bytes(self) -> bytes:
+        """Compact JSON, with the format first and defaults left out."""
+        content = self.model_dump(mode="json", exclude_defaults=True)
+        head = self.model_dump(include={"format"})
+        return json.dumps(head | content, separators=(",", ":")).encode()
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes JSON, gzipped if the name ends in `.gz`."""
+        data = self.to_bytes()
+        try:
+            Path(path).write_bytes(
+                gzip.compress(data, mtime=0) if str(path).endswith(".gz") else data
+            )
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def decode_json(data: bytes) -> Any:
+    """Decodes JSON that may be gzipped."""
+    try:
+        return json.loads(gzip.decompress(data) if data.startswith(GZIP_MAGIC) else data)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"The gzip data is damaged ({error}). Copy it again.") from None
+    except RecursionError:
+        raise InputError("The JSON is nested too deeply to be a meshplan document.") from None
+    except ValueError as error:
+        raise InputError(f"This is not JSON: {error}.") from None
+
+
+def content_hash(content: object) -> str:
+    """SHA-256 of JSON with sorted keys, no spaces and ASCII escapes."""
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def _explain(model: type[BaseModel], content: Any, error: ErrorDetails) -> str:
+    location = error["loc"]
+    if error["type"] == "extra_forbidden":
+        name = str(location[-1])
+        known = _fields_at(model, location[:-1])
+        place = _place(content, location[:-1])
+        cure = suggestion(name, known) or f" The fields are {', '.join(known)}."
+        return f"{place}unknown field {name!r}.{cure}"
+    return _place(content, location) + error["msg"].removeprefix("Value error, ")
+
+
+def _place(content: Any, location: tuple[int | str, ...]) -> str:
+    """A path such as `ops['fc1'].flops: `, which calls list items by their names."""
+    path = ""
+    for key in location:
+        try:
+            content = content[key]
+        except (LookupError, TypeError):
+            content = None
+        name = content.get("name") if isinstance(content, dict) else None
+        if isinstance(key, int):
+            path += f"[{name!r}]" if isinstance(name, str) else f"[{key}]"
+        else:
+            path += f".{key}"
+    return f"{path.lstrip('.')}: " if path else ""
+
+
+def _fields_at(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    for key in location:
+        if isinstance(key, str) and key in model.model_fields:
+            model = _record_in(model.model_fields[key].annotation) or model
+    return list(model.model_fields)
+
+
+def _record_in(annotation: Any) -> type[BaseModel] | None:
+    arguments = getattr(annotation, "__args__", None)
+    if arguments is not None:
+        return next(filter(None, map(_record_in, arguments)), None)
+    is_record = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+    return annotation if is_record else None

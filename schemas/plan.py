@@ -1,0 +1,154 @@
+"""The plan: ordered steps on values, the same on every rank.
+
+A value is one tensor in one layout, made once. Steps name values by their index in `values`.
+"""
+
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from meshplan.schemas.document import Document, Record, content_hash
+from meshplan.schemas.graph import DType, PhaseName, Role
+from meshplan.schemas.request import Request
+from meshplan.schemas.summary import Summary
+
+LayoutText = tuple[str, ...]
+ValueId = Annotated[int, Field(ge=0)]
+CollectiveKind = Literal[
+    "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "slice", "mask"
+]  # fmt: skip
+"""`slice` (R to S) and `mask` (R to P: zero on all ranks but the first) are local copies."""
+
+
+class TensorInfo(Record):
+    shape: tuple[int, ...]
+    dtype: DType
+    role: Role = "activation"
+    scope: str = ""
+
+
+class Value(Record):
+    tensor: str
+    layout: LayoutText = ()
+    size_bytes: int = Field(0, description="On the largest rank; 0 for a view.")
+
+
+class Collective(Record):
+    kind: CollectiveKind
+    axis: int = Field(ge=0)
+    layout: LayoutText = Field(description="After it.")
+
+
+class Run(Record):
+    """Runs an op on local shards. A view is free, and may be taken any number of times."""
+
+    do: Literal["compute", "recompute", "view"]
+    op: str
+    inputs: tuple[ValueId, ...] = ()
+    outputs: tuple[ValueId, ...] = ()
+    overwrites: int | None = Field(None, ge=0, description="The input that output 0 replaces.")
+
+
+class Start(Record):
+    """Starts to make `target`, a copy of `source` in another layout."""
+
+    do: Literal["start"]
+    source: ValueId
+    target: ValueId
+    collectives: tuple[Collective, ...]
+    background: bool = Field(False, description="If not, the next step is its wait.")
+
+
+class Wait(Record):
+    """`target` can be read from here on, and its source freed."""
+
+    do: Literal["wait"]
+    target: ValueId
+
+
+class Deliver(Record):
+    """Hands over an output or a gradient, which then stays until the step ends.
+
+    With several passes per step a gradient is added to a standing sum, and may then be freed.
+    """
+
+    do: Literal["deliver"]
+    value: ValueId
+
+
+class Free(Record):
+    """Frees values, and with them their views."""
+
+    do: Literal["free"]
+    values: tuple[ValueId, ...]
+
+
+Step = Annotated[Run | Start | Wait | Deliver | Free, Field(discriminator="do")]
+
+
+class PhaseSteps(Record):
+    name: PhaseName
+    repeat: int = Field(1, ge=1)
+    steps: tuple[Step, ...]
+
+
+class Edge(Record):
+    """A read of a tensor in another layout than its producer's."""
+
+    tensor: str
+    reader: str = Field(description="An op; empty where the tensor is delivered.")
+    source: LayoutText
+    target: LayoutText
+    collectives: tuple[Collective, ...]
+
+
+class Reuse(Record):
+    op: str
+    donor: str
+    receiver: str
+
+
+class RepeatedCopy(Record):
+    tensor: str
+    layout: LayoutText
+
+
+class Choices(Record):
+    """The decisions behind the steps; enough to start another solve."""
+
+    labels: tuple[int, ...] = Field((), description="Opaque; holds for one planner version.")
+    recomputed: tuple[str, ...] = Field((), description="Ops that run again in backward.")
+    repeated: tuple[RepeatedCopy, ...] = Field((), description="Copies made in both passes.")
+
+
+class Plan(Document):
+    format: Literal["meshplan.plan/1"] = "meshplan.plan/1"
+    summary: Summary
+    tensors: dict[str, TensorInfo]
+    values: tuple[Value, ...]
+    given: dict[str, ValueId] = Field(
+        description="Each input, parameter, buffer and state, in the layout in which it rests."
+    )
+    phases: tuple[PhaseSteps, ...]
+    memory_bytes: tuple[int, ...] = Field(description="At every step, phase after phase.")
+    choices: Choices = Choices()
+    edges: tuple[Edge, ...] = ()
+    split_points: tuple[str, ...] = Field((), description="Kept results that recomputes read.")
+    reuses: tuple[Reuse, ...] = ()
+
+    @property
+    def request(self) -> Request:
+        return self.summary.request
+
+    @cached_property
+    def id(self) -> str:
+        """The SHA-256 of everything but the id itself and the time that the solve took."""
+        exclude = {"summary": {"plan_id", "solve_time_s"}}
+        return content_hash(self.model_dump(mode="json", exclude_defaults=True, exclude=exclude))
+
+    def __repr__(self) -> str:
+        summary = self.summary
+        return f"<Plan {summary.status}: {summary.step_time_s} s, {summary.peak_bytes} bytes>"
+
+    __str__ = __repr__

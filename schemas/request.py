@@ -1,0 +1,44 @@
+"""The request: a graph, devices, a budget and options, with every default resolved."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from meshplan.schemas.devices import Devices
+from meshplan.schemas.document import Document, Record
+from meshplan.schemas.graph import Count
+
+DEFAULT_TIME_LIMIT_S = 60.0
+SHARDING_RECIPES = ("ddp", "zero2", "fsdp", "hsdp", "fsdp+tp")
+CHECKPOINT_RECIPES = ("none", "selective", "half", "block")
+
+Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Options(Record):
+    mesh: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(
+        None, description="Axis sizes, outermost first. Resolved, it has no axis of size 1."
+    )
+    recipe: str | None = Field(None, description="Plan exactly this recipe, such as fsdp/block.")
+    objective: Literal["time", "memory"] = "time"
+    accumulate: int = Field(1, ge=1, le=2**20, description="Passes per optimizer step.")
+    inputs: Literal["whole", "local"] = Field(
+        "whole", description="Whether a rank is given the whole batch or only its own rows."
+    )
+    overlap: bool = Field(True, description="The runtime can run collectives in the background.")
+    reuse: bool = Field(True, description="The runtime can write a result over a dead input.")
+
+
+class Request(Document):
+    format: Literal["meshplan.request/1"] = "meshplan.request/1"
+    graph_hash: Hash
+    devices: Devices
+    memory_budget_bytes: Count
+    time_limit_s: float = Field(DEFAULT_TIME_LIMIT_S, gt=0)
+    options: Options = Options()
+
+    @property
+    def mesh(self) -> tuple[int, ...]:
+        """Axis sizes, outermost first; empty for one device."""
+        sizes = self.options.mesh or [level.size for level in self.devices.levels]
+        return tuple(size for size in sizes if size > 1)

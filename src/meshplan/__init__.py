@@ -1,0 +1,1 @@
+"""Plan sharding, recomputation and buffer reuse for a training step."""
