@@ -1,0 +1,49 @@
+"""Sizes and times as people write and read them."""
+
+import re
+from decimal import Decimal
+
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import MAX_BYTES
+
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?:([kmgtp])(i)?)?(b|bytes?)?")
+_PREFIXES = "kmgtp"
+_BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+def parse_bytes(size: str | int | float) -> int:
+    """Reads `8GiB` (binary), `8GB` or `8g` (decimal), or a bare number of bytes; rounds down."""
+    match = _SIZE.fullmatch(str(size).strip().lower())
+    if not match:
+        raise InputError(
+            f"{size!r} is not a size. Write a positive number and a unit, with no commas, "
+            "as in 40GiB (binary) or 1.5GB (decimal); a bare number is bytes."
+        )
+    number, prefix, binary, _ = match.groups()
+    power = _PREFIXES.index(prefix) + 1 if prefix else 0
+    size_bytes = int(Decimal(number) * (1024 if binary else 1000) ** power)
+    if size_bytes > MAX_BYTES:
+        raise InputError(f"{size!r} is over the limit of {format_bytes(MAX_BYTES)}.")
+    return size_bytes
+
+
+def format_bytes(size_bytes: int, *, round_up: bool = False) -> str:
+    """In binary units. With `round_up`, the text is a budget in which `size_bytes` fits."""
+    power = min(max(size_bytes.bit_length() - 1, 0) // 10, len(_BINARY_UNITS) - 1)
+    if power == 0:
+        return f"{size_bytes} B"
+    unit = 1024**power
+    hundredths = (size_bytes * 100 + (unit - 1 if round_up else unit // 2)) // unit
+    return f"{hundredths // 100}.{hundredths % 100:02} {_BINARY_UNITS[power]}"
+
+
+def format_seconds(time_s: float) -> str:
+    """Four significant digits, in the unit that suits."""
+    if time_s == 0:
+        return "0 s"
+    if time_s >= 1000:
+        return f"{time_s:,.0f} s"
+    for unit, scale in (("s", 1.0), ("ms", 1e3), ("us", 1e6)):
+        if time_s * scale >= 0.99995:
+            return f"{time_s * scale:#.4g} {unit}"
+    return f"{time_s * 1e9:.4g} ns"

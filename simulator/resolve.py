@@ -1,0 +1,79 @@
+"""From what a user asks to a `Request` with one spelling, so that equal requests are equal."""
+
+import math
+
+from meshplan.schemas.devices import Devices
+from meshplan.schemas.document import suggestion
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.request import (
+    CHECKPOINT_RECIPES,
+    DEFAULT_TIME_LIMIT_S,
+    SHARDING_RECIPES,
+    Options,
+    Request,
+)
+from meshplan.schemas.units import parse_bytes
+from meshplan.simulator.presets import preset_devices
+
+# No real device has less, so a bare number below this is a count of GiB that lost its unit.
+SMALLEST_BARE_BUDGET_BYTES = 1024
+
+
+def resolve_request(
+    graph_hash: str,
+    devices: str | Devices,
+    memory: str | int | float | None = None,
+    time_limit_s: float | None = None,
+    options: Options | None = None,
+) -> Request:
+    """Fills in every default, or raises `InputError`. No string is opened as a path."""
+    if isinstance(devices, str):
+        devices = preset_devices(devices)
+    options = options or Options()
+    resolved = {"mesh": _mesh(devices, options.mesh), "recipe": _recipe(options.recipe)}
+    return Request.parse(
+        {
+            "graph_hash": graph_hash,
+            "devices": devices,
+            "memory_budget_bytes": devices.memory_bytes if memory is None else _budget(memory),
+            "time_limit_s": DEFAULT_TIME_LIMIT_S if time_limit_s is None else time_limit_s,
+            "options": options.model_copy(update=resolved),
+        }
+    )
+
+
+def _budget(memory: str | int | float) -> int:
+    budget_bytes = parse_bytes(memory)
+    text = str(memory).strip()
+    if budget_bytes < SMALLEST_BARE_BUDGET_BYTES and not text[-1].isalpha():
+        raise InputError(
+            f"A bare number is bytes, so a budget of {text} is {budget_bytes} bytes. "
+            f"Add a unit: {text}GiB, or {text}B if you do mean bytes."
+        )
+    return budget_bytes
+
+
+def _mesh(devices: Devices, mesh: tuple[int, ...] | None) -> tuple[int, ...]:
+    if mesh is None:
+        mesh = tuple(level.size for level in devices.levels)
+    if math.prod(mesh) != devices.count:
+        raise InputError(
+            f"The mesh {'x'.join(map(str, mesh)) or '1'} has {math.prod(mesh)} places for "
+            f"{devices.count} devices. Give axis sizes whose product is {devices.count}."
+        )
+    return tuple(size for size in mesh if size > 1)
+
+
+def _recipe(recipe: str | None) -> str | None:
+    if recipe is None:
+        return None
+    sharding, slash, checkpoint = (part.strip() for part in recipe.lower().partition("/"))
+    checkpoint = checkpoint if slash else "none"
+    for part, known in ((sharding, SHARDING_RECIPES), (checkpoint, CHECKPOINT_RECIPES)):
+        if part not in known:
+            raise InputError(
+                f"The recipe {recipe!r} has the unknown part {part!r}.{suggestion(part, known)} "
+                f"Write one of {', '.join(SHARDING_RECIPES)}, then one of "
+                f"{', '.join('/' + name for name in CHECKPOINT_RECIPES)}."
+            )
+    return f"{sharding}/{checkpoint}"
