@@ -1,0 +1,321 @@
+"""A naive interpreter of a plan's steps. It shares no code with the solver."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role, Tensor
+from meshplan.schemas.layout import PARTIAL, Layout, parse_layout
+from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start, Step, Wait
+from meshplan.schemas.summary import MemoryKind
+from meshplan.simulator import layouts
+from meshplan.simulator.collectives import Hop, hop_between
+from meshplan.simulator.ledger import Buffer, Ledger
+from meshplan.simulator.prices import Prices, is_dense, weight_tensors
+from meshplan.simulator.strategies import allows, sharding_of
+
+KIND_OF_ROLE: dict[Role, MemoryKind] = {
+    "input": "inputs",
+    "parameter": "parameters",
+    "buffer": "parameters",
+    "state": "optimizer_state",
+    "gradient": "gradients",
+}
+
+
+@dataclass
+class Clock:
+    """The seconds that one pass through a phase spends."""
+
+    traffic_s: list[float]
+    compute_s: float = 0.0
+    recompute_s: float = 0.0
+    blocking_s: float = 0.0
+
+
+@dataclass
+class Transfer:
+    step: Start
+    source: Buffer
+    scratch: Buffer
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise InvalidPlanError(problem)
+
+
+class Machine:
+    """Runs steps one by one, and raises `InvalidPlanError` at the first illegal one."""
+
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.plan = graph, plan
+        self.options = plan.request.options
+        self.passes = graph.passes * self.options.accumulate
+        self.prices = Prices(plan.request)
+        self.mesh = self.prices.mesh
+        self.ops = {op.name: op for op in graph.ops}
+        self.weights = weight_tensors(graph)
+        self.ledger = Ledger()
+        self.clocks: dict[PhaseName, Clock] = {}
+        self.phase: PhaseName = "forward"
+        self.computed: set[str] = set()
+        self.delivered: set[str] = set()
+        self.transfers: dict[int, Transfer] = {}
+        self.blocked_on: int | None = None
+        self.dense_left = sum(is_dense(graph, op) for op in graph.ops)
+        self.dense_total = self.dense_left
+        self.reductions: dict[Buffer, str] = {}
+        self.effects = (op for op in graph.ordered_ops if op.random or op.impure or op.updates)
+        self.versions: Counter[str] = Counter()
+        self.origin: dict[int, tuple[str, int]] = {}
+        self.due_versions = _versions_read(graph)
+
+    def receive_given(self) -> None:
+        """Takes in the tensors that exist before the step."""
+        self.ledger.hold("", "reserve", self.plan.request.devices.reserve_bytes)
+        roles = GIVEN_ROLES | ({"gradient"} if self.passes > 1 else set())
+        expected = {tensor.name for tensor in self.graph.tensors if tensor.role in roles}
+        for name in sorted(expected ^ self.plan.given.keys()):
+            raise InvalidPlanError(f"{name!r} is missing from 'given', or does not belong there")
+        for name, value in self.plan.given.items():
+            tensor, layout = self._value(value, name)
+            require(self._may_rest(tensor, layout), f"{name!r} may not rest in its layout")
+            self._make(value, KIND_OF_ROLE[tensor.role]).is_protected = True
+            self.origin[value] = (name, 0)
+
+    def begin(self, phase: PhaseName) -> None:
+        self.phase = phase
+        self.clocks[phase] = Clock([0.0] * len(self.mesh))
+
+    def execute(self, step: Step) -> None:
+        if self.blocked_on is not None:
+            is_its_wait = isinstance(step, Wait) and step.target == self.blocked_on
+            require(is_its_wait, "a blocking collective is not followed by its wait")
+        match step:
+            case Run():
+                self._run(step)
+            case Start():
+                self._start(step)
+            case Wait():
+                self._wait(step)
+            case Deliver():
+                self._deliver(step)
+            case Free():
+                for value in step.values:
+                    require(self.ledger.release(value).owner == value, "a view is freed")
+        self.ledger.step += 1
+
+    def end_phase(self) -> None:
+        require(not self.transfers, f"a collective is still running when {self.phase} ends")
+
+    def finish(self) -> None:
+        for op in self.graph.ops:
+            require(op.view or op.name in self.computed, f"op {op.name!r} never runs")
+        for tensor in self.graph.tensors:
+            if tensor.role in ("gradient", "output"):
+                require(tensor.name in self.delivered, f"{tensor.name!r} is never delivered")
+        for name in self.reductions.values():
+            raise InvalidPlanError(f"{name!r} moves in the background but is no weight or gradient")
+
+    def _run(self, step: Run) -> None:
+        op = self.ops.get(step.op)
+        if op is None:
+            raise InvalidPlanError(f"the graph has no op {step.op!r}")
+        self._check_turn(op, step)
+        counts_match = (len(step.inputs), len(step.outputs)) == (len(op.inputs), len(op.outputs))
+        require(counts_match, f"op {op.name!r} has another number of operands")
+        operands = zip(step.inputs + step.outputs, op.inputs + op.outputs, strict=True)
+        strategy = tuple(self._value(value, name)[1] for value, name in operands)
+        is_allowed = allows(sharding_of(self.graph, op), strategy, self.mesh)
+        require(is_allowed, f"the rule of op {op.name!r} does not allow these layouts")
+        sources = [self.ledger.read(value) for value in step.inputs]
+        if op.view:
+            require(step.overwrites is None, f"the view {op.name!r} overwrites its input")
+            for value in step.outputs:
+                self.ledger.define(value, sources[0])
+                self._inherit_origin(value, step.inputs[0])
+            return
+        self._check_versions(op, step)
+        if step.overwrites is not None:
+            self._overwrite(op, step, step.overwrites, sources)
+        for value in step.outputs:
+            self._make(value, "activations")
+        price = self.prices.op(self.graph, op, strategy)
+        if price.workspace_bytes:
+            self.ledger.hold(op.name, "workspace", price.workspace_bytes).died = self.ledger.step
+        if step.do == "recompute":
+            self.clocks[self.phase].recompute_s += price.time_s
+        else:
+            self.clocks[self.phase].compute_s += price.time_s
+
+    def _check_turn(self, op: Op, step: Run) -> None:
+        require(op.view == (step.do == "view"), f"op {op.name!r} may not run as a {step.do}")
+        if step.do == "compute":
+            require(op.name not in self.computed, f"op {op.name!r} is computed twice")
+            require(op.phase == self.phase, f"op {op.name!r} runs outside its phase")
+            if op.random or op.impure or op.updates:
+                require(op is next(self.effects), f"op {op.name!r} has effects and is out of order")
+            self.computed.add(op.name)
+            self.dense_left -= is_dense(self.graph, op)
+        elif step.do == "recompute":
+            require(op.name in self.computed, f"op {op.name!r} is recomputed before it has run")
+            require(op.phase == "forward", f"op {op.name!r} is no forward op and cannot repeat")
+            require(not (op.impure or op.updates), f"op {op.name!r} is impure and cannot repeat")
+
+    def _check_versions(self, op: Op, step: Run) -> None:
+        """An op sees each parameter, buffer and state as it would in the graph's own order."""
+        for value in step.inputs:
+            if value in self.origin:
+                name, version = self._version(value)
+                is_due = version == self.due_versions.get((op.name, name), 0)
+                require(is_due, f"op {op.name!r} reads {name!r} on the wrong side of an update")
+        for index in op.updates:
+            name = op.inputs[index]
+            is_original = step.inputs[index] == self.plan.given[name]
+            require(is_original, f"op {op.name!r} updates a copy of {name!r}")
+            self.versions[name] += 1
+
+    def _version(self, value: int) -> tuple[str, int]:
+        name, version = self.origin[value]
+        is_original = self.ledger.buffer_of[value].owner == self.plan.given[name]
+        return name, self.versions[name] if is_original else version
+
+    def _inherit_origin(self, value: int, source: int) -> None:
+        if source in self.origin:
+            self.origin[value] = self._version(source)
+
+    def _overwrite(self, op: Op, step: Run, index: int, sources: list[Buffer]) -> None:
+        require(self.options.reuse, "the request forbids reuse")
+        require(index in op.overwrites, f"op {op.name!r} may not overwrite input {index}")
+        donor = sources[index]
+        require(sources.count(donor) == 1, f"op {op.name!r} overwrites what it reads twice")
+        tensor, layout = self._value(step.outputs[0])
+        fits = (
+            self._value(step.inputs[index])[1] == layout
+            and donor.size_bytes == layouts.local_bytes(tensor, layout, self.mesh)
+        )  # fmt: skip
+        require(fits, f"op {op.name!r} overwrites a buffer of another size or layout")
+        self.ledger.release(step.inputs[index])
+
+    def _start(self, step: Start) -> None:
+        tensor, layout = self._value(step.source)
+        source = self.ledger.read(step.source)
+        hops: list[Hop] = []
+        for collective in step.collectives:
+            hop = hop_between(layout, self._parse(collective.layout, tensor), self.mesh)
+            if hop is None or (hop.kind, hop.axis) != (collective.kind, collective.axis):
+                raise InvalidPlanError(f"{collective.kind} cannot give {tensor.name!r} that layout")
+            hops.append(hop)
+            layout = hop.after
+        arrives = hops and layout == self._value(step.target, tensor.name)[1]
+        require(arrives, f"the collectives do not bring {tensor.name!r} to its target's layout")
+        target = self._make(step.target, "copies")
+        self._inherit_origin(step.target, step.source)
+        price = self.prices.move(tensor, hops)
+        scratch = self.ledger.hold(tensor.name, "workspace", price.scratch_bytes)
+        target.is_arriving = True
+        source.transfers += 1
+        self.transfers[step.target] = Transfer(step, source, scratch)
+        clock = self.clocks[self.phase]
+        clock.blocking_s += price.local_s if step.background else price.total_s
+        clock.traffic_s = [sum(pair) for pair in zip(clock.traffic_s, price.wire_s, strict=True)]
+        if not step.background:
+            self.blocked_on = step.target
+            return
+        require(self.options.overlap, "the request forbids background collectives")
+        if tensor.name not in self.weights:
+            require(self.dense_left, f"no work is left to hide the reduction of {tensor.name!r}")
+            self.reductions[target] = tensor.name
+
+    def _wait(self, step: Wait) -> None:
+        transfer = self.transfers.pop(step.target, None)
+        if transfer is None:
+            raise InvalidPlanError(f"value {step.target} is waited for but is not on its way")
+        target = self.ledger.buffer_of[step.target]
+        if transfer.step.background and target.tensor in self.weights:
+            has_cover = self.dense_left < self.dense_total
+            require(has_cover, f"no work has run yet to hide the gather of {target.tensor!r}")
+        target.is_arriving = False
+        transfer.source.transfers -= 1
+        transfer.scratch.died = self.ledger.step
+        self.blocked_on = None
+
+    def _deliver(self, step: Deliver) -> None:
+        tensor, layout = self._value(step.value)
+        buffer = self.ledger.read(step.value)
+        name = tensor.name
+        require(tensor.role in ("gradient", "output"), f"{name!r} is no gradient or output")
+        require(name not in self.delivered, f"{name!r} is delivered twice")
+        require(PARTIAL not in layout, f"{name!r} is delivered as a partial sum")
+        self.delivered.add(name)
+        if tensor.gradient_of is None:
+            buffer.is_protected = True
+            return
+        require(self.phase == "backward", f"{name!r} is delivered outside the backward pass")
+        require(step.value != self.plan.given.get(name), f"{name!r} is added to itself")
+        rests = layout == self._resting(tensor.gradient_of)
+        require(rests, f"{name!r} is not delivered in its parameter's layout")
+        self.reductions.pop(buffer, None)
+        if self.passes > 1:
+            self.clocks[self.phase].compute_s += self.prices.accumulation_s(tensor, layout)
+        else:
+            buffer.kind, buffer.is_protected = "gradients", True
+
+    def _may_rest(self, tensor: Tensor, layout: Layout) -> bool:
+        if tensor.role == "parameter":
+            return layouts.can_rest(layout, tensor.shape, self.mesh)
+        if (
+            tensor.role == "input"
+            and self.options.inputs == "local"
+            and tensor.batch_dim is not None
+        ):
+            return layouts.holds_own_rows(layout, tensor, self.mesh)
+        owner = tensor.state_of or tensor.gradient_of
+        if owner and self.graph.tensor_by_name[owner].shape == tensor.shape:
+            return layout == self._resting(owner)
+        return layout == layouts.replicated(self.mesh)
+
+    def _resting(self, name: str) -> Layout:
+        return self._value(self.plan.given[name])[1]
+
+    def _make(self, value: int, kind: MemoryKind) -> Buffer:
+        tensor, layout = self._value(value)
+        size_bytes = layouts.local_bytes(tensor, layout, self.mesh)
+        is_right = self.plan.values[value].size_bytes == size_bytes
+        require(is_right, f"value {value} of {tensor.name!r} takes {size_bytes} bytes")
+        buffer = self.ledger.hold(tensor.name, kind, size_bytes)
+        self.ledger.define(value, buffer)
+        return buffer
+
+    def _value(self, value: int, expected: str | None = None) -> tuple[Tensor, Layout]:
+        if value >= len(self.plan.values):
+            raise InvalidPlanError(f"the plan has no value {value}")
+        entry = self.plan.values[value]
+        tensor = self.graph.tensor_by_name.get(entry.tensor)
+        if tensor is None or expected not in (None, entry.tensor):
+            raise InvalidPlanError(f"value {value} is {entry.tensor!r}, the wrong tensor here")
+        return tensor, self._parse(entry.layout, tensor)
+
+    def _parse(self, texts: tuple[str, ...], tensor: Tensor) -> Layout:
+        try:
+            layout = parse_layout(texts, tensor.shape)
+        except ValueError as error:
+            raise InvalidPlanError(f"{tensor.name!r} has a bad layout: {error}") from None
+        if not layouts.is_legal(layout, self.mesh):
+            raise InvalidPlanError(f"{tensor.name!r} cannot lie on this mesh as {list(texts)}")
+        return layout
+
+
+def _versions_read(graph: Graph) -> dict[tuple[str, str], int]:
+    """How often a tensor has been updated when an op reads it or a view of it, if at all."""
+    base: dict[str, str] = {}
+    updates: Counter[str] = Counter()
+    versions = {}
+    for op in graph.ordered_ops:
+        bases = [base.get(name, name) for name in op.inputs]
+        if op.view:
+            base.update(dict.fromkeys(op.outputs, bases[0]))
+        versions.update({(op.name, name): updates[name] for name in bases if name in updates})
+        updates.update(op.inputs[index] for index in op.updates)
+    return versions

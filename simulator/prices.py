@@ -1,0 +1,139 @@
+"""The cost model: the time and the scratch memory of an op and of a redistribution."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshplan.schemas.devices import Devices
+from meshplan.schemas.graph import Graph, Op, Tensor
+from meshplan.schemas.layout import Layout
+from meshplan.schemas.request import Request
+from meshplan.simulator.collectives import Hop
+from meshplan.simulator.layouts import Mesh, local_bytes
+from meshplan.simulator.strategies import Strategy, work_share
+
+
+class Link(NamedTuple):
+    bandwidth_bytes_per_s: float
+    latency_s: float
+
+
+class OpPrice(NamedTuple):
+    time_s: float
+    workspace_bytes: int
+
+
+class MovePrice(NamedTuple):
+    """`local_s` is packing and launching, which no overlap hides; `wire_s` is per mesh axis."""
+
+    local_s: float
+    wire_s: tuple[float, ...]
+    scratch_bytes: int
+
+    @property
+    def total_s(self) -> float:
+        return self.local_s + sum(self.wire_s)
+
+
+class Prices:
+    def __init__(self, request: Request) -> None:
+        self.devices = request.devices
+        self.mesh: Mesh = request.mesh
+        self.links = [_link(self.devices, self.mesh, axis) for axis in range(len(self.mesh))]
+
+    def op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
+        if op.view:
+            return OpPrice(0.0, 0)
+        share = work_share(strategy, self.mesh)
+        workspace_bytes = math.ceil(op.workspace_bytes * share)
+        if op.time_s is not None:
+            return OpPrice(op.time_s * share, workspace_bytes)
+        tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
+        if op.moved_bytes is None:
+            sizes = [local_bytes(t, at, self.mesh) for t, at in zip(tensors, strategy, strict=True)]
+            moved_bytes = float(sum(sizes) + sum(sizes[index] for index in op.updates))
+        else:
+            moved_bytes = op.moved_bytes * share
+        rates = self.devices.flops_per_s
+        rate = (rates.get(tensors[0].dtype) if tensors else None) or min(rates.values())
+        busy_s = max(op.flops * share / rate, self._stream_s(moved_bytes))
+        return OpPrice(self.devices.launch_s + busy_s, workspace_bytes)
+
+    def accumulation_s(self, gradient: Tensor, layout: Layout) -> float:
+        """Adding one pass's gradient to the standing sum."""
+        return self.devices.launch_s + self._stream_s(3 * local_bytes(gradient, layout, self.mesh))
+
+    def move(self, tensor: Tensor, hops: Sequence[Hop]) -> MovePrice:
+        """Scratch is what is held beside the source and the target, at the worst hop."""
+        local_s, wire_s, scratch_bytes = 0.0, [0.0] * len(self.mesh), 0
+        for index, hop in enumerate(hops):
+            before = local_bytes(tensor, hop.before, self.mesh)
+            after = local_bytes(tensor, hop.after, self.mesh)
+            ranks = self.mesh[hop.axis]
+            # Ranks exchange equal, contiguous pieces, so the data passes through a staging buffer.
+            match hop.kind:
+                case "all_gather":
+                    payload, rounds, stagings = before * ranks, 1, 1
+                case "reduce_scatter":
+                    payload, rounds, stagings = after * ranks, 1, 1
+                case "all_to_all":
+                    payload, rounds, stagings = self._padded_bytes(tensor, hop), 1, 2
+                case "all_reduce":
+                    payload, rounds, stagings = after, 2, 0
+                case _:
+                    payload, rounds, stagings = after, 0, 0
+            link = self.links[hop.axis]
+            ring_step_s = link.latency_s + payload / ranks / link.bandwidth_bytes_per_s
+            wire_s[hop.axis] += rounds * (ranks - 1) * ring_step_s
+            local_s += self.devices.launch_s + self._stream_s(2 * payload * max(stagings, 1))
+            held = stagings * payload + before * (index > 0) + after * (index < len(hops) - 1)
+            library = math.ceil(self.devices.collective_workspace * payload) if rounds else 0
+            scratch_bytes = max(scratch_bytes, held + library)
+        return MovePrice(local_s, tuple(wire_s), scratch_bytes)
+
+    def _padded_bytes(self, tensor: Tensor, hop: Hop) -> int:
+        """An all-to-all's buffer: a piece per rank, cut by both the old and the new shard."""
+        ranks = self.mesh[hop.axis]
+        both = (*hop.before, hop.after[hop.axis])
+        return local_bytes(tensor, both, (*self.mesh, ranks)) * ranks
+
+    def _stream_s(self, size_bytes: float) -> float:
+        return size_bytes / self.devices.memory_bandwidth_bytes_per_s
+
+
+def phase_time_s(busy_s: float, traffic_s: Sequence[float]) -> float:
+    """A phase lasts as long as its compute and blocking collectives, or its busiest axis."""
+    return max([busy_s, *traffic_s])
+
+
+def is_dense(graph: Graph, op: Op) -> bool:
+    """Whether an op computes much more than it reads, as matmuls and attention do."""
+    if not op.flops:
+        return False
+    tensors = graph.tensor_by_name
+    return op.flops > 2 * sum(tensors[name].elements for name in op.inputs + op.outputs)
+
+
+def weight_tensors(graph: Graph) -> set[str]:
+    """The parameters, and what the forward pass makes of parameters alone, such as casts."""
+    weights = {tensor.name for tensor in graph.tensors if tensor.role == "parameter"}
+    for op in graph.ordered_ops:
+        is_plain = op.phase == "forward" and not (op.random or op.impure or op.updates)
+        if op.inputs and (is_plain or op.view) and weights.issuperset(op.inputs):
+            weights.update(op.outputs)
+    return weights
+
+
+def _link(devices: Devices, mesh: Mesh, axis: int) -> Link:
+    """The slowest network level that an axis crosses. Ranks below a level share its load."""
+    first = math.prod(mesh[axis + 1 :])
+    last = first * mesh[axis]
+    bandwidth, latency_s, below = math.inf, 0.0, 1
+    for level in reversed(devices.levels):
+        span = below * level.size
+        # An axis whose ranks do not line up with a level's groups reaches the next level too.
+        if level.size > 1 and first < span and below % last:
+            bandwidth = min(bandwidth, level.bandwidth_bytes_per_s * max(1, below // first))
+            latency_s = max(latency_s, level.latency_s)
+        below = span
+    return Link(bandwidth, latency_s)
