@@ -1,0 +1,1 @@
+"""The documents, units, errors and the hash. Imports nothing else of meshplan."""

@@ -103,7 +103,7 @@ class Graph(Document):
     phases: tuple[Phase, ...] = tuple(Phase(name=name) for name in PHASES)
     tensors: tuple[Tensor, ...]
     ops: tuple[Op, ...] = Field(min_length=1)
-    metadata: dict[str, JsonValue] = {}
+    metadata: dict[str, JsonValue] = Field({}, description="Free for the user; not hashed.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

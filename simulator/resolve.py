@@ -5,6 +5,7 @@ import math
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.job import JobRequest
 from meshplan.schemas.request import (
     CHECKPOINT_RECIPES,
     DEFAULT_TIME_LIMIT_S,
@@ -35,14 +36,22 @@ def resolve_request(
         {
             "graph_hash": graph_hash,
             "devices": devices,
-            "memory_budget_bytes": devices.memory_bytes if memory is None else _budget(memory),
+            "memory_budget_bytes": devices.memory_bytes
+            if memory is None
+            else resolve_budget(memory),
             "time_limit_s": DEFAULT_TIME_LIMIT_S if time_limit_s is None else time_limit_s,
             "options": options.model_copy(update=resolved),
         }
     )
 
 
-def _budget(memory: str | int | float) -> int:
+def resolve_job_request(asked: JobRequest) -> Request:
+    return resolve_request(
+        asked.graph_hash, asked.devices, asked.memory, asked.time_limit_s, asked.options
+    )
+
+
+def resolve_budget(memory: str | int | float) -> int:
     budget_bytes = parse_bytes(memory)
     text = str(memory).strip()
     if budget_bytes < SMALLEST_BARE_BUDGET_BYTES and not text[-1].isalpha():

@@ -1,1 +1,101 @@
-"""Plan sharding, recomputation and buffer reuse for a training step."""
+"""Plan sharding, recomputation and buffer reuse for a training step.
+
+graph = meshplan.capture(model, args, kwargs)
+plan = meshplan.plan(graph, devices="h100:8", memory="60GiB")
+"""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from meshplan.schemas.devices import Devices
+from meshplan.schemas.errors import (
+    InputError,
+    InvalidPlanError,
+    MeshplanError,
+    MissingExtraError,
+    NoPlanError,
+)
+from meshplan.schemas.extras import Extra, require_extra
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.job import JobRequest
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.summary import Summary
+
+if TYPE_CHECKING:
+    from meshplan.adapters.pytorch import capture
+    from meshplan.client import Client, ServiceError
+    from meshplan.simulator import verify
+    from meshplan.solver.supervisor import SolverError
+
+__version__ = version("meshplan")
+__all__ = [
+    "Client",
+    "Devices",
+    "Graph",
+    "InputError",
+    "InvalidPlanError",
+    "MeshplanError",
+    "MissingExtraError",
+    "NoPlanError",
+    "Plan",
+    "ServiceError",
+    "SolverError",
+    "Summary",
+    "capture",
+    "plan",
+    "verify",
+]
+
+# Imported on first use, from this module and with this extra.
+_LAZY: dict[str, tuple[str, Extra | None]] = {
+    "capture": ("meshplan.adapters.pytorch", "torch"),
+    "verify": ("meshplan.simulator", None),
+    "Client": ("meshplan.client", None),
+    "ServiceError": ("meshplan.client", None),
+    "SolverError": ("meshplan.solver.supervisor", None),
+}
+
+
+def plan(
+    graph: Graph,
+    devices: str | Devices,
+    memory: str | int | float | None = None,
+    *,
+    time_limit: float | None = None,
+    server: str | None = None,
+    **options: Any,
+) -> Plan:
+    """The fastest verified plan within `memory` per device that `time_limit` seconds can find.
+
+    Solves in a child process, or on the service at the URL `server`. The options are the fields
+    of `schemas.request.Options`, such as `mesh=(2, 4)` and `recipe="fsdp/block"`. Without a
+    plan, raises `NoPlanError`, whose `summary` gives the least memory that would do.
+    """
+    if not isinstance(graph, Graph):
+        raise InputError(
+            f"plan() takes a Graph, not a {type(graph).__name__}. "
+            "Make one with meshplan.capture(model, args) or meshplan.Graph.load(path)."
+        )
+    asked = JobRequest.of(graph, devices, memory, time_limit, options)
+    if server is not None:
+        from meshplan.client import Client
+
+        with Client(server) as client:
+            return client.solve(asked).require_plan()
+
+    from meshplan.simulator.resolve import resolve_job_request
+    from meshplan.solver.supervisor import solve_supervised
+
+    return solve_supervised(graph, resolve_job_request(asked)).require_plan()
+
+
+if not TYPE_CHECKING:  # Type checkers would take it to mean that any name exists.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'meshplan' has no attribute {name!r}")
+        module, extra = _LAZY[name]
+        if extra:
+            require_extra(extra)
+        return getattr(import_module(module), name)

@@ -1,0 +1,36 @@
+"""The command's entry point."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from meshplan import __version__
+from meshplan.cli.capture import capture
+from meshplan.cli.plan import plan
+from meshplan.cli.serve import serve
+from meshplan.cli.terminal import ExitStatus, complain
+from meshplan.cli.verify import verify
+from meshplan.schemas.errors import MeshplanError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (capture, plan, verify, serve):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Plan sharding, recomputation and buffer reuse for a training step, together."""
+    if version:
+        print(f"meshplan {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        app(prog_name="meshplan")
+    except MeshplanError as error:
+        complain(error)
+        sys.exit(ExitStatus.of_error(error))

@@ -1,0 +1,207 @@
+"""The closing tables of a solve, for Rich. Users' words only ever enter through `plain`."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from meshplan.report.scopes import ScopeRow, scope_rows
+from meshplan.schemas.answer import Answer, explain_no_plan
+from meshplan.schemas.plan import LayoutText, Plan
+from meshplan.schemas.summary import Peak, Progress, Summary
+from meshplan.schemas.units import format_bytes, format_seconds
+
+RECIPES_SHOWN = 6
+SCOPES_SHOWN = 24
+TENSORS_SHOWN = 5
+LAYOUTS_SHOWN = 2
+BAR_CELLS = 24
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text in which neither Rich's markup nor a terminal's control codes take effect."""
+    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style)
+
+
+def progress_line(progress: Progress) -> str:
+    parts = []
+    if progress.step_time_s is not None:
+        parts.append(f"best {format_seconds(progress.step_time_s)}")
+    if progress.lower_bound_s is not None:
+        parts.append(f"bound {format_seconds(progress.lower_bound_s)}")
+    if progress.gap is not None:
+        parts.append(f"gap {progress.gap:.2%}")
+    return ", ".join(parts) or "no plan yet"
+
+
+def render(answer: Answer, title: str = "") -> RenderableType:
+    """A plan's figures, recipes, peak and choices; or why there is no plan."""
+    sections: list[RenderableType] = []
+    for section in _sections(answer, title):
+        sections += [section, Text()]
+    return Group(*sections[:-1])
+
+
+def _sections(answer: Answer, title: str) -> Iterator[RenderableType]:
+    summary, plan = answer.summary, answer.plan
+    yield _heading(summary, title)
+    yield _figures(summary) if plan else plain(explain_no_plan(summary), "bold")
+    if summary.baselines:
+        yield _recipes(summary)
+    if summary.peak:
+        yield _peak(summary.peak, "Peak" if plan else "At the least memory found, the peak is")
+        if not plan and summary.peak.largest:
+            yield _largest(summary.peak)
+    if plan:
+        yield _scopes(plan)
+    if summary.warnings:
+        yield Group(*(plain(f"Warning: {warning}", "yellow") for warning in summary.warnings))
+
+
+def _heading(summary: Summary, title: str) -> Text:
+    request = summary.request
+    devices = request.devices.name or f"{request.devices.count} devices"
+    parts = [f"{title or 'Graph ' + summary.graph_hash[:12]} on {devices}"]
+    if len(request.mesh) > 1:
+        parts.append("mesh " + "x".join(map(str, request.mesh)))
+    parts.append(f"{format_bytes(summary.memory_budget_bytes)} per device")
+    if request.options.recipe:
+        parts.append(f"recipe {request.options.recipe}")
+    if request.options.accumulate > 1:
+        parts.append(f"{request.options.accumulate} passes per step")
+    return plain(", ".join(parts), "bold")
+
+
+def _figures(summary: Summary) -> Table:
+    grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    time_s, peak_bytes = summary.step_time_s or 0.0, summary.peak_bytes or 0
+    grid.add_row("Step time", Text.assemble((format_seconds(time_s), "bold green"), " predicted"))
+    if summary.time and time_s:
+        split = summary.time
+        parts = {
+            "compute": split.compute_s,
+            "recompute": split.recompute_s,
+            "exposed communication": split.communication_s,
+            "optimizer": split.optimizer_s,
+        }
+        shares = (f"{name} {part_s / time_s:.1%}" for name, part_s in parts.items() if part_s > 0)
+        grid.add_row("", Text(", ".join(shares), "dim"))
+    grid.add_row("Peak memory", Text.assemble((format_bytes(peak_bytes), "bold"), " predicted"))
+    proof: str = summary.status
+    if summary.lower_bound_s is not None and summary.gap is not None:
+        proof += f": lower bound {format_seconds(summary.lower_bound_s)}, gap {summary.gap:.2%}"
+    grid.add_row("Status", f"{proof}, after {summary.solve_time_s:.1f} s of solving")
+    return grid
+
+
+def _table(*columns: str, left: tuple[int, ...] = (0,)) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(columns):
+        table.add_column(plain(name), justify="left" if index in left else "right", overflow="fold")
+    return table
+
+
+def _recipes(summary: Summary) -> Table:
+    """The fastest that fit; then, of the rest, those that come closest."""
+    fitting = sorted((b for b in summary.baselines if b.fits), key=lambda b: b.step_time_s)
+    others = sorted((b for b in summary.baselines if not b.fits), key=lambda b: b.peak_bytes)
+    shown = fitting[: RECIPES_SHOWN - min(len(others), 2)]
+    shown += others[: RECIPES_SHOWN - len(shown)]
+    table = _table("Recipe", "Step time", "Peak", "", left=(0, 3))
+    time_s = summary.step_time_s
+    if time_s is not None:
+        peak = format_bytes(summary.peak_bytes or 0)
+        table.add_row("this plan", format_seconds(time_s), peak, style="bold green")
+    for recipe in shown:
+        table.add_row(
+            plain(recipe.name),
+            format_seconds(recipe.step_time_s),
+            format_bytes(recipe.peak_bytes),
+            _against(recipe.step_time_s, time_s) if recipe.fits else "does not fit",
+            style=None if recipe.fits else "dim",
+        )
+    if hidden := len(summary.baselines) - len(shown):
+        table.add_row(f"{hidden} more in --json", style="dim")
+    return table
+
+
+def _against(recipe_s: float, plan_s: float | None) -> str:
+    if not plan_s:
+        return "fits"
+    excess = recipe_s / plan_s - 1
+    if abs(excess) < 0.0005:
+        return "as fast"
+    return f"takes {abs(excess):.1%} {'longer' if excess > 0 else 'less'}"
+
+
+def _peak(peak: Peak, lead: str) -> Group:
+    total_bytes = sum(peak.bytes_by_kind.values())
+    table = _table("Held on one device", "Size", "", left=(0, 2))
+    for kind, size_bytes in peak.bytes_by_kind.items():
+        if size_bytes or kind in ("parameters", "gradients", "optimizer_state", "activations"):
+            bar = "█" * round(BAR_CELLS * size_bytes / max(total_bytes, 1))
+            table.add_row(kind.replace("_", " "), format_bytes(size_bytes), Text(bar, "cyan"))
+    table.add_row("total", format_bytes(total_bytes), style="bold")
+    return Group(plain(f"{lead} at step {peak.step}, in {peak.phase}: {peak.at}"), table)
+
+
+def _largest(peak: Peak) -> Table:
+    table = _table("Largest there", "Scope", "Kind", "Size", left=(0, 1, 2))
+    for tensor in peak.largest[:TENSORS_SHOWN]:
+        kind, size = tensor.kind.replace("_", " "), format_bytes(tensor.size_bytes)
+        table.add_row(plain(tensor.name), plain(tensor.scope), kind, size)
+    return table
+
+
+def _scopes(plan: Plan) -> RenderableType:
+    sharded = bool(plan.request.mesh)
+    # A scope with no parameters and nothing done twice mostly follows its neighbours.
+    rows = [
+        row
+        for row in scope_rows(plan)
+        if row.recomputed or row.moved_twice or (sharded and row.parameter_layouts)
+    ]
+    notes = [f"{len(plan.choices.recomputed)} ops run again in backward"]
+    notes.append(f"{len(plan.reuses)} results overwrite a dead input.")
+    footer = Text("; ".join(notes))
+    if not rows:
+        return footer
+    layouts = ("Parameters", "Results", "Resent") if sharded else ()
+    table = _table("Scope", *layouts, "Recomputed", left=(0, 1, 2) if sharded else (0,))
+    shown = rows[:SCOPES_SHOWN]
+    for row, name in zip(shown, _short_names(shown), strict=True):
+        cells = [_layouts(row.parameter_layouts), _layouts(row.result_layouts)]
+        cells.append(_share(row.moved_twice, row))
+        table.add_row(plain(name), *map(plain, cells[: len(layouts)]), _share(row.recomputed, row))
+    if hidden := len(rows) - len(shown):
+        table.add_row(f"{hidden} more scopes", style="dim")
+    legend = Text(
+        "Per mesh axis: R replicated, S0 sharded on dim 0, P partial sum. "
+        "Resent: a gathered or resharded copy is dropped and made again in backward.",
+        "dim",
+    )
+    return Group(table, footer, legend) if sharded else Group(table, footer)
+
+
+def _short_names(rows: list[ScopeRow]) -> Iterator[str]:
+    """Indents the rows of one repeated block in place of its name, after the first."""
+    previous = ""
+    for row in rows:
+        block, star, rest = row.pattern.rpartition("*")
+        same_block = star and rest and previous.startswith(block + star)
+        yield f"  *{rest}" if same_block else row.pattern or "(top level)"
+        previous = row.pattern
+
+
+def _layouts(bytes_by_layout: Counter[LayoutText]) -> str:
+    common = [",".join(layout) for layout, _ in bytes_by_layout.most_common(LAYOUTS_SHOWN)]
+    return " | ".join(common) + (" …" if len(bytes_by_layout) > LAYOUTS_SHOWN else "")
+
+
+def _share(scopes: set[str], row: ScopeRow) -> str:
+    if not scopes:
+        return ""
+    return "yes" if len(row.scopes) == 1 else f"{len(scopes)} of {len(row.scopes)}"

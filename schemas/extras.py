@@ -1,0 +1,27 @@
+"""The optional dependencies, and the error for a missing one."""
+
+from importlib.util import find_spec
+from typing import Literal
+
+from meshplan.schemas.errors import MissingExtraError
+
+Extra = Literal["solver", "server", "torch"]
+
+_SOLVER_MODULES = ("ortools", "psutil")
+_NEEDS: dict[Extra, tuple[str, tuple[str, ...]]] = {
+    "solver": ("Solving on this machine", _SOLVER_MODULES),
+    "server": (
+        "The service",
+        ("fastapi", "uvicorn", "dbos", "alembic", "pydantic_settings", *_SOLVER_MODULES),
+    ),
+    "torch": ("Capturing or running a PyTorch model", ("torch",)),
+}
+
+
+def require_extra(extra: Extra) -> None:
+    """Raises `MissingExtraError` unless the extra is installed. Imports none of it."""
+    purpose, modules = _NEEDS[extra]
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise MissingExtraError(
+            f"{purpose} needs {', '.join(missing)}. Run: pip install 'meshplan[{extra}]'"
+        )

@@ -1,0 +1,44 @@
+"""Graphs, by hash."""
+
+from http import HTTPStatus
+
+import anyio.to_thread
+from fastapi import APIRouter, Request, Response
+
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.job import GraphReceipt
+from meshplan.service.bodies import documented_body, read_body, stored_response
+from meshplan.service.intake import read_graph
+from meshplan.service.problems import ProblemError
+from meshplan.service.routes.context import Project, Service
+
+router = APIRouter(prefix="/v1", tags=["graphs"])
+
+
+def unknown_graph(graph_hash: str) -> ProblemError:
+    return ProblemError("not-found", f"No graph has the hash {graph_hash}. POST it to /v1/graphs.")
+
+
+@router.post("/graphs", openapi_extra=documented_body("Graph"))
+async def upload_graph(request: Request, service: Service, project: Project) -> GraphReceipt:
+    """Checks and stores a graph, sent as JSON or gzipped JSON. A repeat changes nothing."""
+    graph = await read_body(request, read_graph, service.settings.max_body_bytes)
+    await anyio.to_thread.run_sync(service.store.add_graph, project, graph)
+    return GraphReceipt(hash=graph.hash)
+
+
+@router.head("/graphs/{hash}", response_class=Response)
+def has_graph(hash: str, service: Service, project: Project) -> Response:
+    """200 if the graph is stored and 404 if not. Ask this before uploading."""
+    if not service.store.has_graph(project, hash):
+        raise unknown_graph(hash)
+    return Response(status_code=HTTPStatus.OK)
+
+
+@router.get("/graphs/{hash}", response_model=Graph)
+def get_graph(hash: str, request: Request, service: Service, project: Project) -> Response:
+    """The graph, with the title and metadata of its first upload."""
+    content = service.store.graph(project, hash)
+    if content is None:
+        raise unknown_graph(hash)
+    return stored_response(request, content)

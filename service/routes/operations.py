@@ -1,0 +1,28 @@
+"""For load balancers and orchestrators."""
+
+from importlib.metadata import version
+
+import sqlalchemy as sa
+from fastapi import APIRouter
+
+from meshplan.schemas.job import Health
+from meshplan.service.routes.context import Service
+from meshplan.service.tables import jobs
+
+HEALTHY = Health(version=version("meshplan"))
+
+router = APIRouter(tags=["operations"])
+
+
+@router.get("/healthz")
+async def get_health() -> Health:
+    """The process is alive."""
+    return HEALTHY
+
+
+@router.get("/readyz")
+def get_readiness(service: Service) -> Health:
+    """The database answers, so jobs can be accepted. 503 if not."""
+    with service.engine.connect() as connection:
+        connection.execute(sa.select(jobs.c.id).limit(1)).all()
+    return HEALTHY
