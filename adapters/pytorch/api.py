@@ -1,0 +1,72 @@
+"""The two ways to capture: from a model, and from the name of one."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from meshplan.adapters.pytorch import sources
+from meshplan.adapters.pytorch.invocation import LossFunction
+from meshplan.adapters.pytorch.settings import Settings
+from meshplan.adapters.pytorch.step import LOSS_OUTSIDE, capture_step, example_call, remember
+from meshplan.schemas.graph import Graph
+
+
+def capture(
+    model: nn.Module,
+    args: Sequence[Any] | Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss_fn: LossFunction | None = None,
+    rules: Mapping[Any, Any] | None = None,
+    optimizer: str = "adamw",
+    precision: str | None = None,
+    mode: str = "train",
+    target: str | None = None,
+) -> Graph:
+    """Traces `model(*args, **kwargs)` and its backward pass. Only the inputs' shapes are read.
+
+    Args:
+        loss_fn: `loss_fn(output, *targets)`, for a loss that the model does not compute. Its
+            targets are the keyword arguments that it names, or else the last of `args`.
+        rules: For the user's own ops: a sharding rule, or a dict with `rule` and `flops`.
+        optimizer: `adamw`, `sgd` or `none`.
+        precision: `fp32`, `bf16` or `bf16-mixed`. Default: the model's dtypes and any autocast.
+        mode: `train` or `infer`.
+        target: `cuda` or `cpu`. Default: the model's device, and `cuda` for the meta device.
+    """
+    invocation, own_target = example_call(model, args, kwargs, loss_fn)
+    choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
+    settings = Settings(optimizer=optimizer, precision=precision, loss_fn=loss_fn, **choices)
+    step = capture_step(model, invocation, settings)
+    if step.leaves_loss_outside:
+        warnings.warn(LOSS_OUTSIDE, stacklevel=2)
+    remember(model, step)
+    return step.graph
+
+
+def capture_source(
+    source: str,
+    *,
+    batch: int | None = None,
+    seq: int | None = None,
+    precision: str | None = "bf16-mixed",
+    optimizer: str = "adamw",
+    mode: str = "train",
+    target: str = "cuda",
+) -> Graph:
+    """Captures `hf:NAME_OR_CONFIG.json` or `py:MODULE:FACTORY`. The latter runs the user's code."""
+    choices: dict[str, Any] = {"target": target, "mode": mode}
+    loss_only = source.startswith("hf:") and mode == "train"
+    settings = Settings(optimizer=optimizer, precision=precision, loss_only=loss_only, **choices)
+    example = sources.load(source, batch, seq, settings)
+    invocation, _ = example_call(example.model, example.args, example.kwargs, None)
+    step = capture_step(example.model, invocation, settings)
+    if step.leaves_loss_outside:
+        warnings.warn(
+            "The model returns no loss, so the memory that the loss takes is not in the graph. "
+            "Have the factory return a model that computes its loss.",
+            stacklevel=2,
+        )
+    return step.graph.model_copy(update={"title": example.title})

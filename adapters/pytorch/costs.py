@@ -1,0 +1,71 @@
+"""FLOPs, and the bytes that an op moves where its operands' sizes would mislead."""
+
+import math
+
+from meshplan.adapters.pytorch.program import Call, Value
+
+
+def no_flops(call: Call) -> float:
+    return 0
+
+
+def element_flops(call: Call) -> float:
+    """One per element of the largest operand, which for an elementwise op is the result."""
+    return max((value.elements for value in call.inputs + call.outputs), default=0)
+
+
+def result_flops(call: Call) -> float:
+    return call.outputs[0].elements
+
+
+def matmul_flops(call: Call) -> float:
+    left = call.inputs[-2]
+    return 2 * call.outputs[0].elements * left.shape[-1]
+
+
+def grouped_matmul_flops(call: Call) -> float:
+    left, right = call.get("self"), call.get("mat2")
+    batches = left.shape[0] if left.rank == right.rank == 3 else 1
+    return float(2 * batches * math.prod(left.shape[-2:]) * right.shape[-1])
+
+
+def convolution_flops(call: Call) -> float:
+    is_forward = call.kind == "convolution"
+    result = call.outputs[0] if is_forward else call.get("grad_output")
+    positions = call.get("input") if call.get("transposed") else result
+    passes = 1 if is_forward else sum(call.get("output_mask")[:2])
+    return float(2 * passes * positions.elements * math.prod(call.get("weight").shape[1:]))
+
+
+def attention_flops(call: Call) -> float:
+    """A causal kernel skips the scores above the diagonal."""
+    query, key, value = call.get("query"), call.get("key"), call.get("value")
+    rows, columns = query.shape[2], key.shape[2]
+    side = min(rows, columns)
+    scores = side * side / 2 + (rows - side) * columns if call.get("is_causal") else rows * columns
+    width = query.shape[3] + value.shape[3]
+    if call.kind.endswith("backward"):
+        # The scores again, then the gradients of the weights, the value, the query and the key.
+        width = 3 * query.shape[3] + 2 * value.shape[3]
+    return float(2 * query.shape[0] * query.shape[1] * scores * width)
+
+
+def operand_bytes(call: Call) -> int:
+    """An expanded input is read once, however large it looks."""
+    return sum(map(_distinct_bytes, call.inputs)) + sum(v.size_bytes for v in call.outputs)
+
+
+def lookup_bytes(call: Call) -> int:
+    """A lookup reads only the rows that it returns."""
+    table = call.inputs[0]
+    return operand_bytes(call) - max(_distinct_bytes(table) - call.outputs[0].size_bytes, 0)
+
+
+def scores_unread_bytes(call: Call) -> int:
+    """The negative log-likelihood touches one score per row."""
+    return operand_bytes(call) - _distinct_bytes(call.get("self"))
+
+
+def _distinct_bytes(value: Value) -> int:
+    sizes = (size for size, stride in zip(value.shape, value.stride, strict=True) if stride)
+    return min(math.prod(sizes) * value.dtype.itemsize, value.size_bytes)

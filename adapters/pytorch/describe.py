@@ -1,0 +1,190 @@
+"""Describes a program as a graph: names, rules, costs and traits."""
+
+import math
+import warnings
+from collections import Counter
+from typing import Any, cast
+
+import torch
+
+from meshplan.adapters.pytorch import costs, kernels, rules, variants
+from meshplan.adapters.pytorch.optimizers import optimizer_step
+from meshplan.adapters.pytorch.program import Call, Kernel, Program, Value
+from meshplan.adapters.pytorch.settings import Settings
+from meshplan.adapters.pytorch.table import Entry, entry_for
+from meshplan.adapters.pytorch.tracing import find_loss
+from meshplan.adapters.pytorch.user_rules import UserRules
+from meshplan.adapters.pytorch.workspace import workspace_bytes
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import DTYPE_BYTES, PHASES, DType, Graph, Role, Tensor
+
+LOSS = "loss"
+_ATTRIBUTES = frozenset({
+    "dim", "dims", "dim0", "dim1", "keepdim", "start", "end", "step", "index", "other", "exponent",
+    "value", "p", "dropout_p", "is_causal", "eps", "reduction", "ignore_index", "padding_idx",
+    "padding", "dilation", "groups", "kernel_size", "k", "approximate", "accumulate",
+})  # fmt: skip
+
+
+def describe(program: Program, settings: Settings, title: str) -> Graph:
+    """Also gives the program's values and calls the names that they have in the graph."""
+    _name(program)
+    user_rules = UserRules(settings.rules)
+    tensors = _tensors(program)
+    trained = [
+        (tensors[parameter], tensors[program.gradients[parameter]])
+        for parameter in program.parameters.values()
+        if parameter in program.gradients
+    ]
+    states, updates = optimizer_step(trained, settings)
+    ops = [_op(call, settings) | user_rules.fields_for(call) for call in program.calls] + updates
+    notes = user_rules.unused({call.kind for call in program.calls})
+    if unknown := sorted({op["kind"] for op in ops if op.get("rule") is None}):
+        notes.append(
+            f"No rule covers {', '.join(unknown)}: it will run replicated, priced at one FLOP per "
+            "element. Give its rule and FLOPs in rules=."
+        )
+    for note in notes:
+        warnings.warn(note, stacklevel=4)
+    used = {op["phase"] for op in ops}
+    return Graph.parse(
+        {
+            "title": title,
+            "mode": settings.mode,
+            "target": settings.target,
+            "phases": [{"name": phase} for phase in PHASES if phase in used],
+            "tensors": [*tensors.values(), *states],
+            "ops": ops,
+            "metadata": {"torch": str(torch.__version__), "precision": settings.precision},
+        }
+    )
+
+
+def in_place_kernel(call: Call, index: int) -> Kernel | None:
+    """The kernel that writes the call's result over input `index`, if there is one."""
+    entry = entry_for(call)
+    if entry is None or call.view or call.impure or call.kind in ("clone", "_to_copy"):
+        return None
+    is_elementwise = entry.rule is rules.elementwise and entry.on_shards is None
+    return variants.in_place(call, index, is_elementwise)
+
+
+def dtype_name(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    name = "float8" if name.startswith("float8") else name
+    if name not in DTYPE_BYTES:
+        raise InputError(f"The model uses {dtype}, which a graph cannot hold. Cast that tensor.")
+    return cast(DType, name)
+
+
+def _name(program: Program) -> None:
+    taken: Counter[str] = Counter()
+
+    def unique(name: str) -> str:
+        taken[name] += 1
+        return name if taken[name] == 1 else f"{name}#{taken[name]}"
+
+    def give(value: Value, name: str, role: Role) -> None:
+        if not value.name:
+            value.name, value.role = unique(name), role
+
+    groups: dict[Role, dict[str, Value]] = {
+        "parameter": program.parameters,
+        "buffer": program.buffers | {f"constant/{i}": v for i, v in enumerate(program.constants)},
+        "input": program.inputs,
+    }
+    for role, values in groups.items():
+        for name, value in values.items():
+            give(value, name, role)
+    loss = find_loss(program.returned)
+    for path, value in program.outputs.items():
+        give(value, LOSS if path == loss else path, "output")
+    for leaf, gradient in program.gradients.items():
+        give(gradient, f"{leaf.name}.grad", "gradient" if leaf.role == "parameter" else "output")
+    for call in program.calls:
+        phase = "backward/" if call.phase == "backward" else ""
+        call.name = unique(f"{call.scope}/{phase}{call.kind}")
+        for place, value in enumerate(call.outputs):
+            value.name = value.name or call.name + (f":{place}" if len(call.outputs) > 1 else "")
+
+
+def _tensors(program: Program) -> dict[Value, Tensor]:
+    given = [*program.inputs.values(), *program.parameters.values(), *program.buffers.values()]
+    made = [value for call in program.calls for value in call.outputs]
+    owners = {g: leaf.name for leaf, g in program.gradients.items() if leaf.role == "parameter"}
+    batch = next((value.shape[0] for value in program.inputs.values() if value.rank), None)
+    return {
+        value: Tensor(
+            name=value.name,
+            shape=value.shape,
+            dtype=dtype_name(value.dtype),
+            role=value.role,
+            gradient_of=owners.get(value),
+            batch_dim=0 if value.role == "input" and value.shape[:1] == (batch,) else None,
+        )
+        for value in (*given, *program.constants, *made)
+    }
+
+
+def _op(call: Call, settings: Settings) -> dict[str, Any]:
+    inputs, outputs, entry = call.inputs, call.outputs, entry_for(call)
+    fields: dict[str, Any] = {
+        "name": call.name,
+        "kind": call.kind,
+        "inputs": [value.name for value in inputs],
+        "outputs": [value.name for value in outputs],
+        "phase": call.phase,
+        "scope": call.scope,
+        "attributes": _attributes(call),
+        "rule": entry and entry.rule(call),
+    }
+    if call.view:
+        return fields | {"view": True}
+    moved_bytes = entry.moved_bytes(call) if entry else costs.operand_bytes(call)
+    is_plain = moved_bytes == sum(value.size_bytes for value in inputs + outputs)
+    is_update = call.kernel is kernels.write_back and inputs[0].role != "input"
+    return fields | {
+        "flops": entry.flops(call) if entry else costs.element_flops(call),
+        "moved_bytes": None if is_plain else moved_bytes,
+        "workspace_bytes": workspace_bytes(call, settings),
+        "random": call.random,
+        "impure": call.impure,
+        "updates": [0] if is_update else [],
+        "overwrites": [i for i in range(len(inputs)) if in_place_kernel(call, i)],
+        "linear": _linear_sets(call, entry) if entry else [],
+        "addends": _addends(call, entry) if entry else [],
+    }
+
+
+def _linear_sets(call: Call, entry: Entry) -> list[list[int]]:
+    is_broadcast_sum = call.kind in ("add", "sub") and len({v.shape for v in call.inputs}) > 1
+    if not entry.linear or is_broadcast_sum or call.get("rounding_mode"):
+        return []
+    sets = []
+    for names in map(str.split, entry.linear):
+        members = {i: (name, v) for i, (name, v) in enumerate(call.operands) if name in names}
+        values = [value for _, value in members.values()] + call.outputs
+        is_all_tensors = {name for name, _ in members.values()} == set(names)
+        if is_all_tensors and all(value.dtype.is_floating_point for value in values):
+            sets.append(list(members))
+    return sets
+
+
+def _addends(call: Call, entry: Entry) -> list[int]:
+    if call.get("accumulate") is False:
+        return []
+    return [index for index, (name, _) in enumerate(call.operands) if name == entry.addend]
+
+
+def _attributes(call: Call) -> dict[str, Any]:
+    def plain(given: Any) -> Any:
+        if isinstance(given, list):
+            return given if all(isinstance(item, int) for item in given) else None
+        if isinstance(given, float) and not math.isfinite(given):
+            return str(given)
+        if isinstance(given, int) and abs(given) > 2**53:  # "to the end", which JSON cannot hold
+            return None
+        return given if isinstance(given, int | float | str) else None
+
+    found = {name: plain(given) for name, given in call.arguments.items() if name in _ATTRIBUTES}
+    return {name: given for name, given in found.items() if given is not None}

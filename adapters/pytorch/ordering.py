@@ -1,0 +1,113 @@
+"""Puts the recorded calls in the order in which they will run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from meshplan.adapters.pytorch import kernels
+from meshplan.adapters.pytorch.program import Call, Value, substitute
+
+_COPIES = frozenset({"_to_copy", "copy_as", "clone"})
+
+
+def with_write_backs(calls: Sequence[Call], changed: Mapping[Value, Value]) -> list[Call]:
+    """Writes each changed buffer back once, as soon as its last value is made.
+
+    Its readers get a snapshot of the old value, so they can still be recomputed afterwards.
+    """
+    snapshots: dict[Value, Value] = {}
+    made_by = defaultdict(list)
+    for given, last in changed.items():
+        made_by[last.maker].append(given)
+    read = {value for call in calls for value in call.inputs} | set(changed.values())
+    result: list[Call] = []
+
+    def old(value: Value, near: Call) -> Value:
+        if value in changed and value in read and value not in snapshots:
+            snapshots[value] = replace(value, role="activation", offset=0)
+            copy = Call(kernels.snapshot, {"source": value}, near.phase, near.scope, impure=True)
+            result.append(copy.returning(snapshots[value]))
+        return snapshots.get(value, value)
+
+    def write_back(given: Value, near: Call) -> None:
+        old(given, near)
+        arguments = {"destination": given, "source": old(changed[given], near)}
+        result.append(Call(kernels.write_back, arguments, near.phase, near.scope, impure=True))
+
+    for given in made_by[None]:  # a copy of another buffer, or of an input
+        write_back(given, calls[0])
+    for call in calls:
+        if any(value in changed for value in call.inputs):
+            call.arguments = substitute(call.arguments, lambda v, near=call: old(v, near))  # type: ignore[misc]
+        result.append(call)
+        for given in made_by.get(call, ()):
+            write_back(given, call)
+    return result
+
+
+def arrange(
+    calls: Sequence[Call], outputs: Sequence[Value], gradients: Sequence[Value]
+) -> list[Call]:
+    """Drops dead calls, delays helpers until they are read, and finishes gradients early."""
+    calls = _alive(calls, [*outputs, *gradients])
+    followers = _finishing_touches(calls, gradients)
+    early = {call for chain in followers.values() for call in chain}
+    waiting = _helpers(calls, {*outputs, *gradients}) - early
+    order: dict[Call, None] = {}
+
+    def place(call: Call) -> None:
+        if call in order:
+            return
+        for value in call.inputs:
+            if value.maker is not None:
+                place(value.maker)
+        order[call] = None
+        for follower in followers.get(call, ()):
+            place(follower)
+
+    for call in calls:
+        if call not in waiting:
+            place(call)
+    return list(order)
+
+
+def _alive(calls: Sequence[Call], results: Sequence[Value]) -> list[Call]:
+    """A random call stays even if it is unread, since later draws depend on it."""
+    needed, kept = set(results), []
+    for call in reversed(calls):
+        if call.impure or call.random or not needed.isdisjoint(call.outputs):
+            kept.append(call)
+            needed.update(call.inputs)
+    return kept[::-1]
+
+
+def _finishing_touches(calls: Sequence[Call], gradients: Sequence[Value]) -> dict[Call, list[Call]]:
+    """The views and casts that end in a gradient, under the call whose result they read."""
+    followers = defaultdict(list)
+    for gradient in gradients:
+        call = gradient.maker
+        while call and (call.view or call.kind in _COPIES):
+            source = call.inputs[0].maker
+            if source is None or source.phase != "backward" or source.impure:
+                break
+            followers[source].append(call)
+            call = source
+    return followers
+
+
+def _helpers(calls: Sequence[Call], results: set[Value]) -> set[Call]:
+    """Calls that gain nothing by running early, and that are read within their own phase."""
+    readers = Counter((value, call.phase) for call in calls for value in call.inputs)
+    from_gradients: set[Value] = set()
+    helpers = set()
+    for call in calls:
+        if call.kernel is kernels.incoming_gradient or not from_gradients.isdisjoint(call.inputs):
+            from_gradients.update(call.outputs)
+        is_parameter_cast = call.kind in _COPIES and call.inputs[0].base.role == "parameter"
+        is_aside = call.phase == "backward" and from_gradients.isdisjoint(call.outputs)
+        is_cheap = call.view or not call.inputs or is_parameter_cast or is_aside
+        is_read = any(readers[value, call.phase] for value in call.outputs)
+        is_free = not (call.random or call.impure) and results.isdisjoint(call.outputs)
+        if is_cheap and is_read and is_free:
+            helpers.add(call)
+    return helpers

@@ -1,0 +1,184 @@
+"""A traced step: kernel calls on values. The graph describes it, and the runtime runs it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshplan.adapters.pytorch.internals import OpOverload, schema
+from meshplan.schemas.graph import PhaseName, Role
+
+Kernel = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor that is made once and never changed."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset: int = 0
+    maker: Call | None = field(default=None, repr=False)
+    name: str = ""
+    role: Role = "activation"
+
+    @classmethod
+    def like(cls, tensor: Tensor) -> Value:
+        offset = int(tensor.storage_offset())
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, offset)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+    @property
+    def base(self) -> Value:
+        """The value that owns this one's memory."""
+        return self.maker.inputs[0].base if self.maker and self.maker.view else self
+
+    @property
+    def order(self) -> list[int]:
+        """The dims from the outermost in memory to the innermost."""
+        return sorted(range(self.rank), key=lambda d: (-self.stride[d], self.shape[d] == 1))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill a block of memory, each once."""
+        return self._is_packed(self.order)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self._is_packed(list(range(self.rank)))
+
+    def _is_packed(self, order: list[int]) -> bool:
+        expected = 1
+        for dim in reversed(order):
+            if self.shape[dim] != 1 and self.stride[dim] != expected:
+                return self.elements == 0
+            expected *= self.shape[dim]
+        return True
+
+    def lies_like(self, other: Value) -> bool:
+        """Whether either can stand for the other in any kernel."""
+        if (self.shape, self.dtype, self.device) != (other.shape, other.dtype, other.device):
+            return False
+        strides = zip(self.shape, self.stride, other.stride, strict=True)
+        return self.elements == 0 or all(size == 1 or a == b for size, a, b in strides)
+
+    def blank(self) -> Tensor:
+        """An uninitialised tensor that lies like this value."""
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+
+
+@dataclass(eq=False)
+class Call:
+    """`kernel(**arguments)`, with a `Value` for each tensor."""
+
+    kernel: Kernel
+    arguments: dict[str, Any]
+    phase: PhaseName
+    scope: str
+    results: list[Value | None] = field(default_factory=list)
+    """What the kernel returns, flattened; None for whatever is not a tensor."""
+    view: bool = False
+    impure: bool = False
+    name: str = ""
+
+    @property
+    def op(self) -> OpOverload | None:
+        """The PyTorch op that the kernel is, or wraps."""
+        op = getattr(self.kernel, "wrapped", self.kernel)
+        return op if isinstance(op, OpOverload) else None
+
+    @property
+    def kind(self) -> str:
+        return schema(self.op).name.removesuffix("_") if self.op else self.kernel.__name__
+
+    @property
+    def random(self) -> bool:
+        if self.op is None:
+            return "generator" in self.arguments
+        is_seeded = torch.Tag.nondeterministic_seeded in self.op.tags
+        return is_seeded and self.get("dropout_p") != 0
+
+    @property
+    def operands(self) -> list[tuple[str, Value]]:
+        """The inputs in order, each with the name of its argument."""
+        return [(name, v) for name, given in self.arguments.items() for v in _values_in(given)]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [value for given in self.arguments.values() for value in _values_in(given)]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [value for value in self.results if value is not None]
+
+    def get(self, name: str) -> Any:
+        """An argument or its default; None if the kernel has no such argument."""
+        if name in self.arguments or self.op is None:
+            return self.arguments.get(name)
+        return schema(self.op).defaults.get(name)
+
+    def returning(self, *results: Value | None) -> Call:
+        self.results = list(results)
+        for value in self.outputs:
+            value.maker = self
+        return self
+
+
+@dataclass
+class Program:
+    calls: list[Call]
+    device: torch.device
+    """Where it was traced, which for the target `cuda` may be the CPU."""
+    inputs: dict[str, Value]
+    parameters: dict[str, Value]
+    buffers: dict[str, Value]
+    constants: dict[Value, Tensor]
+    outputs: dict[str, Value]
+    """By their paths in what the model returned."""
+    differentiable: frozenset[str]
+    incoming: dict[str, Value]
+    """The gradient that backward is given, for each output at which it starts."""
+    gradients: dict[Value, Value]
+    """Of parameters, and of inputs that need one."""
+    returned: Any
+    """What the model returned, holding fake tensors."""
+
+
+def substitute(arguments: dict[str, Any], replace: Callable[[Value], Any]) -> dict[str, Any]:
+    def visit(given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return [visit(item) for item in given]
+        return replace(given) if isinstance(given, Value) else given
+
+    return {name: visit(given) for name, given in arguments.items()}
+
+
+def flatten(result: Any) -> list[Any]:
+    if isinstance(result, list | tuple):
+        return [leaf for item in result for leaf in flatten(item)]
+    return [result]
+
+
+def _values_in(given: Any) -> Iterator[Value]:
+    if isinstance(given, Value):
+        yield given
+    elif isinstance(given, list | tuple):
+        yield from (item for item in given if isinstance(item, Value))

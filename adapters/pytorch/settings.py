@@ -1,0 +1,64 @@
+"""How a step is captured."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from meshplan.adapters.pytorch.invocation import LossFunction
+from meshplan.schemas.document import suggestion
+from meshplan.schemas.errors import InputError
+
+ASSUMED_CPU_THREADS = 2
+_CHOICES: dict[str, tuple[str | None, ...]] = {
+    "optimizer": ("adamw", "sgd", "none"),
+    "precision": ("fp32", "bf16", "bf16-mixed", None),
+    "mode": ("train", "infer"),
+    "target": ("cuda", "cpu"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Literal["cuda", "cpu"]
+    mode: Literal["train", "infer"] = "train"
+    optimizer: str = "adamw"
+    precision: str | None = None
+    loss_fn: LossFunction | None = None
+    rules: Mapping[Any, Any] = field(default_factory=dict)
+    loss_only: bool = False
+    """Drop every output but the loss."""
+    portable: bool = False
+    """Trace as a machine without a GPU would, even if the model is on one."""
+    cpu_threads: int = ASSUMED_CPU_THREADS
+    """Some CPU kernels take workspace per thread. It is fixed, so that the hash is too."""
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (given := getattr(self, name)) not in choices:
+                known = [choice for choice in choices if choice]
+                raise InputError(
+                    f"Unknown {name} {given!r}.{suggestion(str(given), known)} "
+                    f"Choose from {', '.join(known)}."
+                )
+        if self.loss_fn is not None and not callable(self.loss_fn):
+            raise InputError("loss_fn must be a function from the model's output to a scalar.")
+
+
+def device_of(model: nn.Module, *inputs: torch.Tensor) -> torch.device:
+    """The device on which the model computes."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}. Wrap it in a torch.nn.Module.")
+    devices = {tensor.device for tensor in model.parameters()} or {t.device for t in inputs}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise InputError(f"The model is spread over {names}. Move it to one device.")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def default_target(device: torch.device) -> Literal["cuda", "cpu"]:
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise InputError(f"The model is on {device}. Move it to the CPU or to a CUDA device.")
+    return "cpu" if device.type == "cpu" else "cuda"

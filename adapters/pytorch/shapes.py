@@ -1,0 +1,34 @@
+"""An op's result on fake tensors, corrected where PyTorch's shape function and kernel differ."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshplan.adapters.pytorch.internals import OpOverload, schema
+
+_GROUPED_ROW_ALIGNMENT_BYTES = 16
+
+
+def fake_result(op: OpOverload, arguments: dict[str, Any], target: str) -> Any:
+    name = schema(op).name
+    if name == "_grouped_mm":
+        return _grouped_mm(arguments)
+    result = op(**arguments)
+    if name == "native_layer_norm" and target == "cuda" and result[1].dtype.itemsize < 4:
+        return result[0], result[1].float(), result[2].float()
+    if mask := arguments.get("output_mask"):
+        return tuple(r if wanted else None for r, wanted in zip(result, mask, strict=True))
+    return result
+
+
+def _grouped_mm(arguments: dict[str, Any]) -> Tensor:
+    """The stock shape function takes only bfloat16, though the kernels take any float."""
+    left, right = arguments["self"], arguments["mat2"]
+    shape = [left.shape[-2], right.shape[-1]]
+    if left.dim() == right.dim():
+        shape.insert(0, len(arguments["offs"]) if left.dim() == 2 else len(left))
+    dtype = arguments.get("out_dtype") or left.dtype
+    row = shape[-1] + -shape[-1] % (_GROUPED_ROW_ALIGNMENT_BYTES // dtype.itemsize)
+    stride = [shape[-2] * row, row, 1][-len(shape) :]
+    return torch.empty_strided(shape, stride, dtype=dtype, device=left.device)

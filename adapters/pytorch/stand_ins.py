@@ -1,0 +1,38 @@
+"""Runs a model on other tensors than its own, and leaves it as it was."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from meshplan.adapters.pytorch import internals
+
+
+@contextmanager
+def standing_in(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+    """Replaces parameters and buffers by their `id`, and afterwards undoes every change.
+
+    A model that caches a tensor in an attribute would otherwise be left holding a fake one.
+    """
+    tables = [vars(module) for module in model.modules()]
+    tables += [item for table in tables for item in table.values() if type(item) is dict]
+    lists = [item for table in tables for item in table.values() if type(item) is list]
+    own = [table for module in model.modules() for table in internals.own_tensors(module)]
+    saved_tables = [(table, dict(table)) for table in tables + own]
+    saved_lists = [(items, list(items)) for items in lists]
+    try:
+        for table in own:
+            table.update({name: stand_ins.get(id(t), t) for name, t in table.items()})
+        yield
+    finally:
+        for table, content in saved_tables:
+            table.clear()
+            table.update(content)
+        for items, old_items in saved_lists:
+            items[:] = old_items
+
+
+def full_precision_ids(model: nn.Module) -> set[int]:
+    """Batch norm's tensors, whose kernels need weights and statistics of one dtype."""
+    norms = [module for module in model.modules() if isinstance(module, internals.BatchNorm)]
+    return {id(tensor) for norm in norms for tensor in (*norm.parameters(), *norm.buffers())}

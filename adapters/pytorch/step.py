@@ -1,0 +1,65 @@
+"""Captures one step of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from meshplan.adapters.pytorch.describe import describe
+from meshplan.adapters.pytorch.invocation import Binder, Invocation, LossFunction
+from meshplan.adapters.pytorch.program import Program
+from meshplan.adapters.pytorch.settings import Settings, default_target, device_of
+from meshplan.adapters.pytorch.tracing import find_loss, trace
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Graph
+
+LOSS_OUTSIDE = (
+    "The model returns no loss, so the memory that the loss takes is not in the budget. "
+    "Pass loss_fn= to count it."
+)
+_settings_by_model: WeakKeyDictionary[nn.Module, dict[str, Settings]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Step:
+    """A graph, and the program whose calls and values carry the names of its ops and tensors."""
+
+    graph: Graph
+    program: Program
+    settings: Settings
+
+    @property
+    def leaves_loss_outside(self) -> bool:
+        return self.settings.mode == "train" and find_loss(self.program.returned) is None
+
+
+def capture_step(model: nn.Module, invocation: Invocation, settings: Settings) -> Step:
+    program = trace(model, invocation, settings)
+    return Step(describe(program, settings, type(model).__name__), program, settings)
+
+
+def example_call(
+    model: nn.Module, args: Any, kwargs: Any, loss_fn: LossFunction | None
+) -> tuple[Invocation, str]:
+    """The user's example inputs, checked and named, and the target that they imply."""
+    device_of(model)
+    if isinstance(args, Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
+        raise InputError(
+            "Give the example inputs as a tuple of positional arguments and a dict of keyword "
+            "arguments, as in (model, (x,), {'labels': y})."
+        )
+    invocation = Binder(model, loss_fn).bind(args, kwargs or {})
+    return invocation, default_target(device_of(model, *invocation.tensors().values()))
+
+
+def remember(model: nn.Module, step: Step) -> None:
+    """A plan cannot hold a loss function, so `apply` finds it by the model and the graph."""
+    _settings_by_model.setdefault(model, {})[step.graph.hash] = step.settings
+
+
+def remembered(model: nn.Module, graph_hash: str) -> Settings | None:
+    return _settings_by_model.get(model, {}).get(graph_hash)
