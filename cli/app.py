@@ -1,6 +1,7 @@
 """The command's entry point."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -9,7 +10,7 @@ from meshplan import __version__
 from meshplan.cli.capture import capture
 from meshplan.cli.plan import plan
 from meshplan.cli.serve import serve
-from meshplan.cli.terminal import ExitStatus, complain
+from meshplan.cli.terminal import ExitStatus, complain, say
 from meshplan.cli.verify import verify
 from meshplan.schemas.errors import MeshplanError
 
@@ -28,9 +29,15 @@ def _options(
         raise typer.Exit
 
 
+def _show_warning(message: Warning | str, *place: object, **details: object) -> None:
+    say(f"Warning: {message}", "yellow", stderr=True)
+
+
 def main() -> None:
     try:
-        app(prog_name="meshplan")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="meshplan")
     except MeshplanError as error:
         complain(error)
         sys.exit(ExitStatus.of_error(error))

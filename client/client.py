@@ -86,7 +86,7 @@ class Client:
 
         Giving up here never cancels the job, because other ranks may share it.
         """
-        job = self.submit(asked)
+        job = self.submit_job(asked)
         while True:
             if on_update:
                 on_update(job)
@@ -99,7 +99,7 @@ class Client:
             raise ServiceError(f"Job {job.id} was cancelled. Ask again to start a new one.")
         return Answer(job.summary, self.get_plan(job.plan_id) if job.plan_id else None)
 
-    def submit(self, asked: JobRequest) -> Job:
+    def submit_job(self, asked: JobRequest) -> Job:
         """Starts or joins a job. The graph is uploaded only if the service lacks its hash."""
         graph_hash = asked.graph_hash
         if isinstance(asked.graph, Graph) and not self.has_graph(graph_hash):

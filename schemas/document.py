@@ -4,8 +4,9 @@ import difflib
 import gzip
 import hashlib
 import json
+import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,7 @@ from meshplan.schemas.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
 ERRORS_SHOWN = 5
+PATH_PARTS_SHOWN = 8
 
 
 class Record(BaseModel):
@@ -34,8 +36,16 @@ class Document(Record):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            problems = [_explain(cls, content, e) for e in error.errors()[:ERRORS_SHOWN]]
-            raise InputError(f"Bad {cls.__name__.lower()}: " + "; ".join(problems)) from None
+            noun = re.sub("(?<=[a-z])(?=[A-Z])", " ", cls.__name__).lower()
+            problems = (_explain(cls, content, cause) for cause in _causes(error))
+            raise InputError(f"Bad {noun}: " + " ".join(problems)) from None
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Drops cached properties, such as a hash, which pydantic would carry to the copy."""
+        copy = super().model_copy(update=update, deep=deep)
+        for name in copy.__dict__.keys() - type(self).model_fields.keys():
+            del copy.__dict__[name]
+        return copy
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -92,6 +102,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def _causes(error: ValidationError) -> list[ErrorDetails]:
+    """The first errors, without those that only follow from others."""
+    errors = error.errors()
+    if wrong_format := [e for e in errors if e["loc"] == ("format",)]:
+        return wrong_format
+    # Pydantic also calls a list too short when it has dropped its bad items.
+    return ([e for e in errors if e["type"] != "too_short"] or errors)[:ERRORS_SHOWN]
+
+
 def _explain(model: type[BaseModel], content: Any, error: ErrorDetails) -> str:
     location = error["loc"]
     if error["type"] == "extra_forbidden":
@@ -100,7 +119,12 @@ def _explain(model: type[BaseModel], content: Any, error: ErrorDetails) -> str:
         place = _place(content, location[:-1])
         cure = suggestion(name, known) or f" The fields are {', '.join(known)}."
         return f"{place}unknown field {name!r}.{cure}"
-    return _place(content, location) + error["msg"].removeprefix("Value error, ")
+    if location == ("format",):
+        return f"its format is {error['input']!r}, where {error['ctx']['expected']} is needed."
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "model_type":
+        message = "Input should be an object, in braces"
+    return _place(content, location[:PATH_PARTS_SHOWN]) + message + "." * (message[-1] not in ".?")
 
 
 def _place(content: Any, location: tuple[int | str, ...]) -> str:

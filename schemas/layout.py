@@ -1,9 +1,9 @@
 """How a tensor lies on a mesh: one placement per mesh axis, and its spelling in documents.
 
-    R         replicated
-    P         partial: the tensor is the sum over the axis
-    S1        dim 1 is cut into one chunk per rank
-    S0:4x8    dim 0 is read as [4, 8, rest], and the 8 is cut
+R         replicated
+P         partial: the tensor is the sum over the axis
+S1        dim 1 is cut into one chunk per rank
+S0:4x8    dim 0 is read as [4, 8, rest], and the 8 is cut
 """
 
 import re

@@ -1,10 +1,10 @@
 """Sharding rules in the manner of einsum, such as `m k, k n -> m n`.
 
-    k      a factor; if an output lacks it, splitting it makes that output a partial sum
-    k!     a factor that is never split
-    (b s)  a dim that is a product of factors, outermost first
-    h:4    a factor with its size, where the shapes leave it open
-    3, _   an unnamed factor that is never split: of that size, or of whatever size is there
+k      a factor; if an output lacks it, splitting it makes that output a partial sum
+k!     a factor that is never split
+(b s)  a dim that is a product of factors, outermost first
+h:4    a factor with its size, where the shapes leave it open
+3, _   an unnamed factor that is never split: of that size, or of whatever size is there
 """
 
 import math

@@ -35,6 +35,7 @@ __all__ = [
     "Graph",
     "InputError",
     "InvalidPlanError",
+    "JobRequest",
     "MeshplanError",
     "MissingExtraError",
     "NoPlanError",

@@ -1,0 +1,85 @@
+import io
+import re
+
+from rich.console import Console
+
+from meshplan.report import render
+from meshplan.report.scopes import fold
+from meshplan.schemas.answer import Answer
+from meshplan.schemas.plan import Choices, PhaseSteps, RepeatedCopy, Run, TensorInfo, Value
+from meshplan.schemas.summary import Baseline, HeldTensor, Peak
+from meshplan.simulator.resolve import resolve_request
+from tests.service.canned import canned_plan, canned_summary
+
+GIB = 2**30
+REQUEST = resolve_request("0" * 64, "h100:8", "8GiB")
+
+
+def lines(answer, title=""):
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(answer, title))
+    return [re.sub(" +", " ", line).strip() for line in console.file.getvalue().splitlines()]
+
+
+def four_layers():
+    """Layers 0 to 2 recompute their result, and layer 0 gathers its weight twice."""
+    tensors, values = {}, []
+    for layer in range(4):
+        scope = f"layers.{layer}.mlp"
+        tensors[f"w{layer}"] = TensorInfo(
+            shape=(8,), dtype="float32", role="parameter", scope=scope
+        )
+        tensors[f"h{layer}"] = TensorInfo(shape=(8, 8), dtype="float32", scope=scope)
+        values.append(Value(tensor=f"w{layer}", layout=("S0",), size_bytes=4))
+        values.append(Value(tensor=f"h{layer}", layout=("S1",), size_bytes=32))
+
+    def phase(name, do, layers):
+        steps = [Run(do=do, op=f"op{layer}", outputs=(2 * layer + 1,)) for layer in range(layers)]
+        return PhaseSteps(name=name, steps=steps)
+
+    repeated = [RepeatedCopy(tensor="w0", layout=("R",))]
+    return canned_plan(REQUEST).model_copy(
+        update={
+            "tensors": tensors,
+            "values": values,
+            "given": {f"w{layer}": 2 * layer for layer in range(4)},
+            "phases": (phase("forward", "compute", 4), phase("backward", "recompute", 3)),
+            "choices": Choices(recomputed=("op0", "op1", "op2"), repeated=repeated),
+        }
+    )
+
+
+def test_only_whole_indices_are_folded():
+    assert fold("0.layer1.12.fc2.3") == "*.layer1.*.fc2.*"
+
+
+def test_repeated_blocks_share_a_row():
+    plan = four_layers()
+    assert "layers.*.mlp S0 S1 1 of 4 3 of 4" in lines(Answer(plan.summary, plan))
+
+
+def test_recipes_are_ranked_against_the_plan():
+    plan = four_layers()
+    recipes = [("ddp/none", 0.9, False), ("fsdp/block", 1.25, True), ("fsdp/half", 1.1, True)]
+    baselines = [
+        Baseline(name=name, step_time_s=time_s, peak_bytes=GIB, fits=fits, settings="")
+        for name, time_s, fits in recipes
+    ]
+    shown = lines(Answer(plan.summary.model_copy(update={"baselines": baselines}), plan))
+    assert shown[shown.index("this plan 1.000 s 1 B") + 1 :][:3] == [
+        "fsdp/half 1.100 s 1.00 GiB takes 10.0% longer",
+        "fsdp/block 1.250 s 1.00 GiB takes 25.0% longer",
+        "ddp/none 900.0 ms 1.00 GiB does not fit",
+    ]
+
+
+def test_users_text_stays_text():
+    name = "[/bold][red]x :smile: \x1b[2J"
+    held = HeldTensor(name=name, scope=name, kind="activations", size_bytes=GIB)
+    peak = Peak(
+        step=3, phase="forward", at=name, bytes_by_kind={"activations": GIB}, largest=[held]
+    )
+    summary = canned_summary(REQUEST, "infeasible", peak=peak, warnings=[name])
+    text = "\n".join(lines(Answer(summary, None), title=name))
+    assert text.count(r"[/bold][red]x :smile: \x1b[2J") == 5
+    assert "\x1b" not in text
