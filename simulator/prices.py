@@ -66,7 +66,11 @@ class Prices:
     def move(self, tensor: Tensor, hops: Sequence[Hop]) -> MovePrice:
         """Scratch is what is held beside the source and the target, at the worst hop."""
         local_s, wire_s, scratch_bytes = 0.0, [0.0] * len(self.mesh), 0
+        previous = 0
         for index, hop in enumerate(hops):
+            is_last = index == len(hops) - 1
+            if hop.kind == "slice" and not is_last and hops[index + 1].kind == "slice":
+                continue  # Slices in a row are one copy.
             before = local_bytes(tensor, hop.before, self.mesh)
             after = local_bytes(tensor, hop.after, self.mesh)
             ranks = self.mesh[hop.axis]
@@ -86,7 +90,8 @@ class Prices:
             ring_step_s = link.latency_s + payload / ranks / link.bandwidth_bytes_per_s
             wire_s[hop.axis] += rounds * (ranks - 1) * ring_step_s
             local_s += self.devices.launch_s + self._stream_s(2 * payload * max(stagings, 1))
-            held = stagings * payload + before * (index > 0) + after * (index < len(hops) - 1)
+            held = previous + stagings * payload + (0 if is_last else after)
+            previous = after
             library = math.ceil(self.devices.collective_workspace * payload) if rounds else 0
             scratch_bytes = max(scratch_bytes, held + library)
         return MovePrice(local_s, tuple(wire_s), scratch_bytes)

@@ -1,0 +1,95 @@
+"""Fixed ways to choose what is recomputed: the usual recipes, and shrinking segments."""
+
+import math
+from collections.abc import Hashable, Iterable
+from itertools import accumulate
+
+from meshplan.solver.schedule import Layouts
+from meshplan.solver.space.flow import Node
+from meshplan.solver.space.space import Decisions, Space
+
+
+def checkpointed(space: Space, policy: str) -> set[Node]:
+    """The ops that per-block checkpointing repeats under `none`, `selective`, `half` or `block`."""
+    forward = space.flow.nodes[: space.flow.backward_start]
+    blocks: dict[Node, Hashable] = {n: b for n in forward if (b := space.blocks.block_of.get(n))}
+    if not blocks:
+        length = max(1, math.isqrt(len(forward)))
+        blocks = {node: node.index // length for node in forward}
+    numbers = {block: number for number, block in enumerate(dict.fromkeys(blocks.values()))}
+    return {
+        node
+        for node in interior(blocks)
+        if policy == "block"
+        or (policy == "half" and numbers[blocks[node]] % 2 == 0)
+        or (policy == "selective" and not node.is_dense)
+    }
+
+
+def interior(regions: dict[Node, Hashable]) -> set[Node]:
+    """The repeatable nodes whose results the forward pass reads within their region only."""
+    return {
+        node
+        for node, region in regions.items()
+        if node.can_repeat
+        and all(
+            read.is_late or regions.get(read.node) == region
+            for buffer in node.writes
+            for read in buffer.reads
+        )
+    }
+
+
+def decide(space: Space, layouts: Layouts, nodes: Iterable[Node], gathers_again: bool) -> Decisions:
+    """Recomputes the nodes and the copies between them, and treats weights as one."""
+    recomputed = {node for node in nodes if not node.is_weight}
+    repeated = {
+        (read.buffer, layout)
+        for read, layout in layouts.copied.items()
+        if (
+            gathers_again if read.buffer.is_weight else {read.node, read.buffer.writer} & recomputed
+        )
+    }
+    if gathers_again:
+        recomputed.update(node for node in space.flow.nodes if node.is_weight and node.can_repeat)
+    return Decisions(layouts.labels, frozenset(recomputed), frozenset(repeated))
+
+
+class Segments:
+    """Cuts the forward pass so that the kept cuts plus one rebuilt segment stay under a level."""
+
+    def __init__(self, space: Space, layouts: Layouts) -> None:
+        self._forward = space.flow.nodes[: space.flow.backward_start]
+        change = [0] * (len(self._forward) + 1)
+        self._saved = [0] * len(self._forward)
+        for node in self._forward:
+            for buffer, size_bytes in zip(
+                node.writes, layouts.costs[node].output_bytes, strict=True
+            ):
+                if node.is_weight:
+                    continue
+                early = [read.node.index for read in buffer.reads if not read.is_late]
+                change[node.index] += size_bytes
+                change[max(early, default=node.index)] -= size_bytes
+                if len(early) < len(buffer.reads):
+                    self._saved[node.index] += size_bytes
+        self._crossing = list(accumulate(change))
+        self.saved_bytes = sum(self._saved)
+
+    def under(self, level_bytes: float, keeps_last: bool) -> set[Node]:
+        regions: dict[Node, Hashable] = {}
+        start, count = 0, len(self._forward)
+        floor_bytes = level_bytes / 16
+        while start < count:
+            end, room = start + 1, max(level_bytes, floor_bytes) - self._saved[start]
+            while end < count and self._saved[end] <= room:
+                room -= self._saved[end]
+                end += 1
+            if end < count:
+                late_half = range(end - 1, (start + end - 1) // 2 - 1, -1)
+                end = 1 + min(late_half, key=self._crossing.__getitem__)
+            if end < count or not keeps_last:
+                regions.update(dict.fromkeys(self._forward[start:end], start))
+            level_bytes -= self._crossing[end - 1]
+            start = end
+        return interior(regions)

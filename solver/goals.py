@@ -1,0 +1,110 @@
+"""The two things that the joint model can minimise: step time under the budget, and memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.model.joint import JointModel
+from meshplan.solver.model.program import Row, Sum
+from meshplan.solver.model.scope import Scope
+from meshplan.solver.schedule import Schedule
+
+
+class Goal(Protocol):
+    state: Incumbents
+
+    @property
+    def best(self) -> Schedule: ...
+
+    @property
+    def is_reached(self) -> bool: ...
+
+    def model(self, scope: Scope) -> JointModel: ...
+
+    def objective(self, model: JointModel) -> Sum: ...
+
+    def to_beat(self, model: JointModel) -> float:
+        """The best schedule's value, in the objective's units."""
+
+    def rows(self, model: JointModel, margin_bytes: int) -> list[Row]:
+        """Holds each watched moment's memory down, with a margin for what the model misses."""
+
+    def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
+        """The peak that a solution's schedule should stay within."""
+
+    def prove(self, model: JointModel, bound: float) -> None: ...
+
+
+class LeastTime:
+    def __init__(self, state: Incumbents) -> None:
+        self.state = state
+
+    @property
+    def best(self) -> Schedule:
+        assert self.state.fastest is not None
+        return self.state.fastest
+
+    @property
+    def is_reached(self) -> bool:
+        return self.state.bound_s >= self.best.time_s * (1 - OPTIMAL_GAP)
+
+    def model(self, scope: Scope) -> JointModel:
+        time_s = self.best.time_s
+        budget_bytes = self.state.budget_bytes
+        return JointModel(self.state.space, scope._replace(beats_s=time_s), time_s, budget_bytes)
+
+    def objective(self, model: JointModel) -> Sum:
+        return model.time
+
+    def to_beat(self, model: JointModel) -> float:
+        return self.best.time_s / model.unit_s
+
+    def rows(self, model: JointModel, margin_bytes: int) -> list[Row]:
+        limit = (self.state.budget_bytes - margin_bytes) // model.unit_bytes
+        return [Row(held - limit, is_equality=False) for held in model.held.values()]
+
+    def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
+        return self.state.budget_bytes
+
+    def prove(self, model: JointModel, bound: float) -> None:
+        self.state.prove_time(min(bound * model.unit_s, self.best.time_s))
+
+
+class LeastMemory:
+    """With `until_fit`, the search ends at the first schedule within the budget."""
+
+    def __init__(self, state: Incumbents, until_fit: bool) -> None:
+        self.state, self._until_fit = state, until_fit
+
+    @property
+    def best(self) -> Schedule:
+        assert self.state.leanest is not None
+        return self.state.leanest
+
+    @property
+    def is_reached(self) -> bool:
+        state = self.state
+        if self._until_fit and state.fastest:
+            return True
+        is_decided = state.fastest is not None or state.bound_bytes > state.budget_bytes
+        return is_decided and state.bound_bytes >= self.best.peak_bytes * (1 - OPTIMAL_GAP)
+
+    def model(self, scope: Scope) -> JointModel:
+        return JointModel(self.state.space, scope, self.best.time_s, self.best.peak_bytes)
+
+    def objective(self, model: JointModel) -> Sum:
+        return model.peak
+
+    def to_beat(self, model: JointModel) -> float:
+        return self.best.peak_bytes / model.unit_bytes
+
+    def rows(self, model: JointModel, margin_bytes: int) -> list[Row]:
+        return [Row(held - model.peak, is_equality=False) for held in model.held.values()]
+
+    def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
+        return model.peak.at(values) * model.unit_bytes
+
+    def prove(self, model: JointModel, bound: float) -> None:
+        bound_bytes = math.ceil(min(bound * model.unit_bytes, self.best.peak_bytes))
+        self.state.bound_bytes = max(self.state.bound_bytes, bound_bytes)

@@ -1,0 +1,316 @@
+"""The bytes that a device holds at one moment, as an expression in the model's variables.
+
+It is exact where every count is of one, and never too high elsewhere.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meshplan.simulator.layouts import local_bytes
+from meshplan.solver.model.program import ONE, ZERO, Program, Sum, total, weighted
+from meshplan.solver.model.repeats import Family, RepeatVariables, Route
+from meshplan.solver.model.sharding import Pair, ShardingVariables
+from meshplan.solver.model.timing import TimingVariables
+from meshplan.solver.schedule import COMPUTE, Moment, Schedule, start_stage, wait_stage
+from meshplan.solver.space.flow import Buffer, Node, Read
+from meshplan.solver.space.space import RunCost, Space
+
+
+class Status(NamedTuple):
+    """Where the first run of a read stands."""
+
+    is_issued: bool
+    is_waited: bool
+    is_pending: bool
+
+
+@dataclass
+class Uses:
+    """For one route of a buffer, the counts of reads in each state."""
+
+    issued: list[Sum] = field(default_factory=list)
+    waited: list[Sum] = field(default_factory=list)
+    unwaited: list[Sum] = field(default_factory=list)
+    pending: list[Sum] = field(default_factory=list)
+    active: list[Sum] = field(default_factory=list)
+
+
+class Alive(NamedTuple):
+    """How many of some like buffers are in memory, and of their copies and transfers."""
+
+    originals: Sum
+    copies: dict[Route, Sum]
+    transfers: dict[Route, Sum]
+
+
+class MemoryRows:
+    def __init__(
+        self,
+        space: Space,
+        program: Program,
+        sharding: ShardingVariables,
+        repeats: RepeatVariables,
+        unit_bytes: int,
+    ) -> None:
+        self._space, self._program, self._unit_bytes = space, program, unit_bytes
+        self._sharding, self._repeats = sharding, repeats
+        self._timing = TimingVariables(space, program, sharding, repeats)
+        self._standing = self._standing_bytes()
+
+    def held_at(self, moment: Moment) -> Sum:
+        """In units of `unit_bytes`, with every size rounded down."""
+        parts = [(1, self._standing), *self._running(moment), *self._held_slices(moment)]
+        for family in self._repeats.families:
+            for members in self._alike(family, moment):
+                alive = self._alive(family, members, moment)
+                buffer = family.buffers[members[0]]
+                if alive.originals and buffer.writer:
+                    for cost, count in self._by_cost(buffer.writer, alive.originals):
+                        parts.append((self._units(cost.output_bytes[buffer.output]), count))
+                router = self._space.routers[buffer]
+                for route, count in alive.copies.items():
+                    parts.append((self._units(router.route(*route).size_bytes), count))
+                for route, count in alive.transfers.items():
+                    parts.append((self._units(router.route(*route).price.scratch_bytes), count))
+        return weighted(parts)
+
+    def _units(self, size_bytes: int) -> int:
+        return size_bytes // self._unit_bytes
+
+    def _by_cost(self, node: Node, count: Sum) -> Iterator[tuple[RunCost, Sum]]:
+        costs = self._space.costs[node]
+        cases = self._sharding.cases(costs.group, costs.runs.__getitem__)
+        return iter(self._program.spread(count, cases).items())
+
+    def _standing_bytes(self) -> Sum:
+        space = self._space
+        size_bytes: Counter[tuple[int, int]] = Counter()
+        for tensor, port in space.standing:
+            for label in self._sharding.labels[port.group.index]:
+                size_bytes[port.group.index, label] += local_bytes(
+                    tensor, port.layouts[label], space.mesh
+                )
+        return weighted(
+            (self._units(size), self._sharding.labels[group][label])
+            for (group, label), size in size_bytes.items()
+        ) + self._units(space.request.devices.reserve_bytes)
+
+    def _held_slices(self, moment: Moment) -> Iterator[tuple[int, Sum]]:
+        for node, costs in self._space.costs.items():
+            is_past = node.op is None and (node.at, node.index, COMPUTE) < moment
+            if is_past and node.reads[0].holds and any(run.sliced_bytes for run in costs.runs):
+                for cost, chosen in self._by_cost(node, ONE):
+                    yield self._units(cost.sliced_bytes), chosen
+
+    def _runs_now(self, node: Node, moment: Moment) -> Sum:
+        position, index, stage = moment
+        if (index, stage) != (node.index, COMPUTE):
+            return ZERO
+        if position == node.at:
+            return ONE
+        cell = self._repeats.cell_of.get(node)
+        if cell is None or len(cell.nodes) > 1:
+            return ZERO
+        return self._timing.waiting([node], position - 1) - self._timing.waiting([node], position)
+
+    def _running(self, moment: Moment) -> Iterator[tuple[int, Sum]]:
+        """The running op's workspace, less its result if that overwrites a dead input."""
+        node = self._space.flow.nodes[moment[1]]
+        runs = self._runs_now(node, moment)
+        if not runs:
+            return
+        for cost, count in self._by_cost(node, runs):
+            yield self._units(cost.workspace_bytes + cost.sliced_bytes), count
+        slots = sorted({slot for run in self._space.costs[node].runs for slot in run.donors})
+        reuses = total(self._reuse(node.reads[slot], moment) for slot in slots)
+        if reuses:
+            self._program.at_most(reuses, runs)
+            for cost, count in self._by_cost(node, reuses):
+                yield -self._units(cost.output_bytes[0]), count
+
+    def _reuse(self, read: Read, moment: Moment) -> Sum:
+        """A result may take an input's buffer if nothing reads that afterwards."""
+        program, costs = self._program, self._space.costs[read.node]
+        pairs = self._sharding.pairs(read)
+        if read.buffer.is_resident and pairs.keys() == {None}:
+            return ZERO
+
+        def is_reused(schedule: Schedule) -> bool:
+            return any(r.moment == moment and r.donor == read.slot for r in schedule.executions)
+
+        reuse = program.variable(1, lambda _, schedule: is_reused(schedule))
+        allowed = self._sharding.cases(costs.group, lambda at: read.slot in costs.runs[at].donors)
+        program.at_most(reuse, allowed.get(True, ZERO))
+        family = self._repeats.family_of[read.buffer]
+        after = (moment[0], moment[1], COMPUTE + 1)
+        alive = self._alive(family, [family.buffers.index(read.buffer)], after)
+        originals = ONE if read.buffer.is_resident else alive.originals
+        for route, used in pairs.items():
+            program.at_most(
+                reuse + used + (alive.copies.get(route, ZERO) if route else originals), 2
+            )
+        return reuse
+
+    def _alike(self, family: Family, moment: Moment) -> list[list[int]]:
+        """The family's members that exist by now, in sets that are in one state."""
+        sets: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for member, buffer in enumerate(family.buffers):
+            writer = buffer.writer
+            if writer and (writer.at, writer.index, COMPUTE) > moment:
+                continue
+            if len(family.buffers) == 1:
+                return [[0]]
+            reads = [like[member] for like in family.reads]
+            state = (
+                tuple([_status(read, moment) for read in reads]),
+                tuple([_compare(read.node.index, moment[1]) for read in reads]),
+                writer and _compare(writer.index, moment[1]),
+            )
+            sets[state].append(member)
+        return list(sets.values())
+
+    def _alive(self, family: Family, members: list[int], moment: Moment) -> Alive:
+        program, size = self._program, len(members)
+        buffers = [family.buffers[member] for member in members]
+        early: defaultdict[Pair, Uses] = defaultdict(Uses)
+        late: defaultdict[Pair, Uses] = defaultdict(Uses)
+        late_pending: list[Sum] = []
+        is_exact = True
+        for like in family.reads:
+            reads = [like[member] for member in members]
+            self._note_first_run(reads[0], size, moment, late if reads[0].is_late else early)
+            if reads[0].is_late:
+                late_pending.append(Sum(size * _status(reads[0], moment).is_pending))
+            elif cell := self._repeats.cell_of.get(reads[0].node):
+                is_exact &= len(cell.nodes) == 1
+                late_pending.append(
+                    self._note_second_run(reads, moment, late, len(cell.nodes) == 1)
+                )
+
+        copies: dict[Route, Sum] = {}
+        transfers: dict[Route, Sum] = {}
+        needs_early: list[Sum] = [*early[None].pending]
+        needs_late: list[Sum] = [*late[None].pending]
+        for route in [route for route in {**early, **late} if route]:
+            first, second = early[route], late[route]
+            again = self._repeats.made_late(family, route, buffers) if second.pending else ZERO
+            bounds = [*self._between(first, size), *self._between(second, size)]
+            if first.issued:
+                # Until the forward pass has made the copy, there is nothing to keep.
+                is_sure = len(first.issued) == len(first.waited) + len(first.unwaited)
+                unmade = ZERO if is_sure else size - program.at_least(first.issued, size)
+                bounds += [pending - again - unmade for pending in second.pending]
+            copies[route] = program.at_least(bounds, size)
+            flying = [
+                issued - total(first.waited) for issued in _not_in(first.issued, first.waited)
+            ]
+            needs_early += [
+                use - total(first.waited) for use in _not_in(first.unwaited, first.waited)
+            ]
+            if is_exact:
+                kept = size - again if route in family.made_early else ZERO
+                waited = total(second.waited)
+                flying += [
+                    issued - waited - kept for issued in _not_in(second.issued, second.waited)
+                ]
+                if size == 1:
+                    unwaited = _not_in(second.unwaited, second.waited)
+                    needs_late += [use - waited - kept for use in unwaited]
+            transfers[route] = program.at_least(flying, size)
+        if any(u.unwaited for u in early.values()) and not any(u.waited for u in early.values()):
+            needs_early = [Sum(size)]
+        # A read to come needs a copy or the buffer. This keeps the relaxation tight.
+        needs_late += [pending - total(copies.values()) for pending in late_pending]
+        return Alive(self._originals(buffers, needs_early, needs_late, moment), copies, transfers)
+
+    def _originals(
+        self, buffers: list[Buffer], needs_early: list[Sum], needs_late: list[Sum], moment: Moment
+    ) -> Sum:
+        writers = [buffer.writer for buffer in buffers if buffer.writer]
+        if not writers or buffers[0].is_held:
+            return Sum(len(writers))
+        bounds = [*needs_early, self._runs_now(writers[0], moment)]
+        if needs_late := [need for need in needs_late if self._program.highest(need) > 0]:
+            done_by = _last_done(moment, writers[0], COMPUTE, inclusive=True)
+            dropped = self._timing.waiting(writers, done_by)
+            bounds += [need - dropped for need in needs_late]
+        return self._program.at_least(bounds, len(buffers))
+
+    def _between(self, uses: Uses, size: int) -> Iterator[Sum]:
+        """A copy lives from the issue of its first read through its last read."""
+        yield from uses.active
+        if uses.issued and uses.pending:
+            program = self._program
+            issued, pending = (program.at_least(u, size) for u in (uses.issued, uses.pending))
+            yield issued if issued.key == pending.key else issued + pending - size
+
+    def _note_first_run(
+        self, read: Read, size: int, moment: Moment, uses: defaultdict[Pair, Uses]
+    ) -> None:
+        status = _status(read, moment)
+        for route, used in self._sharding.pairs(read).items():
+            count, entry = used * size, uses[route]
+            (entry.waited if status.is_waited else entry.unwaited).append(count)
+            if status.is_issued:
+                entry.issued.append(count)
+            if status.is_pending:
+                entry.pending.append(count)
+            if status.is_issued and status.is_pending:
+                entry.active.append(count)
+
+    def _note_second_run(
+        self, reads: list[Read], moment: Moment, uses: defaultdict[Pair, Uses], is_exact: bool
+    ) -> Sum:
+        """Returns how many of the reads are still to come."""
+        read, nodes, timing = reads[0], [read.node for read in reads], self._timing
+        pairs, spread = self._sharding.pairs(read), self._program.spread
+        pending = timing.waiting(nodes, _last_done(moment, read.node, COMPUTE, inclusive=False))
+        pendings = spread(pending, pairs)
+        for route, count in pendings.items():
+            uses[route].pending += [count] if count else []
+        if not is_exact or pairs.keys() == {None}:
+            return pending
+        issued_by = _last_done(moment, read.node, start_stage(read), inclusive=True)
+        if read.leads and read.buffer.moves_late_in_background:
+            issued_by = timing.reach(issued_by)
+        waited_by = _last_done(moment, read.node, wait_stage(read), inclusive=False)
+        every = spread(self._repeats.recomputed(nodes), pairs)
+        unissued = spread(timing.waiting(nodes, issued_by), pairs)
+        unwaited = spread(timing.waiting(nodes, waited_by), pairs)
+        for route in pairs:
+            entry = uses[route]
+            for counts, count in (
+                (entry.issued, every[route] - unissued[route]),
+                (entry.waited, every[route] - unwaited[route]),
+                (entry.unwaited, unwaited[route]),
+                (entry.active, pendings[route] - unissued[route]),
+            ):
+                counts += [count] if count else []
+        return pending
+
+
+def _status(read: Read, moment: Moment) -> Status:
+    node = read.node
+    return Status(
+        (read.issue_at, node.index, start_stage(read)) <= moment,
+        (node.at, node.index, wait_stage(read)) < moment,
+        read.holds or (node.at, node.index, COMPUTE) >= moment,
+    )
+
+
+def _last_done(moment: Moment, node: Node, stage: int, inclusive: bool) -> int:
+    """The last position at which a recompute of the node would be past this stage by now."""
+    position, *rest = moment
+    is_past = [node.index, stage] <= rest if inclusive else [node.index, stage] < rest
+    return position if is_past else position - 1
+
+
+def _compare(first: int, second: int) -> int:
+    return (first > second) - (first < second)
+
+
+def _not_in(counts: list[Sum], others: list[Sum]) -> list[Sum]:
+    known = {other.key for other in others}
+    return [count for count in counts if count.key not in known]

@@ -1,0 +1,183 @@
+"""The split-point variables: which ops run again, and which copies are made again.
+
+Every variable is a count over like nodes or buffers. In an exact model all counts are of one.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from meshplan.schemas.layout import Layout
+from meshplan.solver.model.program import ZERO, Program, Sum, total
+from meshplan.solver.model.scope import Scope
+from meshplan.solver.model.sharding import ShardingVariables
+from meshplan.solver.schedule import Schedule
+from meshplan.solver.space.flow import Buffer, Node, Read
+from meshplan.solver.space.space import Decisions, Space
+
+Route = tuple[Layout, Layout]
+
+
+@dataclass(eq=False, repr=False)
+class Cell:
+    """Like forward nodes, and how many of them are recomputed."""
+
+    nodes: list[Node]
+    recomputed: Sum = ZERO
+
+
+@dataclass(eq=False, repr=False)
+class Family:
+    """Like buffers. `reads[k][i]` is the k-th distinct read of the i-th buffer."""
+
+    buffers: list[Buffer]
+    reads: list[list[Read]]
+    made_early: dict[Route, Sum] = field(default_factory=dict)
+    made_late: dict[Route, Sum] = field(default_factory=dict)
+
+
+class RepeatVariables:
+    def __init__(
+        self, space: Space, scope: Scope, program: Program, sharding: ShardingVariables
+    ) -> None:
+        self._space, self._scope, self._program, self._sharding = space, scope, program, sharding
+        self._subsets: dict[Hashable, Sum] = {}
+        self.cells = self._cells()
+        self.cell_of = {node: cell for cell in self.cells for node in cell.nodes}
+        self.families = self._families()
+        self.family_of = {buffer: family for family in self.families for buffer in family.buffers}
+        for family in self.families:
+            self._copies(family)
+
+    def recomputed(self, nodes: Sequence[Node]) -> Sum:
+        """How many of these nodes, which are of one cell, run again."""
+        cell = self.cell_of.get(nodes[0])
+        if cell is None:
+            return ZERO
+        return self.subset(
+            cell.recomputed, len(cell.nodes), nodes, lambda s: sum(n in s.due for n in nodes)
+        )
+
+    def made_late(self, family: Family, route: Route, buffers: Sequence[Buffer]) -> Sum:
+        count = family.made_late.get(route, ZERO)
+        return self.subset(count, len(family.buffers), buffers, _late_copies(buffers, route))
+
+    def subset(
+        self,
+        count: Sum,
+        size: int,
+        members: Sequence[Hashable],
+        true_count: Callable[[Schedule], int],
+    ) -> Sum:
+        """The part of a count over `size` things that falls on some of them, whichever that is."""
+        if len(members) == size or not count:
+            return count
+        key = (count.key, tuple(members))
+        if key not in self._subsets:
+            part = self._program.variable(len(members), lambda _, schedule: true_count(schedule))
+            self._program.at_most(part, count)
+            self._program.at_most(count - (size - len(members)), part)
+            self._subsets[key] = part
+        return self._subsets[key]
+
+    def decode(self, values: Sequence[int], labels: tuple[int, ...]) -> Decisions:
+        """A count goes to the earliest blocks, whose results are held longest."""
+        recomputed = (n for cell in self.cells for n in cell.nodes[: cell.recomputed.at(values)])
+        repeated = (
+            (buffer, route[1])
+            for family in self.families
+            for route, count in family.made_late.items()
+            if route in family.made_early and family.made_early[route].at(values)
+            for buffer in family.buffers[: count.at(values)]
+        )
+        return Decisions(labels, frozenset(recomputed), frozenset(repeated))
+
+    def _band(self, node: Node) -> Hashable:
+        bands = self._scope.bands
+        return None if bands is None else bands.get(node)
+
+    def _cells(self) -> list[Cell]:
+        space = self._space
+        like: defaultdict[Hashable, list[Node]] = defaultdict(list)
+        for node in space.flow.nodes:
+            if node in self._scope.repeatable:
+                band = self._band(node)
+                key = (
+                    node if band is None else (band, space.blocks.part_of[node], space.costs[node])
+                )
+                like[key].append(node)
+
+        def cell(nodes: list[Node]) -> Cell:
+            count = self._program.variable(len(nodes), lambda _, s: sum(n in s.due for n in nodes))
+            return Cell(nodes, count)
+
+        return [cell(nodes) for nodes in like.values()]
+
+    def _families(self) -> list[Family]:
+        space = self._space
+        like: dict[Hashable, tuple[list[Buffer], dict[Hashable, list[Read]]]] = {}
+        for buffer in space.buffers:
+            reads: dict[Hashable, Read] = {}
+            for read in buffer.reads:
+                cell = self.cell_of.get(read.node)
+                kind = (space.wants[read], read.node.phase, read.holds, cell, cell and read.slot)
+                # Reads that differ in nothing but their time must stay apart: time is in the rows.
+                is_counted = cell is not None and len(cell.nodes) > 1
+                reads.setdefault(kind if is_counted else (kind, len(reads)), read)
+            key: Hashable = buffer
+            if self._scope.bands is not None:
+                writer = buffer.writer
+                key = (
+                    (
+                        tuple(reads),
+                        space.rests[buffer],
+                        space.routers[buffer],
+                        writer and (self.cell_of.get(writer), space.costs[writer], buffer.output),
+                        (buffer.is_held, buffer.is_weight),
+                        (buffer.moves_early_in_background, buffer.moves_late_in_background),
+                        buffer.reads and self._band(buffer.reads[0].node),
+                    )
+                    if buffer.reads
+                    else buffer
+                )
+            buffers, members = like.setdefault(key, ([], defaultdict(list)))
+            buffers.append(buffer)
+            for kind_key, read in reads.items():
+                members[kind_key].append(read)
+        return [Family(buffers, list(reads.values())) for buffers, reads in like.values()]
+
+    def _copies(self, family: Family) -> None:
+        """One payment per copy, however many readers share it; and one more if it is not kept."""
+        program, size = self._program, len(family.buffers)
+        early: defaultdict[Route, list[Sum]] = defaultdict(list)
+        late: defaultdict[Route, list[Sum]] = defaultdict(list)
+        for reads in family.reads:
+            pairs = self._sharding.pairs(reads[0])
+            if pairs.keys() <= {None}:
+                continue
+            runs = Sum(size) if reads[0].is_late else self.recomputed([r.node for r in reads])
+            for route, count in program.spread(runs, pairs).items():
+                if route and count:
+                    late[route].append(count)
+                if route and not reads[0].is_late:
+                    early[route].append(pairs[route])
+        family.made_early = {route: program.at_least(uses, 1) for route, uses in early.items()}
+        for route, needs in late.items():
+            if route not in early:
+                family.made_late[route] = program.at_least(needs, size)
+                continue
+            true_count = _late_copies(family.buffers, route)
+            again = program.variable(size, lambda _, s, count=true_count: count(s))  # type: ignore[misc]
+            keepable = total({use.key: use for use in early[route]}.values()) * size
+            for need in {need.key: need for need in needs}.values():
+                program.at_most(need - keepable, again)
+            family.made_late[route] = again
+
+
+def _late_copies(buffers: Sequence[Buffer], route: Route) -> Callable[[Schedule], int]:
+    def count(schedule: Schedule) -> int:
+        if schedule.layouts.rests[buffers[0]] != route[0]:
+            return 0
+        return sum((buffer, route[1], True) in schedule.moves for buffer in buffers)
+
+    return count

@@ -1,0 +1,132 @@
+"""States what a search found: a verified plan with its summary, or a refusal."""
+
+import time
+from typing import Any
+
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.summary import Baseline, Progress, Summary
+from meshplan.simulator.verifier import check_claims, replay
+from meshplan.solver import PLANNER_VERSION
+from meshplan.solver.emit import draft_plan
+from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.space.space import Space
+
+NAMES_SHOWN = 5
+
+
+class Reporter:
+    def __init__(self, state: Incumbents, baselines: list[Baseline], started: float) -> None:
+        self._state, self._baselines, self._started = state, baselines, started
+        self._space, self._request = state.space, state.space.request
+
+    def progress(self) -> Progress:
+        best, bound_s = self._state.fastest, self._state.bound_s
+        return Progress(
+            elapsed_s=time.monotonic() - self._started,
+            step_time_s=best and best.time_s,
+            lower_bound_s=bound_s or None,
+            gap=best and _gap(best.time_s, bound_s),
+        )
+
+    def plan(self, is_final: bool = True) -> Plan:
+        """The fastest schedule as a plan. The verifier supplies its figures."""
+        state = self._state
+        assert state.fastest is not None
+        draft = draft_plan(state.fastest, self._summary(status="feasible"))
+        found = replay(self._space.graph, draft)
+        bound_s = min(state.bound_s, found.step_time_s)
+        gap = _gap(found.step_time_s, bound_s)
+        is_optimal = is_final and gap <= OPTIMAL_GAP
+        least: dict[str, Any] = {}
+        if self._request.options.objective == "memory":
+            least = self._least_memory(found.peak_bytes)
+            is_optimal &= state.bound_bytes >= found.peak_bytes * (1 - OPTIMAL_GAP)
+        summary = self._summary(
+            status="optimal" if is_optimal else "feasible",
+            step_time_s=found.step_time_s,
+            lower_bound_s=bound_s,
+            gap=gap,
+            peak_bytes=found.peak_bytes,
+            peak=found.peak,
+            time=found.time,
+            **least,
+        )
+        plan = draft.model_copy(update={"summary": summary, "memory_bytes": found.memory_bytes})
+        check_claims(plan, found)
+        stamp = {"plan_id": plan.id, "solve_time_s": time.monotonic() - self._started}
+        return plan.model_copy(update={"summary": summary.model_copy(update=stamp)})
+
+    def refusal(self) -> Summary:
+        """The least memory that it states is that of a plan which the verifier has replayed."""
+        state = self._state
+        assert state.leanest is not None
+        found = replay(
+            self._space.graph, draft_plan(state.leanest, self._summary(status="unknown"))
+        )
+        return self._summary(
+            status="infeasible" if state.bound_bytes > state.budget_bytes else "unknown",
+            peak=found.peak,
+            **self._least_memory(found.peak_bytes),
+        )
+
+    def _least_memory(self, peak_bytes: int) -> dict[str, Any]:
+        is_proved = self._state.bound_bytes > 0.99 * peak_bytes
+        return {"min_memory_bytes": peak_bytes, "min_memory_proved": is_proved}
+
+    def _summary(self, **figures: Any) -> Summary:
+        request = self._request
+        return Summary(
+            graph_hash=request.graph_hash,
+            request=request,
+            memory_budget_bytes=request.memory_budget_bytes,
+            baselines=tuple(self._baselines),
+            search_space=_search_space(self._space),
+            warnings=_warnings(self._space),
+            solve_time_s=time.monotonic() - self._started,
+            planner_version=PLANNER_VERSION,
+            **figures,
+        )
+
+
+def _gap(time_s: float, bound_s: float) -> float:
+    return max(0.0, 1 - bound_s / time_s) if time_s else 0.0
+
+
+def _search_space(space: Space) -> str:
+    options = space.request.options
+    if options.recipe:
+        return f"The recipe {options.recipe} alone."
+    parts = ["Ops run in the graph's order"]
+    if space.mesh:
+        parts.append(
+            "each parameter, matmul, convolution, attention, embedding and loss takes any layout "
+            "that its rule allows, with elementwise ops following an operand"
+        )
+        if space.blocks.part_of:
+            parts.append("repeated blocks share their layouts")
+        parts.append("each resharded copy is kept or made again")
+    parts.append("each forward result is kept, or recomputed once just before it is read")
+    if options.reuse:
+        parts.append("any legal in-place reuse is allowed")
+    return "; ".join(parts) + "."
+
+
+def _warnings(space: Space) -> tuple[str, ...]:
+    request, warnings = space.request, []
+    if request.memory_budget_bytes > request.devices.memory_bytes:
+        warnings.append(
+            f"The budget of {request.memory_budget_bytes} bytes is more than the device's "
+            f"{request.devices.memory_bytes}; the plan may not fit on it."
+        )
+    unruled: dict[str, list[str]] = {}
+    for op in space.graph.ops if space.mesh else ():
+        if op.rule is None and not op.strategies:
+            unruled.setdefault(op.kind, []).append(op.name)
+    for kind, names in unruled.items():
+        shown = ", ".join(map(repr, names[:NAMES_SHOWN]))
+        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+        warnings.append(
+            f"No sharding rule for {kind!r}, so these ops run replicated: {shown}{more}. "
+            "Give them a rule to let them be split."
+        )
+    return tuple(warnings)

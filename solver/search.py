@@ -1,0 +1,131 @@
+"""A request in, a verified plan out."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.request import Request
+from meshplan.schemas.summary import Progress, Summary
+from meshplan.solver import starts
+from meshplan.solver.goals import LeastMemory, LeastTime
+from meshplan.solver.incumbents import Incumbents
+from meshplan.solver.outcome import Reporter
+from meshplan.solver.schedule import Schedule
+from meshplan.solver.space.space import Space
+from meshplan.solver.stages import pursue
+
+# Writing and verifying the plan takes about this many times as long as building the space.
+FINISHING_RATIO = 2.5
+# Plans for `on_plan` may take this share of the time.
+STREAMING_SHARE = 0.1
+
+
+class Outcome(NamedTuple):
+    summary: Summary
+    plan: Plan | None
+
+
+def solve(
+    graph: Graph,
+    request: Request,
+    *,
+    start: Plan | None = None,
+    workers: int | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    on_plan: Callable[[Plan], None] | None = None,
+) -> Outcome:
+    """Plans in this process. `start` is an earlier plan; `on_plan` gets verified plans early."""
+    if request.graph_hash != graph.hash:
+        raise InputError("The request is for another graph. Build it from this graph's hash.")
+    workers = workers or len(os.sched_getaffinity(0))
+    return _Search(graph, request, workers, on_progress, on_plan).run(start)
+
+
+class _Search:
+    def __init__(
+        self,
+        graph: Graph,
+        request: Request,
+        workers: int,
+        on_progress: Callable[[Progress], None] | None,
+        on_plan: Callable[[Plan], None] | None,
+    ) -> None:
+        self._started = time.monotonic()
+        self._request, self._on_progress, self._on_plan = request, on_progress, on_plan
+        space = Space(graph, request)
+        finishing_s = min(FINISHING_RATIO * self._elapsed_s, request.time_limit_s / 2)
+        deadline = self._started + request.time_limit_s - finishing_s
+        self._state = Incumbents(space, deadline, workers, self._announce)
+        self._recipes = starts.Recipes(self._state)
+        self._reporter = Reporter(self._state, self._recipes.baselines, self._started)
+        self._streamed: Schedule | None = None
+        self._next_stream_s = float("inf")
+
+    @property
+    def _elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    def run(self, start: Plan | None) -> Outcome:
+        state, options = self._state, self._request.options
+        self._recipes.price_all()
+        if options.recipe:
+            schedule = state.offer(self._recipes.named(options.recipe))
+            state.bound_s, state.bound_bytes = schedule.time_s, schedule.peak_bytes
+        else:
+            self._begin(start)
+            self._improve()
+        if state.fastest is None:
+            return Outcome(self._reporter.refusal(), None)
+        plan = self._reporter.plan()
+        return Outcome(plan.summary, plan)
+
+    def _begin(self, start: Plan | None) -> None:
+        state = self._state
+        for schedule in self._recipes.schedules.values():
+            state.offer(schedule)
+        if start is not None and start.request.graph_hash == self._request.graph_hash:
+            starts.resume(state, start.choices)
+        if state.leanest is None:
+            starts.replicate(state)
+        state.prove_time(state.space.least_compute_s())
+        self._next_stream_s = 0.0
+        self._announce()
+
+    def _improve(self) -> None:
+        state = self._state
+        wants_memory = self._request.options.objective == "memory"
+        assert state.leanest is not None
+        if wants_memory:
+            budget_bytes, state.budget_bytes = state.budget_bytes, 0
+            starts.try_segments(state, state.leanest.layouts)
+            state.budget_bytes = budget_bytes
+            state.offer(state.leanest)
+            deadline = state.deadline
+            state.deadline -= 0.3 * state.seconds_left
+            pursue(LeastMemory(state, until_fit=False))
+            state.deadline = deadline
+            if state.fastest:
+                state.budget_bytes, state.fastest = state.leanest.peak_bytes, state.leanest
+        elif state.fastest is None or not state.space.blocks.part_of:
+            starts.try_segments(state, state.leanest.layouts)
+            pursue(LeastMemory(state, until_fit=True))
+        if state.fastest:
+            pursue(LeastTime(state))
+
+    def _announce(self) -> None:
+        best = self._state.fastest
+        if self._on_progress:
+            self._on_progress(self._reporter.progress())
+        if (
+            self._on_plan
+            and best not in (None, self._streamed)
+            and self._elapsed_s >= self._next_stream_s
+        ):
+            began_s = self._elapsed_s
+            self._streamed = best
+            self._on_plan(self._reporter.plan(is_final=False))
+            self._next_stream_s = began_s + (self._elapsed_s - began_s) / STREAMING_SHARE

@@ -1,0 +1,119 @@
+"""Refines the rules' factors into atoms, so that a cut survives reshapes.
+
+If one op flattens `b s` and the next calls the result `m`, then `m` has the atoms `b` and `s`.
+"""
+
+import math
+from collections.abc import Hashable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from meshplan.schemas.graph import Graph, Op, Tensor
+
+
+class Atom(NamedTuple):
+    """A part of a factor or dim. Parts that the rules tie together have one `identity`."""
+
+    outer: int
+    size: int
+    identity: Hashable
+
+
+class _Sets:
+    """Union-find."""
+
+    def __init__(self) -> None:
+        self._parent: dict[Hashable, Hashable] = {}
+
+    def find(self, item: Hashable) -> Hashable:
+        parent = self._parent
+        root = item
+        while root in parent:
+            root = parent[root]
+        while item in parent:
+            parent[item], item = root, parent[item]
+        return root
+
+    def join(self, first: Hashable, second: Hashable) -> None:
+        first, second = self.find(first), self.find(second)
+        if first != second:
+            self._parent[second] = first
+
+
+class _Part(NamedTuple):
+    """A factor inside a dim that is a product."""
+
+    whole: Hashable
+    factor: Hashable
+    before: int
+    size: int
+
+
+class Factors:
+    def __init__(self, graph: Graph) -> None:
+        self._extents = _Sets()
+        self._identities = _Sets()
+        self._cuts: dict[Hashable, set[int]] = {}
+        find = self._extents.find
+        parts = [part for op in graph.ops for part in self._tie(graph, op)]
+        for tensor in graph.tensors:
+            if tensor.gradient_of:
+                for dim in range(len(tensor.shape)):
+                    self._extents.join((tensor.gradient_of, dim), (tensor.name, dim))
+        parts = list(dict.fromkeys(_Part(find(w), find(f), b, s) for w, f, b, s in parts))
+        while any([self._exchange_cuts(part) for part in parts]):
+            pass
+        for whole, factor, before, size in parts:
+            for outer, inner in self._spans(factor, size):
+                self._identities.join((whole, before * outer, inner), (factor, outer, inner))
+
+    def of_factor(self, op: Op, factor: str, size: int) -> list[Atom]:
+        return self._atoms((op.name, factor), size)
+
+    def of_dim(self, tensor: Tensor, dim: int) -> list[Atom]:
+        return self._atoms((tensor.name, dim), tensor.shape[dim])
+
+    def _atoms(self, extent: Hashable, size: int) -> list[Atom]:
+        root = self._extents.find(extent)
+        return [
+            Atom(outer, inner, self._identities.find((root, outer, inner)))
+            for outer, inner in self._spans(root, size)
+        ]
+
+    def _spans(self, root: Hashable, size: int) -> list[tuple[int, int]]:
+        if size <= 1:
+            return []
+        cuts = sorted({1, size} | self._cuts.get(root, set()))
+        return [(outer, following // outer) for outer, following in pairwise(cuts)]
+
+    def _tie(self, graph: Graph, op: Op) -> Iterator[_Part]:
+        rule = graph.rule_of(op)
+        if rule is None:
+            return
+        for name, operand in zip(op.inputs + op.outputs, rule.operands, strict=True):
+            for dim, factors in enumerate(operand):
+                sizes = [rule.sizes[factor] for factor in factors]
+                whole, before = math.prod(sizes), 1
+                for factor, size in zip(factors, sizes, strict=True):
+                    if size == whole > 1:
+                        self._extents.join((name, dim), (op.name, factor))
+                    elif 1 < size < whole:
+                        yield _Part((name, dim), (op.name, factor), before, size)
+                    before *= size
+
+    def _exchange_cuts(self, part: _Part) -> bool:
+        whole, factor, before, size = part
+        inner = sorted({1, size} | self._cuts.get(factor, set()))
+        added = [self._cut(whole, before * cut) for cut in inner]
+        for cut in sorted(self._cuts.get(whole, ())):
+            if cut % before == 0 and size % (cut // before) == 0:
+                added.append(self._cut(factor, cut // before))
+        return any(added)
+
+    def _cut(self, root: Hashable, cut: int) -> bool:
+        """Adds a cut unless it is known, or crosses another as 4 x 6 crosses 6 x 4."""
+        cuts = self._cuts.setdefault(root, set())
+        if cut in cuts or any(cut % other and other % cut for other in cuts):
+            return False
+        cuts.add(cut)
+        return True

@@ -1,0 +1,265 @@
+"""The graph as the solver sees it: nodes that read buffers, with the views folded into reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph, Op, Tensor
+from meshplan.schemas.request import Request
+from meshplan.simulator.prices import is_dense, weight_tensors
+
+FORWARD, BACKWARD, OPTIMIZER = range(3)
+
+# A background collective spans this many dense ops, or this many nodes where those are rare.
+OVERLAP_DENSE_OPS = 2
+OVERLAP_NODES = 48
+
+
+class View(NamedTuple):
+    op: Op
+    output: int
+
+
+@dataclass(eq=False, repr=False)
+class Buffer:
+    """A tensor that owns memory, for as long as copies of it can be shared between its readers.
+
+    An update, or the optimizer's phase, starts a new `Buffer` that is an alias of the old one.
+    """
+
+    index: int
+    tensor: Tensor
+    writer: Node | None = None
+    output: int = 0
+    alias_of: Buffer | Read | None = None
+    reads: list[Read] = field(default_factory=list)
+    is_weight: bool = False
+    is_held: bool = False
+    moves_early_in_background: bool = False
+    moves_late_in_background: bool = False
+
+    @property
+    def is_resident(self) -> bool:
+        """Its memory is counted elsewhere, and it is never freed or overwritten."""
+        return self.writer is None
+
+
+@dataclass(eq=False, repr=False)
+class Read:
+    node: Node
+    slot: int
+    buffer: Buffer
+    views: tuple[View, ...]
+    tensor: Tensor
+    is_update: bool = False
+    holds: bool = False
+    leads: bool = False
+    issue_at: int = 0
+
+    @property
+    def is_late(self) -> bool:
+        return self.node.phase == BACKWARD
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """An op that is no view or, without `op`, the delivery of a gradient or an output."""
+
+    op: Op | None
+    phase: int
+    index: int = 0
+    at: int = 0
+    reads: list[Read] = field(default_factory=list)
+    writes: list[Buffer] = field(default_factory=list)
+    is_dense: bool = False
+    is_weight: bool = False
+    can_repeat: bool = False
+
+
+class Flow:
+    """Nodes in their order. A node's index is a position; `at` is where it first runs."""
+
+    def __init__(self, graph: Graph, request: Request) -> None:
+        self.graph = graph
+        self.passes = graph.passes * request.options.accumulate
+        self.overlaps = bool(request.mesh) and request.options.overlap
+        self.nodes: list[Node] = []
+        self.buffers: list[Buffer] = []
+        self._weights = weight_tensors(graph)
+        self._paths: dict[str, tuple[Buffer, tuple[View, ...]]] = {}
+        self._current: dict[Buffer, Buffer] = {}
+        self._deliveries: dict[str, Read] = {}
+        self._optimizer_aliases: dict[Buffer | Read, Buffer] = {}
+        self.given = [self._buffer(t) for t in graph.tensors if t.role in GIVEN_ROLES]
+        self._paths.update({buffer.tensor.name: (buffer, ()) for buffer in self.given})
+        for op in graph.ordered_ops:
+            self._add(op)
+        origins = self._delay_reductions()
+        for index, node in enumerate(self.nodes):
+            node.index = node.at = index
+        self.backward_start = sum(node.phase == FORWARD for node in self.nodes)
+        self.ahead = self._positions_ahead()
+        self._mark_repeatable()
+        if self.overlaps:
+            self._prefetch_weights()
+        for node in self.nodes:
+            for read in node.reads:
+                if read.leads and self.moves_in_background(read.buffer, read.is_late):
+                    read.issue_at = self.ahead[node.at]
+                else:
+                    read.issue_at = origins[node].at if node in origins else node.at
+
+    @staticmethod
+    def moves_in_background(buffer: Buffer, is_late: bool) -> bool:
+        return buffer.moves_late_in_background if is_late else buffer.moves_early_in_background
+
+    def _buffer(self, tensor: Tensor, alias_of: Buffer | Read | None = None) -> Buffer:
+        buffer = Buffer(len(self.buffers), tensor, alias_of=alias_of)
+        buffer.is_weight = tensor.name in self._weights
+        self.buffers.append(buffer)
+        return buffer
+
+    def _add(self, op: Op) -> None:
+        phase = PHASES.index(op.phase)
+        tensors = self.graph.tensor_by_name
+        if op.view:
+            base, views = self._path(op.inputs[0], phase)
+            for output, name in enumerate(op.outputs):
+                self._paths[name] = (base, (*views, View(op, output)))
+        else:
+            node = Node(op, phase, is_dense=is_dense(self.graph, op))
+            node.is_weight = bool(op.outputs) and op.outputs[0] in self._weights
+            self.nodes.append(node)
+            for name in op.inputs:
+                self._read(node, name)
+            for slot in op.updates:
+                read = node.reads[slot]
+                read.is_update = True
+                original = self._paths[read.tensor.name][0]
+                self._current[original] = self._buffer(read.tensor, alias_of=original)
+            for output, name in enumerate(op.outputs):
+                buffer = self._buffer(tensors[name])
+                buffer.writer, buffer.output = node, output
+                node.writes.append(buffer)
+                self._paths[name] = (buffer, ())
+        for name in op.outputs:
+            if tensors[name].role in ("gradient", "output"):
+                self.nodes.append(Node(None, phase))
+                read = self._deliveries[name] = self._read(self.nodes[-1], name)
+                read.holds = tensors[name].role == "output" or self.passes == 1
+
+    def _path(self, name: str, phase: int) -> tuple[Buffer, tuple[View, ...]]:
+        tensor = self.graph.tensor_by_name[name]
+        if phase == OPTIMIZER and tensor.role == "gradient":
+            return self._optimizer_alias(self._deliveries[name]), ()
+        return self._paths[name]
+
+    def _optimizer_alias(self, original: Buffer | Read) -> Buffer:
+        if original not in self._optimizer_aliases:
+            alias = self._optimizer_aliases[original] = self._buffer(original.tensor, original)
+            self._optimizer_aliases[alias] = alias
+        return self._optimizer_aliases[original]
+
+    def _read(self, node: Node, name: str) -> Read:
+        buffer, views = self._path(name, node.phase)
+        buffer = self._current.get(buffer, buffer)
+        if node.phase == OPTIMIZER and (buffer.writer is None or buffer.writer.phase != OPTIMIZER):
+            buffer.is_held = True
+            buffer = self._optimizer_alias(buffer)
+        read = Read(node, len(node.reads), buffer, views, self.graph.tensor_by_name[name])
+        node.reads.append(read)
+        buffer.reads.append(read)
+        return read
+
+    def _delay_reductions(self) -> dict[Node, Node]:
+        """Moves each gradient's delivery behind some work. Returns the node that it followed."""
+        origins: dict[Node, Node] = {}
+        if not self.overlaps:
+            return origins
+        backward = [index for index, node in enumerate(self.nodes) if node.phase == BACKWARD]
+        last_dense = max((i for i in backward if self.nodes[i].is_dense), default=-1)
+        order: list[Node] = []
+        pending: list[tuple[Node, int, int]] = []
+        dense_seen = 0
+        for index, node in enumerate(self.nodes):
+            buffer = node.reads[0].buffer if node.op is None else None
+            is_gradient = buffer and node.reads[0].tensor.role == "gradient"
+            if buffer and is_gradient and index < last_dense and len(buffer.reads) == 1:
+                writer = buffer.writer
+                if writer and writer.phase == BACKWARD:
+                    origins[node] = order[-1]
+                    buffer.moves_late_in_background = True
+                    pending.append((node, dense_seen + OVERLAP_DENSE_OPS, index + OVERLAP_NODES))
+                    continue
+            order.append(node)
+            dense_seen += node.is_dense
+            while pending and (
+                dense_seen >= pending[0][1] or index >= min(pending[0][2], last_dense)
+            ):
+                order.append(pending.pop(0)[0])
+        self.nodes = order
+        return origins
+
+    def _positions_ahead(self) -> list[int]:
+        """For each position, where a background gather for it starts. Never decreasing."""
+        ahead: list[int] = []
+        dense: list[int] = []
+        start = 0
+        for node in self.nodes:
+            if node.phase != self.nodes[start].phase:
+                start, dense = node.index, []
+            covered = dense[-OVERLAP_DENSE_OPS] - 1 if len(dense) >= OVERLAP_DENSE_OPS else start
+            ahead.append(max(start, covered, node.index - OVERLAP_NODES))
+            if node.is_dense:
+                dense.append(node.index)
+        return ahead
+
+    def _mark_repeatable(self) -> None:
+        backward = [node for node in self.nodes if node.phase == BACKWARD]
+        last_work = max((n.index for n in backward if n.op and not n.op.updates), default=-1)
+        changing = {
+            read.tensor.name
+            for node in self.nodes[: last_work + 1]
+            for read in node.reads
+            if read.is_update
+        }
+        for node in reversed(self.nodes[: self.backward_start]):
+            reads = [read for buffer in node.writes for read in buffer.reads]
+            node.can_repeat = (
+                node.op is not None
+                and not (node.op.impure or node.op.updates)
+                and not any(read.buffer.tensor.name in changing for read in node.reads)
+                and not any(buffer.is_held for buffer in node.writes)
+                and all(read.node.op and not read.node.op.updates for read in reads)
+                and any(read.is_late or read.node.can_repeat for read in reads)
+            )
+
+    def _prefetch_weights(self) -> None:
+        """Runs the casts of parameters early enough for their gathers to hide behind work."""
+        reads = (read for node in self.nodes if node.phase != OPTIMIZER for read in node.reads)
+        if any(read.is_update and read.buffer.is_weight for read in reads):
+            return  # A parameter that changes during the pass must be read where the graph says.
+        forward = self.nodes[: self.backward_start]
+        first_dense = next((n.index for n in forward if n.is_dense and not n.is_weight), None)
+        for buffer in self.buffers:
+            if not buffer.is_weight or buffer.alias_of:
+                continue
+            for read in buffer.reads:
+                read.leads = not read.node.is_weight
+            if first_dense is not None and all(read.leads for read in buffer.reads):
+                buffer.moves_late_in_background = True
+                buffer.moves_early_in_background = all(
+                    read.node.index > first_dense for read in buffer.reads
+                )
+        for node in reversed(forward):
+            if node.is_weight:
+                node.at = min(
+                    (
+                        self.ahead[read.node.at] if read.leads else read.node.at
+                        for buffer in node.writes
+                        for read in buffer.reads
+                        if not read.is_late
+                    ),
+                    default=node.index,
+                )

@@ -1,0 +1,258 @@
+"""Gathers ops into groups that share one layout decision.
+
+A matmul, an attention or a parameter leads a group. An elementwise op joins the group of an
+operand, and ops that play the same part in repeated blocks join each other's.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from meshplan.schemas.graph import Op, Tensor
+from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement
+from meshplan.simulator.layouts import Mesh
+from meshplan.simulator.strategies import Sharding, Strategy, allows, combine, sharding_of
+from meshplan.solver.space.blocks import Blocks
+from meshplan.solver.space.flow import Buffer, Flow, Node, Read
+from meshplan.solver.space.labels import Label, Offers
+
+Chain = tuple[tuple[Sharding, int], ...]
+"""The views between a buffer and its reader, each with the operand that the next one takes."""
+
+
+@dataclass(eq=False, repr=False)
+class Group:
+    index: int
+    labels: list[Label]
+    leader: Node | Tensor | None
+
+
+@dataclass(eq=False, repr=False)
+class Port:
+    """A layout for each label of a group. Equal ports are one object."""
+
+    group: Group
+    layouts: tuple[Layout, ...]
+
+    @cached_property
+    def may_be_partial(self) -> bool:
+        return any(PARTIAL in layout for layout in self.layouts)
+
+
+@dataclass(eq=False, repr=False)
+class Assignment:
+    """How a node runs under each label of its group."""
+
+    group: Group
+    strategies: tuple[Strategy, ...]
+
+
+class Passage(NamedTuple):
+    """How a reader gets its layout: from `base`, through views, to `viewed`, then by slicing."""
+
+    base: Layout
+    views: tuple[Strategy, ...]
+    viewed: Layout
+
+
+class Groups:
+    def __init__(self, flow: Flow, blocks: Blocks, offers: Offers, local_inputs: bool) -> None:
+        self.flow, self.blocks, self.offers, self.mesh = flow, blocks, offers, offers.mesh
+        self.groups: list[Group] = []
+        self.assignment: dict[Node, Assignment] = {}
+        self.rests: dict[Buffer, Port] = {}
+        self.wants: dict[Read, Port] = {}
+        self.chain = {read: self._chain(read) for node in flow.nodes for read in node.reads}
+        self._port = cache(Port)
+        self._following = cache(self._follow)
+        self._reading = cache(self._read_port)
+        self._writing = cache(self._write_port)
+        self._delivering = cache(_delivery)
+        self._fixed = self._group([Label((), (None,) * len(self.mesh))], None)
+        self._by_part: dict[Hashable, Assignment] = {}
+        self._parameters: dict[str, Port] = {}
+        self._rest_given(local_inputs)
+        for node in flow.nodes:
+            for read in node.reads:
+                self._rest_alias(read.buffer)
+            assignment = self.assignment[node] = self._assign(node)
+            for read in node.reads:
+                self.wants[read] = self._reading(assignment, read.slot, self.chain[read])
+            for buffer in node.writes:
+                self.rests[buffer] = self._writing(assignment, len(node.reads) + buffer.output)
+
+    def gradient_port(self, gradient: Tensor) -> Port:
+        assert gradient.gradient_of is not None
+        return self._parameters[gradient.gradient_of]
+
+    def _group(self, labels: list[Label], leader: Node | Tensor | None) -> Group:
+        self.groups.append(Group(len(self.groups), labels, leader))
+        return self.groups[-1]
+
+    def _chain(self, read: Read) -> Chain:
+        return tuple((sharding_of(self.flow.graph, op), 1 + output) for op, output in read.views)
+
+    def _rest_given(self, local_inputs: bool) -> None:
+        tied: dict[Hashable, Port] = {}
+        for buffer in self.flow.given:
+            tensor = buffer.tensor
+            if tensor.role == "parameter":
+                first = buffer.reads[0] if buffer.reads else None
+                part = self.blocks.part_of.get(first.node) if first else None
+                key = (part, first.slot, tensor.shape) if first and part is not None else buffer
+                if key not in tied:
+                    group = self._group(self.offers.for_parameter(tensor), tensor)
+                    tied[key] = self._port(group, tuple(s[0] for s, _ in group.labels))
+                self._parameters[tensor.name] = tied[key]
+        tensors = self.flow.graph.tensor_by_name
+        for buffer in self.flow.given:
+            tensor = buffer.tensor
+            owner = tensor.state_of or tensor.name
+            if owner in self._parameters and tensors[owner].shape == tensor.shape:
+                self.rests[buffer] = self._parameters[owner]
+            else:
+                layout = self.offers.for_input(tensor, local_inputs and tensor.role == "input")
+                self.rests[buffer] = self._port(self._fixed, (layout,))
+
+    def _rest_alias(self, buffer: Buffer) -> Port:
+        if buffer not in self.rests:
+            original = buffer.alias_of
+            assert original is not None
+            self.rests[buffer] = (
+                self._rest_alias(original)
+                if isinstance(original, Buffer)
+                else self.gradient_port(buffer.tensor)
+            )
+        return self.rests[buffer]
+
+    def _assign(self, node: Node) -> Assignment:
+        if node.op is None:
+            read = node.reads[0]
+            if read.tensor.role == "gradient":
+                return self._delivering(self.gradient_port(read.tensor), ())
+            return self._delivering(self.rests[read.buffer], self.chain[read])
+        part = self.blocks.part_of.get(node)
+        if part in self._by_part:
+            return self._by_part[part]
+        assignment = self._as_follower(node, node.op)
+        if assignment is None:
+            group = self._group(self.offers.for_op(node, node.op), node)
+            assignment = Assignment(group, tuple(label.strategy for label in group.labels))
+        if part is not None:
+            self._by_part[part] = assignment
+        return assignment
+
+    def _as_follower(self, node: Node, op: Op) -> Assignment | None:
+        sharding = sharding_of(self.flow.graph, op)
+        if not self.mesh:
+            return self._following(sharding, 0, self._port(self._fixed, ((),)), (), True)
+        if op.updates:
+            read = max((node.reads[slot] for slot in op.updates), key=lambda r: r.tensor.elements)
+            return self._following(sharding, read.slot, self.rests[read.buffer], (), True)
+        if node.is_dense or not _may_follow(sharding):
+            return None
+        for read, port in self._operands_to_follow(node, sharding):
+            if found := self._following(sharding, read.slot, port, self.chain[read], False):
+                return found
+        return None
+
+    def _operands_to_follow(self, node: Node, sharding: Sharding) -> Iterator[tuple[Read, Port]]:
+        """The full-size operands, each as it was written and as earlier light ops read it."""
+        assert sharding.rule is not None
+        block = self.blocks.block_of.get(node) if node in self.blocks.part_of else None
+
+        def is_near(other: Node | None) -> bool:
+            return block is None or other is None or self.blocks.block_of.get(other) == block
+
+        for read, operand in zip(node.reads, sharding.rule.inputs, strict=True):
+            has_all = {factor for dim in operand for factor in dim} >= sharding.factors.keys()
+            if not has_all or read.buffer.tensor.elements < read.tensor.elements:
+                continue
+            ports = [self.rests[read.buffer]] if is_near(read.buffer.writer) else []
+            ports += [
+                self.wants[other]
+                for other in read.buffer.reads
+                if other in self.wants and other.node.op and not other.node.is_dense
+                if is_near(other.node)
+            ]
+            for port in ports:
+                # Where to resolve a partial sum is a real choice, unless there is one operand.
+                if len(port.group.labels) > 1 and (len(node.reads) == 1 or not port.may_be_partial):
+                    yield read, port
+
+    def _follow(
+        self, sharding: Sharding, slot: int, port: Port, chain: Chain, is_forced: bool
+    ) -> Assignment | None:
+        """The strategies that read an operand as it lies, if there is one for every label."""
+        strategies = []
+        for layout in port.layouts:
+            placements = [_through(chain, placement) for placement in layout]
+            per_axis = [p and sharding.placing(slot, p) for p in placements]
+            strategy = combine(sharding, tuple(s or sharding.whole for s in per_axis))
+            if not (all(per_axis) and allows(sharding, strategy, self.mesh)):
+                if not is_forced:
+                    return None
+                strategy = combine(sharding, (sharding.whole,) * len(self.mesh))
+            strategies.append(strategy)
+        return Assignment(port.group, tuple(strategies))
+
+    def _read_port(self, assignment: Assignment, slot: int, chain: Chain) -> Port:
+        layouts = (passage(chain, s[slot], self.mesh).base for s in assignment.strategies)
+        return self._port(assignment.group, tuple(layouts))
+
+    def _write_port(self, assignment: Assignment, operand: int) -> Port:
+        return self._port(assignment.group, tuple(s[operand] for s in assignment.strategies))
+
+
+def passage(chain: Chain, wanted: Layout, mesh: Mesh) -> Passage:
+    """Pulls a layout back through views. A cut that cannot pass is made after them."""
+    if not chain:
+        return Passage(wanted, (), wanted)
+    viewed = tuple(p if _back(chain, p) else REPLICATED for p in wanted)
+    per_view = zip(*(_back(chain, placement) or () for placement in viewed), strict=True)
+    along = list(per_view) if mesh else [()] * len(chain)
+    views = tuple(
+        combine(sharding, per_axis) for (sharding, _), per_axis in zip(chain, along, strict=True)
+    )
+    if all(allows(sharding, s, mesh) for (sharding, _), s in zip(chain, views, strict=True)):
+        return Passage(views[0][0], views, viewed)
+    return passage(chain, tuple(p if p == PARTIAL else REPLICATED for p in wanted), mesh)
+
+
+def _back(chain: Chain, placement: Placement) -> list[tuple[Placement, ...]] | None:
+    strategies = []
+    for sharding, operand in reversed(chain):
+        strategy = sharding.placing(operand, placement)
+        if strategy is None:
+            return None
+        strategies.append(strategy)
+        placement = strategy[0]
+    return strategies[::-1]
+
+
+def _through(chain: Chain, placement: Placement) -> Placement | None:
+    for sharding, operand in chain:
+        strategy = sharding.placing(0, placement)
+        if strategy is None:
+            return None
+        placement = strategy[operand]
+    return placement
+
+
+def _delivery(port: Port, chain: Chain) -> Assignment:
+    """A tensor is delivered as it lies, except that partial sums are resolved."""
+    strategies = []
+    for layout in port.layouts:
+        placements = (_through(chain, placement) for placement in layout)
+        strategies.append((tuple(p if p and p != PARTIAL else REPLICATED for p in placements),))
+    return Assignment(port.group, tuple(strategies))
+
+
+def _may_follow(sharding: Sharding) -> bool:
+    """Elementwise ops and plain reductions: those that accept any cut of a full-size operand."""
+    rule = sharding.rule
+    if rule is None or any(rule.sizes[factor] > 1 for factor in rule.never_split):
+        return False
+    kept = [{factor for dim in output for factor in dim} for output in rule.outputs]
+    return sharding.input_count == 1 or all(f >= sharding.factors.keys() for f in kept)

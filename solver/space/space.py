@@ -1,0 +1,167 @@
+"""Prices every label of every node, and names the choices that make a plan."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from meshplan.schemas.graph import Graph, Tensor
+from meshplan.schemas.layout import Layout, Shard
+from meshplan.schemas.request import Request
+from meshplan.simulator.collectives import Hop
+from meshplan.simulator.layouts import local_bytes
+from meshplan.simulator.prices import Prices
+from meshplan.simulator.strategies import Strategy
+from meshplan.solver.space.blocks import Blocks
+from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
+from meshplan.solver.space.groups import Group, Groups, Port, passage
+from meshplan.solver.space.labels import Offers
+from meshplan.solver.space.routes import Router
+
+
+class Decisions(NamedTuple):
+    """One point of the search space. Reuse follows: it is free, so it is used where legal."""
+
+    labels: tuple[int, ...]
+    recomputed: frozenset[Node] = frozenset()
+    repeated: frozenset[tuple[Buffer, Layout]] = frozenset()
+
+
+class RunCost(NamedTuple):
+    """One run of a node. `sliced_bytes` is for operands that are cut after their views."""
+
+    time_s: float
+    workspace_bytes: int
+    sliced_bytes: int
+    output_bytes: tuple[int, ...]
+    donors: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Costs:
+    """A `RunCost` per label. Like nodes share one object."""
+
+    group: Group
+    runs: tuple[RunCost, ...]
+
+
+class Space:
+    def __init__(self, graph: Graph, request: Request) -> None:
+        self.graph, self.request, self.mesh = graph, request, request.mesh
+        self.prices = Prices(request)
+        self.flow = Flow(graph, request)
+        self.blocks = Blocks(self.flow)
+        self.offers = Offers(self.flow, self.mesh)
+        self.grouping = Groups(
+            self.flow, self.blocks, self.offers, local_inputs=request.options.inputs == "local"
+        )
+        self.groups = self.grouping.groups
+        self.rests, self.wants = self.grouping.rests, self.grouping.wants
+        self.buffers = [buffer for buffer in self.flow.buffers if buffer in self.rests]
+        self.passage = cache(lambda chain, wanted: passage(chain, wanted, self.mesh))
+        self._like_costs: dict[Hashable, Costs] = {}
+        self._like_routers: dict[Hashable, Router] = {}
+        self.costs = {node: self._costs(node) for node in self.flow.nodes}
+        self.routers = {buffer: self._router(buffer) for buffer in self.buffers}
+        self.standing = self._standing()
+
+    def strategy(self, node: Node, labels: tuple[int, ...]) -> Strategy:
+        assignment = self.grouping.assignment[node]
+        return assignment.strategies[labels[assignment.group.index]]
+
+    def label_times(self) -> list[list[float]]:
+        """For each group and label, the time per step of the group's ops, each run once."""
+        times = [[0.0] * len(group.labels) for group in self.groups]
+        for (costs, phase), count in Counter((c, n.phase) for n, c in self.costs.items()).items():
+            runs = count * (1 if phase == OPTIMIZER else self.flow.passes)
+            for label, run in enumerate(costs.runs):
+                times[costs.group.index][label] += runs * run.time_s
+        return times
+
+    def least_compute_s(self) -> float:
+        """A first lower bound: every op at its fastest, with no traffic and no recompute."""
+        return sum(map(min, self.label_times()))
+
+    def slices(self, read: Read, wanted: Layout) -> list[Hop]:
+        """The cuts that a reader makes for itself, since they cannot pass through its views."""
+        layout = self.passage(self.grouping.chain[read], wanted).viewed
+        hops = []
+        for axis, placement in enumerate(wanted):
+            if layout[axis] != placement:
+                after = (*layout[:axis], placement, *layout[axis + 1 :])
+                hops.append(Hop("slice", axis, layout, after))
+                layout = after
+        return hops
+
+    def _standing(self) -> list[tuple[Tensor, Port]]:
+        """The tensors that take memory during the whole step."""
+        standing = [(buffer.tensor, self.rests[buffer]) for buffer in self.flow.given]
+        if self.flow.passes > 1:
+            gradients = (tensor for tensor in self.graph.tensors if tensor.role == "gradient")
+            standing += [(tensor, self.grouping.gradient_port(tensor)) for tensor in gradients]
+        return standing
+
+    def _costs(self, node: Node) -> Costs:
+        assignment, op = self.grouping.assignment[node], node.op
+        donors = self._donors(node)
+        key = (
+            assignment,
+            donors,
+            op and (op.flops, op.moved_bytes, op.workspace_bytes, op.time_s, op.updates),
+            tuple([(r.tensor.shape, r.tensor.dtype, r.holds) for r in node.reads]),
+            tuple([self.grouping.chain[read] for read in node.reads]),
+            tuple([(buffer.tensor.shape, buffer.tensor.dtype) for buffer in node.writes]),
+        )
+        if key not in self._like_costs:
+            runs = tuple(self._run_cost(node, s, donors) for s in assignment.strategies)
+            self._like_costs[key] = Costs(assignment.group, runs)
+        return self._like_costs[key]
+
+    def _run_cost(self, node: Node, strategy: Strategy, donors: tuple[int, ...]) -> RunCost:
+        time_s, workspace_bytes = 0.0, 0
+        if node.op:
+            time_s, workspace_bytes = self.prices.op(self.graph, node.op, strategy)
+        elif not node.reads[0].holds:
+            time_s = self.prices.accumulation_s(node.reads[0].tensor, strategy[0])
+        sliced_bytes = 0
+        outputs = strategy[len(node.reads) :]
+        for read, wanted in zip(node.reads, strategy, strict=False):
+            if hops := self.slices(read, wanted):
+                time_s += self.prices.move(read.tensor, hops).total_s
+                sliced_bytes += local_bytes(read.tensor, wanted, self.mesh)
+            if read.slot in donors and (hops or wanted != outputs[0]):
+                donors = tuple(slot for slot in donors if slot != read.slot)
+        output_bytes = tuple(
+            local_bytes(buffer.tensor, layout, self.mesh)
+            for buffer, layout in zip(node.writes, outputs, strict=True)
+        )
+        return RunCost(time_s, workspace_bytes, sliced_bytes, output_bytes, donors)
+
+    def _donors(self, node: Node) -> tuple[int, ...]:
+        """The inputs that cover a whole buffer, which no other input of the op shares."""
+        if node.op is None or not self.request.options.reuse:
+            return ()
+        tensors = self.graph.tensor_by_name
+        donors = []
+        for slot in node.op.overwrites:
+            read = node.reads[slot]
+            base = read.buffer.tensor
+            seen = [tensors[op.outputs[output]] for op, output in read.views]
+            is_whole = all((t.elements, t.dtype) == (base.elements, base.dtype) for t in seen)
+            if is_whole and sum(other.buffer is read.buffer for other in node.reads) == 1:
+                donors.append(slot)
+        return tuple(donors)
+
+    def _router(self, buffer: Buffer) -> Router:
+        tensor = buffer.tensor
+        ports = tuple(dict.fromkeys([self.rests[buffer], *(self.wants[r] for r in buffer.reads)]))
+        key = (tensor.shape, tensor.dtype, ports)
+        if key not in self._like_routers:
+            placements = {p for port in ports for layout in port.layouts for p in layout}
+            shards = sorted(p for p in placements if isinstance(p, Shard))
+            wider = (tensor.shape, tensor.dtype, tuple(shards))
+            if wider not in self._like_routers:
+                self._like_routers[wider] = Router(self.prices, tensor, shards)
+            self._like_routers[key] = self._like_routers[wider]
+        return self._like_routers[key]

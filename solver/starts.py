@@ -1,0 +1,138 @@
+"""The first schedules: the recipes, an earlier plan, and split points placed greedily."""
+
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.layout import parse_layout
+from meshplan.schemas.plan import Choices
+from meshplan.schemas.summary import Baseline
+from meshplan.solver import recipes
+from meshplan.solver.checkpoints import Segments, decide
+from meshplan.solver.cpsat import Effort, minimise
+from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.model.joint import JointModel
+from meshplan.solver.model.scope import Scope
+from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.space.space import Decisions, Space
+
+RECIPE_SECONDS = 5.0
+SEGMENT_LEVELS = 14
+
+
+class Recipes:
+    """Solves each recipe for the layouts that it leaves open, and prices it."""
+
+    def __init__(self, state: Incumbents) -> None:
+        self._state, self._space = state, state.space
+        self._layouts: dict[recipes.Domains, Layouts | None] = {}
+        self.schedules: dict[str, Schedule] = {}
+        self.baselines: list[Baseline] = []
+
+    def price_all(self) -> None:
+        """The first recipe is priced however late it is, so that there is always an answer."""
+        for recipe in recipes.distinct_recipes(self._space):
+            if self.schedules and self._state.seconds_left <= 0:
+                return
+            self._price(recipe)
+
+    def named(self, name: str) -> Schedule:
+        sharding, _, policy = name.partition("/")
+        if f"{sharding}/{policy or 'none'}" not in self.schedules:
+            self._price(recipes.sharding_recipes(self._space)[sharding])
+        schedule = self.schedules.get(f"{sharding}/{policy or 'none'}")
+        if schedule is None:
+            raise InputError(
+                f"Recipe {name!r} cannot give each of its data-parallel ranks a row of this "
+                "graph's batch. Capture a larger batch, or plan without a recipe."
+            )
+        return schedule
+
+    def _price(self, recipe: recipes.ShardingRecipe) -> None:
+        space = self._space
+        domains = recipes.domains_of(space, recipe)
+        if domains is None:
+            return
+        if domains not in self._layouts:
+            self._layouts[domains] = fastest_layouts(self._state, domains)
+        if (layouts := self._layouts[domains]) is None:
+            return
+        for policy, schedule in recipes.schedules_of(space, recipe, layouts):
+            name = f"{recipe.name}/{policy}"
+            self.schedules[name] = schedule
+            self.baselines.append(
+                Baseline(
+                    name=name,
+                    step_time_s=schedule.time_s,
+                    peak_bytes=schedule.peak_bytes,
+                    fits=schedule.peak_bytes <= space.request.memory_budget_bytes,
+                    settings=f"{recipe.settings}; {recipes.CHECKPOINT_SETTINGS[policy]}",
+                )
+            )
+
+
+def fastest_layouts(state: Incumbents, domains: recipes.Domains) -> Layouts | None:
+    """The labels of least time within the domains, whatever their memory."""
+    space = state.space
+    first = Layouts(space, tuple(domain[0] for domain in domains))
+    if all(len(domain) == 1 for domain in domains):
+        return first if first.is_legal else None
+    start = Schedule(space, Decisions(first.labels), first)
+    bands = dict.fromkeys(space.blocks.part_of, 0)
+    model = JointModel(space, Scope(domains, frozenset(), bands), start.time_s, 1)
+    objective = model.time
+    effort = Effort(
+        min(RECIPE_SECONDS, max(state.seconds_left, 0.2)), state.workers, OPTIMAL_GAP / 4
+    )
+    result = minimise(model.program, objective, [], effort, model.program.values_in(start))
+    if result.solutions:
+        return Layouts(space, model.decode(result.solutions[-1]).labels)
+    return first if first.is_legal else None
+
+
+def replicate(state: Incumbents) -> None:
+    """Every rank does all the work: slow, but legal for any graph."""
+    state.evaluate(Decisions((0,) * len(state.space.groups)))
+
+
+def resume(state: Incumbents, choices: Choices) -> None:
+    """Offers an earlier plan's choices, if they are a point of this space."""
+    space = state.space
+    counts = [len(group.labels) for group in space.groups]
+    if len(choices.labels) != len(counts) or not all(
+        0 <= label < count for label, count in zip(choices.labels, counts, strict=True)
+    ):
+        return
+    names = set(choices.recomputed)
+    recomputed = (node for node in space.flow.nodes if node.op and node.op.name in names)
+    buffers = {buffer.tensor.name: buffer for buffer in reversed(space.buffers)}
+    repeated = (
+        (buffer, parse_layout(copy.layout, buffer.tensor.shape))
+        for copy in choices.repeated
+        if (buffer := buffers.get(copy.tensor))
+    )
+    state.evaluate(Decisions(choices.labels, frozenset(recomputed), frozenset(repeated)))
+
+
+def try_segments(state: Incumbents, layouts: Layouts) -> None:
+    """Walks down from long segments to short ones, until they fit or stop helping."""
+    space = state.space
+    segments = Segments(space, layouts)
+
+    def peak_under(level_bytes: float, keeps_last: bool = True) -> int:
+        nodes = segments.under(level_bytes, keeps_last)
+        decisions = decide(space, layouts, nodes, gathers_again=True)
+        return state.offer(Schedule(space, decisions, layouts)).peak_bytes
+
+    too_high = level = float(segments.saved_bytes)
+    least_bytes = peak_under(level)
+    for _ in range(SEGMENT_LEVELS):
+        if state.seconds_left <= 0 or least_bytes <= state.budget_bytes:
+            break
+        too_high, level = level, level * 0.75
+        least_bytes = min(least_bytes, peak_under(level), peak_under(level, keeps_last=False))
+    for _ in range(4):
+        if state.seconds_left <= 0 or least_bytes > state.budget_bytes or level == too_high:
+            break
+        middle = (level + too_high) / 2
+        if peak_under(middle) <= state.budget_bytes:
+            level = middle
+        else:
+            too_high = middle

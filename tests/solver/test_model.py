@@ -1,0 +1,101 @@
+"""The schedule, the verifier and the model's rows are three accounts of one plan."""
+
+import math
+import random
+
+import pytest
+
+from meshplan.schemas.summary import Summary
+from meshplan.simulator.verifier import replay
+from meshplan.solver.cpsat import Effort, minimise
+from meshplan.solver.emit import draft_plan
+from meshplan.solver.model.joint import JointModel
+from meshplan.solver.model.program import Row, total
+from meshplan.solver.model.scope import Scope
+from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.space.space import Decisions, Space
+from tests.solver.graphs import devices, mlp, random_graph, request
+
+MESHES = [(), (2,), (3,), (2, 2)]
+
+
+def replayed(schedule):
+    space = schedule.space
+    summary = Summary(
+        graph_hash=space.graph.hash, request=space.request, status="unknown", memory_budget_bytes=0
+    )
+    return replay(space.graph, draft_plan(schedule, summary))
+
+
+def random_schedule(space, rng):
+    labels = tuple(rng.randrange(len(group.labels)) for group in space.groups)
+    share = rng.random()
+    recomputed = [n for n in space.flow.nodes if n.can_repeat and rng.random() < share]
+    copies = sorted(Layouts(space, labels).made_early, key=lambda c: (c[0].index, str(c[1])))
+    repeated = [copy for copy in copies if rng.random() < 0.5]
+    return Schedule(space, Decisions(labels, frozenset(recomputed), frozenset(repeated)))
+
+
+def random_space(seed):
+    rng = random.Random(seed)
+    graph = random_graph(seed, layers=rng.randint(2, 7))
+    options = {"accumulate": rng.choice([1, 1, 3]), "overlap": rng.random() < 0.8}
+    return Space(graph, request(graph, devices(*rng.choice(MESHES)), **options)), rng
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_the_verifier_finds_the_schedules_time_and_peak(seed):
+    space, rng = random_space(seed)
+    for _ in range(3):
+        schedule = random_schedule(space, rng)
+        found = replayed(schedule)
+        assert found.peak_bytes == schedule.peak_bytes
+        assert found.step_time_s == pytest.approx(schedule.time_s, rel=1e-9)
+
+
+def assert_feasible(model, values):
+    for expression, is_equality in model.program.rows:
+        assert expression.at(values) == 0 if is_equality else expression.at(values) <= 0
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_an_exact_model_has_the_schedules_time_and_memory(seed):
+    space, rng = random_space(seed)
+    schedule = random_schedule(space, rng)
+    model = JointModel(space, Scope.everything(space), schedule.time_s, 2**30)
+    loads = rng.sample(schedule.loads, 6)
+    for load in loads:
+        model.watch(load.moment)
+    time = model.time
+    values = model.program.values_in(schedule)
+    assert_feasible(model, values)
+    assert time.at(values) * model.unit_s == pytest.approx(schedule.time_s, rel=1e-6)
+    assert [model.held[moment].at(values) for _, moment in loads] == [size for size, _ in loads]
+
+    # With the decisions fixed, no other variable can make a row lower.
+    decisions = [chosen for labels in model.sharding.labels for chosen in labels.values()]
+    decisions += [cell.recomputed for cell in model.repeats.cells]
+    decisions += [n for family in model.repeats.families for n in family.made_late.values()]
+    fixed = [Row(decision - decision.at(values), True) for decision in decisions]
+    result = minimise(model.program, total(model.held.values()), fixed, Effort(60, 1, 0.0))
+    assert total(model.held.values()).at(result.solutions[-1]) == sum(size for size, _ in loads)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_counting_model_never_overstates(seed):
+    rng = random.Random(seed)
+    graph = mlp(blocks=24, cast=True)
+    space = Space(graph, request(graph, devices(*MESHES[seed % 3])))
+    assert space.blocks.part_of
+    bands = {n: seed % 2 * (space.blocks.block_of[n].number == 23) for n in space.blocks.part_of}
+    schedule = random_schedule(space, rng)
+    model = JointModel(space, Scope.everything(space)._replace(bands=bands), schedule.time_s, 2**30)
+    loads = rng.sample(schedule.loads, 8)
+    for load in loads:
+        model.watch(load.moment)
+    time = model.time
+    values = model.program.values_in(schedule)
+    assert_feasible(model, values)
+    assert time.at(values) * model.unit_s <= schedule.time_s
+    sizes = {moment: size for size, moment in schedule.loads}
+    assert all(held.at(values) <= sizes.get(at, math.inf) for at, held in model.held.items())
