@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -11,7 +12,7 @@ from rich.text import Text
 from meshplan.report.scopes import ScopeRow, scope_rows
 from meshplan.schemas.answer import Answer, explain_no_plan
 from meshplan.schemas.plan import LayoutText, Plan
-from meshplan.schemas.summary import Peak, Progress, Summary
+from meshplan.schemas.summary import MemoryKind, Peak, Progress, Summary
 from meshplan.schemas.units import format_bytes, format_seconds
 
 RECIPES_SHOWN = 6
@@ -19,6 +20,7 @@ SCOPES_SHOWN = 24
 TENSORS_SHOWN = 5
 LAYOUTS_SHOWN = 2
 BAR_CELLS = 24
+KINDS_ALWAYS_SHOWN = ("parameters", "gradients", "optimizer_state", "activations")
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -32,7 +34,7 @@ def progress_line(progress: Progress) -> str:
         parts.append(f"best {format_seconds(progress.step_time_s)}")
     if progress.lower_bound_s is not None:
         parts.append(f"bound {format_seconds(progress.lower_bound_s)}")
-    if progress.gap is not None:
+    if progress.gap is not None and progress.lower_bound_s is not None:
         parts.append(f"gap {progress.gap:.2%}")
     return ", ".join(parts) or "no plan yet"
 
@@ -84,7 +86,7 @@ def _figures(summary: Summary) -> Table:
         parts = {
             "compute": split.compute_s,
             "recompute": split.recompute_s,
-            "exposed communication": split.communication_s,
+            "communication": split.communication_s,
             "optimizer": split.optimizer_s,
         }
         shares = (f"{name} {part_s / time_s:.1%}" for name, part_s in parts.items() if part_s > 0)
@@ -140,8 +142,9 @@ def _against(recipe_s: float, plan_s: float | None) -> str:
 def _peak(peak: Peak, lead: str) -> Group:
     total_bytes = sum(peak.bytes_by_kind.values())
     table = _table("Held on one device", "Size", "", left=(0, 2))
-    for kind, size_bytes in peak.bytes_by_kind.items():
-        if size_bytes or kind in ("parameters", "gradients", "optimizer_state", "activations"):
+    for kind in get_args(MemoryKind):
+        size_bytes = peak.bytes_by_kind.get(kind, 0)
+        if size_bytes or kind in KINDS_ALWAYS_SHOWN:
             bar = "█" * round(BAR_CELLS * size_bytes / max(total_bytes, 1))
             table.add_row(kind.replace("_", " "), format_bytes(size_bytes), Text(bar, "cyan"))
     table.add_row("total", format_bytes(total_bytes), style="bold")
@@ -162,28 +165,28 @@ def _scopes(plan: Plan) -> RenderableType:
     rows = [
         row
         for row in scope_rows(plan)
-        if row.recomputed or row.moved_twice or (sharded and row.parameter_layouts)
+        if row.recomputed or row.resent or (sharded and row.resting_layouts)
     ]
-    notes = [f"{len(plan.choices.recomputed)} ops run again in backward"]
-    notes.append(f"{len(plan.reuses)} results overwrite a dead input.")
-    footer = Text("; ".join(notes))
+    counts = Text(
+        f"Ops run again in backward: {len(plan.choices.recomputed):,}. "
+        f"Results that overwrite a dead input: {len(plan.reuses):,}."
+    )
     if not rows:
-        return footer
+        return counts
     layouts = ("Parameters", "Results", "Resent") if sharded else ()
     table = _table("Scope", *layouts, "Recomputed", left=(0, 1, 2) if sharded else (0,))
     shown = rows[:SCOPES_SHOWN]
     for row, name in zip(shown, _short_names(shown), strict=True):
-        cells = [_layouts(row.parameter_layouts), _layouts(row.result_layouts)]
-        cells.append(_share(row.moved_twice, row))
+        cells = [_parameters(row), _layouts(row.result_layouts), _share(row.resent, row)]
         table.add_row(plain(name), *map(plain, cells[: len(layouts)]), _share(row.recomputed, row))
     if hidden := len(rows) - len(shown):
         table.add_row(f"{hidden} more scopes", style="dim")
     legend = Text(
-        "Per mesh axis: R replicated, S0 sharded on dim 0, P partial sum. "
-        "Resent: a gathered or resharded copy is dropped and made again in backward.",
+        "Per mesh axis: R replicated, S0 sharded on dim 0, P partial sum. S0 → R rests sharded "
+        "and is gathered for use. Resent: gathered or resharded again in backward.",
         "dim",
     )
-    return Group(table, footer, legend) if sharded else Group(table, footer)
+    return Group(table, legend, counts) if sharded else Group(table, counts)
 
 
 def _short_names(rows: list[ScopeRow]) -> Iterator[str]:
@@ -196,9 +199,18 @@ def _short_names(rows: list[ScopeRow]) -> Iterator[str]:
         previous = row.pattern
 
 
-def _layouts(bytes_by_layout: Counter[LayoutText]) -> str:
-    common = [",".join(layout) for layout, _ in bytes_by_layout.most_common(LAYOUTS_SHOWN)]
-    return " | ".join(common) + (" …" if len(bytes_by_layout) > LAYOUTS_SHOWN else "")
+def _parameters(row: ScopeRow) -> str:
+    resting, used = _layouts(row.resting_layouts), _layouts(row.used_layouts)
+    return f"{resting} → {used}" if used and used != resting else resting
+
+
+def _layouts(elements_by_layout: Counter[LayoutText]) -> str:
+    names: Counter[str] = Counter()
+    for layout, elements in elements_by_layout.items():
+        # A cut of a dim's outermost factor, such as S0:1x8, is near enough a cut of the dim.
+        names[",".join(placement.partition(":1x")[0] for placement in layout)] += elements
+    common = [name for name, _ in names.most_common(LAYOUTS_SHOWN)]
+    return " | ".join(common) + (" …" if len(names) > LAYOUTS_SHOWN else "")
 
 
 def _share(scopes: set[str], row: ScopeRow) -> str:

@@ -39,12 +39,12 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_a_plan_is_shown_saved_and_verified(run, tmp_path):
-    result = run("plan", MLP_FILE, "--devices", DEVICES_FILE, "--memory", "4GiB", "-o", "plan.json")
+    result = run("plan", MLP_FILE, "--devices", DEVICES_FILE, "--mesh", 4, "-o", "plan.json")
     assert result.status == 0
     plan = meshplan.Plan.load("plan.json")
-    assert "Two-layer MLP on two workstations, mesh 2x2, 4.00 GiB per device" in result.words
+    assert "Two-layer MLP on two workstations, 23.28 GiB per device" in result.words
     assert f"total {format_bytes(plan.summary.peak_bytes)}" in result.words
-    assert "fsdp/" in result.words
+    assert "ddp/none" in result.words
     assert run("verify", MLP_FILE, "plan.json").status == 0
 
     content = json.loads((tmp_path / "plan.json").read_text())

@@ -22,31 +22,25 @@ def lines(answer, title=""):
 
 
 def four_layers():
-    """Layers 0 to 2 recompute their result, and layer 0 gathers its weight twice."""
-    tensors, values = {}, []
+    """Each layer casts and gathers its weight. All cast again, three recompute, one regathers."""
+    tensors, values, given, forward, backward = {}, [], {}, [], []
     for layer in range(4):
-        scope = f"layers.{layer}.mlp"
-        tensors[f"w{layer}"] = TensorInfo(
-            shape=(8,), dtype="float32", role="parameter", scope=scope
-        )
-        tensors[f"h{layer}"] = TensorInfo(shape=(8, 8), dtype="float32", scope=scope)
-        values.append(Value(tensor=f"w{layer}", layout=("S0",), size_bytes=4))
-        values.append(Value(tensor=f"h{layer}", layout=("S1",), size_bytes=32))
-
-    def phase(name, do, layers):
-        steps = [Run(do=do, op=f"op{layer}", outputs=(2 * layer + 1,)) for layer in range(layers)]
-        return PhaseSteps(name=name, steps=steps)
-
-    repeated = [RepeatedCopy(tensor="w0", layout=("R",))]
-    return canned_plan(REQUEST).model_copy(
-        update={
-            "tensors": tensors,
-            "values": values,
-            "given": {f"w{layer}": 2 * layer for layer in range(4)},
-            "phases": (phase("forward", "compute", 4), phase("backward", "recompute", 3)),
-            "choices": Choices(recomputed=("op0", "op1", "op2"), repeated=repeated),
-        }
-    )
+        info = {"shape": (8, 8), "dtype": "float32", "scope": f"layers.{layer}.mlp"}
+        w, cast, h = (f"{name}{layer}" for name in ("w", "cast", "h"))
+        tensors |= {w: TensorInfo(role="parameter", **info)}
+        tensors |= dict.fromkeys((cast, h), TensorInfo(**info))
+        given[w] = first = len(values)
+        for name, placement in ((w, "S0"), (cast, "S0"), (cast, "R"), (h, "S1:1x4")):
+            values.append(Value(tensor=name, layout=(placement,)))
+        casting = {"op": cast, "inputs": [first], "outputs": [first + 1]}
+        product = {"op": h, "inputs": [first + 2, 3], "outputs": [first + 3]}
+        forward += [Run(do="compute", **casting), Run(do="compute", **product)]
+        backward += [Run(do="recompute", **casting), Run(do="recompute", **product)]
+    phases = [PhaseSteps(name="forward", steps=forward)]
+    phases.append(PhaseSteps(name="backward", steps=backward[:-1]))
+    choices = Choices(repeated=[RepeatedCopy(tensor="cast0", layout=("R",))])
+    parts = {"tensors": tensors, "values": values, "given": given, "phases": phases}
+    return canned_plan(REQUEST).model_copy(update=parts | {"choices": choices})
 
 
 def test_only_whole_indices_are_folded():
@@ -55,7 +49,7 @@ def test_only_whole_indices_are_folded():
 
 def test_repeated_blocks_share_a_row():
     plan = four_layers()
-    assert "layers.*.mlp S0 S1 1 of 4 3 of 4" in lines(Answer(plan.summary, plan))
+    assert "layers.*.mlp S0 → R S1 1 of 4 3 of 4" in lines(Answer(plan.summary, plan))
 
 
 def test_recipes_are_ranked_against_the_plan():

@@ -34,16 +34,16 @@ def test_a_graph_is_stored_once_and_found_by_hash(server):
 
 def test_a_job_is_solved_verified_and_then_served_from_the_cache(server):
     graph = mlp("solved")
-    body = job_body(graph=graph.model_dump(mode="json"), memory="6GiB", time_limit_s=30)
+    body = job_body(graph=graph.model_dump(mode="json"), memory="7GiB", time_limit_s=30)
     accepted = server.http.post("/v1/jobs", content=body)
     assert accepted.status_code == 202
     job = server.http.get(accepted.headers["Location"], params={"wait": 60}).json()
     assert (job["state"], job["summary"]["status"]) == ("succeeded", "optimal")
     plan = server.client.get_plan(job["plan_id"])
     assert plan.id == job["plan_id"]
-    assert meshplan.verify(graph, plan).peak_bytes == job["summary"]["peak_bytes"] <= 6 * 2**30
+    assert meshplan.verify(graph, plan).peak_bytes == job["summary"]["peak_bytes"] <= 7 * 2**30
 
-    again = server.http.post("/v1/jobs", content=job_body(graph=graph.hash, memory=6 * 2**30))
+    again = server.http.post("/v1/jobs", content=job_body(graph=graph.hash, memory=7 * 2**30))
     assert (again.status_code, again.json()) == (200, job)
     assert server.client.cancel_job(job["id"]).state == "succeeded"
     components = server.http.get("/openapi.json").json()["components"]
@@ -66,8 +66,8 @@ def test_a_request_that_cannot_fit_succeeds_without_a_plan(server):
 
 
 def test_what_the_solver_refuses_is_bad_input(server):
-    with pytest.raises(InputError, match="hsdp"):
-        server.client.plan(mlp("refused"), "h100:4", recipe="hsdp")
+    with pytest.raises(InputError, match="65536 rows"):
+        server.client.plan(mlp("refused"), "h100:1x100000", inputs="local")
 
 
 def test_plans_are_listed_filtered_and_paged(server):
