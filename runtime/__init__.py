@@ -1,0 +1,9 @@
+"""Runs a plan in PyTorch."""
+
+from meshplan.schemas.extras import require_extra
+
+require_extra("torch")
+
+from meshplan.runtime.api import apply, optimize  # noqa: E402
+
+__all__ = ["apply", "optimize"]

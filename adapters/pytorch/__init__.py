@@ -1,12 +1,9 @@
 """Captures a PyTorch model's training or inference step as a graph, with no weights and no GPU."""
 
-from meshplan.schemas.errors import MissingExtraError
+from meshplan.schemas.extras import require_extra
 
-try:
-    import torch  # noqa: F401
-except ModuleNotFoundError:
-    raise MissingExtraError("Capture needs PyTorch. Run: pip install 'meshplan[torch]'") from None
+require_extra("torch")
 
-from meshplan.adapters.pytorch.api import capture, capture_source
+from meshplan.adapters.pytorch.api import capture, capture_source  # noqa: E402
 
 __all__ = ["capture", "capture_source"]

@@ -19,6 +19,8 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import DTYPE_BYTES, PHASES, DType, Graph, Role, Tensor
 
 LOSS = "loss"
+_LOOP_SCALARS = Tensor(name="loop/scalars", shape=(8,), role="buffer")
+"""What a loop holds around the step: the seed of `backward()`, and a loss that it has scaled."""
 _ATTRIBUTES = frozenset({
     "dim", "dims", "dim0", "dim1", "keepdim", "start", "end", "step", "index", "other", "exponent",
     "value", "p", "dropout_p", "is_causal", "eps", "reduction", "ignore_index", "padding_idx",
@@ -37,6 +39,8 @@ def describe(program: Program, settings: Settings, title: str) -> Graph:
         if parameter in program.gradients
     ]
     states, updates = optimizer_step(trained, settings)
+    if settings.mode == "train":
+        states.append(_LOOP_SCALARS)
     ops = [_op(call, settings) | user_rules.fields_for(call) for call in program.calls] + updates
     notes = user_rules.unused({call.kind for call in program.calls})
     if unknown := sorted({op["kind"] for op in ops if op.get("rule") is None}):

@@ -32,7 +32,8 @@ def explained() -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(
-            f"The model failed while it was traced{_place(error)}\n{type(error).__name__}: {error}\n"
+            f"The model failed while it was traced{_place(error)}\n"
+            f"{type(error).__name__}: {error}\n"
             "Check that it runs on these inputs, and that it does not read a tensor's data."
         ) from error
 

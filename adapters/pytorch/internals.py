@@ -82,6 +82,10 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     """New tensors have shapes, strides and a device, but no memory."""
@@ -119,6 +123,12 @@ def next_autograd_node() -> int:
 def running_autograd_node() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def allocations(profiler: Any) -> list[int]:
+    """The bytes of each allocation, and negated of each release, in order."""
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshplan.adapters.pytorch.settings import Settings
+from meshplan.adapters.pytorch.workspace import NUMBER_BYTES
 from meshplan.schemas.graph import Tensor
 
 Fields = dict[str, Any]
 ADAM_STATES = ("exp_avg", "exp_avg_sq")
+DENOMINATOR = "denominator"
+STEP_COUNTERS = "optimizer/steps"
 _MOMENT_PASSES, _STEP_PASSES = 16, 4
 """Reads and writes of a parameter's size by AdamW's kernels: up to the denominator, and after."""
-_SCALAR_BYTES = 16
-"""A CPU kernel holds each Python number as a tensor, and again in the operand's dtype."""
 
 
 def optimizer_step(
@@ -30,13 +31,13 @@ def optimizer_step(
         operands = [parameter, gradient, *states]
         if settings.target == "cpu":
             # The loop makes a root and a quotient while it still holds the last denominator.
-            held = previous_bytes + 2 * parameter.size_bytes + _SCALAR_BYTES
+            held = previous_bytes + 2 * parameter.size_bytes + NUMBER_BYTES
             op = _op("adamw", parameter, operands, (0, 2, 3), _MOMENT_PASSES + _STEP_PASSES)
             ops.append(op | {"workspace_bytes": held})
             previous_bytes = parameter.size_bytes
         else:
             # The foreach kernels hold every parameter's denominator at once.
-            denominator = _like(parameter, "denominator")
+            denominator = _like(parameter, DENOMINATOR)
             tensors.append(denominator)
             ops.append(
                 _op("adamw_moments", parameter, operands, (0, 2, 3), _MOMENT_PASSES, denominator)
@@ -44,7 +45,7 @@ def optimizer_step(
             operands = [parameter, states[0], denominator]
             last_ops.append(_op("adamw_step", parameter, operands, (0,), _STEP_PASSES))
     if settings.target == "cpu":  # on CUDA the step counters stay on the host
-        tensors.append(Tensor(name="optimizer/steps", shape=(len(trained),), role="buffer"))
+        tensors.append(Tensor(name=STEP_COUNTERS, shape=(len(trained),), role="buffer"))
     return tensors, ops + last_ops
 
 

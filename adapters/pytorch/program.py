@@ -65,6 +65,10 @@ class Value:
     def is_contiguous(self) -> bool:
         return self._is_packed(list(range(self.rank)))
 
+    @property
+    def is_channels_last(self) -> bool:
+        return self.rank > 3 and self._is_packed([0, *range(2, self.rank), 1])
+
     def _is_packed(self, order: list[int]) -> bool:
         expected = 1
         for dim in reversed(order):

@@ -1,4 +1,4 @@
-"""The families of sharding rules. Each maps a call to its rule; `table.py` says which op is in which."""
+"""The families of sharding rules, each from a call to its rule. `table.py` assigns ops to them."""
 
 import math
 from collections.abc import Callable, Sequence

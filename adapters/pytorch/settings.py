@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -11,13 +11,25 @@ from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError
 
-ASSUMED_CPU_THREADS = 2
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "optimizer": ("adamw", "sgd", "none"),
     "precision": ("fp32", "bf16", "bf16-mixed", None),
     "mode": ("train", "infer"),
     "target": ("cuda", "cpu"),
 }
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What the workspace of CPU kernels depends on. The defaults keep a hash the same anywhere."""
+
+    threads: int = 2
+    vector_floats: int = 16
+
+    @classmethod
+    def in_use(cls) -> Self:
+        is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+        return cls(torch.get_num_threads(), 8 if is_avx2 else cls.vector_floats)
 
 
 @dataclass(frozen=True)
@@ -32,8 +44,7 @@ class Settings:
     """Drop every output but the loss."""
     portable: bool = False
     """Trace as a machine without a GPU would, even if the model is on one."""
-    cpu_threads: int = ASSUMED_CPU_THREADS
-    """Some CPU kernels take workspace per thread. It is fixed, so that the hash is too."""
+    cpu: Cpu = field(default_factory=Cpu)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -17,6 +17,8 @@ def fake_result(op: OpOverload, arguments: dict[str, Any], target: str) -> Any:
     result = op(**arguments)
     if name == "native_layer_norm" and target == "cuda" and result[1].dtype.itemsize < 4:
         return result[0], result[1].float(), result[2].float()
+    if name == "native_layer_norm_backward" and result[0] is not None:
+        result = (result[0].contiguous(), *result[1:])
     if mask := arguments.get("output_mask"):
         return tuple(r if wanted else None for r, wanted in zip(result, mask, strict=True))
     return result

@@ -9,8 +9,27 @@ from meshplan.adapters.pytorch import internals
 
 
 @contextmanager
+def swapped(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+    """Replaces parameters and buffers by their `id`."""
+    places = [
+        (table, name, tensor)
+        for module in model.modules()
+        for table in internals.own_tensors(module)
+        for name, tensor in table.items()
+        if id(tensor) in stand_ins
+    ]
+    try:
+        for table, name, tensor in places:
+            table[name] = stand_ins[id(tensor)]
+        yield
+    finally:
+        for table, name, tensor in places:
+            table[name] = tensor
+
+
+@contextmanager
 def standing_in(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-    """Replaces parameters and buffers by their `id`, and afterwards undoes every change.
+    """As `swapped`, but afterwards undoes every other change to the model's attributes too.
 
     A model that caches a tensor in an attribute would otherwise be left holding a fake one.
     """
@@ -21,9 +40,8 @@ def standing_in(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[N
     saved_tables = [(table, dict(table)) for table in tables + own]
     saved_lists = [(items, list(items)) for items in lists]
     try:
-        for table in own:
-            table.update({name: stand_ins.get(id(t), t) for name, t in table.items()})
-        yield
+        with swapped(model, stand_ins):
+            yield
     finally:
         for table, content in saved_tables:
             table.clear()

@@ -1,6 +1,6 @@
 """Captures one step of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +11,7 @@ from meshplan.adapters.pytorch.describe import describe
 from meshplan.adapters.pytorch.invocation import Binder, Invocation, LossFunction
 from meshplan.adapters.pytorch.program import Program
 from meshplan.adapters.pytorch.settings import Settings, default_target, device_of
-from meshplan.adapters.pytorch.tracing import find_loss, trace
+from meshplan.adapters.pytorch.tracing import trace
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 
@@ -32,11 +32,21 @@ class Step:
 
     @property
     def leaves_loss_outside(self) -> bool:
-        return self.settings.mode == "train" and find_loss(self.program.returned) is None
+        return self.settings.mode == "train" and not has_loss(self.program)
 
 
-def capture_step(model: nn.Module, invocation: Invocation, settings: Settings) -> Step:
-    program = trace(model, invocation, settings)
+def has_loss(program: Program) -> bool:
+    return any(program.outputs[path].rank == 0 for path in program.incoming)
+
+
+def capture_step(
+    model: nn.Module,
+    invocation: Invocation,
+    settings: Settings,
+    forward: Callable[..., Any] | None = None,
+) -> Step:
+    """`forward` is called in place of the model, if its own hooks have run already."""
+    program = trace(model, forward or model, invocation, settings)
     return Step(describe(program, settings, type(model).__name__), program, settings)
 
 

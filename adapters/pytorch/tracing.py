@@ -1,6 +1,6 @@
 """Runs one forward and backward pass on fake tensors, and returns it as a program."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,6 +16,7 @@ from meshplan.adapters.pytorch.invocation import Invocation
 from meshplan.adapters.pytorch.ordering import arrange, with_write_backs
 from meshplan.adapters.pytorch.program import Program, Value
 from meshplan.adapters.pytorch.recorder import Recorder
+from meshplan.adapters.pytorch.recurrent import recurrent_layers_as_cells
 from meshplan.adapters.pytorch.scopes import Scopes
 from meshplan.adapters.pytorch.settings import Settings, device_of
 from meshplan.adapters.pytorch.stand_ins import full_precision_ids, standing_in
@@ -26,7 +27,9 @@ OUTPUT = "output"
 _RESTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.float32}
 
 
-def trace(model: nn.Module, invocation: Invocation, settings: Settings) -> Program:
+def trace(
+    model: nn.Module, forward: Callable[..., Any], invocation: Invocation, settings: Settings
+) -> Program:
     internals.check_version()
     device = device_of(model, *invocation.tensors().values())
     if device.type != settings.target or settings.portable:
@@ -36,19 +39,20 @@ def trace(model: nn.Module, invocation: Invocation, settings: Settings) -> Progr
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(settings.mode == "train"))
         stack.enter_context(internals.checkpoints_ignored())
+        stack.enter_context(recurrent_layers_as_cells(model))
         if device.type != settings.target:
             stack.enter_context(cuda_choices())
         if settings.loss_only:
             stack.enter_context(huggingface.without_cache(model))
         stack.enter_context(internals.fake_tensors())
         stack.enter_context(explained())
-        return _Tracer(model, invocation, settings, device).run()
+        return _Tracer(model, invocation, settings, device).run(forward)
 
 
 def find_loss(returned: Any) -> str | None:
-    """The path of the loss: the only output, the one called `loss`, or a leading scalar."""
+    """The path of the loss: a scalar that is the only output, or is called `loss`."""
     tensors = structure.tensors_in(returned, OUTPUT, into_objects=False)
-    for path in (OUTPUT, f"{OUTPUT}.loss", f"{OUTPUT}.0"):
+    for path in (OUTPUT, f"{OUTPUT}.loss"):
         if path in tensors and tensors[path].dim() == 0 and tensors[path].is_floating_point():
             return path
     return None
@@ -73,11 +77,11 @@ class _Tracer:
         self.buffers = {name: self._buffer(tensor) for name, tensor in model.named_buffers()}
         self.inputs = {path: self._input(tensor) for path, tensor in invocation.tensors().items()}
 
-    def run(self) -> Program:
+    def run(self, forward: Callable[..., Any]) -> Program:
         with self.recorder:
             stand_ins = self._stand_ins()
         with standing_in(self.model, stand_ins), self.scopes.following(self.model):
-            returned = self._forward()
+            returned = self._forward(forward)
             self._note_replaced_buffers()
             fakes = structure.tensors_in(returned, OUTPUT)
             if not fakes:
@@ -151,14 +155,14 @@ class _Tracer:
             return fake
         return fake.to(torch.float32 if precision == "fp32" else torch.bfloat16)
 
-    def _forward(self) -> Any:
+    def _forward(self, forward: Callable[..., Any]) -> Any:
         def known(fake: Tensor) -> Tensor | None:
             recorder = self.recorder
             return known_tensor(recorder.read(fake), recorder.constants, recorder.lasting)
 
         with huggingface.unpacked_positions(known), self.recorder:
             returned = self.invocation.run(
-                self.model,
+                forward,
                 self.settings.loss_fn,
                 for_model=lambda path, _: self._cast(self.inputs[path]),
                 for_loss=lambda path, _: self.inputs[path],
@@ -215,7 +219,8 @@ class _Tracer:
             )
         pairs = zip(leaves, found, strict=True)
         gradients = {self.values[t]: self.recorder.read(g) for t, g in pairs if g is not None}
-        return incoming, self._owning_their_memory(gradients, taken=set(incoming.values()))
+        read = {value.base for call in self.tape.calls if not call.view for value in call.inputs}
+        return incoming, self._owning_their_memory(gradients, taken={*incoming.values(), *read})
 
     def _incoming(self, output: Tensor) -> Tensor:
         seed = torch.empty_like(output, requires_grad=False)
@@ -227,7 +232,7 @@ class _Tracer:
     def _owning_their_memory(
         self, gradients: dict[Value, Value], taken: set[Value]
     ) -> dict[Value, Value]:
-        """Makes the copies that autograd would otherwise make unplanned when it sets `.grad`."""
+        """Each gradient becomes a `.grad`, which lies like its parameter and is the user's own."""
         for leaf, gradient in gradients.items():
             base = gradient.base
             is_own = base.maker and base.maker.phase == "backward" and base not in taken

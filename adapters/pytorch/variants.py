@@ -1,4 +1,4 @@
-"""The other forms of an op: out of place for one that writes, and in place for one that does not."""
+"""An op's other forms: out of place for one that writes, and in place for one that does not."""
 
 from collections.abc import Callable
 from functools import cache
@@ -32,7 +32,7 @@ def in_place(call: Call, index: int, elementwise: bool) -> Kernel | None:
     if len(call.results) != 1 or call.random or not _can_hold_result(call, donor):
         return None
     if call.kernel is kernels.assign:
-        return kernels.assign_ if index == 0 and call.inputs[1] is not donor else None
+        return kernels.assign_ if index == 0 else None
     if not isinstance(call.kernel, OpOverload) or call.arguments[name] is not donor:
         return None
     is_row_wise = (
@@ -40,7 +40,7 @@ def in_place(call: Call, index: int, elementwise: bool) -> Kernel | None:
         and call.get("dim") in (-1, donor.rank - 1)
         and all(value.is_contiguous for value in call.inputs)
     )
-    is_update = call.kind in _UPDATES and call.inputs.count(donor) == 1
+    is_update = call.kind in _UPDATES
     is_first = name == schema(call.kernel).arguments[0]
     if is_first and (elementwise or is_update) and (op := _underscored(call.kernel)):
         return op
@@ -53,8 +53,8 @@ def _can_hold_result(call: Call, donor: Value) -> bool:
     base = donor.base
     is_ours = base.maker is not None and base.maker.kernel is not kernels.incoming_gradient
     is_whole = donor.is_dense and donor.size_bytes == base.size_bytes > 0
-    is_read_otherwise = any(v.base is base and v is not donor for v in call.inputs)
-    return is_ours and is_whole and not is_read_otherwise and donor.lies_like(call.outputs[0])
+    is_read_once = sum(value.base is base for value in call.inputs) == 1
+    return is_ours and is_whole and is_read_once and donor.lies_like(call.outputs[0])
 
 
 def _writing_over(op: OpOverload, donor: str) -> Callable[..., Any]:

@@ -1,13 +1,187 @@
-"""The memory that a kernel takes while it runs, beyond its results."""
+"""The memory that a kernel takes while it runs, beyond its results.
 
-from meshplan.adapters.pytorch.program import Call
-from meshplan.adapters.pytorch.settings import Settings
+The CPU's figures follow the allocations that the profiler shows for each kernel.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from meshplan.adapters.pytorch import rules
+from meshplan.adapters.pytorch.convolution_workspace import cpu_convolution_bytes
+from meshplan.adapters.pytorch.kernels import OnCopies
+from meshplan.adapters.pytorch.program import Call, Value
+from meshplan.adapters.pytorch.settings import Cpu, Settings
+from meshplan.adapters.pytorch.table import entry_for
+
+NUMBER_BYTES = 16
+"""A CPU kernel holds a Python number as a tensor, and again in its operand's dtype."""
+_GENERATOR_STATE_BYTES = 5056
+"""The CPU's generator is restored through a tensor."""
+_FLOAT_BYTES, _INDEX_BYTES = 4, 8
+_NEED_CONTIGUOUS = (
+    "_softmax", "_log_softmax", "native_layer_norm", "native_group_norm", "nll_loss", "embedding",
+    "max_pool", "avg_pool", "_adaptive_avg_pool", "adaptive_max_pool", "upsample", "reflection_pad",
+    "replication_pad", "index_select", "im2col", "col2im", "histc", "_weight_norm",
+)  # fmt: skip
+"""Prefixes of the ops that first copy an input that is not contiguous."""
 
 
 def workspace_bytes(call: Call, settings: Settings) -> int:
-    if settings.target == "cuda" and call.kind.endswith("attention_backward"):
-        query, key = call.get("query"), call.get("key")
-        # The query's gradient is summed in float32; grouped keys and values get one per query head.
-        grouped = 2 * key.size_bytes * (query.shape[1] // key.shape[1])
-        return int(4 * query.elements + (grouped if query.shape[1] != key.shape[1] else 0))
+    if settings.target == "cuda":
+        return _copied_bytes(call) + _cuda_bytes(call)
+    own = _resampling if "upsample" in call.kind else _CPU_KERNELS.get(call.kind)
+    total = _copied_bytes(call) + _promoted_bytes(call) + (own(call, settings.cpu) if own else 0)
+    return max(total, _GENERATOR_STATE_BYTES) if call.random else total
+
+
+def _copied_bytes(call: Call) -> int:
+    if call.kind.startswith(_NEED_CONTIGUOUS):
+        is_image = not call.kind.startswith(("_softmax", "_log_softmax", "native_layer", "embed"))
+        return sum(
+            value.size_bytes
+            for name, value in call.operands
+            if not (value.is_contiguous or name == "weight" or (is_image and _all_last(call)))
+        )
+    if call.kind in ("mm", "addmm", "bmm", "baddbmm"):
+        return sum(value.size_bytes for value in call.inputs[-2:] if not _suits_blas(value))
     return 0
+
+
+def _all_last(call: Call) -> bool:
+    return all(value.is_channels_last for value in call.inputs if value.rank > 3) and any(
+        value.rank > 3 for value in call.inputs
+    )
+
+
+def _suits_blas(matrix: Value) -> bool:
+    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride[-2:]
+    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+    return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
+
+
+def _cuda_bytes(call: Call) -> int:
+    if call.kind.endswith("attention_backward"):
+        query, key = call.get("query"), call.get("key")
+        groups = query.shape[1] // key.shape[1]
+        # The query's gradient is summed in float32. Those of grouped keys are made per query head.
+        sums = _FLOAT_BYTES * (query.elements + query.elements // query.shape[-1])
+        return int(sums + (2 * groups * key.size_bytes if groups > 1 else 0))
+    if call.kind.startswith("convolution"):
+        # cuDNN's tensor-core kernels work on channels-last copies.
+        operands = [value for value in call.inputs + call.outputs[:1] if value.rank > 2]
+        return sum(value.size_bytes for value in operands[:3] if not value.is_channels_last)
+    if call.kind == "embedding_dense_backward":
+        # Sorted indices, and a float32 partial sum for each run of equal ones.
+        rows, gradient = call.get("indices").elements, call.get("grad_output")
+        runs = min(rows, call.get("num_weights")) + rows // 10
+        return int(6 * _INDEX_BYTES * rows + _FLOAT_BYTES * runs * gradient.shape[-1])
+    if call.kind == "sort":
+        return 2 * sum(value.size_bytes for value in call.outputs)
+    return 0
+
+
+def _promoted_bytes(call: Call) -> int:
+    """The CPU computes in one dtype, so it first converts each operand that has another."""
+    entry = entry_for(call)
+    if entry is None or entry.rule is not rules.elementwise or not call.inputs or not call.outputs:
+        return 0
+    numbers = sum(isinstance(given, int | float) for given in call.arguments.values())
+    if call.op is None or call.kind in ("_to_copy", "clone"):
+        return 0
+    operands = [v for name, v in call.operands if name not in ("mask", "condition")]
+    common = call.outputs[0].dtype
+    if common == torch.bool and operands:  # a comparison
+        common = max((v.dtype for v in operands), key=lambda t: (t.is_floating_point, t.itemsize))
+    converted = sum(v.elements for v in operands if v.dtype != common) * common.itemsize
+    copy = call.outputs[0].size_bytes if isinstance(call.kernel, OnCopies) and converted else 0
+    return numbers * NUMBER_BYTES + converted + copy
+
+
+def _attention(call: Call, cpu: Cpu) -> int:
+    """Each thread works on one tile of the scores."""
+    query, key = call.get("query"), call.get("key")
+    length, width = query.shape[2:]
+    rows = min(length, 256 if length >= 768 else 64 if length >= 192 else 32)
+    tile = rows * min(key.shape[2], 512)
+    is_half = query.dtype.itemsize < _FLOAT_BYTES
+    item_bytes = max(query.dtype.itemsize, _FLOAT_BYTES)
+    if not call.kind.endswith("backward"):
+        per_thread = item_bytes * (tile + rows * (2 + width)) + is_half * 2 * tile
+        packed = is_half * (key.size_bytes + call.get("value").size_bytes)
+        return int(cpu.threads * per_thread + packed)
+    per_thread = item_bytes * (2 * tile + rows) + is_half * 4 * tile
+    gradient = call.get("grad_out")
+    by_position = gradient.is_dense and gradient.order[:3] == [0, 2, 1]
+    sums = is_half * _FLOAT_BYTES * sum(value.elements for value in call.outputs)
+    return int(cpu.threads * per_thread + sums + (0 if by_position else gradient.size_bytes))
+
+
+def _reduction(call: Call, cpu: Cpu) -> int:
+    source, result = call.inputs[0], call.outputs[0]
+    is_half_mean = call.kind == "mean" and source.dtype.itemsize < _FLOAT_BYTES
+    if is_half_mean:
+        converted = _FLOAT_BYTES * (source.elements + result.elements)
+    else:
+        converted = source.elements * result.dtype.itemsize * (source.dtype != result.dtype)
+    return converted + max(NUMBER_BYTES, cpu.threads * _INDEX_BYTES * (result.elements == 1))
+
+
+def _per_channel(floats: int) -> Callable[[Call, Cpu], int]:
+    return lambda call, cpu: floats * _FLOAT_BYTES * int(call.get("input").shape[1])
+
+
+def _layer_norm_backward(call: Call, cpu: Cpu) -> int:
+    """Each thread sums its own gradients of the weight and the bias."""
+    return (
+        cpu.threads * 2 * max((value.size_bytes for value in call.results[1:] if value), default=0)
+    )
+
+
+def _batch_norm_backward(call: Call, cpu: Cpu) -> int:
+    """The input's gradient is allocated twice."""
+    return int(call.get("input").size_bytes)
+
+
+def _group_norm(call: Call, cpu: Cpu) -> int:
+    return _per_channel(2 * max(call.get("N"), cpu.threads) + 2)(call, cpu)
+
+
+def _resampling(call: Call, cpu: Cpu) -> int:
+    """Tables of up to four indices and weights per position along each side, and a packed copy."""
+    sides = max(sum(value.shape[2:]) for value in call.inputs + call.outputs)
+    is_packed = call.kind == "upsample_bicubic2d_backward" and not call.inputs[0].is_contiguous
+    return 4 * (_INDEX_BYTES + _FLOAT_BYTES) * sides + is_packed * call.inputs[0].size_bytes
+
+
+def _unreduced(copies: int) -> Callable[[Call, Cpu], int]:
+    """A loss that is computed element by element, and then reduced."""
+    return lambda call, cpu: copies * max(value.size_bytes for value in call.inputs) + NUMBER_BYTES
+
+
+_CPU_KERNELS: dict[str, Callable[[Call, Cpu], int]] = {
+    "convolution": cpu_convolution_bytes,
+    "convolution_backward": cpu_convolution_bytes,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention,
+    "native_layer_norm_backward": _layer_norm_backward,
+    "native_batch_norm": _per_channel(2),
+    "native_batch_norm_backward": _batch_norm_backward,
+    "native_group_norm": _group_norm,
+    "native_group_norm_backward": _group_norm,
+    "sum": _reduction,
+    "mean": _reduction,
+    "cumsum": _reduction,
+    "sort": lambda call, cpu: (
+        _INDEX_BYTES * call.inputs[0].shape[call.get("dim")] if call.inputs[0].rank else 0
+    ),
+    "histc": lambda call, cpu: (cpu.threads + 2) * call.outputs[0].size_bytes + NUMBER_BYTES,
+    "roll": lambda call, cpu: call.outputs[0].size_bytes * min(len(call.get("shifts")) - 1, 2),
+    "repeat": lambda call, cpu: 4 * _INDEX_BYTES * call.outputs[0].rank,
+    "logsumexp": _unreduced(1),
+    "mse_loss": _unreduced(1),
+    "smooth_l1_loss": _unreduced(1),
+    "huber_loss": _unreduced(1),
+    "binary_cross_entropy": _unreduced(1),
+    "binary_cross_entropy_with_logits": _unreduced(3),
+}

@@ -25,6 +25,7 @@ from meshplan.schemas.summary import Summary
 if TYPE_CHECKING:
     from meshplan.adapters.pytorch import capture
     from meshplan.client import Client, ServiceError
+    from meshplan.runtime import apply, optimize
     from meshplan.simulator import verify
     from meshplan.solver.supervisor import SolverError
 
@@ -43,7 +44,9 @@ __all__ = [
     "ServiceError",
     "SolverError",
     "Summary",
+    "apply",
     "capture",
+    "optimize",
     "plan",
     "verify",
 ]
@@ -51,6 +54,8 @@ __all__ = [
 # Imported on first use, from this module and with this extra.
 _LAZY: dict[str, tuple[str, Extra | None]] = {
     "capture": ("meshplan.adapters.pytorch", "torch"),
+    "apply": ("meshplan.runtime", "torch"),
+    "optimize": ("meshplan.runtime", "torch"),
     "verify": ("meshplan.simulator", None),
     "Client": ("meshplan.client", None),
     "ServiceError": ("meshplan.client", None),

@@ -1,0 +1,85 @@
+"""`apply` and `optimize`."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from torch import Tensor, nn
+
+from meshplan.adapters.pytorch.invocation import LossFunction
+from meshplan.adapters.pytorch.settings import Cpu, Settings, device_of
+from meshplan.adapters.pytorch.step import LOSS_OUTSIDE, example_call, has_loss
+from meshplan.runtime.given_plan import GivenPlan
+from meshplan.runtime.planned import original, planned_model
+from meshplan.runtime.runner import Runner
+from meshplan.runtime.situation import Situation
+from meshplan.runtime.solved_plans import SolvedPlans, require_one_device
+from meshplan.schemas.devices import Devices
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.plan import Plan
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def apply(
+    model: Model,
+    plan: Plan,
+    *,
+    loss_fn: LossFunction | None = None,
+    rules: Mapping[Any, Any] | None = None,
+) -> Model:
+    """A model with the same parameters, whose forward and backward passes follow the plan.
+
+    Its first call captures the model again, and raises `InputError` if the ops, shapes or dtypes
+    are not the plan's. `loss_fn` and `rules` are those of the capture; they can be left out if
+    this process captured this model. With a `loss_fn`, the planned model returns the loss.
+    """
+    if not isinstance(plan, Plan):
+        raise InputError(
+            f"apply() takes a Plan, not a {type(plan).__name__}. "
+            "Make one with meshplan.plan(graph, ...) or meshplan.Plan.load(path)."
+        )
+    require_one_device(plan.request.devices)
+    plain = original(model)
+    return cast(Model, planned_model(Runner(plain, GivenPlan(plain, plan, loss_fn, rules))))
+
+
+def optimize(
+    model: Model,
+    args: Sequence[Any] | Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    memory: str | int | float | None = None,
+    devices: str | Devices | None = None,
+    time_limit: float | None = None,
+    server: str | None = None,
+    loss_fn: LossFunction | None = None,
+    rules: Mapping[Any, Any] | None = None,
+    optimizer: str = "adamw",
+    precision: str | None = None,
+    mode: str = "train",
+    target: str | None = None,
+    **options: Any,
+) -> Model:
+    """`capture`, `plan` and `apply` in one call, with their arguments; `.plan` is the plan.
+
+    A call with other shapes, or in another mode, is planned once for the same budget. Plans are
+    cached on disk. Raises `NoPlanError` if nothing fits in `memory`.
+    """
+    plain = original(model)
+    invocation, own_target = example_call(plain, args, kwargs, loss_fn)
+    choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
+    settings = Settings(
+        optimizer=optimizer,
+        precision=precision,
+        loss_fn=loss_fn,
+        cpu=Cpu.in_use(),
+        **choices,
+    )
+    if settings.target != own_target and device_of(plain).type != "meta":
+        raise InputError(f"The model is on {own_target!r}. Move it to {target!r}, or drop target=.")
+    runner = Runner(plain, SolvedPlans(settings, devices, memory, time_limit, server, options))
+    prepared = runner.prepare(invocation, Situation(plain, invocation, loss_fn))
+    if mode == "train" and prepared and not has_loss(prepared.executable.program):
+        warnings.warn(LOSS_OUTSIDE, stacklevel=2)
+    return cast(Model, planned_model(runner))

@@ -1,0 +1,76 @@
+"""A plan bound to a captured step: its instructions, and what goes in and comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from meshplan.adapters.pytorch.program import Program, Value
+from meshplan.runtime.assembler import Assembler
+from meshplan.runtime.frame import Frame, Instruction
+from meshplan.schemas.plan import Deliver, Run
+
+
+@dataclass
+class Segment:
+    """The instructions of the backward pass up to the next gradient."""
+
+    instructions: list[Instruction] = field(default_factory=list)
+    leaf: Value | None = None
+    """The parameter or input whose gradient it delivers."""
+    gradient: str = ""
+    outputs: frozenset[str] = frozenset()
+    """The paths of the outputs on which that gradient depends."""
+
+
+class Executable:
+    """The optimizer's phase is left out: the user's own optimizer runs it."""
+
+    def __init__(self, assembler: Assembler) -> None:
+        self.program, self.plan, self.device = assembler.program, assembler.plan, assembler.device
+        steps = {phase.name: phase.steps for phase in self.plan.phases}
+        self.forward = [assembler.instruction(step) for step in steps.get("forward", ())]
+        self.backward: list[Segment] = []
+        leaves = {gradient.name: leaf for leaf, gradient in self.program.gradients.items()}
+        sources = _sources(self.program)
+        segment, read = Segment(), set[int]()
+        for step in steps.get("backward", ()):
+            segment.instructions.append(assembler.instruction(step))
+            if isinstance(step, Run):
+                read.update(map(assembler.owner, step.inputs))
+            elif isinstance(step, Deliver):
+                segment.gradient = self.plan.values[step.value].tensor
+                segment.leaf = leaves[segment.gradient]
+                segment.outputs = sources[self.program.gradients[segment.leaf]]
+                self.backward.append(segment)
+                segment = Segment()
+        if self.backward:
+            self.backward[-1].instructions += segment.instructions
+        delivered = [s.value for s in steps.get("forward", ()) if isinstance(s, Deliver)]
+        shared = [*self.plan.given.values(), *delivered]
+        self.watched = [value for value in shared if assembler.owner(value) in read]
+        """The values that backward reads and that the user could change before it does."""
+
+    def frame(self, given: Mapping[Value, Tensor]) -> Frame:
+        frame = Frame([None] * len(self.plan.values))
+        for value, tensor in given.items():
+            frame.values[self.plan.given[value.name]] = tensor.detach()
+        return frame
+
+    def run(self, instructions: Sequence[Instruction], frame: Frame) -> None:
+        # Autocast's casts were captured as ops, so it must not add more.
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            for instruction in instructions:
+                instruction(frame)
+
+
+def _sources(program: Program) -> dict[Value, frozenset[str]]:
+    """For each value made in backward, the outputs whose gradients flow into it."""
+    sources = {value: frozenset([path]) for path, value in program.incoming.items()}
+    for call in program.calls:
+        if call.phase == "backward":
+            paths = frozenset[str]().union(*(sources.get(value, ()) for value in call.inputs))
+            for value in call.outputs:
+                sources.setdefault(value, paths)
+    return sources

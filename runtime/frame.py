@@ -1,0 +1,27 @@
+"""The state of one forward and backward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Frame:
+    values: list[Any]
+    """The local tensor of each of the plan's values; None while it is not alive."""
+    delivered: dict[str, Tensor] = field(default_factory=dict)
+    """Outputs and gradients by name, until they are handed to autograd."""
+    incoming: dict[str, Tensor] = field(default_factory=dict)
+    """The gradients of the outputs by name, until their steps take them."""
+    generators: dict[str, torch.Generator] = field(default_factory=dict)
+    """The generator as each random op found it, for those that are recomputed."""
+
+    def clear(self) -> None:
+        for held in (self.values, self.delivered, self.incoming, self.generators):
+            held.clear()
+
+
+Instruction = Callable[[Frame], None]

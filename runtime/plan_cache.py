@@ -1,0 +1,54 @@
+"""Plans on disk, so that a restarted job does not solve again."""
+
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from meshplan.schemas.document import content_hash
+from meshplan.schemas.errors import InputError, InvalidPlanError
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.request import Request
+from meshplan.simulator import verify
+from meshplan.solver import PLANNER_VERSION
+
+
+def folder() -> Path:
+    if own := os.environ.get("MESHPLAN_CACHE_DIR"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshplan"
+
+
+def find(graph: Graph, request: Request) -> Plan | None:
+    """A plan answers if it is proved, or had as much time. A damaged one counts as none."""
+    try:
+        plan = Plan.load(_path(request))
+        verify(graph, plan)
+    except (InputError, InvalidPlanError):
+        return None
+    had_time = plan.summary.status == "optimal" or plan.request.time_limit_s >= request.time_limit_s
+    return plan if had_time and _key(plan.request) == _key(request) else None
+
+
+def store(request: Request, plan: Plan) -> None:
+    path = _path(request)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # others may be reading
+            plan.save(Path(scratch, path.name))
+            Path(scratch, path.name).replace(path)
+    except (OSError, InputError) as error:
+        warnings.warn(
+            f"The plan was not cached ({error}). Set MESHPLAN_CACHE_DIR to a writable folder.",
+            stacklevel=2,
+        )
+
+
+def _key(request: Request) -> str:
+    content = request.model_dump(mode="json", exclude_defaults=True, exclude={"time_limit_s"})
+    return content_hash({"request": content, "planner": PLANNER_VERSION})
+
+
+def _path(request: Request) -> Path:
+    return folder() / "plans" / f"{_key(request)}.json.gz"

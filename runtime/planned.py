@@ -1,0 +1,64 @@
+"""The planned model: a second face of the user's model, whose `forward` follows a plan."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshplan.runtime.runner import Runner
+from meshplan.schemas.plan import Plan
+
+_RUNNER = "_meshplan_runner"
+
+
+def planned_model(runner: Runner) -> Any:
+    """It is of the model's class and shares its attributes, so names and state stay the same."""
+    model = runner.model
+    attributes = vars(model)
+    if "forward" in attributes:  # it would hide ours
+        attributes = {name: value for name, value in attributes.items() if name != "forward"}
+    planned = object.__new__(_planned_class(type(model)))
+    object.__setattr__(planned, "__dict__", attributes)
+    object.__setattr__(planned, _RUNNER, runner)
+    return planned
+
+
+def original(model: nn.Module) -> nn.Module:
+    runner: Runner | None = getattr(model, _RUNNER, None)
+    return model if runner is None else runner.model
+
+
+@functools.cache
+def _planned_class(base: type[nn.Module]) -> type[nn.Module]:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return runner(args, kwargs)
+
+    @functools.wraps(base.forward)  # libraries read the signature to choose what to pass
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return run(getattr(self, _RUNNER), args, kwargs)
+
+    def plan(self: nn.Module) -> Plan:
+        """The plan of the latest call."""
+        runner: Runner = getattr(self, _RUNNER)
+        return runner.plan
+
+    def deep_copy(self: nn.Module, memo: dict[int, Any]) -> Any:
+        runner: Runner = getattr(self, _RUNNER)
+        return planned_model(Runner(copy.deepcopy(runner.model, memo), copy.copy(runner.plans)))
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        """`torch.save(model)` writes the plain model, which loads without meshplan."""
+        return copy.copy, (original(self),)
+
+    members = {
+        "__slots__": (_RUNNER,),
+        "__module__": base.__module__,
+        "__deepcopy__": deep_copy,
+        "__reduce_ex__": reduce,
+        "forward": forward,
+        "plan": property(plan),
+    }
+    return type(base.__name__, (base,), members)

@@ -1,0 +1,125 @@
+"""Decides how each call of a planned model runs, and keeps what it has prepared."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.invocation import Binder, Invocation
+from meshplan.adapters.pytorch.program import Value
+from meshplan.adapters.pytorch.settings import Settings, device_of
+from meshplan.adapters.pytorch.stand_ins import full_precision_ids, swapped
+from meshplan.adapters.pytorch.step import Step, capture_step
+from meshplan.runtime.assembler import Assembler
+from meshplan.runtime.autograd import run_pass
+from meshplan.runtime.executable import Executable
+from meshplan.runtime.given_plan import Capture
+from meshplan.runtime.situation import Situation
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.plan import Plan
+
+SITUATIONS_KEPT = 32
+
+
+class Plans(Protocol):
+    """Where plans come from: the user, or the solver."""
+
+    settings: Settings
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def plan_for(self, capture: Capture, device: torch.device) -> tuple[Step, Plan] | None: ...
+
+
+class _Prepared(NamedTuple):
+    executable: Executable
+    constant_paths: dict[Value, str]
+
+
+class Runner:
+    def __init__(self, model: nn.Module, plans: Plans) -> None:
+        self.model, self.plans = model, plans
+        self._forward: Callable[..., Any] = model.forward
+        self._binder = Binder(model, plans.settings.loss_fn)
+        self._prepared: OrderedDict[Hashable, _Prepared | None] = OrderedDict()
+        self._latest: Plan | None = None
+        self._warned_of_gradients = False
+
+    @property
+    def plan(self) -> Plan:
+        return self._latest or self.plans.plan
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        invocation = self._binder.bind(args, kwargs)
+        settings = self.plans.settings
+        if internals.is_faking() or (settings.mode == "train" and not torch.is_grad_enabled()):
+            return self._without_plan(invocation)
+        situation = Situation(self.model, invocation, settings.loss_fn)
+        prepared = self.prepare(invocation, situation)
+        if prepared is None:
+            return self._without_plan(invocation)
+        executable = prepared.executable
+        self._latest = executable.plan
+        given = situation.given(executable.program, prepared.constant_paths)
+        self._check(executable, given)
+        return run_pass(executable, given)
+
+    def prepare(self, invocation: Invocation, situation: Situation) -> _Prepared | None:
+        if situation.key not in self._prepared:
+            self._prepared[situation.key] = self._assemble(invocation, situation)
+            if len(self._prepared) > SITUATIONS_KEPT:
+                self._prepared.popitem(last=False)
+        self._prepared.move_to_end(situation.key)
+        return self._prepared[situation.key]
+
+    def _assemble(self, invocation: Invocation, situation: Situation) -> _Prepared | None:
+        def capture(settings: Settings) -> Step:
+            return capture_step(self.model, invocation, settings, self._forward)
+
+        device = device_of(self.model, *situation.inputs.values())
+        found = self.plans.plan_for(capture, device)
+        if found is None:
+            return None
+        program, plan = found[0].program, found[1]
+        for name, value in program.parameters.items():
+            if situation.own[name].dtype != value.dtype:
+                raise InputError(
+                    f"At this precision {name!r} is {value.dtype}, but the model holds it as "
+                    f"{situation.own[name].dtype}. Call model.to({value.dtype}) first."
+                )
+        if program.device != device:  # traced as on a machine without this GPU
+            program.constants = {v: t.to(device) for v, t in program.constants.items()}
+        executable = Executable(Assembler(program, plan, device))
+        return _Prepared(executable, situation.constant_paths(program))
+
+    def _check(self, executable: Executable, given: dict[Value, Tensor]) -> None:
+        if executable.device.type == "meta":
+            raise InputError("The model is on the meta device. Call to_empty() and load weights.")
+        if self._warned_of_gradients or executable.plan.phases[0].repeat > 1:
+            return
+        trained = (leaf for leaf in executable.program.gradients if leaf.role == "parameter")
+        if any(given[parameter].grad is not None for parameter in trained):
+            self._warned_of_gradients = True
+            warnings.warn(
+                "The parameters hold gradients during a forward pass, which the plan does not "
+                "count. Call zero_grad() before it, or plan with accumulate=N.",
+                stacklevel=2,
+            )
+
+    def _without_plan(self, invocation: Invocation) -> Any:
+        settings = self.plans.settings
+        if settings.precision != "bf16-mixed":
+            return invocation.run(self._forward, settings.loss_fn)
+
+        def cast(path: str, tensor: Tensor) -> Tensor:
+            return tensor.bfloat16() if tensor.is_floating_point() else tensor
+
+        kept = full_precision_ids(self.model)
+        casts = {id(p): cast(n, p) for n, p in self.model.named_parameters() if id(p) not in kept}
+        with swapped(self.model, casts):
+            return invocation.run(self._forward, settings.loss_fn, for_model=cast)
