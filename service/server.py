@@ -1,5 +1,6 @@
 """Runs the service: one API process and its workers."""
 
+import contextlib
 import ipaddress
 import logging
 import socket
@@ -28,7 +29,8 @@ def serve(settings: Settings, on_listening: Callable[[str], None]) -> None:
         )
         host, port = listener.getsockname()[:2]
         on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-        uvicorn.Server(config).run([listener])
+        with contextlib.suppress(KeyboardInterrupt):  # Raised again after a clean shutdown.
+            uvicorn.Server(config).run([listener])
 
 
 def _listen(settings: Settings) -> socket.socket:
