@@ -21,7 +21,9 @@ class Incumbents:
         self.leanest: Schedule | None = None
         self.bound_s = 0.0
         self.bound_bytes = 0
+        # Moments at which some solution has held too much, and those that have set a bound.
         self.crowded: dict[Moment, None] = {}
+        self.binding: dict[Moment, None] = {}
         self._on_change = on_change
         self._layouts: Layouts | None = None
 

@@ -4,17 +4,21 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from itertools import compress
 
 from meshplan.solver.cpsat import Effort, minimise
 from meshplan.solver.goals import Goal
 from meshplan.solver.incumbents import OPTIMAL_GAP
 from meshplan.solver.model.scope import Scope
-from meshplan.solver.relaxation import Relaxed, relax
+from meshplan.solver.relaxation import Limits, Relaxation, Relaxed
 from meshplan.solver.schedule import Load, Schedule
 
 ROWS_PER_ROUND = 6
 SOLUTIONS_REPLAYED = 3
 FIRST_SLICE_S = 1.0
+WIDE_VARIABLES = 2000
+MOST_BRANCHES = 24
+IN_SUPPORT = 0.01
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,11 @@ class Refinement:
         self._margin_bytes = 0
         self.bound = -math.inf
         self.relaxed: Relaxed | None = None
-        for moment in self._state.crowded:
+        self._relaxation: Relaxation | None = None
+        self._leaves: list[Relaxed] = []
+        # A row over many layouts is large, so a wide model starts with the few that matter.
+        self._is_wide = scope.bands is not None and len(self.model.program.upper) > WIDE_VARIABLES
+        for moment in (self._is_wide and self._state.binding) or self._state.crowded:
             if self._seconds_left > 0:
                 self.model.watch(moment)
 
@@ -49,25 +57,65 @@ class Refinement:
         for _ in range(rounds):
             if self.is_over:
                 return
-            relaxed = relax(model.program, self._objective, goal.rows(model, 0), self._seconds_left)
+            if self.relaxed and not self._watch_relaxed(self.relaxed):
+                return
+            self._relaxation = Relaxation(model.program, self._objective, goal.rows(model, 0))
+            relaxed = self._relaxation.solve(self._seconds_left)
             if relaxed is None:
+                self._relaxation = None
                 return
             self.relaxed = relaxed
             self._prove(relaxed.bound)
-            point = relaxed.point.tolist()
-            schedule = self._state.evaluate(model.round(point))
-            self._log("relaxed", schedule)
-            if not self._watch(schedule, goal.promised_bytes(model, [math.ceil(v) for v in point])):
-                return
+            if any(relaxed.binds):
+                self._state.binding = dict.fromkeys(compress(model.held, relaxed.binds))
+
+    def _watch_relaxed(self, relaxed: Relaxed) -> bool:
+        """Adds the rows that other models have found binding since, or else those it breaks."""
+        if any([self.model.watch(moment) for moment in self._state.binding]):
+            return True
+        schedule = self._state.evaluate(self.model.round(relaxed.point))
+        self._log("relaxed", schedule)
+        values = [math.ceil(value) for value in relaxed.point]
+        return self._watch(schedule, self._goal.promised_bytes(self.model, values))
 
     def support(self) -> list[list[int]]:
-        """The labels that the relaxation uses."""
-        assert self.relaxed is not None
-        point = self.relaxed.point.tolist()
+        """The labels that the relaxation uses, or the best schedule."""
+        points = [relaxed.point for relaxed in (self.relaxed, *self._leaves) if relaxed]
         return [
-            [label for label, chosen in group.items() if chosen.at(point) > 0.01]
-            for group in self.model.sharding.labels
+            [
+                label
+                for label, chosen in group.items()
+                if label == best or any(chosen.at(point) > IN_SUPPORT for point in points)
+            ]
+            for group, best in zip(
+                self.model.sharding.labels, self._goal.best.decisions.labels, strict=True
+            )
         ]
+
+    def branch(self, until_gap: float) -> None:
+        """Raises the bound by splitting on the largest choices that the relaxation blends.
+
+        On two mesh axes this is many times faster than CP-SAT's own tree.
+        """
+        if self.relaxed is None or self._relaxation is None:
+            return
+        nodes: list[tuple[Relaxed, Limits]] = [(self.relaxed, {})]
+        for _ in range(MOST_BRANCHES):
+            nodes.sort(key=lambda node: -node[0].bound)
+            relaxed, limits = nodes.pop()
+            self._prove(relaxed.bound)
+            self._leaves = [relaxed]
+            variable = self.model.most_blended(relaxed.point)
+            is_near = relaxed.bound >= self._goal.to_beat(self.model) * (1 - until_gap)
+            if variable is None or is_near or self.is_over:
+                return
+            for value in (0, 1):
+                narrower = limits | {variable: (value, value)}
+                child = self._relaxation.solve(self._seconds_left, narrower)
+                if child is None:
+                    return
+                nodes.append((child, narrower))
+            log.debug("branched: %s", sorted(node[0].bound for node in nodes))
 
     def solve(self) -> None:
         """Runs CP-SAT in slices of growing length, so that no slice is long spent on too few rows."""
@@ -120,7 +168,7 @@ class Refinement:
     def _watch(self, schedule: Schedule, limit_bytes: int) -> bool:
         added = 0
         for load in crests(schedule.loads, limit_bytes):
-            if added == ROWS_PER_ROUND or self._seconds_left <= 0:
+            if added == (1 if self._is_wide else ROWS_PER_ROUND) or self._seconds_left <= 0:
                 break
             if self.model.watch(load.moment):
                 self._state.crowded[load.moment] = None

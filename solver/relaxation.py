@@ -1,6 +1,7 @@
 """The linear relaxation of a program: a bound, a fractional point, and what cannot pay off."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,17 @@ WORKING_SIZE = 1e3
 # Covers the rounding of the sums that give the bound.
 SAFETY = 1e-11
 
+Limits = dict[int, tuple[int, int]]
+"""Narrower ranges for some variables."""
+
 
 class Relaxed(NamedTuple):
+    """`binds` says of each extra row whether it holds the bound up."""
+
     bound: float
-    point: Vector
+    point: list[float]
     reduced_costs: Vector
+    binds: list[bool]
 
     def limits(self, upper: Sequence[int], worst: float) -> list[tuple[int, int]]:
         """The range of each variable among the solutions whose objective is at most `worst`."""
@@ -33,48 +40,66 @@ class Relaxed(NamedTuple):
         return list(zip(low.astype(int).tolist(), high.astype(int).tolist(), strict=True))
 
 
-def relax(
-    program: Program, objective: Sum, extra_rows: Sequence[Row], seconds: float
-) -> Relaxed | None:
-    """None if the simplex method does not end in time, or finds no solution."""
-    rows = [row for row in (*program.rows, *extra_rows) if row.expression.terms]
-    upper = np.array(program.upper, dtype=float)
-    columns = np.array([v for row in rows for v in row.expression.terms], dtype=np.int64)
-    entries = np.array([c for row in rows for c in row.expression.terms.values()], dtype=float)
-    lengths = np.array([len(row.expression.terms) for row in rows], dtype=np.int64)
-    limits = np.array([-row.expression.constant for row in rows], dtype=float)
-    is_equality = np.array([row.is_equality for row in rows], dtype=bool)
-    row_of = np.repeat(np.arange(len(rows)), lengths)
-    costs = np.zeros(len(upper))
-    costs[list(objective.terms)] = list(objective.terms.values())
+class Relaxation:
+    def __init__(self, program: Program, objective: Sum, extra_rows: Sequence[Row]) -> None:
+        rows = [*program.rows, *extra_rows]
+        terms = [row.expression.terms for row in rows]
+        self._first_extra, self._offset = len(program.rows), objective.constant
+        self._upper = np.array(program.upper, dtype=float)
+        self._columns = np.array([v for row in terms for v in row], dtype=np.int64)
+        self._entries = np.array([c for row in terms for c in row.values()], dtype=float)
+        self._row_of = np.repeat(np.arange(len(rows)), [len(row) for row in terms])
+        self._limits = np.array([-row.expression.constant for row in rows], dtype=float)
+        self._is_equality = np.array([row.is_equality for row in rows], dtype=bool)
+        self._costs = np.zeros(len(self._upper))
+        self._costs[list(objective.terms)] = list(objective.terms.values())
 
-    column_scale = np.maximum(1.0, upper / WORKING_SIZE)
-    row_scale = np.ones(len(rows))
-    np.maximum.at(row_scale, row_of, np.abs(entries) * column_scale[columns] / WORKING_SIZE)
-    cost_scale = max(1.0, float(np.max(np.abs(costs * column_scale), initial=0)) / WORKING_SIZE**2)
-    request = lp.MPModelRequest(
-        solver_type=lp.MPModelRequest.CLP_LINEAR_PROGRAMMING, solver_time_limit_seconds=seconds
-    )
-    for high, cost in zip(upper / column_scale, costs * column_scale / cost_scale, strict=True):
-        request.model.variable.add(lower_bound=0, upper_bound=high, objective_coefficient=cost)
-    scaled = (entries * column_scale[columns] / row_scale[row_of]).tolist()
-    ends = np.cumsum(lengths).tolist()
-    for row, limit, end in zip(rows, (limits / row_scale).tolist(), ends, strict=True):
-        request.model.constraint.add(
-            var_index=row.expression.terms,
-            coefficient=scaled[end - len(row.expression.terms) : end],
-            lower_bound=limit if row.is_equality else -np.inf,
-            upper_bound=limit,
+        self._column_scale = np.maximum(1.0, self._upper / WORKING_SIZE)
+        entries = self._entries * self._column_scale[self._columns]
+        costs = self._costs * self._column_scale
+        self._row_scale = np.ones(len(rows))
+        np.maximum.at(self._row_scale, self._row_of, np.abs(entries) / WORKING_SIZE)
+        self._cost_scale = max(1.0, float(np.max(np.abs(costs), initial=0)) / WORKING_SIZE**2)
+        self._model = lp.MPModelProto()
+        for high, cost in zip(
+            self._upper / self._column_scale, costs / self._cost_scale, strict=True
+        ):
+            self._model.variable.add(lower_bound=0, upper_bound=high, objective_coefficient=cost)
+        scaled = iter((entries / self._row_scale[self._row_of]).tolist())
+        for row, limit in zip(rows, (self._limits / self._row_scale).tolist(), strict=True):
+            self._model.constraint.add(
+                var_index=row.expression.terms,
+                coefficient=islice(scaled, len(row.expression.terms)),
+                lower_bound=limit if row.is_equality else -np.inf,
+                upper_bound=limit,
+            )
+
+    def solve(self, seconds: float, limits: Limits | None = None) -> Relaxed | None:
+        """None if the simplex method does not end in time, or finds no solution."""
+        request = lp.MPModelRequest(
+            model=self._model,
+            solver_type=lp.MPModelRequest.CLP_LINEAR_PROGRAMMING,
+            solver_time_limit_seconds=max(seconds, 0.01),
         )
-    response = lp.MPSolutionResponse()
-    pywraplp.Solver.SolveWithProto(request, response)
-    if response.status != lp.MPSOLVER_OPTIMAL or len(response.dual_value) != len(rows):
-        return None
+        low, high = np.zeros(len(self._upper)), self._upper.copy()
+        for index, ends in (limits or {}).items():
+            low[index], high[index] = ends
+            variable = request.model.variable[index]
+            variable.lower_bound, variable.upper_bound = np.divide(ends, self._column_scale[index])
+        response = lp.MPSolutionResponse()
+        pywraplp.Solver.SolveWithProto(request, response)
+        if response.status != lp.MPSOLVER_OPTIMAL or len(response.dual_value) != len(self._limits):
+            return None
 
-    # Any prices of the right sign give a true bound, so the solver's tolerances do not matter.
-    prices = np.array(response.dual_value) * cost_scale / row_scale
-    prices = np.where(is_equality, prices, np.minimum(prices, 0.0))
-    reduced = costs - np.bincount(columns, entries * prices[row_of], minlength=len(upper))
-    parts = np.concatenate([prices * limits, np.minimum(reduced, 0.0) * upper])
-    bound = objective.constant + parts.sum() - SAFETY * np.abs(parts).sum()
-    return Relaxed(float(bound), np.array(response.variable_value) * column_scale, reduced)
+        # Any prices of the right sign give a true bound, so the solver's tolerances do not matter.
+        prices = np.array(response.dual_value) * self._cost_scale / self._row_scale
+        prices = np.where(self._is_equality, prices, np.minimum(prices, 0.0))
+        paid = np.bincount(self._columns, self._entries * prices[self._row_of], minlength=len(low))
+        reduced = self._costs - paid
+        parts = np.concatenate([prices * self._limits, reduced * np.where(reduced < 0, high, low)])
+        return Relaxed(
+            float(self._offset + parts.sum() - SAFETY * np.abs(parts).sum()),
+            (np.array(response.variable_value) * self._column_scale).tolist(),
+            reduced,
+            (prices[self._first_extra :] != 0).tolist(),
+        )

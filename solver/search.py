@@ -1,5 +1,6 @@
 """A request in, a verified plan out."""
 
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -42,7 +43,13 @@ def solve(
     if request.graph_hash != graph.hash:
         raise InputError("The request is for another graph. Build it from this graph's hash.")
     workers = workers or len(os.sched_getaffinity(0))
-    return _Search(graph, request, workers, on_progress, on_plan).run(start)
+    # The search makes millions of small objects; at the usual rate, collecting doubles its time.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000, 20, 20)
+    try:
+        return _Search(graph, request, workers, on_progress, on_plan).run(start)
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class _Search:

@@ -8,59 +8,91 @@ from meshplan.solver.space.flow import Node
 from meshplan.solver.space.space import Space
 
 RELAXATION_ROUNDS = 8
+WIDE_RELAXATION_ROUNDS = 3
+# Counts over blocks blur a tensor or two, so a counting model cannot prove much less than this.
+COUNTING_GAP = 1e-3
 # The exact model of a larger space does not end within any usual time limit.
-MOST_LABELS_TIMES_NODES = 40_000
+MOST_EXACT_LABELS = 12_000
 
 
 def pursue(goal: Goal) -> None:
-    state, space = goal.state, goal.state.space
-    whole = Scope.everything(space)
-    local = frozenset(interior({n: space.blocks.block_of.get(n) for n in space.flow.nodes}))
-    if not state.crowded:
-        state.crowded[max(goal.best.loads).moment] = None
+    """Runs until the goal is reached, the time is up, or no model is left that could help."""
+    _Stages(goal).run()
 
-    def is_open() -> bool:
-        return not goal.is_reached and state.seconds_left > 0
 
-    def run(scope: Scope, share: float, is_whole: bool = False) -> None:
-        if is_open():
-            refinement = Refinement(goal, scope, share * state.seconds_left, is_whole)
+class _Stages:
+    def __init__(self, goal: Goal) -> None:
+        self._goal, self._state, self._space = goal, goal.state, goal.state.space
+        space = self._space
+        self._whole = Scope.everything(space)
+        self._counted = self._whole._replace(bands=dict.fromkeys(space.blocks.part_of, 0) or None)
+        # Keeping the tensors between blocks keeps each recompute, and so each row, local.
+        self._local = frozenset(
+            interior({n: space.blocks.block_of.get(n) for n in space.flow.nodes})
+        )
+        self._has_layouts = any(len(group.labels) > 1 for group in space.groups)
+
+    @property
+    def _is_open(self) -> bool:
+        return not self._goal.is_reached and self._state.seconds_left > 0
+
+    def run(self) -> None:
+        if not self._is_open:
+            return
+        self._state.crowded.setdefault(max(self._goal.best.loads).moment)
+        is_counted = self._counted.bands is not None
+        if is_counted:
+            self._solve(self._as_best(self._counted), 0.1)
+        if self._has_layouts and self._is_open:
+            self._choose_layouts()
+        if is_counted:
+            self._solve(self._whole._replace(bands=_ends_apart(self._space)), 0.25, is_whole=True)
+            self._solve(self._as_best(self._whole), 0.5)
+        if is_counted and self._has_layouts:
+            self._solve(self._whole.with_labels(self._goal.best.decisions.labels), 0.5)
+        size = sum(len(costs.runs) for costs in self._space.costs.values())
+        if not is_counted or size <= MOST_EXACT_LABELS:
+            self._solve(self._whole, 1.0, is_whole=True)
+
+    def _as_best(self, scope: Scope) -> Scope:
+        """The best schedule's layouts, with recomputes that stay within their block."""
+        decisions = self._goal.best.decisions
+        repeatable = self._local if scope.bands else self._local | decisions.recomputed
+        return scope.with_labels(decisions.labels)._replace(repeatable=repeatable)
+
+    def _choose_layouts(self) -> None:
+        """The relaxation of the whole space gives the bound, and the few labels worth trying."""
+        wide = Refinement(self._goal, self._counted, 0.7 * self._state.seconds_left, is_whole=True)
+        repeatable = self._local if self._counted.bands else self._whole.repeatable
+        tried: list[list[list[int]]] = []
+
+        def try_support() -> None:
+            if wide.relaxed and (support := wide.support()) not in tried:
+                tried.append(support)
+                self._solve(self._counted._replace(domains=support, repeatable=repeatable), 0.15)
+
+        for _ in range(WIDE_RELAXATION_ROUNDS):
+            wide.relax(1)
+            try_support()
+        if self._counted.bands:
+            wide.branch(until_gap=COUNTING_GAP)
+            try_support()
+
+    def _solve(self, scope: Scope, share: float, is_whole: bool = False) -> None:
+        if self._is_open:
+            refinement = Refinement(self._goal, scope, share * self._state.seconds_left, is_whole)
             refinement.relax(RELAXATION_ROUNDS)
             refinement.solve()
-
-    has_layouts = any(len(group.labels) > 1 for group in space.groups)
-    counted = whole._replace(bands=dict.fromkeys(space.blocks.part_of, 0) or None)
-    if is_open() and has_layouts:
-        wide = Refinement(goal, counted, 0.6 * state.seconds_left, is_whole=True)
-        wide.relax(RELAXATION_ROUNDS)
-        if wide.relaxed:
-            narrow = counted._replace(domains=wide.support())
-            run(narrow._replace(repeatable=local) if counted.bands else narrow, 0.3)
-        if counted.bands:
-            wide.solve()
-    elif counted.bands:
-        run(counted, 0.2, is_whole=True)
-        run(counted._replace(repeatable=local), 0.2)
-    if counted.bands:
-        run(whole._replace(bands=_ends_apart(space), domains=counted.domains), 0.3, is_whole=True)
-        fixed = whole.with_labels(goal.best.decisions.labels)
-        run(fixed._replace(repeatable=local | goal.best.decisions.recomputed), 0.5)
-        if has_layouts:
-            run(fixed, 0.5)
-    labels = max(len(group.labels) for group in space.groups)
-    if not counted.bands or labels * len(space.flow.nodes) <= MOST_LABELS_TIMES_NODES:
-        run(whole, 1.0, is_whole=True)
 
 
 def _ends_apart(space: Space) -> dict[Node, int]:
     """Gives the first and the last block their own choices: most peaks lie in one of them."""
-    numbers: dict[str, list[int]] = {}
-    for node in space.blocks.part_of:
-        family, number = space.blocks.block_of[node]
-        numbers.setdefault(family, []).append(number)
+    blocks = {node: space.blocks.block_of[node] for node in space.blocks.part_of}
+    numbers: dict[str, set[int]] = {}
+    for family, number in blocks.values():
+        numbers.setdefault(family, set()).add(number)
     ends = {family: (min(found), max(found)) for family, found in numbers.items()}
     return {
-        node: (block.number > ends[block.family][0]) + (block.number == ends[block.family][1])
-        for node in space.blocks.part_of
-        for block in [space.blocks.block_of[node]]
+        node: (number > ends[family][0]) + (number == ends[family][1])
+        for node, (family, number) in blocks.items()
     }

@@ -11,7 +11,7 @@ from meshplan.solver.model.repeats import RepeatVariables
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.model.sharding import ShardingVariables
 from meshplan.solver.schedule import COMPUTE, Moment
-from meshplan.solver.space.flow import BACKWARD, OPTIMIZER
+from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Node
 from meshplan.solver.space.space import Decisions, Space
 
 # Times and sizes are scaled to about this many units and rounded down, so bounds stay bounds.
@@ -62,6 +62,23 @@ class JointModel:
             for variable in variables:
                 values[variable] = int(variable == largest)
         return self.decode(values)
+
+    def most_blended(self, point: Sequence[float]) -> int | None:
+        """The yes-or-no choice with the most bytes at stake that a fractional point leaves open."""
+        stakes: list[tuple[Sum, Node]] = [
+            (chosen, group.leader)
+            for group, labels in zip(self.space.groups, self.sharding.labels, strict=True)
+            if isinstance(group.leader, Node)
+            for chosen in labels.values()
+        ]
+        stakes += [(c.recomputed, c.nodes[0]) for c in self.repeats.cells if len(c.nodes) == 1]
+        scored = [
+            (doubt * sum(b.tensor.size_bytes for b in node.writes), variable)
+            for choice, node in stakes
+            for variable in choice.terms
+            if (doubt := min(point[variable], 1 - point[variable])) > 1e-3
+        ]
+        return max(scored)[1] if scored else None
 
     def decode(self, values: Sequence[int]) -> Decisions:
         labels = tuple(

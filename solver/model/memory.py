@@ -3,6 +3,7 @@
 It is exact where every count is of one, and never too high elsewhere.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -31,10 +32,17 @@ class Uses:
     """For one route of a buffer, the counts of reads in each state."""
 
     issued: list[Sum] = field(default_factory=list)
+    unissued: list[Sum] = field(default_factory=list)
     waited: list[Sum] = field(default_factory=list)
     unwaited: list[Sum] = field(default_factory=list)
     pending: list[Sum] = field(default_factory=list)
     active: list[Sum] = field(default_factory=list)
+
+    def not_waited(self, counts: list[Sum]) -> list[Sum]:
+        """Each count, as far as no read has waited for the copy yet."""
+        known = {count.key for count in self.waited}
+        waited = total(self.waited)
+        return [count - waited for count in counts if count.key not in known]
 
 
 class Alive(NamedTuple):
@@ -58,6 +66,7 @@ class MemoryRows:
         self._sharding, self._repeats = sharding, repeats
         self._timing = TimingVariables(space, program, sharding, repeats)
         self._standing = self._standing_bytes()
+        self._last_position = self._last_positions()
 
     def held_at(self, moment: Moment) -> Sum:
         """In units of `unit_bytes`, with every size rounded down."""
@@ -75,6 +84,18 @@ class MemoryRows:
                 for route, count in alive.transfers.items():
                     parts.append((self._units(router.route(*route).price.scratch_bytes), count))
         return weighted(parts)
+
+    def _last_positions(self) -> dict[Buffer, float]:
+        """The position after which a buffer and its copies are gone, whatever is chosen."""
+        last: dict[Buffer, float] = {}
+        last_run: dict[Node, float] = {}
+        for buffer in reversed(self._space.buffers):
+            ends = [math.inf if r.holds else last_run.get(r.node, r.node.at) for r in buffer.reads]
+            writer = buffer.writer
+            last[buffer] = math.inf if buffer.is_held else max([*ends, writer.at if writer else 0])
+            if writer in self._repeats.cell_of and writer:
+                last_run[writer] = max(last_run.get(writer, 0), last[buffer])
+        return last
 
     def _units(self, size_bytes: int) -> int:
         return size_bytes // self._unit_bytes
@@ -160,6 +181,8 @@ class MemoryRows:
             writer = buffer.writer
             if writer and (writer.at, writer.index, COMPUTE) > moment:
                 continue
+            if self._last_position[buffer] < moment[0]:
+                continue
             if len(family.buffers) == 1:
                 return [[0]]
             reads = [like[member] for like in family.reads]
@@ -176,14 +199,15 @@ class MemoryRows:
         buffers = [family.buffers[member] for member in members]
         early: defaultdict[Pair, Uses] = defaultdict(Uses)
         late: defaultdict[Pair, Uses] = defaultdict(Uses)
+        early_pending: list[Sum] = []
         late_pending: list[Sum] = []
         is_exact = True
         for like in family.reads:
             reads = [like[member] for member in members]
             self._note_first_run(reads[0], size, moment, late if reads[0].is_late else early)
-            if reads[0].is_late:
-                late_pending.append(Sum(size * _status(reads[0], moment).is_pending))
-            elif cell := self._repeats.cell_of.get(reads[0].node):
+            if _status(reads[0], moment).is_pending:
+                (late_pending if reads[0].is_late else early_pending).append(Sum(size))
+            if cell := self._repeats.cell_of.get(reads[0].node):
                 is_exact &= len(cell.nodes) == 1
                 late_pending.append(
                     self._note_second_run(reads, moment, late, len(cell.nodes) == 1)
@@ -195,34 +219,28 @@ class MemoryRows:
         needs_late: list[Sum] = [*late[None].pending]
         for route in [route for route in {**early, **late} if route]:
             first, second = early[route], late[route]
+            if not (first.pending or second.pending):
+                continue
             again = self._repeats.made_late(family, route, buffers) if second.pending else ZERO
             bounds = [*self._between(first, size), *self._between(second, size)]
             if first.issued:
                 # Until the forward pass has made the copy, there is nothing to keep.
-                is_sure = len(first.issued) == len(first.waited) + len(first.unwaited)
-                unmade = ZERO if is_sure else size - program.at_least(first.issued, size)
+                unmade = size - program.at_least(first.issued, size) if first.unissued else ZERO
                 bounds += [pending - again - unmade for pending in second.pending]
             copies[route] = program.at_least(bounds, size)
-            flying = [
-                issued - total(first.waited) for issued in _not_in(first.issued, first.waited)
-            ]
-            needs_early += [
-                use - total(first.waited) for use in _not_in(first.unwaited, first.waited)
-            ]
+            flying = first.not_waited(first.issued)
+            needs_early += first.not_waited(first.unwaited)
             if is_exact:
                 kept = size - again if route in family.made_early else ZERO
-                waited = total(second.waited)
-                flying += [
-                    issued - waited - kept for issued in _not_in(second.issued, second.waited)
-                ]
-                if size == 1:
-                    unwaited = _not_in(second.unwaited, second.waited)
-                    needs_late += [use - waited - kept for use in unwaited]
+                flying += [count - kept for count in second.not_waited(second.issued)]
+                needs_late += [count - kept for count in second.not_waited(second.unwaited)]
+                if second.issued:
+                    flying.append(again - total(second.unissued + second.waited))
             transfers[route] = program.at_least(flying, size)
-        if any(u.unwaited for u in early.values()) and not any(u.waited for u in early.values()):
-            needs_early = [Sum(size)]
-        # A read to come needs a copy or the buffer. This keeps the relaxation tight.
-        needs_late += [pending - total(copies.values()) for pending in late_pending]
+        # A read to come needs the buffer unless a copy is ready. This keeps the relaxation tight.
+        ready = total(copies.values()) - total(transfers.values())
+        needs_early += [pending - ready for pending in early_pending]
+        needs_late += [pending - ready for pending in late_pending]
         return Alive(self._originals(buffers, needs_early, needs_late, moment), copies, transfers)
 
     def _originals(
@@ -253,8 +271,7 @@ class MemoryRows:
         for route, used in self._sharding.pairs(read).items():
             count, entry = used * size, uses[route]
             (entry.waited if status.is_waited else entry.unwaited).append(count)
-            if status.is_issued:
-                entry.issued.append(count)
+            (entry.issued if status.is_issued else entry.unissued).append(count)
             if status.is_pending:
                 entry.pending.append(count)
             if status.is_issued and status.is_pending:
@@ -283,6 +300,7 @@ class MemoryRows:
             entry = uses[route]
             for counts, count in (
                 (entry.issued, every[route] - unissued[route]),
+                (entry.unissued, unissued[route]),
                 (entry.waited, every[route] - unwaited[route]),
                 (entry.unwaited, unwaited[route]),
                 (entry.active, pendings[route] - unissued[route]),
@@ -309,8 +327,3 @@ def _last_done(moment: Moment, node: Node, stage: int, inclusive: bool) -> int:
 
 def _compare(first: int, second: int) -> int:
     return (first > second) - (first < second)
-
-
-def _not_in(counts: list[Sum], others: list[Sum]) -> list[Sum]:
-    known = {other.key for other in others}
-    return [count for count in counts if count.key not in known]

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from meshplan.solver.schedule import Schedule
 
 Key = TypeVar("Key", bound=Hashable)
+Number = TypeVar("Number", int, float)
 
 
 class Sum:
@@ -20,10 +21,23 @@ class Sum:
         self._key: Hashable = None
 
     def __add__(self, other: Sum | int) -> Sum:
-        return weighted([(1, self), (1, other if isinstance(other, Sum) else Sum(other))])
+        return self._plus(1, other)
 
     def __sub__(self, other: Sum | int) -> Sum:
-        return weighted([(1, self), (-1, other if isinstance(other, Sum) else Sum(other))])
+        return self._plus(-1, other)
+
+    def _plus(self, sign: int, other: Sum | int) -> Sum:
+        if isinstance(other, int):
+            return Sum(self.constant + sign * other, self.terms) if other else self
+        if not other.terms:
+            return self._plus(sign, other.constant)
+        terms = self.terms.copy()
+        for variable, coefficient in other.terms.items():
+            if merged := terms.get(variable, 0) + sign * coefficient:
+                terms[variable] = merged
+            else:
+                del terms[variable]
+        return Sum(self.constant + sign * other.constant, terms)
 
     def __rsub__(self, other: int) -> Sum:
         return Sum(other) - self
@@ -40,7 +54,7 @@ class Sum:
             self._key = (self.constant, frozenset(self.terms.items()))
         return self._key
 
-    def at(self, values: Sequence[int]) -> int:
+    def at(self, values: Sequence[Number]) -> Number:
         return self.constant + sum([c * values[variable] for variable, c in self.terms.items()])
 
 
@@ -111,7 +125,7 @@ class Program:
 
     def at_least(self, bounds: Iterable[Sum], upper: int) -> Sum:
         """A count that is no less than zero or any bound. For use where less is better."""
-        distinct = {bound.key: bound for bound in bounds if self.highest(bound) > 0}
+        distinct = {bound.key: bound for bound in bounds if bound and self.highest(bound) > 0}
         parts = list(distinct.values())
         if not parts:
             return ZERO
@@ -156,6 +170,8 @@ class Program:
         if len(cases) == 1:
             return dict.fromkeys(cases, count)
         choice = tuple(case.key for case in cases.values())
+        if not count.terms:
+            return {name: case * count.constant for name, case in cases.items()}
         parts = [(count.constant, list(cases.values()))]
         for variable, coefficient in count.terms.items():
             if (variable, choice) not in self._shares:
