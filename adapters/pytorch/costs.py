@@ -4,6 +4,9 @@ import math
 
 from meshplan.adapters.pytorch.program import Call, Value
 
+_CPU_DRAW_NS = 7.5
+"""Measured for dropout's masks on one core of an AMD EPYC."""
+
 
 def no_flops(call: Call) -> float:
     return 0
@@ -48,6 +51,12 @@ def attention_flops(call: Call) -> float:
         # The scores again, then the gradients of the weights, the value, the query and the key.
         width = 3 * query.shape[3] + 2 * value.shape[3]
     return float(2 * query.shape[0] * query.shape[1] * scores * width)
+
+
+def serial_time_s(call: Call, target: str) -> float | None:
+    """The CPU draws random numbers one by one, some 70 times slower than it could write them."""
+    is_drawn = target == "cpu" and call.random and call.outputs
+    return call.outputs[0].elements * _CPU_DRAW_NS / 1e9 if is_drawn else None
 
 
 def operand_bytes(call: Call) -> int:

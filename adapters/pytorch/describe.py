@@ -150,6 +150,7 @@ def _op(call: Call, settings: Settings) -> dict[str, Any]:
     return fields | {
         "flops": entry.flops(call) if entry else costs.element_flops(call),
         "moved_bytes": None if is_plain else moved_bytes,
+        "time_s": costs.serial_time_s(call, settings.target),
         "workspace_bytes": workspace_bytes(call, settings),
         "random": call.random,
         "impure": call.impure,

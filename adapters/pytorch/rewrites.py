@@ -11,6 +11,7 @@ import torch
 from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.program import Call, Value
 from meshplan.adapters.pytorch.tape import Tape, layout_of
+from meshplan.schemas.errors import InputError
 
 aten = torch.ops.aten
 Results = Sequence[Value | None] | None
@@ -82,6 +83,12 @@ def _cat(tape: Tape, call: Call) -> Results:
     return [tape.conform(parts[0], call.outputs[0])]
 
 
+def _embedding(tape: Tape, call: Call) -> Results:
+    if call.get("sparse"):
+        raise InputError("A sparse gradient has no size to plan for. Drop sparse=True.")
+    return None
+
+
 def _batch_norm_backward(tape: Tape, call: Call) -> Results:
     """In training it is handed the running statistics, but does not read them."""
     if call.get("train") is not False:
@@ -113,6 +120,7 @@ REWRITES: dict[str, Callable[[Tape, Call], Results]] = {
     "nll_loss2d_forward": _nll_loss,
     "_safe_softmax": _safe_softmax,
     "cat": _cat,
+    "embedding": _embedding,
     "native_batch_norm_backward": _batch_norm_backward,
     "cudnn_batch_norm_backward": _batch_norm_backward,
     "_scaled_dot_product_flash_attention": partial(_attention, seeds=(6, 7)),

@@ -1,0 +1,84 @@
+"""Each family of model, under the solver's plans: eager's bits, inside the budget."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import meshplan
+from meshplan.schemas.request import Options
+from meshplan.simulator.resolve import resolve_request
+from meshplan.solver import solve
+from tests.adapters import zoo
+from tests.runtime.checks import assert_same, measured_peak_bytes, observe
+
+TIME_LIMIT_S = 1
+
+
+def solved(graph, memory=None, **options):
+    request = resolve_request(graph.hash, "cpu", memory, TIME_LIMIT_S, Options(**options))
+    return solve(graph, request).plan
+
+
+def assert_peak_as_predicted(planned, measured, tolerance=0.02):
+    summary = planned.plan.summary
+    assert (1 - tolerance) * summary.peak_bytes <= measured <= summary.memory_budget_bytes
+    assert measured <= summary.peak_bytes
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    """As `capture` assumes for the workspace of CPU kernels."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("name", zoo.BUILDERS)
+def test_three_budgets_down_to_the_least(name):
+    model, kwargs = zoo.build(name)
+    graph = meshplan.capture(model, (), kwargs)
+    expected = observe(copy.deepcopy(model), (), kwargs)
+    plain, least = solved(graph), solved(graph, objective="memory")
+    halfway = solved(graph, (plain.summary.peak_bytes + least.summary.peak_bytes) // 2)
+    assert least.summary.peak_bytes < 0.8 * plain.summary.peak_bytes
+    assert halfway.choices.recomputed
+    for plan in (plain, halfway, least):
+        planned = meshplan.apply(copy.deepcopy(model), plan)
+        assert_same(observe(planned, (), kwargs), expected)
+        planned.zero_grad()
+        tolerance = 0.05 if name in zoo.CONVOLUTIONAL else 0.02
+        assert_peak_as_predicted(planned, measured_peak_bytes(planned, kwargs), tolerance)
+
+
+def test_r1_a_unet_fits_a_budget_in_one_call():
+    model, kwargs = zoo.build("unet")
+    budget = int(0.65 * measured_peak_bytes(model, kwargs))
+    planned = meshplan.optimize(model, (), kwargs, memory=budget, time_limit=5)
+    assert measured_peak_bytes(planned, kwargs) <= budget
+
+
+def test_p6_the_optimizers_temporaries_make_the_peak():
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.Embedding(20_000, 32), nn.Linear(32, 1)
+
+        def forward(self, ids):
+            return self.head(self.table(ids)).square().mean()
+
+    model, kwargs = Lookup(), {"ids": torch.arange(16)}
+    planned = meshplan.apply(model, solved(meshplan.capture(model, (), kwargs)))
+    summary = planned.plan.summary
+    assert summary.peak.phase == "optimizer"
+    assert summary.peak_bytes > 6 * model.table.weight.nbytes
+    assert_peak_as_predicted(planned, measured_peak_bytes(planned, kwargs))
+
+
+def test_accumulated_gradients_are_in_the_budget_and_never_held_twice():
+    model, kwargs = zoo.build("llama")
+    graph = meshplan.capture(model, (), kwargs)
+    planned = meshplan.apply(model, solved(graph, accumulate=2, objective="memory"))
+    assert_peak_as_predicted(planned, measured_peak_bytes(planned, kwargs, passes=2))
