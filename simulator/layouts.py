@@ -13,7 +13,7 @@ Mesh = tuple[int, ...]
 
 
 def replicated(mesh: Mesh) -> Layout:
-    return (REPLICATED,) * len(mesh)
+    return tuple(REPLICATED for _ in mesh)
 
 
 def ranges_at(layout: Layout, mesh: Mesh, coordinates: tuple[int, ...]) -> dict[Shard, range]:

@@ -45,7 +45,7 @@ class Sharding:
     @property
     def whole(self) -> AxisStrategy:
         """Every rank does all the work, which is always legal."""
-        return (REPLICATED,) * len(self.shapes)
+        return tuple(REPLICATED for _ in self.shapes)
 
     @property
     def factors(self) -> dict[str, int]:

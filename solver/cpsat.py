@@ -1,6 +1,7 @@
 """Runs CP-SAT on a program. All that is particular to that library is here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from ortools.sat.python import cp_model
@@ -8,6 +9,7 @@ from ortools.sat.python import cp_model
 from meshplan.solver.model.program import Program, Row, Sum
 
 LOWEST = -(2**62)
+CONFLICT_SOLVERS = ["default_lp", "quick_restart_no_lp", "max_lp", "no_lp"]
 
 
 class Result(NamedTuple):
@@ -18,22 +20,27 @@ class Result(NamedTuple):
     is_finished: bool
 
 
+class Style(Enum):
+    """Knapsack-like models yield to the first; tight budgets on few ops yield to the second."""
+
+    RELAXATION = "a strong linear relaxation, beside neighbourhood search"
+    CONFLICTS = "clause learning"
+
+
 class Effort(NamedTuple):
     seconds: float
     workers: int
     relative_gap: float
+    style: Style = Style.RELAXATION
 
 
 class _Collector(cp_model.CpSolverSolutionCallback):
-    def __init__(self, is_enough: Callable[[float], bool]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.solutions: list[list[int]] = []
-        self._is_enough = is_enough
 
     def on_solution_callback(self) -> None:
         self.solutions.append(list(self.response_proto.solution))
-        if self._is_enough(self.objective_value):
-            self.stop_search()
 
 
 def minimise(
@@ -43,7 +50,6 @@ def minimise(
     effort: Effort,
     hint: Sequence[int] | None = None,
     limits: Sequence[tuple[int, int]] | None = None,
-    is_enough: Callable[[float], bool] = lambda _: False,
 ) -> Result:
     """Returns the solutions found, best last. `limits` narrows each variable's range."""
     limits = limits or [(0, upper) for upper in program.upper]
@@ -77,17 +83,19 @@ def minimise(
     parameters.num_workers = effort.workers
     parameters.relative_gap_limit = effort.relative_gap
     parameters.catch_sigint_signal = False
-    # Presolve costs more than it saves here, and has called feasible models infeasible.
+    # Presolve gains little here, and with large coefficients it has proved false optima.
     parameters.cp_model_presolve = False
-    parameters.cp_model_probing_level = 0
     parameters.symmetry_level = 0
-    parameters.linearization_level = 2
-    parameters.subsolvers.append("max_lp")
-    import os
-
-    if os.environ.get("SAT"):
-        parameters.merge_text_format(os.environ["SAT"])
-    collector = _Collector(is_enough)
+    if effort.style is Style.RELAXATION:
+        parameters.cp_model_probing_level = 0
+        parameters.linearization_level = 2
+        parameters.subsolvers.append("max_lp")
+    else:
+        parameters.cp_model_probing_level = 1
+        parameters.linearization_level = int(effort.workers > 1)
+        parameters.subsolvers.extend(CONFLICT_SOLVERS[: max(2, effort.workers // 2)])
+        parameters.num_full_subsolvers = min(effort.workers, len(parameters.subsolvers))
+    collector = _Collector()
     status = solver.solve(model, collector)
     if status == cp_model.MODEL_INVALID:
         raise RuntimeError(f"CP-SAT refused the model: {model.validate()}")

@@ -4,9 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, cycle
 
-from meshplan.solver.cpsat import Effort, minimise
+from meshplan.solver.cpsat import Effort, Style, minimise
 from meshplan.solver.goals import Goal
 from meshplan.solver.incumbents import OPTIMAL_GAP
 from meshplan.solver.model.scope import Scope
@@ -17,6 +17,7 @@ ROWS_PER_ROUND = 6
 SOLUTIONS_REPLAYED = 3
 FIRST_SLICE_S = 1.0
 WIDE_VARIABLES = 2000
+SMALL_VARIABLES = 6000
 MOST_BRANCHES = 24
 IN_SUPPORT = 0.01
 
@@ -121,8 +122,11 @@ class Refinement:
         """Runs CP-SAT in slices of growing length, so that no slice is long spent on too few rows."""
         goal, model, state = self._goal, self.model, self._state
         slice_s = FIRST_SLICE_S
+        is_small = model.scope.bands is None and len(model.program.upper) <= SMALL_VARIABLES
+        styles = cycle(reversed(Style) if is_small else Style)
+        style = next(styles)
         while not self.is_over:
-            effort = Effort(min(slice_s, self._seconds_left), state.workers, OPTIMAL_GAP / 4)
+            effort = Effort(min(slice_s, self._seconds_left), state.workers, OPTIMAL_GAP / 4, style)
             rows = goal.rows(model, self._margin_bytes)
             hint = model.program.values_in(goal.best)
             result = minimise(model.program, self._objective, rows, effort, hint, self._limits())
@@ -136,10 +140,11 @@ class Refinement:
                 self._log("solved", schedule)
                 if values is result.solutions[-1]:
                     has_grown = self._watch(schedule, promised_bytes)
+            if not result.is_finished:
+                style = next(styles)
+                slice_s *= 1.2 if has_grown else 2
             if has_grown:
                 continue
-            if not result.is_finished:
-                slice_s *= 3
             if excess_bytes > 0 and goal.rows(model, 0) and self._tighten(excess_bytes):
                 continue
             if result.is_finished:

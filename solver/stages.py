@@ -13,6 +13,8 @@ WIDE_RELAXATION_ROUNDS = 3
 COUNTING_GAP = 1e-3
 # The exact model of a larger space does not end within any usual time limit.
 MOST_EXACT_LABELS = 12_000
+# With no more labels than this over all nodes, the exact model is best solved at once.
+FEW_LABELS = 200
 
 
 def pursue(goal: Goal) -> None:
@@ -43,14 +45,14 @@ class _Stages:
         is_counted = self._counted.bands is not None
         if is_counted:
             self._solve(self._as_best(self._counted), 0.1)
-        if self._has_layouts and self._is_open:
+        size = sum(len(costs.runs) for costs in self._space.costs.values())
+        if self._has_layouts and size > FEW_LABELS and self._is_open:
             self._choose_layouts()
         if is_counted:
             self._solve(self._whole._replace(bands=_ends_apart(self._space)), 0.25, is_whole=True)
             self._solve(self._as_best(self._whole), 0.5)
         if is_counted and self._has_layouts:
             self._solve(self._whole.with_labels(self._goal.best.decisions.labels), 0.5)
-        size = sum(len(costs.runs) for costs in self._space.costs.values())
         if not is_counted or size <= MOST_EXACT_LABELS:
             self._solve(self._whole, 1.0, is_whole=True)
 

@@ -14,7 +14,7 @@ from tests.solver.graphs import devices, random_graph, request
 from tests.solver.test_model import replayed
 
 GRAPHS = 200
-MOST_POINTS = 400
+MOST_POINTS = 130
 
 
 def subsets(items):

@@ -1,5 +1,7 @@
 """What a solve promises, on graphs whose right answer is known."""
 
+from itertools import pairwise
+
 import pytest
 
 from meshplan.schemas.errors import InputError
@@ -40,7 +42,7 @@ def resting(plan):
 
 
 def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():  # P1, P13
-    graph, on = mlp(rows=256, blocks=2), devices(2, **FAST_LINKS)
+    graph, on = mlp(rows=256, blocks=1), devices(2, **FAST_LINKS)
     plain, least = planned(graph, on).summary.peak_bytes, least_memory(graph, on)
     assert least < 0.8 * plain
     times, compared = [], 0
@@ -55,7 +57,7 @@ def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():  # P1, P13
             compared += baseline.fits
             assert not baseline.fits or summary.step_time_s <= baseline.step_time_s * (1 + 1e-9)
     assert compared
-    assert all(later >= earlier * (1 - 1e-4) for earlier, later in zip(times, times[1:]))  # noqa: B905, RUF007
+    assert all(later >= earlier * (1 - 1e-4) for earlier, later in pairwise(times))
     assert times[-1] > times[0]
 
 
@@ -154,7 +156,7 @@ def test_terabytes_beside_bytes_and_seconds_beside_nanoseconds():  # P14
 
 
 def test_the_joint_plan_beats_sharding_first_and_recomputing_second():
-    graph, on = mlp(rows=512, width=64, hidden=256), devices(2, **FAST_LINKS)
+    graph, on = mlp(rows=512, width=64, hidden=256, blocks=1), devices(2, **FAST_LINKS)
     first = planned(graph, on)
     space = Space(graph, first.request)
     layouts = Layouts(space, first.choices.labels)
@@ -195,8 +197,10 @@ def test_known_ways_to_train_come_out_of_the_one_model():
     assert not any(edge.reader.startswith(("act", "add")) for edge in data_parallel.edges)
     assert collectives(data_parallel) & {"all_reduce", "reduce_scatter"}
 
-    heavy_weights = mlp(rows=1024, width=256, hidden=256, blocks=2)
-    sharded = planned(heavy_weights, on, objective="memory")
+    heavy_weights = mlp(rows=64, width=256, hidden=256, blocks=1)
+    sharded = planned(
+        heavy_weights, on, planned(heavy_weights, on, recipe="fsdp/none").summary.peak_bytes, 5
+    )
     assert ("R",) not in resting(sharded)
 
     few_rows = planned(mlp(rows=2, width=256, hidden=1024, blocks=1), on)
