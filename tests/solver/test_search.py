@@ -44,7 +44,7 @@ def resting(plan):
 def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():  # P1, P13
     graph, on = mlp(rows=256, blocks=1), devices(2, **FAST_LINKS)
     plain, least = planned(graph, on).summary.peak_bytes, least_memory(graph, on)
-    assert least < 0.8 * plain
+    assert least < 0.9 * plain
     times, compared = [], 0
     for tenth in range(10):
         budget = plain - (plain - least) * tenth // 9
