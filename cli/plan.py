@@ -5,24 +5,30 @@ import re
 import signal
 import threading
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
 
 from meshplan.cli.terminal import ExitStatus, check_writable, live_status, say
 from meshplan.client import Client
-from meshplan.report import progress_line, render
+from meshplan.report import cost_of_pins, progress_line, render
 from meshplan.schemas.answer import Answer, explain_no_plan
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError, MissingExtraError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
+from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.supervisor import solve_supervised
 
 DEFAULT_DEVICES = {"cuda": "h100", "cpu": "cpu"}
 EXIT_STATUSES = {"infeasible": ExitStatus.DOES_NOT_FIT, "unknown": ExitStatus.NO_PLAN_IN_TIME}
+ALL_KINDS = ",".join(NETWORK_KINDS)
+
+
+def _runtime(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="What the runtime can do")
 
 
 def plan(
@@ -47,6 +53,22 @@ def plan(
     objective: Annotated[
         Literal["time", "memory"], typer.Option(help="What to minimise.")
     ] = "time",
+    pins: Annotated[Path | None, typer.Option(help="A file of choices to fix.")] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also solve without the pins, to show their cost.")
+    ] = False,
+    deep: Annotated[
+        bool, typer.Option(help="Run ops more than twice if nothing else fits.")
+    ] = True,
+    collectives: Annotated[str, _runtime("The collectives that it has, or none.")] = ALL_KINDS,
+    bucketed: Annotated[str, _runtime("Those that it can merge into buckets.")] = ALL_KINDS,
+    overlap: Annotated[bool, _runtime("It runs collectives in the background.")] = True,
+    reuse: Annotated[bool, _runtime("It writes results over dead inputs.")] = True,
+    arena: Annotated[bool, _runtime("It owns its memory: the budget binds the arena.")] = False,
+    alignment: Annotated[int, _runtime("Of its offsets, in bytes.")] = 64,
+    inputs: Annotated[
+        Literal["whole", "local"], _runtime("A rank gets the whole batch, or its own rows.")
+    ] = "whole",
     server: Annotated[str | None, typer.Option(help="Solve on the service at this URL.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary alone.")] = False,
@@ -56,21 +78,28 @@ def plan(
     Exit status: 0 a plan, 2 bad input, 3 proved not to fit, 4 no plan within the time limit.
     """
     if output:
-        check_writable(output, graph_file, Path(devices or ""))
+        check_writable(output, graph_file, Path(devices or ""), pins or Path())
+    if compare and pins is None:
+        raise InputError("--compare shows what pins cost. Give them with --pins FILE.")
     graph = Graph.load(graph_file)
     options = {
         "mesh": None if mesh is None else _read_mesh(mesh),
         "recipe": recipe,
         "accumulate": accumulate,
         "objective": objective,
+        "pins": pins,
+        "deep": deep,
+        "collectives": _read_kinds(collectives),
+        "bucketed": _read_kinds(bucketed),
+        "overlap": overlap,
+        "reuse": reuse,
+        "arena": arena,
+        "alignment": alignment,
+        "inputs": inputs,
     }
     chosen = DEFAULT_DEVICES[graph.target] if devices is None else _read_devices(devices)
     asked = JobRequest.of(graph, chosen, memory, time_limit, options)
-    if server is None:
-        answer = _solve_here(graph, asked)
-    else:
-        with Client(server) as client:
-            answer = solve_on(client, asked)
+    answer = _solve(graph, asked, server)
 
     try:
         if output and answer.plan:
@@ -80,6 +109,9 @@ def plan(
             print(answer.summary.model_dump_json(indent=2))
         else:
             Console().print(render(answer, graph.title))
+    if compare:
+        unpinned = JobRequest.of(graph, chosen, memory, time_limit, options | {"pins": ()})
+        say(cost_of_pins(answer.summary, _solve(graph, unpinned, server).summary), stderr=as_json)
     if answer.plan is None:
         if as_json:
             say(explain_no_plan(answer.summary), stderr=True)
@@ -100,6 +132,13 @@ def solve_on(client: Client, asked: JobRequest) -> Answer:
     if updates[0].ended:
         say("From the service's cache.", "dim", stderr=True)
     return answer
+
+
+def _solve(graph: Graph, asked: JobRequest, server: str | None) -> Answer:
+    if server is None:
+        return _solve_here(graph, asked)
+    with Client(server) as client:
+        return solve_on(client, asked)
 
 
 def _solve_here(graph: Graph, asked: JobRequest) -> Answer:
@@ -124,6 +163,11 @@ def _solve_here(graph: Graph, asked: JobRequest) -> Answer:
 def _read_devices(text: str) -> str | Devices:
     is_file = os.path.isfile(text) or os.sep in text or Path(text).suffix
     return Devices.load(text) if is_file else text
+
+
+def _read_kinds(text: str) -> list[str]:
+    kinds = text.lower().replace("-", "_").replace(",", " ").split()
+    return [] if kinds == ["none"] else kinds
 
 
 def _read_mesh(text: str) -> list[int]:

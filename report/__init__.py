@@ -1,5 +1,5 @@
 """A plan, or the lack of one, as text."""
 
-from meshplan.report.text import plain, progress_line, render
+from meshplan.report.text import cost_of_pins, plain, progress_line, render
 
-__all__ = ["plain", "progress_line", "render"]
+__all__ = ["cost_of_pins", "plain", "progress_line", "render"]

@@ -39,6 +39,19 @@ def progress_line(progress: Progress) -> str:
     return ", ".join(parts) or "no plan yet"
 
 
+def cost_of_pins(pinned: Summary, free: Summary) -> str:
+    """Sets a solve with pins beside the same solve without them."""
+    if free.step_time_s is None or free.peak_bytes is None:
+        return "Without the pins no plan was found" + (
+            " either." if pinned.plan_id is None else "."
+        )
+    figures = f"{format_seconds(free.step_time_s)} and {format_bytes(free.peak_bytes)}, predicted"
+    if pinned.step_time_s is None:
+        return f"Without the pins there is a plan: {figures}."
+    cost = _against(pinned.step_time_s, free.step_time_s)
+    return f"Without the pins: {figures}. With them the step {'is ' * cost.startswith('as')}{cost}."
+
+
 def render(answer: Answer, title: str = "") -> RenderableType:
     """A plan's figures, recipes, peak and choices; or why there is no plan."""
     sections: list[RenderableType] = []
@@ -92,6 +105,8 @@ def _figures(summary: Summary) -> Table:
         shares = (f"{name} {part_s / time_s:.1%}" for name, part_s in parts.items() if part_s > 0)
         grid.add_row("", Text(", ".join(shares), "dim"))
     grid.add_row("Peak memory", Text.assemble((format_bytes(peak_bytes), "bold"), " predicted"))
+    if summary.arena_peak_bytes is not None:
+        grid.add_row("", Text(f"{format_bytes(summary.arena_peak_bytes)} in one arena", "dim"))
     proof: str = summary.status
     if summary.lower_bound_s is not None and summary.gap is not None:
         proof += f": lower bound {format_seconds(summary.lower_bound_s)}, gap {summary.gap:.2%}"
@@ -171,6 +186,12 @@ def _scopes(plan: Plan) -> RenderableType:
         f"Ops run again in backward: {len(plan.choices.recomputed):,}. "
         f"Results that overwrite a dead input: {len(plan.reuses):,}."
     )
+    repeats = sum(step.do == "recompute" for phase in plan.phases for step in phase.steps)
+    if repeats > len(plan.choices.recomputed):
+        counts.append(f" Checkpoints are nested: {repeats:,} recomputes in all.")
+    if plan.buckets:
+        members = sum(len(bucket.targets) for bucket in plan.buckets)
+        counts.append(f" Collectives merged: {members:,}, into {len(plan.buckets):,} buckets.")
     if not rows:
         return counts
     layouts = ("Parameters", "Results", "Resent") if sharded else ()

@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from os import PathLike
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator
@@ -9,6 +10,7 @@ from pydantic import Field, field_validator
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import Document, Record
 from meshplan.schemas.graph import Graph
+from meshplan.schemas.pins import Pins
 from meshplan.schemas.request import Hash, Options, Request
 from meshplan.schemas.summary import Progress, Summary
 
@@ -66,7 +68,11 @@ class JobRequest(Document):
         options: dict[str, Any],
         priority: int = 0,
     ) -> Self:
-        """From a function's arguments; a bad one raises `InputError`."""
+        """From a function's arguments; a bad one raises `InputError`. `pins` may be a file."""
+        pins = options.get("pins", ())
+        if isinstance(pins, str | PathLike):
+            pins = Pins.load(pins)
+        options = options | {"pins": pins.pins if isinstance(pins, Pins) else pins or ()}
         fields = {"graph": graph, "devices": devices, "memory": memory, "options": options}
         return cls.parse(fields | {"time_limit_s": time_limit_s, "priority": priority})
 

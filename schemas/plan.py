@@ -13,8 +13,11 @@ from meshplan.schemas.graph import DType, PhaseName, Role
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
 
+BUCKET_ALIGNMENT = 64
+
 LayoutText = tuple[str, ...]
 ValueId = Annotated[int, Field(ge=0)]
+StepId = Annotated[int, Field(ge=0, description="Counted through all phases.")]
 CollectiveKind = Literal[
     "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "slice", "mask"
 ]  # fmt: skip
@@ -114,6 +117,30 @@ class RepeatedCopy(Record):
     layout: LayoutText
 
 
+class Bucket(Record):
+    """Copies whose starts are adjacent steps, as are their waits: one collective serves all."""
+
+    targets: tuple[ValueId, ...] = Field(min_length=2, description="In the order of their slices.")
+
+
+class Workspace(Record):
+    """Scratch for one run, or for a copy from its start through its wait."""
+
+    step: StepId
+    offset: int = Field(ge=0)
+    size_bytes: int
+
+
+class Arena(Record):
+    """One allocation per rank that holds every value which the step makes."""
+
+    size_bytes: int = 0
+    offsets: tuple[Annotated[int, Field(ge=0)] | None, ...] = Field(
+        (), description="Per value; none for views and given tensors."
+    )
+    workspaces: tuple[Workspace, ...] = ()
+
+
 class Choices(Record):
     """The decisions behind the steps; enough to start another solve."""
 
@@ -125,6 +152,7 @@ class Choices(Record):
 class Plan(Document):
     format: Literal["meshplan.plan/1"] = "meshplan.plan/1"
     summary: Summary
+    target: Literal["cuda", "cpu"] = Field("cuda", description="Whose kernels the graph assumes.")
     tensors: dict[str, TensorInfo]
     values: tuple[Value, ...]
     given: dict[str, ValueId] = Field(
@@ -136,6 +164,11 @@ class Plan(Document):
     edges: tuple[Edge, ...] = ()
     split_points: tuple[str, ...] = Field((), description="Kept results that recomputes read.")
     reuses: tuple[Reuse, ...] = ()
+    buckets: tuple[Bucket, ...] = ()
+    arena: Arena = Arena()
+    ordering: tuple[tuple[StepId, StepId], ...] = Field(
+        (), description="Pairs of steps to keep in order, beyond what their values imply."
+    )
 
     @property
     def request(self) -> Request:

@@ -1,16 +1,20 @@
 """The request: a graph, devices, a budget and options, with every default resolved."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import Document, Record
 from meshplan.schemas.graph import Count
+from meshplan.schemas.pins import MOST_PINS, Pin
 
 DEFAULT_TIME_LIMIT_S = 60.0
 SHARDING_RECIPES = ("ddp", "zero2", "fsdp", "hsdp", "fsdp+tp")
 CHECKPOINT_RECIPES = ("none", "selective", "half", "block")
+
+NetworkKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
+NETWORK_KINDS: tuple[NetworkKind, ...] = get_args(NetworkKind)
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -27,6 +31,16 @@ class Options(Record):
     )
     overlap: bool = Field(True, description="The runtime can run collectives in the background.")
     reuse: bool = Field(True, description="The runtime can write a result over a dead input.")
+    deep: bool = Field(True, description="Ops may run more than twice where nothing else fits.")
+    pins: tuple[Pin, ...] = Field((), max_length=MOST_PINS)
+    collectives: tuple[NetworkKind, ...] = Field(
+        NETWORK_KINDS, description="The collectives that the runtime has."
+    )
+    bucketed: tuple[NetworkKind, ...] = Field(
+        NETWORK_KINDS, description="The collectives that may be merged into buckets."
+    )
+    alignment: int = Field(64, ge=1, le=2**30, description="Of every offset, in bytes.")
+    arena: bool = Field(False, description="The budget binds the arena, not just the live bytes.")
 
 
 class Request(Document):

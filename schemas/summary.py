@@ -65,6 +65,9 @@ class Summary(Document):
     lower_bound_s: float | None = None
     gap: float | None = None
     peak_bytes: int | None = None
+    arena_peak_bytes: int | None = Field(
+        None, description="The peak if all that the step makes lies at its offset in one arena."
+    )
     memory_budget_bytes: int
     baselines: tuple[Baseline, ...] = ()
     min_memory_bytes: int | None = Field(None, description="A budget at which a plan exists.")

@@ -78,6 +78,13 @@ def can_rest(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
     return True
 
 
+def plainly(layout: Layout, shape: Shape, mesh: Mesh) -> Layout:
+    """Spells an even cut of a dim's first factor as the cut of the dim that it is."""
+    if not can_rest(tuple(REPLICATED if p == PARTIAL else p for p in layout), shape, mesh):
+        return layout
+    return tuple(Shard(p.dim, 1, shape[p.dim]) if isinstance(p, Shard) else p for p in layout)
+
+
 def holds_own_rows(layout: Layout, tensor: Tensor, mesh: Mesh) -> bool:
     """Whether every axis cuts the tensor's batch dim, as a per-rank data loader does."""
     on_batch = all(isinstance(p, Shard) and p.dim == tensor.batch_dim for p in layout)

@@ -1,7 +1,7 @@
 """The verifier's memory: which values are alive, and what a device holds at each step."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.summary import MemoryKind
@@ -20,6 +20,9 @@ class Buffer:
     is_protected: bool = False
     is_arriving: bool = False
     transfers: int = 0
+    users: list[int] = field(default_factory=list)
+    released_by: int = 0
+    is_first_result: bool = False
 
 
 class Ledger:
@@ -57,8 +60,12 @@ class Ledger:
             raise InvalidPlanError(f"{buffer.tensor!r} belongs to the caller and must be kept")
         if buffer.transfers:
             raise InvalidPlanError(f"{buffer.tensor!r} is given up while a collective reads it")
-        buffer.died = self.step - 1
+        buffer.died, buffer.released_by = self.step - 1, self.step
         return buffer
+
+    def end_scratch(self, buffer: Buffer) -> None:
+        """Ends a buffer's life after the current step."""
+        buffer.died = buffer.released_by = self.step
 
     def bytes_by_step(self) -> list[int]:
         change: Counter[int] = Counter()

@@ -7,11 +7,13 @@ from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role, Tensor
 from meshplan.schemas.layout import PARTIAL, Layout, parse_layout
 from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start, Step, Wait
+from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.schemas.summary import MemoryKind
 from meshplan.simulator import layouts
 from meshplan.simulator.collectives import Hop, hop_between
 from meshplan.simulator.ledger import Buffer, Ledger
-from meshplan.simulator.prices import Prices, is_dense, weight_tensors
+from meshplan.simulator.pins import Pinned
+from meshplan.simulator.prices import MovePrice, Prices, is_dense, weight_tensors
 from meshplan.simulator.strategies import allows, sharding_of
 
 KIND_OF_ROLE: dict[Role, MemoryKind] = {
@@ -36,7 +38,11 @@ class Clock:
 @dataclass
 class Transfer:
     step: Start
+    phase: PhaseName
+    hops: list[Hop]
+    price: MovePrice
     source: Buffer
+    target: Buffer
     scratch: Buffer
 
 
@@ -55,6 +61,7 @@ class Machine:
         self.prices = Prices(plan.request)
         self.mesh = self.prices.mesh
         self.ops = {op.name: op for op in graph.ops}
+        self.writer = {name: op.name for op in graph.ops for name in op.outputs}
         self.weights = weight_tensors(graph)
         self.ledger = Ledger()
         self.clocks: dict[PhaseName, Clock] = {}
@@ -62,6 +69,11 @@ class Machine:
         self.computed: set[str] = set()
         self.delivered: set[str] = set()
         self.transfers: dict[int, Transfer] = {}
+        self.finished: dict[int, Transfer] = {}
+        self.overwritten: list[tuple[Buffer, Buffer]] = []
+        self.standing_count = 0
+        self.pinned = Pinned(graph, plan.request)
+        self.moved: set[tuple[str, Layout]] = set()
         self.blocked_on: int | None = None
         self.dense_left = sum(is_dense(graph, op) for op in graph.ops)
         self.dense_total = self.dense_left
@@ -83,6 +95,8 @@ class Machine:
             require(self._may_rest(tensor, layout), f"{name!r} may not rest in its layout")
             self._make(value, KIND_OF_ROLE[tensor.role]).is_protected = True
             self.origin[value] = (name, 0)
+            self._check_pinned_layout(value)
+        self.standing_count = len(self.ledger.buffers)
 
     def begin(self, phase: PhaseName) -> None:
         self.phase = phase
@@ -137,13 +151,21 @@ class Machine:
                 self._inherit_origin(value, step.inputs[0])
             return
         self._check_versions(op, step)
+        for source in sources:
+            self._use(source, by_recompute=step.do == "recompute")
         if step.overwrites is not None:
             self._overwrite(op, step, step.overwrites, sources)
         for value in step.outputs:
-            self._make(value, "activations")
+            result = self._make(value, "activations")
+            result.is_first_result = step.do == "compute"
+            result.is_protected = result.tensor in self.pinned.preserved
+            self._check_pinned_layout(value)
+        if step.overwrites is not None:
+            receiver = self.ledger.buffer_of[step.outputs[0]]
+            self.overwritten.append((sources[step.overwrites], receiver))
         price = self.prices.op(self.graph, op, strategy)
         if price.workspace_bytes:
-            self.ledger.hold(op.name, "workspace", price.workspace_bytes).died = self.ledger.step
+            self.ledger.end_scratch(self.ledger.hold(op.name, "workspace", price.workspace_bytes))
         if step.do == "recompute":
             self.clocks[self.phase].recompute_s += price.time_s
         else:
@@ -162,6 +184,27 @@ class Machine:
             require(op.name in self.computed, f"op {op.name!r} is recomputed before it has run")
             require(op.phase == "forward", f"op {op.name!r} is no forward op and cannot repeat")
             require(not (op.impure or op.updates), f"op {op.name!r} is impure and cannot repeat")
+            may_repeat = op.name not in self.pinned.single_run
+            require(
+                may_repeat, f"op {op.name!r} is pinned, or its result lasts, so it cannot repeat"
+            )
+
+    def _use(self, buffer: Buffer, by_recompute: bool = False) -> None:
+        """Notes a read, and holds a kept forward result against the pins."""
+        buffer.users.append(self.ledger.step)
+        writer, pinned = self.writer.get(buffer.tensor), self.pinned
+        if self.phase != "backward" or not buffer.is_first_result or writer in pinned.single_run:
+            return
+        require(writer not in pinned.always, f"op {writer!r} is pinned to be recomputed")
+        if by_recompute and pinned.split_points is not None:
+            is_allowed = buffer.tensor in pinned.split_points
+            require(is_allowed, f"{buffer.tensor!r} is not among the pinned split points")
+
+    def _check_pinned_layout(self, value: int) -> None:
+        tensor, layout = self._value(value)
+        if pinned := self.pinned.layouts.get(tensor.name):
+            is_kept = layouts.plainly(layout, tensor.shape, self.mesh) == pinned
+            require(is_kept, f"{tensor.name!r} is not in its pinned layout")
 
     def _check_versions(self, op: Op, step: Run) -> None:
         """An op sees each parameter, buffer and state as it would in the graph's own order."""
@@ -210,13 +253,17 @@ class Machine:
             layout = hop.after
         arrives = hops and layout == self._value(step.target, tensor.name)[1]
         require(arrives, f"the collectives do not bring {tensor.name!r} to its target's layout")
+        self._use(source)
+        self._check_collectives(tensor, hops)
         target = self._make(step.target, "copies")
         self._inherit_origin(step.target, step.source)
         price = self.prices.move(tensor, hops)
         scratch = self.ledger.hold(tensor.name, "workspace", price.scratch_bytes)
         target.is_arriving = True
         source.transfers += 1
-        self.transfers[step.target] = Transfer(step, source, scratch)
+        self.transfers[step.target] = Transfer(
+            step, self.phase, hops, price, source, target, scratch
+        )
         clock = self.clocks[self.phase]
         clock.blocking_s += price.local_s if step.background else price.total_s
         clock.traffic_s = [sum(pair) for pair in zip(clock.traffic_s, price.wire_s, strict=True)]
@@ -228,22 +275,34 @@ class Machine:
             require(self.dense_left, f"no work is left to hide the reduction of {tensor.name!r}")
             self.reductions[target] = tensor.name
 
+    def _check_collectives(self, tensor: Tensor, hops: list[Hop]) -> None:
+        kinds = {hop.kind for hop in hops}.intersection(NETWORK_KINDS)
+        for kind in sorted(kinds.difference(self.options.collectives)):
+            raise InvalidPlanError(f"the request's runtime has no {kind}")
+        if kinds and self.phase != "optimizer" and tensor.name in self.pinned.moved_once:
+            copy = (tensor.name, hops[-1].after)
+            require(copy not in self.moved, f"a pin forbids moving {tensor.name!r} twice")
+            self.moved.add(copy)
+
     def _wait(self, step: Wait) -> None:
         transfer = self.transfers.pop(step.target, None)
         if transfer is None:
             raise InvalidPlanError(f"value {step.target} is waited for but is not on its way")
-        target = self.ledger.buffer_of[step.target]
+        target = transfer.target
+        self.finished[step.target] = transfer
         if transfer.step.background and target.tensor in self.weights:
             has_cover = self.dense_left < self.dense_total
             require(has_cover, f"no work has run yet to hide the gather of {target.tensor!r}")
         target.is_arriving = False
         transfer.source.transfers -= 1
-        transfer.scratch.died = self.ledger.step
+        transfer.source.users.append(self.ledger.step)
+        self.ledger.end_scratch(transfer.scratch)
         self.blocked_on = None
 
     def _deliver(self, step: Deliver) -> None:
         tensor, layout = self._value(step.value)
         buffer = self.ledger.read(step.value)
+        self._use(buffer)
         name = tensor.name
         require(tensor.role in ("gradient", "output"), f"{name!r} is no gradient or output")
         require(name not in self.delivered, f"{name!r} is delivered twice")

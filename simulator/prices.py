@@ -12,6 +12,9 @@ from meshplan.simulator.collectives import Hop
 from meshplan.simulator.layouts import Mesh, local_bytes
 from meshplan.simulator.strategies import Strategy, work_share
 
+# A bucket is full when its bytes take this many times its latency: more would gain under 5%.
+BUCKET_LATENCIES = 20
+
 
 class Link(NamedTuple):
     bandwidth_bytes_per_s: float
@@ -24,11 +27,16 @@ class OpPrice(NamedTuple):
 
 
 class MovePrice(NamedTuple):
-    """`local_s` is packing and launching, which no overlap hides; `wire_s` is per mesh axis."""
+    """`local_s` is packing and launching, which no overlap hides.
+
+    `wire_s` is per mesh axis, and `latency_s` is the part of it that a bucket pays only once.
+    """
 
     local_s: float
     wire_s: tuple[float, ...]
     scratch_bytes: int
+    latency_s: tuple[float, ...]
+    payload_bytes: int
 
     @property
     def total_s(self) -> float:
@@ -40,6 +48,25 @@ class Prices:
         self.devices = request.devices
         self.mesh: Mesh = request.mesh
         self.links = [_link(self.devices, self.mesh, axis) for axis in range(len(self.mesh))]
+        self.full_bucket_bytes = max(
+            (
+                int(BUCKET_LATENCIES * ranks * link.latency_s * link.bandwidth_bytes_per_s)
+                for ranks, link in zip(self.mesh, self.links, strict=True)
+            ),
+            default=0,
+        )
+        self._bucketed = {"slice", *request.options.bucketed}
+
+    def may_share_bucket(self, hops: Sequence[Hop]) -> bool:
+        kinds = {hop.kind for hop in hops}
+        return kinds <= self._bucketed and kinds != {"slice"}
+
+    def least_wire_s(self, hops: Sequence[Hop], price: MovePrice) -> tuple[float, ...]:
+        """A background copy's traffic if it pays only its share of a full bucket's latency."""
+        if not self.may_share_bucket(hops) or price.payload_bytes >= self.full_bucket_bytes:
+            return price.wire_s
+        saved = 1 - price.payload_bytes / self.full_bucket_bytes
+        return tuple(w - saved * s for w, s in zip(price.wire_s, price.latency_s, strict=True))
 
     def op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
         if op.view:
@@ -66,7 +93,7 @@ class Prices:
     def move(self, tensor: Tensor, hops: Sequence[Hop]) -> MovePrice:
         """Scratch is what is held beside the source and the target, at the worst hop."""
         local_s, wire_s, scratch_bytes = 0.0, [0.0] * len(self.mesh), 0
-        previous = 0
+        latency_s, largest, previous = [0.0] * len(self.mesh), 0, 0
         for index, hop in enumerate(hops):
             is_last = index == len(hops) - 1
             if hop.kind == "slice" and not is_last and hops[index + 1].kind == "slice":
@@ -89,12 +116,14 @@ class Prices:
             link = self.links[hop.axis]
             ring_step_s = link.latency_s + payload / ranks / link.bandwidth_bytes_per_s
             wire_s[hop.axis] += rounds * (ranks - 1) * ring_step_s
+            latency_s[hop.axis] += rounds * (ranks - 1) * link.latency_s
+            largest = max(largest, payload)
             local_s += self.devices.launch_s + self._stream_s(2 * payload * max(stagings, 1))
             held = previous + stagings * payload + (0 if is_last else after)
             previous = after
             library = math.ceil(self.devices.collective_workspace * payload) if rounds else 0
             scratch_bytes = max(scratch_bytes, held + library)
-        return MovePrice(local_s, tuple(wire_s), scratch_bytes)
+        return MovePrice(local_s, tuple(wire_s), scratch_bytes, tuple(latency_s), largest)
 
     def _padded_bytes(self, tensor: Tensor, hop: Hop) -> int:
         """An all-to-all's buffer: a piece per rank, cut by both the old and the new shard."""

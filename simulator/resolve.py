@@ -9,6 +9,7 @@ from meshplan.schemas.job import JobRequest
 from meshplan.schemas.request import (
     CHECKPOINT_RECIPES,
     DEFAULT_TIME_LIMIT_S,
+    NETWORK_KINDS,
     SHARDING_RECIPES,
     Options,
     Request,
@@ -31,7 +32,12 @@ def resolve_request(
     if isinstance(devices, str):
         devices = preset_devices(devices)
     options = options or Options()
-    resolved = {"mesh": _mesh(devices, options.mesh), "recipe": _recipe(options.recipe)}
+    resolved = {
+        "mesh": _mesh(devices, options.mesh),
+        "recipe": _recipe(options.recipe),
+        "collectives": tuple(kind for kind in NETWORK_KINDS if kind in options.collectives),
+        "bucketed": tuple(kind for kind in NETWORK_KINDS if kind in options.bucketed),
+    }
     return Request.parse(
         {
             "graph_hash": graph_hash,

@@ -8,6 +8,8 @@ from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import PHASES, Graph, PhaseName
 from meshplan.schemas.plan import Free, Plan, Run, Step, Wait
 from meshplan.schemas.summary import HeldTensor, MemoryKind, Peak, TimeSplit
+from meshplan.simulator.arena_checks import check_arena
+from meshplan.simulator.bucket_checks import check_buckets
 from meshplan.simulator.machine import Machine, require
 from meshplan.simulator.prices import phase_time_s
 
@@ -23,6 +25,7 @@ class Replay(NamedTuple):
     memory_bytes: tuple[int, ...]
     peak: Peak
     time: TimeSplit
+    arena_peak_bytes: int
 
 
 def verify(graph: Graph, plan: Plan) -> Replay:
@@ -48,13 +51,15 @@ def replay(graph: Graph, plan: Plan) -> Replay:
                 raise InvalidPlanError(f"step {machine.ledger.step}: {error}") from None
         machine.end_phase()
     machine.finish()
+    check_buckets(graph, plan, machine)
+    arena_peak_bytes = check_arena(plan, machine) + plan.arena.size_bytes
     machine.ledger.step = max(machine.ledger.step, 1)
     memory_bytes = tuple(machine.ledger.bytes_by_step())
     peak_bytes = max(memory_bytes)
     time = _time_split(machine)
     step_time_s = time.compute_s + time.recompute_s + time.communication_s + time.optimizer_s
     peak = _peak(machine, memory_bytes.index(peak_bytes))
-    return Replay(step_time_s, peak_bytes, memory_bytes, peak, time)
+    return Replay(step_time_s, peak_bytes, memory_bytes, peak, time, arena_peak_bytes)
 
 
 def check_claims(plan: Plan, found: Replay) -> None:
@@ -63,6 +68,12 @@ def check_claims(plan: Plan, found: Replay) -> None:
     require(
         found.peak_bytes <= budget,
         f"the peak of {found.peak_bytes} bytes, at {found.peak.at!r}, is over the budget, {budget}",
+    )
+    arena_bytes = found.arena_peak_bytes
+    is_bound = plan.request.options.arena
+    require(not is_bound or arena_bytes <= budget, f"the arena makes {arena_bytes} bytes: too many")
+    require(
+        summary.arena_peak_bytes == arena_bytes, f"the arena's true peak is {arena_bytes} bytes"
     )
     require(summary.memory_budget_bytes == budget, "the summary states another budget")
     require(summary.peak_bytes == found.peak_bytes, f"the true peak is {found.peak_bytes} bytes")
@@ -86,6 +97,7 @@ def _check_subject(graph: Graph, plan: Plan) -> None:
         f"the plan is for graph {request.graph_hash[:12]}, and this one is {graph.hash[:12]}",
     )
     require(math.prod(request.mesh) == request.devices.count, "the mesh does not fit the devices")
+    require(plan.target == graph.target, f"the graph's kernels are for {graph.target}")
     names = [phase.name for phase in plan.phases]
     require(names == [name for name in PHASES if name in names], "the phases are out of order")
     for tensor in graph.tensors:

@@ -61,7 +61,7 @@ class Segments:
     def __init__(self, space: Space, layouts: Layouts) -> None:
         self._forward = space.flow.nodes[: space.flow.backward_start]
         change = [0] * (len(self._forward) + 1)
-        self._saved = [0] * len(self._forward)
+        self.saved = [0] * len(self._forward)
         for node in self._forward:
             for buffer, size_bytes in zip(
                 node.writes, layouts.costs[node].output_bytes, strict=True
@@ -72,24 +72,24 @@ class Segments:
                 change[node.index] += size_bytes
                 change[max(early, default=node.index)] -= size_bytes
                 if len(early) < len(buffer.reads):
-                    self._saved[node.index] += size_bytes
-        self._crossing = list(accumulate(change))
-        self.saved_bytes = sum(self._saved)
+                    self.saved[node.index] += size_bytes
+        self.crossing = list(accumulate(change))
+        self.saved_bytes = sum(self.saved)
 
     def under(self, level_bytes: float, keeps_last: bool) -> set[Node]:
         regions: dict[Node, Hashable] = {}
         start, count = 0, len(self._forward)
         floor_bytes = level_bytes / 16
         while start < count:
-            end, room = start + 1, max(level_bytes, floor_bytes) - self._saved[start]
-            while end < count and self._saved[end] <= room:
-                room -= self._saved[end]
+            end, room = start + 1, max(level_bytes, floor_bytes) - self.saved[start]
+            while end < count and self.saved[end] <= room:
+                room -= self.saved[end]
                 end += 1
             if end < count:
                 late_half = range(end - 1, (start + end - 1) // 2 - 1, -1)
-                end = 1 + min(late_half, key=self._crossing.__getitem__)
+                end = 1 + min(late_half, key=self.crossing.__getitem__)
             if end < count or not keeps_last:
                 regions.update(dict.fromkeys(self._forward[start:end], start))
-            level_bytes -= self._crossing[end - 1]
+            level_bytes -= self.crossing[end - 1]
             start = end
         return interior(regions)

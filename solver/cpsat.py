@@ -77,10 +77,12 @@ def minimise(
             ]
         )
 
+    # Two searches that share one core beat either search alone on it.
+    workers = max(effort.workers, 2)
     solver = cp_model.CpSolver()
     parameters = solver.parameters
     parameters.max_time_in_seconds = max(effort.seconds, 0.01)
-    parameters.num_workers = effort.workers
+    parameters.num_workers = workers
     parameters.relative_gap_limit = effort.relative_gap
     parameters.catch_sigint_signal = False
     # Presolve gains little here, and with large coefficients it has proved false optima.
@@ -92,9 +94,9 @@ def minimise(
         parameters.subsolvers.append("max_lp")
     else:
         parameters.cp_model_probing_level = 1
-        parameters.linearization_level = int(effort.workers > 1)
-        parameters.subsolvers.extend(CONFLICT_SOLVERS[: max(2, effort.workers // 2)])
-        parameters.num_full_subsolvers = min(effort.workers, len(parameters.subsolvers))
+        parameters.linearization_level = 1
+        parameters.subsolvers.extend(CONFLICT_SOLVERS[: max(2, workers // 2)])
+        parameters.num_full_subsolvers = min(workers, len(parameters.subsolvers))
     collector = _Collector()
     status = solver.solve(model, collector)
     if status == cp_model.MODEL_INVALID:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from meshplan.schemas.graph import PHASES, Op, Tensor
 from meshplan.schemas.layout import Layout, format_layout
 from meshplan.schemas.plan import (
+    Arena,
+    Bucket,
     Choices,
     Collective,
     Deliver,
@@ -21,11 +23,14 @@ from meshplan.schemas.plan import (
     TensorInfo,
     Value,
     Wait,
+    Workspace,
 )
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.collectives import Hop
 from meshplan.simulator.layouts import local_bytes
-from meshplan.solver.schedule import END, Execution, Life, Moment, Move, Schedule
+from meshplan.solver.events import END, Execution, Life, Moment, Move
+from meshplan.solver.ordering import ordering_edges
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Read
 
 
@@ -38,8 +43,9 @@ def draft_plan(schedule: Schedule, summary: Summary) -> Plan:
         for buffer, layout in decisions.repeated
     )
     recomputed = sorted(decisions.recomputed, key=lambda node: node.index)
-    return Plan(
+    plan = Plan(
         summary=summary,
+        target=schedule.space.graph.target,
         tensors=_tensor_infos(schedule),
         values=tuple(writer.values),
         given=writer.given,
@@ -61,7 +67,17 @@ def draft_plan(schedule: Schedule, summary: Summary) -> Plan:
             for run in schedule.executions
             if (op := run.node.op) and run.donor is not None
         ),
+        buckets=tuple(
+            Bucket(targets=tuple(writer.value_of[move.target] for move in moves))
+            for moves in schedule.buckets
+        ),
+        arena=Arena(
+            size_bytes=schedule.placed.size_bytes,
+            offsets=tuple(map(writer.offsets.get, range(len(writer.values)))),
+            workspaces=tuple(writer.workspaces),
+        ),
     )
+    return plan.model_copy(update={"ordering": ordering_edges(schedule.space.graph, plan)})
 
 
 class _StepWriter:
@@ -70,8 +86,11 @@ class _StepWriter:
         self._labels = schedule.decisions.labels
         self.values: list[Value] = []
         self.steps: list[list[Step]] = [[], [], []]
+        self.offsets: dict[int, int] = {}
+        self.workspaces: list[Workspace] = []
+        self._placed = schedule.placed.offsets
         self._out = self.steps[0]
-        self._value_of: dict[Life, int] = {}
+        self.value_of: dict[Life, int] = {}
         self._delivered: dict[Read, int] = {}
         self._viewed: dict[tuple[int, str, tuple[Layout, ...]], tuple[int, ...]] = {}
         self.given = {
@@ -83,27 +102,42 @@ class _StepWriter:
 
     def _write(self) -> None:
         schedule = self._schedule
-        events: list[tuple[Moment, Execution | Move]] = [(r.moment, r) for r in schedule.executions]
-        for move in schedule.moves.values():
-            events += [(move.target.born, move), (move.ready, move)]
+        events: defaultdict[Moment, list[Execution | Move]] = defaultdict(list)
+        for run in schedule.executions:
+            events[run.moment].append(run)
+        bucketed = [move for moves in schedule.buckets for move in moves]
+        for move in dict.fromkeys([*bucketed, *schedule.moves.values()]):
+            events[move.target.born].append(move)
+            events[move.ready].append(move)
         dying: defaultdict[Moment, list[Life]] = defaultdict(list)
         for life in schedule.lives:
             if life.last != END and not life.is_overwritten:
                 dying[life.last].append(life)
-        for moment, event in sorted(events, key=lambda pair: pair[0]):
+        for moment in sorted(events.keys() | dying.keys()):
             self._out = self.steps[self._space.flow.nodes[moment[0]].phase]
             spent: list[int] = []
-            if isinstance(event, Execution):
-                spent = self._run(event)
-            elif moment == event.ready:
-                self._out.append(Wait(do="wait", target=self._value_of[event.target]))
-            else:
-                tensor, source = event.source.buffer.tensor, self._existing(event.source)
-                target = self._start(tensor, source, event.route.hops, event.is_background)
-                self._value_of[event.target] = target
-            spent += [self._value_of[life] for life in dying.pop(moment, ())]
+            for event in events[moment]:
+                if isinstance(event, Execution):
+                    spent += self._run(event)
+                elif moment == event.ready:
+                    self._out.append(Wait(do="wait", target=self.value_of[event.target]))
+                else:
+                    self._move(event)
+            spent += [self.value_of[life] for life in dying[moment]]
             if spent:
                 self._out.append(Free(do="free", values=tuple(spent)))
+
+    def _move(self, move: Move) -> None:
+        tensor, source = move.source.buffer.tensor, self._existing(move.source)
+        self._workspace(move, move.route.price.scratch_bytes)
+        target = self._start(tensor, source, move.route.hops, move.is_background)
+        self.value_of[move.target], self.offsets[target] = target, self._placed[move.target]
+
+    def _workspace(self, user: Execution | Move, size_bytes: int) -> None:
+        """Notes the scratch of the step that is written next."""
+        if size_bytes:
+            step, offset = sum(map(len, self.steps)), self._placed[user]
+            self.workspaces.append(Workspace(step=step, offset=offset, size_bytes=size_bytes))
 
     def _run(self, run: Execution) -> list[int]:
         """Writes a node's steps. Returns the slices that were made for it alone."""
@@ -118,6 +152,7 @@ class _StepWriter:
             if hops := space.slices(read, wanted):
                 value = self._start(read.tensor, value, hops, is_background=False)
                 self._out.append(Wait(do="wait", target=value))
+                self.offsets[value] = self._placed[run, read.slot]
                 slices.append(value)
             inputs.append(value)
         if node.op is None:
@@ -127,13 +162,15 @@ class _StepWriter:
             return [] if read.holds else slices
         for life in run.outputs:
             value = self._value(life.buffer.tensor, life.layout)
-            self._value_of[life] = self._latest[life.buffer] = value
+            self.value_of[life] = self._latest[life.buffer] = value
+            self.offsets[value] = self._placed[life]
+        self._workspace(run, run.cost.workspace_bytes)
         self._out.append(
             Run(
                 do="recompute" if run.is_repeat else "compute",
                 op=node.op.name,
                 inputs=tuple(inputs),
-                outputs=tuple(self._value_of[life] for life in run.outputs),
+                outputs=tuple(self.value_of[life] for life in run.outputs),
                 overwrites=run.donor,
             )
         )
@@ -164,8 +201,8 @@ class _StepWriter:
         return target
 
     def _existing(self, life: Life) -> int:
-        if life in self._value_of:
-            return self._value_of[life]
+        if life in self.value_of:
+            return self.value_of[life]
         original: Buffer | Read = life.buffer
         while isinstance(original, Buffer) and original.alias_of:
             original = original.alias_of

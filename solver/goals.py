@@ -88,16 +88,23 @@ class LeastMemory:
         if self._until_fit and state.fastest:
             return True
         is_decided = state.fastest is not None or state.bound_bytes > state.budget_bytes
-        return is_decided and state.bound_bytes >= self.best.peak_bytes * (1 - OPTIMAL_GAP)
+        if (
+            is_decided
+            and state.nested
+            and self._until_fit
+            and state.nested.needed_bytes < state.bound_bytes
+        ):
+            return True
+        return is_decided and state.bound_bytes >= self.best.needed_bytes * (1 - OPTIMAL_GAP)
 
     def model(self, scope: Scope) -> JointModel:
-        return JointModel(self.state.space, scope, self.best.time_s, self.best.peak_bytes)
+        return JointModel(self.state.space, scope, self.best.time_s, self.best.needed_bytes)
 
     def objective(self, model: JointModel) -> Sum:
         return model.peak
 
     def to_beat(self, model: JointModel) -> float:
-        return self.best.peak_bytes / model.unit_bytes
+        return self.best.needed_bytes / model.unit_bytes
 
     def rows(self, model: JointModel, margin_bytes: int) -> list[Row]:
         return [Row(held - model.peak, is_equality=False) for held in model.held.values()]
@@ -106,5 +113,5 @@ class LeastMemory:
         return model.peak.at(values) * model.unit_bytes
 
     def prove(self, model: JointModel, bound: float) -> None:
-        bound_bytes = math.ceil(min(bound * model.unit_bytes, self.best.peak_bytes))
+        bound_bytes = math.ceil(min(bound * model.unit_bytes, self.best.needed_bytes))
         self.state.bound_bytes = max(self.state.bound_bytes, bound_bytes)

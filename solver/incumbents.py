@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable
 
-from meshplan.solver.schedule import Layouts, Moment, Schedule
+from meshplan.solver.buckets import bucketed
+from meshplan.solver.events import Moment
+from meshplan.solver.schedule import Layouts, Schedule
 from meshplan.solver.space.space import Decisions, Space
 
 OPTIMAL_GAP = 1e-4
@@ -19,6 +21,8 @@ class Incumbents:
         self.budget_bytes = space.request.memory_budget_bytes
         self.fastest: Schedule | None = None
         self.leanest: Schedule | None = None
+        # From beyond the joint model: the fastest that fits, or else the leanest.
+        self.nested: Schedule | None = None
         self.bound_s = 0.0
         self.bound_bytes = 0
         # Moments at which some solution has held too much, and those that have set a bound.
@@ -31,23 +35,28 @@ class Incumbents:
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
-    def evaluate(self, decisions: Decisions) -> Schedule:
+    def evaluate(self, decisions: Decisions) -> Schedule | None:
+        """None if the decisions' layouts are not legal together."""
         if self._layouts is None or self._layouts.labels != decisions.labels:
             self._layouts = Layouts(self.space, decisions.labels)
+        if not self._layouts.is_legal:
+            return None
         return self.offer(Schedule(self.space, decisions, self._layouts))
 
     def offer(self, schedule: Schedule) -> Schedule:
-        if not schedule.layouts.is_legal:
-            return schedule
-        leanest = self.leanest
-        if leanest is None or (schedule.peak_bytes, schedule.time_s) < (
-            leanest.peak_bytes,
+        leanest, best = self.leanest, self.fastest
+        needed_bytes = schedule.needed_bytes
+        if leanest is None or (needed_bytes, schedule.time_s) < (
+            leanest.needed_bytes,
             leanest.time_s,
         ):
             self.leanest = schedule
-        if schedule.peak_bytes <= self.budget_bytes and self._is_faster(schedule):
-            self.fastest = schedule
-            self._on_change()
+        if needed_bytes <= self.budget_bytes:
+            if best is None or schedule.least_time_s < best.time_s:
+                merge_if_it_pays(schedule, self.budget_bytes)
+            if self._is_faster(schedule):
+                self.fastest = schedule
+                self._on_change()
         return schedule
 
     def prove_time(self, bound_s: float) -> None:
@@ -62,3 +71,11 @@ class Incumbents:
             return True
         is_tie = schedule.time_s <= best.time_s * (1 + SAME_TIME)
         return is_tie and len(schedule.due) + len(schedule.moves) < len(best.due) + len(best.moves)
+
+
+def merge_if_it_pays(schedule: Schedule, limit_bytes: int) -> None:
+    """Buckets change the time only where traffic is not hidden; elsewhere they can wait."""
+    if schedule.least_time_s < schedule.time_s * (1 - SAME_TIME):
+        merged = bucketed(schedule, limit_bytes)
+        if merged.own_time_s < schedule.time_s:
+            schedule.merged = merged

@@ -7,8 +7,10 @@ from meshplan.schemas.plan import Plan
 from meshplan.schemas.summary import Baseline, Progress, Summary
 from meshplan.simulator.verifier import check_claims, replay
 from meshplan.solver import PLANNER_VERSION
+from meshplan.solver.buckets import bucketed
 from meshplan.solver.emit import draft_plan
 from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Space
 
 NAMES_SHOWN = 5
@@ -28,25 +30,29 @@ class Reporter:
             gap=best and _gap(best.time_s, bound_s),
         )
 
-    def plan(self, is_final: bool = True) -> Plan:
-        """The fastest schedule as a plan. The verifier supplies its figures."""
+    def plan(self, schedule: Schedule, is_final: bool = True) -> Plan:
+        """The schedule as a plan. The verifier supplies its figures."""
         state = self._state
-        assert state.fastest is not None
-        draft = draft_plan(state.fastest, self._summary(status="feasible"))
+        merged = schedule.merged
+        if merged is schedule and is_final:
+            merged = bucketed(schedule, state.budget_bytes)
+        draft = draft_plan(merged, self._summary(status="feasible"))
         found = replay(self._space.graph, draft)
-        bound_s = min(state.bound_s, found.step_time_s)
+        bound_s = self._space.least_compute_s() if schedule is state.nested else state.bound_s
+        bound_s = min(bound_s, found.step_time_s)
         gap = _gap(found.step_time_s, bound_s)
         is_optimal = is_final and gap <= OPTIMAL_GAP
         least: dict[str, Any] = {}
         if self._request.options.objective == "memory":
-            least = self._least_memory(found.peak_bytes)
-            is_optimal &= state.bound_bytes >= found.peak_bytes * (1 - OPTIMAL_GAP)
+            least = self._least_memory(schedule.needed_bytes)
+            is_optimal &= state.bound_bytes >= schedule.needed_bytes * (1 - OPTIMAL_GAP)
         summary = self._summary(
             status="optimal" if is_optimal else "feasible",
             step_time_s=found.step_time_s,
             lower_bound_s=bound_s,
             gap=gap,
             peak_bytes=found.peak_bytes,
+            arena_peak_bytes=found.arena_peak_bytes,
             peak=found.peak,
             time=found.time,
             **least,
@@ -56,17 +62,14 @@ class Reporter:
         stamp = {"plan_id": plan.id, "solve_time_s": time.monotonic() - self._started}
         return plan.model_copy(update={"summary": summary.model_copy(update=stamp)})
 
-    def refusal(self) -> Summary:
+    def refusal(self, leanest: Schedule) -> Summary:
         """The least memory that it states is that of a plan which the verifier has replayed."""
         state = self._state
-        assert state.leanest is not None
-        found = replay(
-            self._space.graph, draft_plan(state.leanest, self._summary(status="unknown"))
-        )
+        found = replay(self._space.graph, draft_plan(leanest, self._summary(status="unknown")))
         return self._summary(
             status="infeasible" if state.bound_bytes > state.budget_bytes else "unknown",
             peak=found.peak,
-            **self._least_memory(found.peak_bytes),
+            **self._least_memory(leanest.needed_bytes),
         )
 
     def _least_memory(self, peak_bytes: int) -> dict[str, Any]:
@@ -80,7 +83,7 @@ class Reporter:
             request=request,
             memory_budget_bytes=request.memory_budget_bytes,
             baselines=tuple(self._baselines),
-            search_space=_search_space(self._space),
+            search_space=_search_space(self._space, self._state.nested is not None),
             warnings=_warnings(self._space),
             solve_time_s=time.monotonic() - self._started,
             planner_version=PLANNER_VERSION,
@@ -92,7 +95,7 @@ def _gap(time_s: float, bound_s: float) -> float:
     return max(0.0, 1 - bound_s / time_s) if time_s else 0.0
 
 
-def _search_space(space: Space) -> str:
+def _search_space(space: Space, has_nested: bool) -> str:
     options = space.request.options
     if options.recipe:
         return f"The recipe {options.recipe} alone."
@@ -108,6 +111,10 @@ def _search_space(space: Space) -> str:
     parts.append("each forward result is kept, or recomputed once just before it is read")
     if options.reuse:
         parts.append("any legal in-place reuse is allowed")
+    if options.pins:
+        parts.append("the pins hold")
+    if has_nested:
+        parts.append("beside these, nested checkpoints on the layouts of least memory")
     return "; ".join(parts) + "."
 
 

@@ -40,23 +40,16 @@ def sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:
     outer, inner = every[:-1], every[-1:]
     count = space.request.devices.count
     near = space.mesh[-1] if space.mesh else 1
-    shard = "fully_shard on each block"
+    shard = f"fully_shard on each block over {count} ranks, reshard_after_forward="
+    hybrid = f"fully_shard on each block with a ({count // near}, {near}) replicate-shard mesh"
+    titan = f"torchtitan, tensor_parallel_degree={near}, data_parallel_shard_degree={count // near}"
     recipes = (
         ShardingRecipe("ddp", every, (), (), False, _ddp_settings(count)),
-        ShardingRecipe(
-            "zero2", every, every, (), False, f"{shard} over {count} ranks, reshard_after_forward=False"
-        ),
-        ShardingRecipe(
-            "fsdp", every, every, (), True, f"{shard} over {count} ranks, reshard_after_forward=True"
-        ),
-        ShardingRecipe(
-            "hsdp", every, inner, (), True, f"{shard} on a ({count // near}, {near}) mesh of replicate and shard"
-        ),
-        ShardingRecipe(
-            "fsdp+tp", outer, every, inner, True,
-            f"torchtitan with tensor_parallel_degree={near}, data_parallel_shard_degree={count // near}",
-        ),
-    )  # fmt: skip
+        ShardingRecipe("zero2", every, every, (), False, f"{shard}False"),
+        ShardingRecipe("fsdp", every, every, (), True, f"{shard}True"),
+        ShardingRecipe("hsdp", every, inner, (), True, hybrid),
+        ShardingRecipe("fsdp+tp", outer, every, inner, True, titan),
+    )
     return {recipe.name: recipe for recipe in recipes}
 
 

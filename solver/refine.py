@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from itertools import compress, cycle
 
 from meshplan.solver.cpsat import Effort, Style, minimise
+from meshplan.solver.events import Load
 from meshplan.solver.goals import Goal
 from meshplan.solver.incumbents import OPTIMAL_GAP
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.relaxation import Limits, Relaxation, Relaxed
-from meshplan.solver.schedule import Load, Schedule
+from meshplan.solver.schedule import Schedule
 
 ROWS_PER_ROUND = 6
 SOLUTIONS_REPLAYED = 3
@@ -75,6 +76,8 @@ class Refinement:
         if any([self.model.watch(moment) for moment in self._state.binding]):
             return True
         schedule = self._state.evaluate(self.model.round(relaxed.point))
+        if schedule is None:
+            return False
         self._log("relaxed", schedule)
         values = [math.ceil(value) for value in relaxed.point]
         return self._watch(schedule, self._goal.promised_bytes(self.model, values))
@@ -119,7 +122,7 @@ class Refinement:
             log.debug("branched: %s", sorted(node[0].bound for node in nodes))
 
     def solve(self) -> None:
-        """Runs CP-SAT in slices of growing length, so that no slice is long spent on too few rows."""
+        """Runs CP-SAT in slices of growing length, so that little is spent on too few rows."""
         goal, model, state = self._goal, self.model, self._state
         slice_s = FIRST_SLICE_S
         is_small = model.scope.bands is None and len(model.program.upper) <= SMALL_VARIABLES
@@ -135,8 +138,9 @@ class Refinement:
             excess_bytes, has_grown = 0, False
             for values in result.solutions[-SOLUTIONS_REPLAYED:]:
                 schedule = state.evaluate(model.decode(values))
+                assert schedule is not None, "the model allows legal layouts only"
                 promised_bytes = goal.promised_bytes(model, values)
-                excess_bytes = schedule.peak_bytes - promised_bytes
+                excess_bytes = schedule.needed_bytes - promised_bytes
                 self._log("solved", schedule)
                 if values is result.solutions[-1]:
                     has_grown = self._watch(schedule, promised_bytes)

@@ -1,70 +1,30 @@
-"""Turns decisions into timed events, and finds their memory and step time.
+"""Turns decisions into timed events, and finds their memory and step time."""
 
-A moment is (position, node, stage). At each position the recomputes that fall due there run in
-forward order, then the position's own node. A run's stages are the start and the wait of each
-operand's copy, then the compute. A recompute falls due at the position of its first reader.
-"""
+from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
 
 from meshplan.schemas.layout import Layout
 from meshplan.simulator.layouts import local_bytes
 from meshplan.simulator.prices import phase_time_s
+from meshplan.solver.arena import Placed, place
+from meshplan.solver.events import (
+    COMPUTE,
+    END,
+    Execution,
+    Life,
+    Load,
+    Moment,
+    Move,
+    start_stage,
+    wait_stage,
+)
 from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Buffer, Node, Read
-from meshplan.solver.space.routes import Route
-from meshplan.solver.space.space import Decisions, RunCost, Space
+from meshplan.solver.space.space import Decisions, Space
 
-Moment = tuple[int, int, int]
-COMPUTE = 1 << 30
-END: Moment = (1 << 30, 0, 0)
-
-
-def start_stage(read: Read) -> int:
-    return 2 * read.slot
-
-
-def wait_stage(read: Read) -> int:
-    return 2 * read.slot + 1
-
-
-@dataclass(eq=False, slots=True)
-class Life:
-    """A buffer or a copy of it, in memory from `born` through `last`."""
-
-    buffer: Buffer
-    layout: Layout
-    size_bytes: int
-    born: Moment
-    last: Moment
-    is_overwritten: bool = False
-
-
-@dataclass(eq=False, slots=True)
-class Move:
-    source: Life
-    target: Life
-    route: Route
-    ready: Moment
-    phase: int
-    is_background: bool
-
-
-@dataclass(eq=False, slots=True)
-class Execution:
-    node: Node
-    moment: Moment
-    is_repeat: bool
-    cost: RunCost
-    inputs: list[Life] = field(default_factory=list)
-    outputs: list[Life] = field(default_factory=list)
-    donor: int | None = None
-
-
-class Load(NamedTuple):
-    size_bytes: int
-    moment: Moment
+# The eras in which a buffer's copies are made. Each is shared by the reads of its era.
+EARLY, LATE = 0, 1
 
 
 class Layouts:
@@ -80,7 +40,10 @@ class Layouts:
             if wanted != self.rests[read.buffer]:
                 self.copied[read] = wanted
         self.made_early = {(r.buffer, at) for r, at in self.copied.items() if not r.is_late}
-        self.is_legal = not any(read.is_update for read in self.copied)
+        self.is_legal = all(
+            not read.is_update and space.routers[read.buffer].connects(self.rests[read.buffer], at)
+            for read, at in self.copied.items()
+        )
         self.standing_bytes = space.request.devices.reserve_bytes + sum(
             local_bytes(tensor, port.layouts[labels[port.group.index]], space.mesh)
             for tensor, port in space.standing
@@ -88,22 +51,59 @@ class Layouts:
 
 
 class Schedule:
+    """Each recompute falls due at the position of its first reader."""
+
     def __init__(self, space: Space, decisions: Decisions, layouts: Layouts | None = None) -> None:
         self.space = space
         self.layouts = layouts or Layouts(space, decisions.labels)
-        held = {(r.buffer, at) for r, at in self.layouts.copied.items() if r.holds}
-        self.kept_copies = self.layouts.made_early - (decisions.repeated - held)
-        self.due = self._due_positions(decisions.recomputed)
+        staying = {
+            (read.buffer, layout)
+            for read, layout in self.layouts.copied.items()
+            if read.holds or read.buffer.is_moved_once
+        }
+        self.kept_copies = self.layouts.made_early - (decisions.repeated - staying)
         self.executions: list[Execution] = []
-        self.moves: dict[tuple[Buffer, Layout, bool], Move] = {}
+        self.moves: dict[tuple[Buffer, Layout, int], Move] = {}
+        self.buckets: list[list[Move]] = []
         self.lives: list[Life] = []
-        self._lay_out()
+        repeats = list(self._repeats(decisions.recomputed))
+        self.due = dict(repeats)
+        self._lay_out(repeats)
         self._reuse()
-        made_late = {(buffer, layout) for buffer, layout, is_late in self.moves if is_late}
+        made_late = {(buffer, layout) for buffer, layout, era in self.moves if era != EARLY}
         self.decisions = Decisions(
             decisions.labels, frozenset(self.due), frozenset(made_late & self.layouts.made_early)
         )
-        self.time_s, self.traffic_s = self._time()
+        # This schedule with its best buckets so far, if they have been needed.
+        self.merged = self
+
+    def twin(self) -> Schedule:
+        """An equal schedule with events of its own."""
+        return Schedule(self.space, self.decisions, self.layouts)
+
+    @property
+    def time_s(self) -> float:
+        return self.merged.own_time_s
+
+    @cached_property
+    def own_time_s(self) -> float:
+        return self._time(are_buckets_full=False)
+
+    @cached_property
+    def least_time_s(self) -> float:
+        """The time if every bucket were full, which is what the joint model counts."""
+        return self._time(are_buckets_full=True)
+
+    @cached_property
+    def placed(self) -> Placed:
+        return place(self)
+
+    @property
+    def needed_bytes(self) -> int:
+        """What the budget must cover."""
+        if self.space.request.options.arena:
+            return self.layouts.standing_bytes + self.placed.size_bytes
+        return self.peak_bytes
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -120,7 +120,7 @@ class Schedule:
             hold(move.route.price.scratch_bytes, move.target.born, move.ready)
         for run in self.executions:
             cost = run.cost
-            if cost.sliced_bytes:
+            if cost.slices:
                 is_held = run.node.reads[0].holds
                 hold(cost.sliced_bytes, run.moment, END if is_held else run.moment)
             saved = 0 if run.donor is None else cost.output_bytes[0]
@@ -139,25 +139,44 @@ class Schedule:
     def peak_bytes(self) -> int:
         return max(self.loads).size_bytes
 
-    def _due_positions(self, recomputed: frozenset[Node]) -> dict[Node, int]:
-        """Where each recompute runs. One that nothing reads does not run."""
+    def _repeats(self, recomputed: frozenset[Node]) -> Iterable[tuple[Node, int]]:
+        """Each recompute and its position. One that nothing reads does not run."""
         flow, copied = self.space.flow, self.layouts.copied
         due: dict[Node, int] = {}
-        for node in sorted(recomputed, key=lambda node: -node.index):
+        for node in reversed(flow.nodes[: flow.backward_start]):
+            is_chosen = node in recomputed
+            if not node.can_repeat or not (is_chosen or flow.has_recompute_pins):
+                continue
             positions = []
             for buffer in node.writes:
                 for read in buffer.reads:
                     position = read.node.at if read.is_late else due.get(read.node)
                     if position is not None and (buffer, copied.get(read)) not in self.kept_copies:
                         positions.append(flow.ahead[position] if read.leads else position)
-            if positions and node.can_repeat:
+                        is_split = not (read.is_late or read in copied)
+                        is_chosen |= not (
+                            buffer.may_be_split_point if is_split else buffer.may_be_kept
+                        )
+            if positions and is_chosen:
                 due[node] = min(positions)
-        return due
+        return due.items()
 
-    def _lay_out(self) -> None:
+    def _late_copy(self, read: Read, run: Execution) -> tuple[int, int, bool]:
+        """For a copy that is not kept from the forward pass: its era, start and concurrency."""
+        flow, position = self.space.flow, run.moment[0]
+        is_background = read.buffer.moves_late_in_background
+        if not run.is_repeat:
+            return LATE, read.issue_at, is_background
+        return (
+            LATE,
+            flow.ahead[position] if read.leads and is_background else position,
+            is_background,
+        )
+
+    def _lay_out(self, repeats: list[tuple[Node, int]]) -> None:
         flow, layouts = self.space.flow, self.layouts
         runs = [(node.at, node.index, False) for node in flow.nodes]
-        runs += [(position, node.index, True) for node, position in self.due.items()]
+        runs += [(position, node.index, True) for node, position in repeats]
         current = {
             buffer: Life(buffer, layout, 0, (0, 0, 0), END)
             for buffer, layout in layouts.rests.items()
@@ -184,13 +203,11 @@ class Schedule:
     def _copy(self, read: Read, run: Execution, current: dict[Buffer, Life]) -> Life:
         buffer, layout = read.buffer, self.layouts.copied[read]
         is_late = (read.is_late or run.is_repeat) and (buffer, layout) not in self.kept_copies
-        key = (buffer, layout, is_late)
+        era, issue_at, is_background = EARLY, read.issue_at, buffer.moves_early_in_background
+        if is_late:
+            era, issue_at, is_background = self._late_copy(read, run)
+        key = (buffer, layout, era)
         position, index, _ = run.moment
-        flow = self.space.flow
-        is_background = flow.moves_in_background(buffer, is_late)
-        issue_at = read.issue_at
-        if run.is_repeat:
-            issue_at = flow.ahead[position] if read.leads and is_background else position
         born = (issue_at, index, start_stage(read))
         if key not in self.moves:
             source = current[buffer]
@@ -202,7 +219,8 @@ class Schedule:
             self.moves[key] = Move(source, target, route, ready, phase, is_background)
             self.lives.append(target)
         target = self.moves[key].target
-        target.born = min(target.born, born)
+        if is_late or not (read.is_late or run.is_repeat):
+            target.born = min(target.born, born)
         return target
 
     def _reuse(self) -> None:
@@ -212,7 +230,7 @@ class Schedule:
                     run.donor, run.inputs[slot].is_overwritten = slot, True
                     break
 
-    def _time(self) -> tuple[float, float]:
+    def _time(self, are_buckets_full: bool) -> float:
         busy_s = [0.0, 0.0, 0.0]
         traffic_s = [[0.0] * len(self.space.mesh) for _ in busy_s]
         for run in self.executions:
@@ -220,10 +238,13 @@ class Schedule:
         for move in self.moves.values():
             price = move.route.price
             busy_s[move.phase] += price.local_s if move.is_background else price.total_s
-            for axis, wire_s in enumerate(price.wire_s):
+            is_shared = are_buckets_full and move.is_background
+            for axis, wire_s in enumerate(move.route.least_wire_s if is_shared else price.wire_s):
                 traffic_s[move.phase][axis] += wire_s
-        time_s = sum(
+        for move in () if are_buckets_full else (m for bucket in self.buckets for m in bucket[1:]):
+            for axis, latency_s in enumerate(move.route.price.latency_s):
+                traffic_s[move.phase][axis] -= latency_s
+        return sum(
             phase_time_s(busy, traffic) * (1 if phase == OPTIMIZER else self.space.flow.passes)
             for phase, (busy, traffic) in enumerate(zip(busy_s, traffic_s, strict=True))
         )
-        return time_s, sum(map(sum, traffic_s))

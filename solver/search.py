@@ -14,13 +14,14 @@ from meshplan.schemas.summary import Progress, Summary
 from meshplan.solver import starts
 from meshplan.solver.goals import LeastMemory, LeastTime
 from meshplan.solver.incumbents import Incumbents
+from meshplan.solver.nested import nest
 from meshplan.solver.outcome import Reporter
 from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Space
 from meshplan.solver.stages import pursue
 
 # Writing and verifying the plan takes about this many times as long as building the space.
-FINISHING_RATIO = 2.5
+FINISHING_RATIO = 4
 # Plans for `on_plan` may take this share of the time.
 STREAMING_SHARE = 0.1
 
@@ -80,15 +81,27 @@ class _Search:
         state, options = self._state, self._request.options
         self._recipes.price_all()
         if options.recipe:
-            schedule = state.offer(self._recipes.named(options.recipe))
-            state.bound_s, state.bound_bytes = schedule.time_s, schedule.peak_bytes
+            schedule = self._recipes.named(options.recipe)
+            state.bound_s, state.bound_bytes = schedule.time_s, schedule.needed_bytes
+            state.budget_bytes = min(state.budget_bytes, schedule.needed_bytes)
+            state.offer(schedule)
         else:
             self._begin(start)
-            self._improve()
-        if state.fastest is None:
-            return Outcome(self._reporter.refusal(), None)
-        plan = self._reporter.plan()
+            if options.objective == "memory":
+                self._least_memory()
+            elif state.fastest is None or not state.space.blocks.part_of:
+                self._make_fit(until_fit=True)
+            if state.fastest:
+                pursue(LeastTime(state))
+        best = state.fastest or self._leanest()
+        if best.needed_bytes > state.budget_bytes:
+            return Outcome(self._reporter.refusal(best), None)
+        plan = self._reporter.plan(best)
         return Outcome(plan.summary, plan)
+
+    def _leanest(self) -> Schedule:
+        found = filter(None, (self._state.leanest, self._state.nested))
+        return min(found, key=lambda schedule: schedule.needed_bytes)
 
     def _begin(self, start: Plan | None) -> None:
         state = self._state
@@ -97,31 +110,38 @@ class _Search:
         if start is not None and start.request.graph_hash == self._request.graph_hash:
             starts.resume(state, start.choices)
         if state.leanest is None:
-            starts.replicate(state)
+            starts.any_layouts(state)
         state.prove_time(state.space.least_compute_s())
         self._next_stream_s = 0.0
         self._announce()
 
-    def _improve(self) -> None:
+    def _make_fit(self, until_fit: bool) -> None:
+        """Lowers the peak; where one recompute per op is not enough, nests the checkpoints."""
         state = self._state
-        wants_memory = self._request.options.objective == "memory"
         assert state.leanest is not None
-        if wants_memory:
-            budget_bytes, state.budget_bytes = state.budget_bytes, 0
-            starts.try_segments(state, state.leanest.layouts)
-            state.budget_bytes = budget_bytes
-            state.offer(state.leanest)
-            deadline = state.deadline
-            state.deadline -= 0.3 * state.seconds_left
-            pursue(LeastMemory(state, until_fit=False))
-            state.deadline = deadline
-            if state.fastest:
-                state.budget_bytes, state.fastest = state.leanest.peak_bytes, state.leanest
-        elif state.fastest is None or not state.space.blocks.part_of:
-            starts.try_segments(state, state.leanest.layouts)
-            pursue(LeastMemory(state, until_fit=True))
-        if state.fastest:
-            pursue(LeastTime(state))
+        starts.try_segments(state, state.leanest.layouts, state.budget_bytes * until_fit)
+        tried = None
+        for is_last in (False, True):
+            layouts = state.leanest.layouts
+            if not (until_fit and state.fastest) and layouts is not tried:
+                tried, state.nested = layouts, nest(state, layouts, state.budget_bytes * until_fit)
+            if not is_last:
+                pursue(LeastMemory(state, until_fit))
+        if until_fit and state.fastest:
+            state.nested = None
+
+    def _least_memory(self) -> None:
+        """Finds the least memory, and makes that the budget of the search for time."""
+        state, deadline = self._state, self._state.deadline
+        state.deadline -= 0.3 * state.seconds_left
+        self._make_fit(until_fit=False)
+        state.deadline = deadline
+        leanest = self._leanest()
+        if leanest.needed_bytes <= state.budget_bytes:
+            state.budget_bytes, state.fastest = leanest.needed_bytes, None
+            leanest.merged = leanest
+            if leanest is not state.nested:
+                state.offer(leanest)
 
     def _announce(self) -> None:
         best = self._state.fastest
@@ -129,10 +149,11 @@ class _Search:
             self._on_progress(self._reporter.progress())
         if (
             self._on_plan
-            and best not in (None, self._streamed)
+            and best
+            and best is not self._streamed
             and self._elapsed_s >= self._next_stream_s
         ):
             began_s = self._elapsed_s
             self._streamed = best
-            self._on_plan(self._reporter.plan(is_final=False))
+            self._on_plan(self._reporter.plan(best, is_final=False))
             self._next_stream_s = began_s + (self._elapsed_s - began_s) / STREAMING_SHARE

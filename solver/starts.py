@@ -7,11 +7,11 @@ from meshplan.schemas.summary import Baseline
 from meshplan.solver import recipes
 from meshplan.solver.checkpoints import Segments, decide
 from meshplan.solver.cpsat import Effort, minimise
-from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents, merge_if_it_pays
 from meshplan.solver.model.joint import JointModel
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.schedule import Layouts, Schedule
-from meshplan.solver.space.space import Decisions, Space
+from meshplan.solver.space.space import Decisions
 
 RECIPE_SECONDS = 5.0
 SEGMENT_LEVELS = 14
@@ -41,7 +41,8 @@ class Recipes:
         if schedule is None:
             raise InputError(
                 f"Recipe {name!r} cannot give each of its data-parallel ranks a row of this "
-                "graph's batch. Capture a larger batch, or plan without a recipe."
+                "graph's batch, with the pins and collectives asked for. Capture a larger batch, "
+                "or plan without a recipe."
             )
         return schedule
 
@@ -57,12 +58,13 @@ class Recipes:
         for policy, schedule in recipes.schedules_of(space, recipe, layouts):
             name = f"{recipe.name}/{policy}"
             self.schedules[name] = schedule
+            merge_if_it_pays(schedule, schedule.needed_bytes)
             self.baselines.append(
                 Baseline(
                     name=name,
                     step_time_s=schedule.time_s,
-                    peak_bytes=schedule.peak_bytes,
-                    fits=schedule.peak_bytes <= space.request.memory_budget_bytes,
+                    peak_bytes=schedule.needed_bytes,
+                    fits=schedule.needed_bytes <= space.request.memory_budget_bytes,
                     settings=f"{recipe.settings}; {recipes.CHECKPOINT_SETTINGS[policy]}",
                 )
             )
@@ -74,22 +76,33 @@ def fastest_layouts(state: Incumbents, domains: recipes.Domains) -> Layouts | No
     first = Layouts(space, tuple(domain[0] for domain in domains))
     if all(len(domain) == 1 for domain in domains):
         return first if first.is_legal else None
-    start = Schedule(space, Decisions(first.labels), first)
+    start = Schedule(space, Decisions(first.labels), first) if first.is_legal else None
+    typical_s = start.time_s if start else sum(map(max, space.label_times()))
     bands = dict.fromkeys(space.blocks.part_of, 0)
-    model = JointModel(space, Scope(domains, frozenset(), bands), start.time_s, 1)
+    model = JointModel(space, Scope(domains, frozenset(), bands), typical_s, 1)
     objective = model.time
     effort = Effort(
         min(RECIPE_SECONDS, max(state.seconds_left, 0.2)), state.workers, OPTIMAL_GAP / 4
     )
-    result = minimise(model.program, objective, [], effort, model.program.values_in(start))
+    hint = model.program.values_in(start) if start else None
+    result = minimise(model.program, objective, [], effort, hint)
     if result.solutions:
         return Layouts(space, model.decode(result.solutions[-1]).labels)
     return first if first.is_legal else None
 
 
-def replicate(state: Incumbents) -> None:
-    """Every rank does all the work: slow, but legal for any graph."""
-    state.evaluate(Decisions((0,) * len(state.space.groups)))
+def any_layouts(state: Incumbents) -> None:
+    """For when no recipe applies: every rank does all the work, unless pins rule that out."""
+    groups = state.space.groups
+    if state.evaluate(Decisions((0,) * len(groups))):
+        return
+    layouts = fastest_layouts(state, tuple(tuple(range(len(g.labels))) for g in groups))
+    if layouts is None:
+        raise InputError(
+            "No layouts were found that obey the pins with the collectives that the runtime has. "
+            "Remove a layout pin, or allow more collectives."
+        )
+    state.evaluate(Decisions(layouts.labels))
 
 
 def resume(state: Incumbents, choices: Choices) -> None:
@@ -111,7 +124,7 @@ def resume(state: Incumbents, choices: Choices) -> None:
     state.evaluate(Decisions(choices.labels, frozenset(recomputed), frozenset(repeated)))
 
 
-def try_segments(state: Incumbents, layouts: Layouts) -> None:
+def try_segments(state: Incumbents, layouts: Layouts, goal_bytes: int) -> None:
     """Walks down from long segments to short ones, until they fit or stop helping."""
     space = state.space
     segments = Segments(space, layouts)
@@ -119,20 +132,20 @@ def try_segments(state: Incumbents, layouts: Layouts) -> None:
     def peak_under(level_bytes: float, keeps_last: bool = True) -> int:
         nodes = segments.under(level_bytes, keeps_last)
         decisions = decide(space, layouts, nodes, gathers_again=True)
-        return state.offer(Schedule(space, decisions, layouts)).peak_bytes
+        return state.offer(Schedule(space, decisions, layouts)).needed_bytes
 
     too_high = level = float(segments.saved_bytes)
     least_bytes = peak_under(level)
     for _ in range(SEGMENT_LEVELS):
-        if state.seconds_left <= 0 or least_bytes <= state.budget_bytes:
+        if state.seconds_left <= 0 or least_bytes <= goal_bytes:
             break
         too_high, level = level, level * 0.75
         least_bytes = min(least_bytes, peak_under(level), peak_under(level, keeps_last=False))
     for _ in range(4):
-        if state.seconds_left <= 0 or least_bytes > state.budget_bytes or level == too_high:
+        if state.seconds_left <= 0 or least_bytes > goal_bytes or level == too_high:
             break
         middle = (level + too_high) / 2
-        if peak_under(middle) <= state.budget_bytes:
+        if peak_under(middle) <= goal_bytes:
             level = middle
         else:
             too_high = middle

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from meshplan.solver.events import COMPUTE, Moment
 from meshplan.solver.model.memory import MemoryRows
 from meshplan.solver.model.program import Program, Sum, weighted
 from meshplan.solver.model.repeats import RepeatVariables
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.model.sharding import ShardingVariables
-from meshplan.solver.schedule import COMPUTE, Moment
 from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Node
 from meshplan.solver.space.space import Decisions, Space
 
@@ -101,11 +101,13 @@ class JointModel:
             for is_late, copies in ((False, family.made_early), (True, family.made_late)):
                 for route, count in copies.items():
                     phase, made = (BACKWARD, count) if is_late else (early[0], count * size)
-                    price = space.routers[buffer].route(*route).price
+                    _, price, _, least_wire_s = space.routers[buffer].route(*route)
                     hides = space.flow.moves_in_background(buffer, is_late)
                     busy[phase].append((price.local_s if hides else price.total_s, made))
                     for axis in axes:
-                        traffic[phase][axis].append((price.wire_s[axis], made))
+                        traffic[phase][axis].append(
+                            ((least_wire_s if hides else price.wire_s)[axis], made)
+                        )
         phases = []
         for phase in range(len(busy)):
             repeat = 1 if phase == OPTIMIZER else space.flow.passes

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshplan.simulator.layouts import local_bytes
+from meshplan.solver.events import COMPUTE, Moment, start_stage, wait_stage
 from meshplan.solver.model.program import ONE, ZERO, Program, Sum, total, weighted
 from meshplan.solver.model.repeats import Family, RepeatVariables, Route
 from meshplan.solver.model.sharding import Pair, ShardingVariables
 from meshplan.solver.model.timing import TimingVariables
-from meshplan.solver.schedule import COMPUTE, Moment, Schedule, start_stage, wait_stage
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import RunCost, Space
 
@@ -121,7 +122,7 @@ class MemoryRows:
     def _held_slices(self, moment: Moment) -> Iterator[tuple[int, Sum]]:
         for node, costs in self._space.costs.items():
             is_past = node.op is None and (node.at, node.index, COMPUTE) < moment
-            if is_past and node.reads[0].holds and any(run.sliced_bytes for run in costs.runs):
+            if is_past and node.reads[0].holds and any(run.slices for run in costs.runs):
                 for cost, chosen in self._by_cost(node, ONE):
                     yield self._units(cost.sliced_bytes), chosen
 

@@ -11,7 +11,7 @@ from meshplan.schemas.layout import Layout
 from meshplan.solver.model.program import ZERO, Program, Sum, total
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.model.sharding import ShardingVariables
-from meshplan.solver.schedule import Schedule
+from meshplan.solver.schedule import LATE, Schedule
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import Decisions, Space
 
@@ -48,6 +48,7 @@ class RepeatVariables:
         self.family_of = {buffer: family for family in self.families for buffer in family.buffers}
         for family in self.families:
             self._copies(family)
+            self._obey_pins(family)
 
     def recomputed(self, nodes: Sequence[Node]) -> Sum:
         """How many of these nodes, which are of one cell, run again."""
@@ -72,9 +73,9 @@ class RepeatVariables:
         """The part of a count over `size` things that falls on some of them, whichever that is."""
         if len(members) == size or not count:
             return count
-        key = (count.key, tuple(members))
+        key: Hashable = (count.key, tuple(members))
         if key not in self._subsets:
-            part = self._program.variable(len(members), lambda _, schedule: true_count(schedule))
+            part = self._count(len(members), true_count)
             self._program.at_most(part, count)
             self._program.at_most(count - (size - len(members)), part)
             self._subsets[key] = part
@@ -91,6 +92,9 @@ class RepeatVariables:
             for buffer in family.buffers[: count.at(values)]
         )
         return Decisions(labels, frozenset(recomputed), frozenset(repeated))
+
+    def _count(self, upper: int, true_count: Callable[[Schedule], int]) -> Sum:
+        return self._program.variable(upper, lambda _, schedule: true_count(schedule))
 
     def _band(self, node: Node) -> Hashable:
         bands = self._scope.bands
@@ -124,27 +128,25 @@ class RepeatVariables:
                 # Reads that differ in nothing but their time must stay apart: time is in the rows.
                 is_counted = cell is not None and len(cell.nodes) > 1
                 reads.setdefault(kind if is_counted else (kind, len(reads)), read)
-            key: Hashable = buffer
-            if self._scope.bands is not None:
-                writer = buffer.writer
-                key = (
-                    (
-                        tuple(reads),
-                        space.rests[buffer],
-                        space.routers[buffer],
-                        writer and (self.cell_of.get(writer), space.costs[writer], buffer.output),
-                        (buffer.is_held, buffer.is_weight),
-                        (buffer.moves_early_in_background, buffer.moves_late_in_background),
-                        buffer.reads and self._band(buffer.reads[0].node),
-                    )
-                    if buffer.reads
-                    else buffer
-                )
+            is_alone = self._scope.bands is None or not buffer.reads
+            key = buffer if is_alone else (tuple(reads), self._likeness(buffer))
             buffers, members = like.setdefault(key, ([], defaultdict(list)))
             buffers.append(buffer)
             for kind_key, read in reads.items():
                 members[kind_key].append(read)
         return [Family(buffers, list(reads.values())) for buffers, reads in like.values()]
+
+    def _likeness(self, buffer: Buffer) -> Hashable:
+        space, writer = self._space, buffer.writer
+        return (
+            space.rests[buffer],
+            space.routers[buffer],
+            writer and (self.cell_of.get(writer), space.costs[writer], buffer.output),
+            (buffer.is_held, buffer.is_weight, buffer.is_moved_once),
+            (buffer.may_be_kept, buffer.may_be_split_point),
+            (buffer.moves_early_in_background, buffer.moves_late_in_background),
+            self._band(buffer.reads[0].node),
+        )
 
     def _copies(self, family: Family) -> None:
         """One payment per copy, however many readers share it; and one more if it is not kept."""
@@ -155,8 +157,7 @@ class RepeatVariables:
             pairs = self._sharding.pairs(reads[0])
             if pairs.keys() <= {None}:
                 continue
-            runs = Sum(size) if reads[0].is_late else self.recomputed([r.node for r in reads])
-            for route, count in program.spread(runs, pairs).items():
+            for route, count in program.spread(self._late_runs(reads), pairs).items():
                 if route and count:
                     late[route].append(count)
                 if route and not reads[0].is_late:
@@ -166,18 +167,35 @@ class RepeatVariables:
             if route not in early:
                 family.made_late[route] = program.at_least(needs, size)
                 continue
-            true_count = _late_copies(family.buffers, route)
-            again = program.variable(size, lambda _, s, count=true_count: count(s))  # type: ignore[misc]
+            again = self._count(size, _late_copies(family.buffers, route))
             keepable = total({use.key: use for use in early[route]}.values()) * size
             for need in {need.key: need for need in needs}.values():
                 program.at_most(need - keepable, again)
             family.made_late[route] = again
+            for use in early[route] if family.buffers[0].is_moved_once else ():
+                program.at_most(again + use * size, size)
+
+    def _obey_pins(self, family: Family) -> None:
+        """Where a result may not be kept for a late reader, that reader calls for its recompute."""
+        buffer, program = family.buffers[0], self._program
+        if buffer.may_be_split_point:
+            return
+        remade = self.recomputed([buffer.writer for buffer in family.buffers if buffer.writer])
+        for reads in family.reads:
+            if not (reads[0].is_late and buffer.may_be_kept):
+                direct = program.spread(self._late_runs(reads), self._sharding.pairs(reads[0]))
+                program.at_most(direct.get(None, ZERO), remade)
+        for again in () if buffer.may_be_kept else family.made_late.values():
+            program.at_most(again, remade)
+
+    def _late_runs(self, reads: list[Read]) -> Sum:
+        return Sum(len(reads)) if reads[0].is_late else self.recomputed([r.node for r in reads])
 
 
 def _late_copies(buffers: Sequence[Buffer], route: Route) -> Callable[[Schedule], int]:
     def count(schedule: Schedule) -> int:
         if schedule.layouts.rests[buffers[0]] != route[0]:
             return 0
-        return sum((buffer, route[1], True) in schedule.moves for buffer in buffers)
+        return sum((buffer, route[1], LATE) in schedule.moves for buffer in buffers)
 
     return count

@@ -103,7 +103,7 @@ class ShardingVariables:
         return self._program.variable(1, lambda values, _: rests.at(values) * wants.at(values))
 
     def _allowed_pairs(self, reads: list[Read]) -> Callable[[Layout, Layout], bool]:
-        """An update needs the tensor itself; and no copy may cost more than the slack."""
+        """An update needs the tensor itself; a copy needs a route that costs at most the slack."""
         space = self._space
         must_be_direct = any(read.is_update for read in reads)
         kinds = Counter(
@@ -115,12 +115,14 @@ class ShardingVariables:
         )
 
         def is_allowed(source: Layout, target: Layout) -> bool:
-            if source == target or (not must_be_direct and self._slack_s == math.inf):
+            if source == target:
                 return True
+            if must_be_direct or not all(router.connects(source, target) for router, _ in kinds):
+                return False
             least_s = 0.0
-            for (router, is_background), count in kinds.items():
+            for (router, is_background), count in kinds.items() if self._slack_s < math.inf else ():
                 price = router.route(source, target).price
                 least_s += count * (price.local_s if is_background else price.total_s)
-            return not must_be_direct and least_s <= self._slack_s
+            return least_s <= self._slack_s
 
         return is_allowed

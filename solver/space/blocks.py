@@ -35,7 +35,8 @@ class Blocks:
             block = self.block_of[node] = Block(match[1], int(match[2]))
             dtypes = tuple(tensors[name].dtype for name in op.inputs + op.outputs)
             likeness = (op.phase, match[3], op.kind, sharding_of(flow.graph, op), dtypes)
-            parts[node] = (block.family, likeness, seen[block, likeness])
+            pins = tuple(map(flow.pinned.layouts.get, op.outputs))
+            parts[node] = (block.family, likeness, seen[block, likeness], pins)
             seen[block, likeness] += 1
         if len(flow.nodes) >= MIN_NODES_TO_TIE:
             self._tie(parts)

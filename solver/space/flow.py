@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph, Op, Tensor
 from meshplan.schemas.request import Request
+from meshplan.simulator.pins import Pinned
 from meshplan.simulator.prices import is_dense, weight_tensors
 
 FORWARD, BACKWARD, OPTIMIZER = range(3)
@@ -36,6 +37,9 @@ class Buffer:
     reads: list[Read] = field(default_factory=list)
     is_weight: bool = False
     is_held: bool = False
+    is_moved_once: bool = False
+    may_be_kept: bool = True
+    may_be_split_point: bool = True
     moves_early_in_background: bool = False
     moves_late_in_background: bool = False
 
@@ -84,6 +88,8 @@ class Flow:
         self.graph = graph
         self.passes = graph.passes * request.options.accumulate
         self.overlaps = bool(request.mesh) and request.options.overlap
+        self.pinned = Pinned(graph, request)
+        self.has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None
         self.nodes: list[Node] = []
         self.buffers: list[Buffer] = []
         self._weights = weight_tensors(graph)
@@ -117,6 +123,8 @@ class Flow:
     def _buffer(self, tensor: Tensor, alias_of: Buffer | Read | None = None) -> Buffer:
         buffer = Buffer(len(self.buffers), tensor, alias_of=alias_of)
         buffer.is_weight = tensor.name in self._weights
+        buffer.is_held = tensor.name in self.pinned.preserved
+        buffer.is_moved_once = tensor.name in self.pinned.moved_once
         self.buffers.append(buffer)
         return buffer
 
@@ -216,24 +224,17 @@ class Flow:
         return ahead
 
     def _mark_repeatable(self) -> None:
-        backward = [node for node in self.nodes if node.phase == BACKWARD]
-        last_work = max((n.index for n in backward if n.op and not n.op.updates), default=-1)
-        changing = {
-            read.tensor.name
-            for node in self.nodes[: last_work + 1]
-            for read in node.reads
-            if read.is_update
-        }
+        pinned = self.pinned
         for node in reversed(self.nodes[: self.backward_start]):
+            if node.op is None or node.op.name in pinned.single_run:
+                continue
             reads = [read for buffer in node.writes for read in buffer.reads]
-            node.can_repeat = (
-                node.op is not None
-                and not (node.op.impure or node.op.updates)
-                and not any(read.buffer.tensor.name in changing for read in node.reads)
-                and not any(buffer.is_held for buffer in node.writes)
-                and all(read.node.op and not read.node.op.updates for read in reads)
-                and any(read.is_late or read.node.can_repeat for read in reads)
-            )
+            node.can_repeat = any(read.is_late or read.node.can_repeat for read in reads)
+            for buffer in node.writes if node.can_repeat else ():
+                buffer.may_be_kept = node.op.name not in pinned.always
+                buffer.may_be_split_point = buffer.may_be_kept and (
+                    pinned.split_points is None or buffer.tensor.name in pinned.split_points
+                )
 
     def _prefetch_weights(self) -> None:
         """Runs the casts of parameters early enough for their gathers to hide behind work."""

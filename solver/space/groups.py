@@ -100,7 +100,10 @@ class Groups:
             if tensor.role == "parameter":
                 first = buffer.reads[0] if buffer.reads else None
                 part = self.blocks.part_of.get(first.node) if first else None
-                key = (part, first.slot, tensor.shape) if first and part is not None else buffer
+                pin = self.flow.pinned.layouts.get(tensor.name)
+                key = (
+                    (part, first.slot, tensor.shape, pin) if first and part is not None else buffer
+                )
                 if key not in tied:
                     group = self._group(self.offers.for_parameter(tensor), tensor)
                     tied[key] = self._port(group, tuple(s[0] for s, _ in group.labels))
@@ -147,6 +150,8 @@ class Groups:
         sharding = sharding_of(self.flow.graph, op)
         if not self.mesh:
             return self._following(sharding, 0, self._port(self._fixed, ((),)), (), True)
+        if any(name in self.flow.pinned.layouts for name in op.outputs):
+            return None
         if op.updates:
             read = max((node.reads[slot] for slot in op.updates), key=lambda r: r.tensor.elements)
             return self._following(sharding, read.slot, self.rests[read.buffer], (), True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Op, Tensor
 from meshplan.schemas.layout import REPLICATED, Layout, Placement, Shard
-from meshplan.simulator.layouts import Mesh, can_rest, is_legal, replicated
+from meshplan.simulator.layouts import Mesh, can_rest, is_legal, plainly, replicated
 from meshplan.simulator.strategies import (
     AxisStrategy,
     Sharding,
@@ -35,6 +35,7 @@ class Label(NamedTuple):
 class Offers:
     def __init__(self, flow: Flow, mesh: Mesh) -> None:
         self.graph, self.mesh = flow.graph, mesh
+        self._pinned = flow.pinned.layouts
         self.batch_atoms: set[Hashable] = set()
         self.parameter_atoms: set[Hashable] = set()
         self.useful: set[Hashable] = set()
@@ -63,10 +64,36 @@ class Offers:
         if self.mesh:
             along_axis |= dict(self._splits(node, op, sharding))
             along_axis |= dict.fromkeys((*sharding.partials, *sharding.table))
+        pins = {
+            operand: layout
+            for operand, name in enumerate(op.outputs, len(op.inputs))
+            if (layout := self._pinned.get(name))
+        }
+        labels = self._combinations(sharding, along_axis, pins)
+        if not labels:
+            asked = (
+                sharding.placing(operand, p) for operand, layout in pins.items() for p in layout
+            )
+            labels = self._combinations(
+                sharding, along_axis | dict.fromkeys(filter(None, asked)), pins
+            )
+        if not labels:
+            raise InputError(
+                f"The rule of op {op.name!r}, {op.rule!r}, cannot give its result the pinned "
+                "layout. Pin another layout."
+            )
+        return labels
+
+    def _combinations(
+        self, sharding: Sharding, along_axis: dict[AxisStrategy, Hashable], pins: dict[int, Layout]
+    ) -> list[Label]:
         labels = []
         for per_axis in product(along_axis, repeat=len(self.mesh)):
             strategy = combine(sharding, per_axis)
-            if allows(sharding, strategy, self.mesh):
+            if allows(sharding, strategy, self.mesh) and all(
+                plainly(strategy[operand], sharding.shapes[operand], self.mesh) == layout
+                for operand, layout in pins.items()
+            ):
                 labels.append(Label(strategy, tuple(along_axis[s] for s in per_axis)))
         return labels
 
@@ -75,7 +102,9 @@ class Offers:
         layouts = []
         for dims in product([None, *range(len(tensor.shape))], repeat=len(self.mesh)):
             layout = self._resting(tensor, dims)
-            if can_rest(layout, tensor.shape, self.mesh):
+            plain = plainly(layout, tensor.shape, self.mesh)
+            is_allowed = self._pinned.get(tensor.name, plain) == plain
+            if is_allowed and can_rest(layout, tensor.shape, self.mesh):
                 layouts.append(layout)
         return [Label((layout,), (None,) * len(self.mesh)) for layout in layouts]
 

@@ -1,11 +1,13 @@
 """The cheapest sequence of collectives between two layouts of a tensor."""
 
 import heapq
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shard
+from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.simulator.collectives import Hop, hop_between
 from meshplan.simulator.layouts import local_bytes
 from meshplan.simulator.prices import MovePrice, Prices
@@ -15,12 +17,16 @@ class Route(NamedTuple):
     hops: tuple[Hop, ...]
     price: MovePrice
     size_bytes: int
+    least_wire_s: tuple[float, ...]
 
 
 class Router:
     """Shortest paths for tensors of one shape and dtype, over the given cuts."""
 
-    def __init__(self, prices: Prices, tensor: Tensor, shards: list[Shard]) -> None:
+    def __init__(
+        self, prices: Prices, tensor: Tensor, shards: list[Shard], kinds: Sequence[str]
+    ) -> None:
+        self._kinds = {"slice", "mask", *kinds}
         self._prices, self._tensor = prices, tensor
         # One spare cut lets an all-reduce over slow links go as scatter, reduce, gather.
         spare = [Shard(dim, 1, size) for dim, size in enumerate(tensor.shape) if size > 1][:1]
@@ -29,15 +35,24 @@ class Router:
         self._trees: dict[Layout, dict[Layout, tuple[Hop, ...]]] = {}
         self._routes: dict[tuple[Layout, Layout], Route] = {}
 
+    def connects(self, source: Layout, target: Layout) -> bool:
+        """Whether the runtime's collectives lead from one layout to the other."""
+        return self._kinds.issuperset(NETWORK_KINDS) or target in self._tree(source)
+
     def route(self, source: Layout, target: Layout) -> Route:
         if (source, target) not in self._routes:
-            if source not in self._trees:
-                self._trees[source] = self._shortest_paths(source)
-            hops = self._trees[source][target]
+            hops = self._tree(source)[target]
             size_bytes = local_bytes(self._tensor, target, self._prices.mesh)
             price = self._prices.move(self._tensor, hops)
-            self._routes[source, target] = Route(hops, price, size_bytes)
+            self._routes[source, target] = Route(
+                hops, price, size_bytes, self._prices.least_wire_s(hops, price)
+            )
         return self._routes[source, target]
+
+    def _tree(self, source: Layout) -> dict[Layout, tuple[Hop, ...]]:
+        if source not in self._trees:
+            self._trees[source] = self._shortest_paths(source)
+        return self._trees[source]
 
     def _shortest_paths(self, source: Layout) -> dict[Layout, tuple[Hop, ...]]:
         paths: dict[Layout, tuple[Hop, ...]] = {}
@@ -63,6 +78,8 @@ class Router:
             )
             hops = (hop_between(layout, after, self._prices.mesh) for after in neighbours)
             self._hops_from[layout] = [
-                (self._prices.move(self._tensor, [hop]).total_s, hop) for hop in hops if hop
+                (self._prices.move(self._tensor, [hop]).total_s, hop)
+                for hop in hops
+                if hop and hop.kind in self._kinds
             ]
         return self._hops_from[layout]

@@ -29,13 +29,17 @@ class Decisions(NamedTuple):
 
 
 class RunCost(NamedTuple):
-    """One run of a node. `sliced_bytes` is for operands that are cut after their views."""
+    """One run of a node. `slices` has the slot and size of operands cut after their views."""
 
     time_s: float
     workspace_bytes: int
-    sliced_bytes: int
+    slices: tuple[tuple[int, int], ...]
     output_bytes: tuple[int, ...]
     donors: tuple[int, ...]
+
+    @property
+    def sliced_bytes(self) -> int:
+        return sum(size_bytes for _, size_bytes in self.slices)
 
 
 @dataclass(eq=False, repr=False)
@@ -124,19 +128,19 @@ class Space:
             time_s, workspace_bytes = self.prices.op(self.graph, node.op, strategy)
         elif not node.reads[0].holds:
             time_s = self.prices.accumulation_s(node.reads[0].tensor, strategy[0])
-        sliced_bytes = 0
+        slices = []
         outputs = strategy[len(node.reads) :]
         for read, wanted in zip(node.reads, strategy, strict=False):
             if hops := self.slices(read, wanted):
                 time_s += self.prices.move(read.tensor, hops).total_s
-                sliced_bytes += local_bytes(read.tensor, wanted, self.mesh)
+                slices.append((read.slot, local_bytes(read.tensor, wanted, self.mesh)))
             if read.slot in donors and (hops or wanted != outputs[0]):
                 donors = tuple(slot for slot in donors if slot != read.slot)
         output_bytes = tuple(
             local_bytes(buffer.tensor, layout, self.mesh)
             for buffer, layout in zip(node.writes, outputs, strict=True)
         )
-        return RunCost(time_s, workspace_bytes, sliced_bytes, output_bytes, donors)
+        return RunCost(time_s, workspace_bytes, tuple(slices), output_bytes, donors)
 
     def _donors(self, node: Node) -> tuple[int, ...]:
         """The inputs that cover a whole buffer, which no other input of the op shares."""
@@ -162,6 +166,8 @@ class Space:
             shards = sorted(p for p in placements if isinstance(p, Shard))
             wider = (tensor.shape, tensor.dtype, tuple(shards))
             if wider not in self._like_routers:
-                self._like_routers[wider] = Router(self.prices, tensor, shards)
+                self._like_routers[wider] = Router(
+                    self.prices, tensor, shards, self.request.options.collectives
+                )
             self._like_routers[key] = self._like_routers[wider]
         return self._like_routers[key]

@@ -26,16 +26,67 @@ GRAPH = {
     "ops": [
         {"name": "warm", "inputs": ["x", "x"], "outputs": ["xx"], "rule": "m k, k n -> m n", **MM},
         {"name": "fc", "inputs": ["xx", "w"], "outputs": ["h"], "rule": "m k, k n -> m n", **MM},
-        {"name": "act", "inputs": ["h"], "outputs": ["a"], "overwrites": [0], "random": True, **POINTWISE},
-        {"name": "log", "inputs": ["a"], "outputs": ["n"], "impure": True, "overwrites": [0], **POINTWISE},
-        {"name": "sum", "kind": "sum", "inputs": ["n"], "outputs": ["loss"], "rule": "a b ->", "time_s": 2.0},
-        {"name": "t", "kind": "t", "inputs": ["xx"], "outputs": ["xt"], "rule": "a b -> b a", "view": True, "phase": "backward"},
-        {"name": "wgrad", "inputs": ["xt", "h"], "outputs": ["dw"], "rule": "k m, m n -> k n", "phase": "backward", **MM},
-        {"name": "dgrad", "inputs": ["h", "w"], "outputs": ["dx"], "rule": "m n, k n -> m k", "phase": "backward", **MM},
-        {"name": "sgd", "kind": "sgd", "inputs": ["w", "dw", "m"], "updates": [0, 2], "rule": "a b, a b, a b ->",
-         "phase": "optimizer", "time_s": 2.0, "workspace_bytes": 64},
+        {
+            "name": "act",
+            "inputs": ["h"],
+            "outputs": ["a"],
+            "overwrites": [0],
+            "random": True,
+            **POINTWISE,
+        },
+        {
+            "name": "log",
+            "inputs": ["a"],
+            "outputs": ["n"],
+            "impure": True,
+            "overwrites": [0],
+            **POINTWISE,
+        },
+        {
+            "name": "sum",
+            "kind": "sum",
+            "inputs": ["n"],
+            "outputs": ["loss"],
+            "rule": "a b ->",
+            "time_s": 2.0,
+        },
+        {
+            "name": "t",
+            "kind": "t",
+            "inputs": ["xx"],
+            "outputs": ["xt"],
+            "rule": "a b -> b a",
+            "view": True,
+            "phase": "backward",
+        },
+        {
+            "name": "wgrad",
+            "inputs": ["xt", "h"],
+            "outputs": ["dw"],
+            "rule": "k m, m n -> k n",
+            "phase": "backward",
+            **MM,
+        },
+        {
+            "name": "dgrad",
+            "inputs": ["h", "w"],
+            "outputs": ["dx"],
+            "rule": "m n, k n -> m k",
+            "phase": "backward",
+            **MM,
+        },
+        {
+            "name": "sgd",
+            "kind": "sgd",
+            "inputs": ["w", "dw", "m"],
+            "updates": [0, 2],
+            "rule": "a b, a b, a b ->",
+            "phase": "optimizer",
+            "time_s": 2.0,
+            "workspace_bytes": 64,
+        },
     ],
-}  # fmt: skip
+}
 
 VALUES = {
     "x": ("x", "R", 256), "w": ("w", "S0", 128), "m": ("m", "S0", 128),
@@ -101,6 +152,12 @@ BACKWARD = [
 ]
 OPTIMIZER = [(run("sgd", "w dw m", ""), 420)]
 
+# `a` overwrites `h`, and `n` moves in where `x_rows` was.
+OFFSETS = {
+    "x_rows": 0, "n": 0, "w_whole": 256, "xx": 512, "h": 768, "a": 768, "loss_part": 1024,
+    "loss": 1088, "h2": 1280, "dw_part": 1536, "dw": 1792, "dx": 2048,
+}  # fmt: skip
+
 
 @pytest.fixture(scope="module")
 def graph():
@@ -117,16 +174,29 @@ def plan(graph):
     phases = {"forward": FORWARD, "backward": BACKWARD, "optimizer": OPTIMIZER}
     document = {
         "summary": {
-            "graph_hash": graph.hash, "request": request(graph, on, 1796).model_dump(mode="json"),
-            "status": "feasible", "step_time_s": step_time_s, "lower_bound_s": 10.0,
-            "peak_bytes": 1796, "memory_budget_bytes": 1796,
+            "graph_hash": graph.hash,
+            "request": request(graph, on, 1796).model_dump(mode="json"),
+            "status": "feasible",
+            "step_time_s": step_time_s,
+            "lower_bound_s": 10.0,
+            "peak_bytes": 1796,
+            "arena_peak_bytes": 512 + 4096,
+            "memory_budget_bytes": 1796,
         },
         "tensors": {t["name"]: {"shape": t["shape"], "dtype": "float32"} for t in GRAPH["tensors"]},
         "values": [{"tensor": t, "layout": [at], "size_bytes": n} for t, at, n in VALUES.values()],
         "given": {name: V[name] for name in ("x", "w", "m")},
-        "phases": [{"name": name, "steps": [s for s, _ in steps]} for name, steps in phases.items()],
+        "phases": [
+            {"name": name, "steps": [s for s, _ in steps]} for name, steps in phases.items()
+        ],
         "memory_bytes": [512 + held for steps in phases.values() for _, held in steps],
-    }  # fmt: skip
+        "arena": {
+            "size_bytes": 4096,
+            "offsets": [OFFSETS.get(name) for name in VALUES],
+            "workspaces": [{"step": at, "offset": 3584, "size_bytes": 256} for at in (2, 17, 22)],
+        },
+        "ordering": [[5, 8], [0, 2], [2, 10]],
+    }
     return copy.deepcopy(document)
 
 
@@ -176,7 +246,38 @@ def budget(size_bytes):
     return setting("summary", "request", "memory_budget_bytes", size_bytes)
 
 
+def pin(**fields):
+    return option("pins", [fields])
+
+
 DAMAGES = [
+    ("kernels are for cuda", setting("target", "cpu")),
+    ("one entry per value", setting("arena", "offsets", [])),
+    ("has no place", setting("arena", "offsets", V["h2"], None)),
+    ("has no place", setting("arena", "workspaces", 0, "size_bytes", 128)),
+    ("not aligned", option("alignment", 128)),
+    ("out of bounds", setting("arena", "size_bytes", 3600)),
+    ("'xx' and 'h' overlap", setting("arena", "offsets", V["h2"], 576)),
+    ("not at the offset of what it overwrites", setting("arena", "offsets", V["a"], 2304)),
+    ("the arena makes 4608 bytes", option("arena", True)),
+    ("arena's true peak", setting("summary", "arena_peak_bytes", 1796)),
+    ("ends 'x' before its reuse", lambda plan: plan["ordering"].pop(0)),
+    ("keeps the collectives in one order", lambda plan: plan["ordering"].pop(1)),
+    ("against the plan's order", lambda plan: plan["ordering"].append([3, 2])),
+    ("runtime has no all_gather", option("collectives", ["all_reduce", "reduce_scatter"])),
+    ("is pinned, or its result lasts", pin(op="fc", recompute="never")),
+    ("'warm' is pinned to be recomputed", pin(op="warm", recompute="always")),
+    ("not among the pinned split points", pin(tensor="a", split_point=True)),
+    ("'w' is not in its pinned layout", pin(tensor="dw", layout=["S1"])),
+    ("'h' is not in its pinned layout", pin(op="fc", layout=["R"])),
+    ("belongs to the caller", pin(tensor="a", preserve=True)),
+    (
+        "forbids moving 'w' twice",
+        together(
+            pin(tensor="w", repeat_collective=False),
+            splice(1, 0, 0, start("w", "spare_w", "all_gather"), wait("spare_w")),
+        ),
+    ),
     ("is for graph", setting("summary", "request", "graph_hash", "0" * 64)),
     ("mesh does not fit", option("mesh", [4])),
     ("phases are out of order", lambda plan: plan["phases"].reverse()),
@@ -243,21 +344,36 @@ DAMAGES = [
     ("outside the backward pass", together(splice(1, 6, 1), splice(2, 0, 0, deliver("dw")))),
     (
         "not delivered in its parameter's layout",
-        together(layout("dw", "S1"), setting("phases", 1, "steps", 3, "collectives", 0, "layout", ["S1"])),
+        together(
+            layout("dw", "S1"), setting("phases", 1, "steps", 3, "collectives", 0, "layout", ["S1"])
+        ),
     ),
     (
         "updates a copy",
-        splice(2, 0, 1, start("w_whole", "w_again", "slice"), wait("w_again"), run("sgd", "w_again dw m", "")),
+        splice(
+            2,
+            0,
+            1,
+            start("w_whole", "w_again", "slice"),
+            wait("w_again"),
+            run("sgd", "w_again dw m", ""),
+        ),
     ),
     (
         "wrong side of an update",
         together(
             splice(1, 7, 1),
-            splice(2, 1, 0, start("w", "spare_w", "all_gather"), wait("spare_w"),
-                   run("fc", "xx spare_w", "spare_h", do="recompute")),
+            splice(
+                2,
+                1,
+                0,
+                start("w", "spare_w", "all_gather"),
+                wait("spare_w"),
+                run("fc", "xx spare_w", "spare_h", do="recompute"),
+            ),
         ),
     ),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("problem", "damage"), DAMAGES)
@@ -281,18 +397,30 @@ def test_an_unsafe_reuse_is_rejected(problem, operands, rule, shape):
     ops = [
         {"name": "make", "kind": "map", "inputs": ["x"], "outputs": ["h"]},
         {"name": "look", "kind": "view", "inputs": ["h"], "outputs": ["v"], "view": True},
-        {"name": "use", "kind": "map", "inputs": operands, "outputs": ["y"], "rule": rule, "overwrites": [0]},
-    ]  # fmt: skip
+        {
+            "name": "use",
+            "kind": "map",
+            "inputs": operands,
+            "outputs": ["y"],
+            "rule": rule,
+            "overwrites": [0],
+        },
+    ]
     tensors = [
         {"name": n, "shape": s, "role": roles.get(n, "activation")} for n, s in shapes.items()
     ]
     graph = Graph.parse({"mode": "infer", "tensors": tensors, "ops": ops})
     ids = {name: index for index, name in enumerate(shapes)}
     steps = [
-        {"do": "view" if op.view else "compute", "op": op.name, "overwrites": [None, None, 0][index],
-         "inputs": [ids[name] for name in op.inputs], "outputs": [ids[op.outputs[0]]]}
+        {
+            "do": "view" if op.view else "compute",
+            "op": op.name,
+            "overwrites": [None, None, 0][index],
+            "inputs": [ids[name] for name in op.inputs],
+            "outputs": [ids[op.outputs[0]]],
+        }
         for index, op in enumerate(graph.ops)
-    ]  # fmt: skip
+    ]
     plan = {
         "summary": {"graph_hash": graph.hash, "request": request(graph), "status": "feasible",
                     "memory_budget_bytes": 0},

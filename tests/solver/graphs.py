@@ -85,7 +85,8 @@ class Builder:
             gradients = {y: self.pointwise("seed", [y], "backward")}
         else:
             gradients = {y: self.op("seed", [], shape, "-> a b", "backward")}
-        for output, backward, self.scope in reversed(self._tape):
+        for output, backward, scope in reversed(self._tape):
+            self.scope = scope
             if output not in gradients:
                 continue
             for name, gradient in backward(gradients[output]).items():

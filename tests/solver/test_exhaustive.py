@@ -42,6 +42,15 @@ def outcomes(space):
     return [(found.peak_bytes, found.step_time_s) for found in map(replayed, distinct.values())]
 
 
+def random_pin(graph, rng):
+    op = rng.choice([op for op in graph.ops if op.phase == "forward"])
+    effect = rng.choice(
+        [{"recompute": "always"}, {"recompute": "never"}, {"split_point": True},
+         {"preserve": True}, {"repeat_collective": False}]
+    )  # fmt: skip
+    return {"kind": op.kind, **effect}
+
+
 def small_problem(seed):
     """Half are on one device, with more layers; the rest choose layouts too."""
     rng = random.Random(seed)
@@ -50,7 +59,9 @@ def small_problem(seed):
         layers = rng.randint(4, 7) if seed % 2 else rng.randint(1, 3)
         graph = random_graph(1000 * seed + attempt, layers)
         on = devices(*mesh, link=rng.choice([1e4, 1e6, 1e8]))
-        options = {"accumulate": rng.choice([1, 1, 2])}
+        options = {"accumulate": rng.choice([1, 1, 2]), "deep": False, "bucketed": ()}
+        if seed % 5 == 0:
+            options["pins"] = [random_pin(graph, rng)]
         space = Space(graph, request(graph, on, **options))
         labels = math.prod(len(group.labels) for group in space.groups)
         if labels * 2 ** sum(node.can_repeat for node in space.flow.nodes) <= MOST_POINTS:

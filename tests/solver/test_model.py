@@ -7,11 +7,13 @@ import pytest
 
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.verifier import replay
+from meshplan.solver.buckets import bucketed
 from meshplan.solver.cpsat import Effort, minimise
 from meshplan.solver.emit import draft_plan
 from meshplan.solver.model.joint import JointModel
 from meshplan.solver.model.program import Row, total
 from meshplan.solver.model.scope import Scope
+from meshplan.solver.nested import NestedSchedule, Stages
 from meshplan.solver.schedule import Layouts, Schedule
 from meshplan.solver.space.space import Decisions, Space
 from tests.solver.graphs import devices, mlp, random_graph, request
@@ -53,6 +55,35 @@ def test_the_verifier_finds_the_schedules_time_and_peak(seed):
         assert found.step_time_s == pytest.approx(schedule.time_s, rel=1e-9)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_buckets_keep_a_plan_legal_within_its_limit_and_no_slower(seed):
+    rng = random.Random(seed)
+    graph = mlp(rows=32, width=8, hidden=12, blocks=3, cast=seed % 2)
+    on = devices(*rng.choice(MESHES[1:]), latency_s=1e-2)
+    space = Space(
+        graph, request(graph, on, accumulate=rng.choice([1, 2]), alignment=rng.choice([1, 96]))
+    )
+    schedule = random_schedule(space, rng)
+    limit = schedule.peak_bytes + rng.choice([0, 2000, 10**6])
+    merged = bucketed(schedule, limit)
+    found = replayed(merged)
+    assert found.peak_bytes <= merged.peak_bytes <= limit
+    assert found.step_time_s == pytest.approx(merged.time_s, rel=1e-9)
+    assert schedule.least_time_s * (1 - 1e-9) <= merged.time_s <= schedule.time_s
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_nested_checkpoints_are_legal_on_any_graph(seed):
+    rng = random.Random(seed)
+    graph = mlp(blocks=6, cast=True) if seed % 3 == 0 else random_graph(seed, layers=14)
+    pins = [{"tensor": "t1*", "repeat_collective": False}] * (seed % 2)
+    space = Space(graph, request(graph, devices(*rng.choice(MESHES)), pins=pins))
+    schedule = NestedSchedule(Stages(space, random_schedule(space, rng).layouts), rng.randrange(4))
+    found = replayed(schedule)
+    assert found.peak_bytes == schedule.peak_bytes
+    assert found.step_time_s == pytest.approx(schedule.time_s, rel=1e-9)
+
+
 def assert_feasible(model, values):
     for expression, is_equality in model.program.rows:
         assert expression.at(values) == 0 if is_equality else expression.at(values) <= 0
@@ -69,7 +100,7 @@ def test_an_exact_model_has_the_schedules_time_and_memory(seed):
     time = model.time
     values = model.program.values_in(schedule)
     assert_feasible(model, values)
-    assert time.at(values) * model.unit_s == pytest.approx(schedule.time_s, rel=1e-6)
+    assert time.at(values) * model.unit_s == pytest.approx(schedule.least_time_s, rel=1e-6)
     assert [model.held[moment].at(values) for _, moment in loads] == [size for size, _ in loads]
 
     # With the decisions fixed, no other variable can make a row lower.

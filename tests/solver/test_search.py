@@ -43,7 +43,7 @@ def resting(plan):
 
 def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():  # P1, P13
     graph, on = mlp(rows=256, blocks=1), devices(2, **FAST_LINKS)
-    plain, least = planned(graph, on).summary.peak_bytes, least_memory(graph, on)
+    plain, least = planned(graph, on).summary.peak_bytes, least_memory(graph, on, deep=False)
     assert least < 0.9 * plain
     times, compared = [], 0
     for tenth in range(10):
@@ -148,7 +148,7 @@ def test_terabytes_beside_bytes_and_seconds_beside_nanoseconds():  # P14
     repeatable = [node for node in space.flow.nodes if node.can_repeat]
     points = [Schedule(space, Decisions((0,), frozenset(nodes))) for nodes in subsets(repeatable)]
     for budget in sorted({p.peak_bytes - less for p in points for less in (0, 1)})[1:]:
-        summary = planned(graph, None, budget).summary
+        summary = planned(graph, None, budget, deep=False).summary
         optimum = min(p.time_s for p in points if p.peak_bytes <= budget)
         assert summary.peak_bytes <= budget
         assert summary.lower_bound_s <= optimum * (1 + 1e-12)

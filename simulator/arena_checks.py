@@ -1,0 +1,113 @@
+"""The verifier's rules for offsets and ordering edges."""
+
+import math
+from bisect import bisect_left, bisect_right
+from itertools import pairwise
+from typing import NamedTuple
+
+from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.plan import BUCKET_ALIGNMENT, Plan, Run, Start
+from meshplan.simulator.ledger import Buffer
+from meshplan.simulator.machine import Machine, require
+
+
+class Tenant(NamedTuple):
+    low: int
+    high: int
+    buffer: Buffer
+
+
+def check_arena(plan: Plan, machine: Machine) -> int:
+    """Returns the bytes that a device holds outside the arena."""
+    arena, ledger = plan.arena, machine.ledger
+    require(len(arena.offsets) == len(plan.values), "the arena needs one entry per value")
+    workspaces = {workspace.step: workspace for workspace in arena.workspaces}
+    offset_of: dict[Buffer, int] = {}
+    for buffer in ledger.buffers[machine.standing_count :]:
+        if buffer.owner is not None:
+            offset = arena.offsets[buffer.owner]
+        elif (
+            workspace := workspaces.get(buffer.born)
+        ) and workspace.size_bytes >= buffer.size_bytes:
+            offset = workspace.offset
+        else:
+            offset = None if buffer.size_bytes else 0
+        if offset is None:
+            raise InvalidPlanError(f"{buffer.tensor!r} or its workspace has no place in the arena")
+        require(offset % plan.request.options.alignment == 0, f"{buffer.tensor!r} is not aligned")
+        require(
+            offset + buffer.size_bytes <= arena.size_bytes, f"{buffer.tensor!r} is out of bounds"
+        )
+        offset_of[buffer] = offset
+    for donor, receiver in machine.overwritten:
+        is_in_place = offset_of[donor] == offset_of[receiver]
+        require(is_in_place, f"{receiver.tensor!r} is not at the offset of what it overwrites")
+    _check_slices(plan, machine, offset_of)
+    _check_order(plan, machine, offset_of)
+    return sum(buffer.size_bytes for buffer in ledger.buffers[: machine.standing_count])
+
+
+def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> None:
+    """An all-reduce works on its members where they lie; other collectives on their scratch."""
+    for bucket in plan.buckets:
+        transfers = [machine.finished[target] for target in bucket.targets]
+        is_in_place = [hop.kind for hop in transfers[0].hops] == ["all_reduce"]
+        slices = [transfer.target if is_in_place else transfer.scratch for transfer in transfers]
+        padding = math.lcm(BUCKET_ALIGNMENT, plan.request.options.alignment)
+        for first, second in pairwise(slices):
+            gap = offset_of[second] - offset_of[first] - first.size_bytes
+            is_padded = (
+                offset_of[first] % BUCKET_ALIGNMENT == offset_of[second] % BUCKET_ALIGNMENT == 0
+            )
+            require(
+                is_padded and 0 <= gap < padding,
+                f"{second.tensor!r} is not the next padded slice of its bucket",
+            )
+
+
+def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> None:
+    """Walks the buffers in order of birth, with the latest tenant of every address."""
+    phase_of = [phase.name for phase in plan.phases for _ in phase.steps]
+    edges = set(plan.ordering)
+    for before, after in edges:
+        require(before < after < len(phase_of), "an ordering edge goes against the plan's order")
+
+    def require_edge(before: int, after: int, problem: str) -> None:
+        is_ordered = (
+            before == after or phase_of[before] != phase_of[after] or (before, after) in edges
+        )
+        require(is_ordered, f"no ordering edge {problem} (steps {before} and {after})")
+
+    for donor, receiver in machine.overwritten:
+        for reader in donor.users:
+            require_edge(reader, receiver.born, f"lets {donor.tensor!r} be read before its reuse")
+    lows: list[int] = []
+    tenants: list[Tenant] = []
+    for buffer, low in offset_of.items():
+        if not buffer.size_bytes:
+            continue
+        high = low + buffer.size_bytes
+        first, last = max(bisect_right(lows, low) - 1, 0), bisect_left(lows, high)
+        kept = [Tenant(low, high, buffer)]
+        for old in tenants[first:last]:
+            if old.high > low:
+                other = old.buffer
+                if other.died is None or other.died >= buffer.born:
+                    raise InvalidPlanError(f"{other.tensor!r} and {buffer.tensor!r} overlap")
+                require_edge(
+                    other.released_by, buffer.born, f"ends {other.tensor!r} before its reuse"
+                )
+            parts = (old._replace(high=min(old.high, low)), old._replace(low=max(old.low, high)))
+            kept += [part for part in parts if part.low < part.high]
+        tenants[first:last] = kept = sorted(kept, key=lambda tenant: tenant.low)
+        lows[first:last] = [tenant.low for tenant in kept]
+
+    latest: dict[str, int] = {}
+    for at, step in enumerate(step for phase in plan.phases for step in phase.steps):
+        if isinstance(step, Start):
+            require_edge(latest.get("start", at), at, "keeps the collectives in one order")
+            latest["start"] = at
+        elif isinstance(step, Run) and step.do == "recompute":
+            require_edge(latest.get("compute", at), at, f"holds the recompute of {step.op!r} back")
+        elif isinstance(step, Run) and step.do == "compute":
+            latest["compute"] = at
