@@ -1,6 +1,6 @@
 """meshplan beside PyTorch's own ways to save memory, on one device.
 
-    python -m benchmarks.peers [--models gpt2 llama] [--device cuda] [--rounds 9]
+    python -m benchmarks.peers [--models gpt2 llama] [--device cuda] [--rounds 7]
 
 Each peer's peak is measured, and meshplan is given that peak as its budget. The two then take
 turns, so that a busy machine slows both. A step is forward and backward, with no optimizer; peaks
@@ -22,6 +22,7 @@ import torch._functorch.config
 import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import meshplan
 from meshplan.runtime.measure import peak_bytes
@@ -30,7 +31,7 @@ from meshplan.runtime.solved_plans import devices_in_use
 aten = torch.ops.aten
 Step = Callable[[], None]
 MIB = 2**20
-MEMORY_FRACTIONS = (1.0, 0.8, 0.6, 0.4, 0.2, 0.0)
+MEMORY_FRACTIONS = (1.0, 0.8, 0.4, 0.0)
 KEPT_BY_SELECTIVE = [
     aten.mm.default,
     aten.addmm.default,
@@ -98,10 +99,19 @@ def step_of(model: nn.Module, tokens: Tensor) -> Step:
 def cost_of(model: nn.Module, tokens: Tensor) -> Cost:
     step = step_of(model, tokens)
     step()
-    with torch.profiler.profile(with_flops=True) as profiler:
+    held = [tokens, *model.parameters(), *model.buffers()]
+    return Cost(peak_bytes(step, held), matmul_flops(step, hasattr(model, "_orig_mod")))
+
+
+def matmul_flops(step: Step, is_compiled: bool) -> int:
+    """The counter switches compilation off; the profiler counts selective checkpoints twice."""
+    if is_compiled:
+        with torch.profiler.profile(with_flops=True) as profiler:
+            step()
+        return sum(event.flops for event in profiler.events() if event.name.endswith("mm"))
+    with FlopCounterMode(display=False) as counter:
         step()
-    flops = sum(event.flops for event in profiler.events() if event.name.endswith("mm"))
-    return Cost(peak_bytes(step, [tokens, *model.parameters(), *model.buffers()]), flops)
+    return sum(n for op, n in counter.get_flop_counts()["Global"].items() if str(op).endswith("mm"))
 
 
 def median_times_s(steps: list[Step], rounds: int) -> list[float]:
@@ -160,8 +170,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seq", type=int, default=256)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--time-limit", type=float, default=10, help="Seconds per solve.")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--time-limit", type=float, default=5, help="Seconds per solve.")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     transformers.logging.set_verbosity_error()

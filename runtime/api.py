@@ -1,6 +1,5 @@
 """`apply` and `optimize`."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import Cpu, Settings, device_of
-from meshplan.adapters.pytorch.step import LOSS_OUTSIDE, example_call, has_loss
+from meshplan.adapters.pytorch.step import example_call
 from meshplan.runtime.given_plan import GivenPlan
 from meshplan.runtime.planned import original, planned_model
 from meshplan.runtime.runner import Runner
@@ -80,6 +79,6 @@ def optimize(
         raise InputError(f"The model is on {own_target!r}. Move it to {target!r}, or drop target=.")
     runner = Runner(plain, SolvedPlans(settings, devices, memory, time_limit, server, options))
     prepared = runner.prepare(invocation, Situation(plain, invocation, loss_fn))
-    if mode == "train" and prepared and not has_loss(prepared.executable.program):
-        warnings.warn(LOSS_OUTSIDE, stacklevel=2)
+    assert prepared is not None, "there is a plan or an error"
+    prepared.step.warn()
     return cast(Model, planned_model(runner))

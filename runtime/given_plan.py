@@ -45,7 +45,7 @@ class GivenPlan:
 
     def plan_for(self, capture: Capture, device: torch.device) -> tuple[Step, Plan] | None:
         """None if the model should run as it is."""
-        problems = []
+        problems: list[str] = []
         for settings in self._candidates(default_target(device)):
             step = capture(settings)
             problem = mismatch(step.graph, self.plan)

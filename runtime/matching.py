@@ -46,7 +46,8 @@ def _differences(
         if name not in planned:
             yield f"the plan has no {role} {name!r}"
         elif planned[name] != form:
-            yield f"the {role} {name!r} is {_show(form)} here but {_show(planned[name])} in the plan"
+            here, there = _show(form), _show(planned[name])
+            yield f"the {role} {name!r} is {here} here but {there} in the plan"
     yield from (f"the plan's {role} {name!r} is missing" for name in planned if name not in found)
 
 

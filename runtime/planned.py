@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ def planned_model(runner: Runner) -> Any:
     attributes = vars(model)
     if "forward" in attributes:  # it would hide ours
         attributes = {name: value for name, value in attributes.items() if name != "forward"}
-    planned = object.__new__(_planned_class(type(model)))
+    planned = object.__new__(_planned_class(cast(Any, type(model))))
     object.__setattr__(planned, "__dict__", attributes)
     object.__setattr__(planned, _RUNNER, runner)
     return planned
@@ -31,7 +31,7 @@ def original(model: nn.Module) -> nn.Module:
 
 
 @functools.cache
-def _planned_class(base: type[nn.Module]) -> type[nn.Module]:
+def _planned_class(base: Any) -> type[nn.Module]:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return runner(args, kwargs)

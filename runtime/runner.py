@@ -37,6 +37,7 @@ class Plans(Protocol):
 
 
 class _Prepared(NamedTuple):
+    step: Step
     executable: Executable
     constant_paths: dict[Value, str]
 
@@ -85,7 +86,8 @@ class Runner:
         found = self.plans.plan_for(capture, device)
         if found is None:
             return None
-        program, plan = found[0].program, found[1]
+        step, plan = found
+        program = step.program
         for name, value in program.parameters.items():
             if situation.own[name].dtype != value.dtype:
                 raise InputError(
@@ -95,7 +97,7 @@ class Runner:
         if program.device != device:  # traced as on a machine without this GPU
             program.constants = {v: t.to(device) for v, t in program.constants.items()}
         executable = Executable(Assembler(program, plan, device))
-        return _Prepared(executable, situation.constant_paths(program))
+        return _Prepared(step, executable, situation.constant_paths(program))
 
     def _check(self, executable: Executable, given: dict[Value, Tensor]) -> None:
         if executable.device.type == "meta":
@@ -114,7 +116,7 @@ class Runner:
     def _without_plan(self, invocation: Invocation) -> Any:
         settings = self.plans.settings
         if settings.precision != "bf16-mixed":
-            return invocation.run(self._forward, settings.loss_fn)
+            return invocation.call_loss(settings.loss_fn, invocation.call_model(self._forward))
 
         def cast(path: str, tensor: Tensor) -> Tensor:
             return tensor.bfloat16() if tensor.is_floating_point() else tensor
@@ -122,4 +124,5 @@ class Runner:
         kept = full_precision_ids(self.model)
         casts = {id(p): cast(n, p) for n, p in self.model.named_parameters() if id(p) not in kept}
         with swapped(self.model, casts):
-            return invocation.run(self._forward, settings.loss_fn, for_model=cast)
+            output = invocation.on(cast).call_model(self._forward)
+        return invocation.call_loss(settings.loss_fn, output)

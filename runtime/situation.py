@@ -26,7 +26,7 @@ class Situation:
         """Parameters and buffers."""
         self.ambient: dict[str, Tensor] = {}
         """Other tensors that the model or the loss can see, and that the user may rebind."""
-        self._facts: list[Hashable] = [
+        self._facts: list[object] = [
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
             for device in ("cpu", "cuda")
         ]

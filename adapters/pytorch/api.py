@@ -1,6 +1,5 @@
 """The two ways to capture: from a model, and from the name of one."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from meshplan.adapters.pytorch import sources
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import Settings
-from meshplan.adapters.pytorch.step import LOSS_OUTSIDE, capture_step, example_call, remember
+from meshplan.adapters.pytorch.step import capture_step, example_call, remember
 from meshplan.schemas.graph import Graph
 
 
@@ -40,8 +39,7 @@ def capture(
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
     settings = Settings(optimizer=optimizer, precision=precision, loss_fn=loss_fn, **choices)
     step = capture_step(model, invocation, settings)
-    if step.leaves_loss_outside:
-        warnings.warn(LOSS_OUTSIDE, stacklevel=2)
+    step.warn()
     remember(model, step)
     return step.graph
 
@@ -63,10 +61,5 @@ def capture_source(
     example = sources.load(source, batch, seq, settings)
     invocation, _ = example_call(example.model, example.args, example.kwargs, None)
     step = capture_step(example.model, invocation, settings)
-    if step.leaves_loss_outside:
-        warnings.warn(
-            "The model returns no loss, so the memory that the loss takes is not in the graph. "
-            "Have the factory return a model that computes its loss.",
-            stacklevel=2,
-        )
+    step.warn(loss_cure="Have the factory return a model that computes its loss.")
     return step.graph.model_copy(update={"title": example.title})

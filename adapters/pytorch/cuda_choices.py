@@ -4,6 +4,7 @@ Left alone, the CPU spells attention out in its quadratic form and dropout with 
 """
 
 from contextlib import AbstractContextManager
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ def cuda_choices() -> AbstractContextManager[None]:
 def _dropout(tensor: Tensor, p: float, train: bool) -> Tensor:
     if not train or p == 0 or not tensor.numel():
         return tensor
-    return tensor * 0 if p == 1 else torch.native_dropout(tensor, p, train)[0]
+    return tensor.mul(0) if p == 1 else torch.native_dropout(tensor, p, train)[0]
 
 
 def _attention(
@@ -48,7 +49,6 @@ def _attention(
     is_fusable = query.dtype in (*_HALVES, torch.float32) and all(
         t.dim() == 4 and t.stride(-1) == 1 and len(t) == len(query) for t in operands
     )
-    result: Tensor
     if is_fusable and attn_mask is None and _suits_flash(query, key, value, is_causal):
         width = query.shape[-1]
         padded = [F.pad(t, (0, -width % _ALIGNMENT)) if width % _ALIGNMENT else t for t in operands]
@@ -64,7 +64,7 @@ def _attention(
         result = aten._scaled_dot_product_attention_math(
             *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
-    return result
+    return cast(Tensor, result)
 
 
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:

@@ -1,9 +1,8 @@
 """Describes a program as a graph: names, rules, costs and traits."""
 
 import math
-import warnings
 from collections import Counter
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -42,14 +41,6 @@ def describe(program: Program, settings: Settings, title: str) -> Graph:
     if settings.mode == "train":
         states.append(_LOOP_SCALARS)
     ops = [_op(call, settings) | user_rules.fields_for(call) for call in program.calls] + updates
-    notes = user_rules.unused({call.kind for call in program.calls})
-    if unknown := sorted({op["kind"] for op in ops if op.get("rule") is None}):
-        notes.append(
-            f"No rule covers {', '.join(unknown)}: it will run replicated, priced at one FLOP per "
-            "element. Give its rule and FLOPs in rules=."
-        )
-    for note in notes:
-        warnings.warn(note, stacklevel=4)
     used = {op["phase"] for op in ops}
     return Graph.parse(
         {
@@ -78,7 +69,7 @@ def dtype_name(dtype: torch.dtype) -> DType:
     name = "float8" if name.startswith("float8") else name
     if name not in DTYPE_BYTES:
         raise InputError(f"The model uses {dtype}, which a graph cannot hold. Cast that tensor.")
-    return cast(DType, name)
+    return name
 
 
 def _name(program: Program) -> None:

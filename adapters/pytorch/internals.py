@@ -74,7 +74,7 @@ def op_name(op: object) -> str | None:
     """The name that `schema` gives, from any of the objects by which users know an op."""
     op = getattr(op, "_opoverload", op)
     if isinstance(op, OpOverloadPacket):
-        op = getattr(op, op.overloads()[0])
+        op = getattr(op, next(iter(op)))
     return schema(op).name if isinstance(op, OpOverload) else None
 
 
@@ -94,7 +94,7 @@ def fake_tensors() -> Iterator[None]:
         patch.object(log, "disabled", True),  # it logs each error that it also raises
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
         # The backward of a changed view then repeats the view, where as_strided has no rule.
-        torch.autograd._force_original_view_tracking(True),
+        torch.autograd.grad_mode._force_original_view_tracking(True),
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield
@@ -102,7 +102,7 @@ def fake_tensors() -> Iterator[None]:
 
 @contextmanager
 def real_tensors() -> Iterator[None]:
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         yield
 
 
@@ -117,7 +117,7 @@ def version(tensor: Tensor) -> int:
 
 def next_autograd_node() -> int:
     """The number that autograd will give to the next node that it makes."""
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_autograd_node() -> int | None:

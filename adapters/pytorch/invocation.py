@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -33,23 +33,24 @@ class Invocation:
     def tensors(self) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in self.leaves() if isinstance(leaf, Tensor)}
 
-    def run(
-        self,
-        model: Callable[..., Any],
-        loss_fn: LossFunction | None,
-        for_model: Callable[[str, Tensor], Tensor] = lambda path, tensor: tensor,
-        for_loss: Callable[[str, Tensor], Tensor] = lambda path, tensor: tensor,
-    ) -> Any:
-        """Calls the model and then the loss, each on its own stand-ins for the tensors."""
+    def on(self, stand_in: Callable[[str, Tensor], Tensor], *, share: bool = True) -> Self:
+        """The same call on other tensors."""
+        arguments = {
+            name: structure.replace_tensors(given, name, stand_in, share=share)
+            for name, given in self.arguments.items()
+        }
+        return replace(self, arguments=arguments)
 
-        def pick(names: Sequence[str], replace: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
-            return {n: structure.replace_tensors(self.arguments[n], n, replace) for n in names}
+    def call_model(self, model: Callable[..., Any]) -> Any:
+        given = self.arguments
+        return model(*(given[n] for n in self.positional), **{n: given[n] for n in self.keywords})
 
-        output = model(*pick(self.positional, for_model).values(), **pick(self.keywords, for_model))
+    def call_loss(self, loss_fn: LossFunction | None, output: Any) -> Any:
+        """Without a loss function, the output itself."""
         if loss_fn is None:
             return output
-        targets = pick(self.loss_positional, for_loss).values()
-        return loss_fn(output, *targets, **pick(self.loss_keywords, for_loss))
+        targets = (self.arguments[name] for name in self.loss_positional)
+        return loss_fn(output, *targets, **{n: self.arguments[n] for n in self.loss_keywords})
 
 
 class Binder:

@@ -18,7 +18,7 @@ Dims = Sequence[int]
 
 
 def empty(size: Dims, order: Dims, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty_permuted(size, order, dtype=dtype, device=device)
+    return torch.empty_permuted(size, list(order), dtype=dtype, device=device)
 
 
 def full(size: Dims, order: Dims, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -164,6 +164,8 @@ class Program:
     """Of parameters, and of inputs that need one."""
     returned: Any
     """What the model returned, holding fake tensors."""
+    filled_arguments: tuple[str, ...]
+    """Those in which the model stored a tensor, as it does in a key-value cache."""
 
 
 def substitute(arguments: dict[str, Any], replace: Callable[[Value], Any]) -> dict[str, Any]:

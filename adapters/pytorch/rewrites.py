@@ -110,9 +110,9 @@ def _attention_backward(tape: Tape, call: Call) -> Results:
 
 
 REWRITES: dict[str, Callable[[Tape, Call], Results]] = {
-    **dict.fromkeys(("zeros_like", "new_zeros", "zero_"), partial(_filled, value=0)),
-    **dict.fromkeys(("ones_like", "new_ones"), partial(_filled, value=1)),
-    **dict.fromkeys(("full_like", "new_full", "fill_", "fill"), _filled),
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero_"), partial(_filled, value=0)),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), partial(_filled, value=1)),
+    **dict.fromkeys(("full", "full_like", "new_full", "fill_", "fill"), _filled),
     **dict.fromkeys(("empty_like", "new_empty", "new_empty_strided"), _empty),
     "copy_": _copy,
     "bernoulli_": _bernoulli,

@@ -35,7 +35,7 @@ def pattern(results: str, **inputs: str) -> Rule:
     def rule(call: Call) -> str:
         given = {name: expand(inputs[name], v.rank) for name, v in call.operands if name in inputs}
         pairs = zip(results.split(","), call.results, strict=False)
-        return spell_by_name(call, given, [v and expand(text, v.rank) for text, v in pairs])
+        return spell_by_name(call, given, [expand(t, v.rank) if v else None for t, v in pairs])
 
     return rule
 
@@ -253,7 +253,7 @@ def nll_loss(call: Call) -> str:
         return whole(call)
     scores = numbered(source.rank, [1])
     rows = [dim for dim in scores if dim]
-    by_rank = {source.rank: scores, source.rank - 1: rows}
+    by_rank: dict[int, Dims] = {source.rank: scores, source.rank - 1: rows}
     inputs = {name: by_rank[v.rank] for name, v in call.operands if v.rank and name != "weight"}
     return spell_by_name(call, inputs, [by_rank.get(call.outputs[0].rank)])
 

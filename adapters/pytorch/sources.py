@@ -4,11 +4,13 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch.hub_models import build_hub_model
@@ -51,7 +53,8 @@ def _from_factory(name: str, sizes: dict[str, int]) -> Example:
     parameters = inspect.signature(factory).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     try:
-        made = factory(**{k: size for k, size in sizes.items() if takes_any or k in parameters})
+        asked = {name: size for name, size in sizes.items() if takes_any or name in parameters}
+        made = _without_weights(partial(factory, **asked))
     except MeshplanError:
         raise
     except Exception as error:
@@ -69,6 +72,15 @@ def _from_factory(name: str, sizes: dict[str, int]) -> Example:
         f"{name} must return a model and its example inputs: (model, args), (model, kwargs) or "
         "(model, args, kwargs)."
     )
+
+
+def _without_weights(factory: Callable[[], Any]) -> Any:
+    """Builds on the meta device, unless the factory needs real data, as one that loads does."""
+    try:
+        with torch.device("meta"):
+            return factory()
+    except Exception:
+        return factory()
 
 
 def _import(name: str) -> ModuleType:

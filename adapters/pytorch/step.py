@@ -1,5 +1,6 @@
 """Captures one step of a model."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +13,10 @@ from meshplan.adapters.pytorch.invocation import Binder, Invocation, LossFunctio
 from meshplan.adapters.pytorch.program import Program
 from meshplan.adapters.pytorch.settings import Settings, default_target, device_of
 from meshplan.adapters.pytorch.tracing import trace
+from meshplan.adapters.pytorch.user_rules import UserRules
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 
-LOSS_OUTSIDE = (
-    "The model returns no loss, so the memory that the loss takes is not in the budget. "
-    "Pass loss_fn= to count it."
-)
 _settings_by_model: WeakKeyDictionary[nn.Module, dict[str, Settings]] = WeakKeyDictionary()
 
 
@@ -30,13 +28,27 @@ class Step:
     program: Program
     settings: Settings
 
-    @property
-    def leaves_loss_outside(self) -> bool:
-        return self.settings.mode == "train" and not has_loss(self.program)
-
-
-def has_loss(program: Program) -> bool:
-    return any(program.outputs[path].rank == 0 for path in program.incoming)
+    def warn(self, loss_cure: str = "Pass loss_fn= to count it.") -> None:
+        """Tells the caller's caller what the graph leaves out or had to guess."""
+        program, ops = self.program, self.graph.ops
+        notes = UserRules(self.settings.rules).unused({op.kind for op in ops})
+        if unknown := sorted({op.kind for op in ops if op.rule is None}):
+            notes.append(
+                f"No rule covers {', '.join(unknown)}: it will run replicated, priced at one FLOP "
+                "per element. Give its rule and FLOPs in rules=."
+            )
+        if program.incoming and all(program.outputs[path].rank for path in program.incoming):
+            notes.append(
+                "The model returns no loss, so the memory that the loss takes is not in the "
+                f"budget. {loss_cure}"
+            )
+        notes += [
+            f"The model stores a tensor in its argument {name!r}. A planned model does so in a "
+            "copy: read the tensor from what the model returns."
+            for name in program.filled_arguments
+        ]
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
 
 
 def capture_step(

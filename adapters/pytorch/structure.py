@@ -30,17 +30,26 @@ def tensors_in(tree: Any, path: str, *, into_objects: bool = True) -> dict[str, 
 
 
 def replace_tensors(
-    tree: Any, path: str, replace: Callable[[str, Tensor], Any], _above: tuple[int, ...] = ()
+    tree: Any,
+    path: str,
+    replace: Callable[[str, Tensor], Any],
+    *,
+    share: bool = True,
+    _above: tuple[int, ...] = (),
 ) -> Any:
-    """A copy of the tree with other tensors. Parts that hold no tensor are shared."""
+    """A copy of the tree with other tensors. With `share`, parts without any are not copied."""
     if isinstance(tree, Tensor):
         return replace(path, tree)
-    children = dict((id(tree) not in _above and _children(tree, True)) or ())
+    children = None if id(tree) in _above else _children(tree, into_objects=True)
+    if children is None:
+        return tree
     above = (*_above, id(tree))
     new = {
-        k: replace_tensors(child, f"{path}.{k}", replace, above) for k, child in children.items()
+        key: replace_tensors(child, f"{path}.{key}", replace, share=share, _above=above)
+        for key, child in children
     }
-    if all(new[key] is child for key, child in children.items()):
+    is_same = all(new[key] is child for key, child in children)
+    if is_same and (share or isinstance(tree, tuple) or callable(tree)):
         return tree
     if isinstance(tree, list | tuple):
         return getattr(type(tree), "_make", type(tree))(list(new.values()))

@@ -72,6 +72,7 @@ class _Tracer:
         self.recorder = Recorder(device, settings.target, self.scopes.current)
         self.tape = self.recorder.tape
         self.norm_ids = full_precision_ids(model)
+        self.filled_arguments: tuple[str, ...] = ()
         self.values: dict[Tensor, Value] = {}
         self.parameters = {n: self._parameter(n, t) for n, t in model.named_parameters()}
         self.buffers = {name: self._buffer(tensor) for name, tensor in model.named_buffers()}
@@ -104,6 +105,7 @@ class _Tracer:
             incoming=incoming,
             gradients=gradients,
             returned=returned,
+            filled_arguments=self.filled_arguments,
         )
 
     def _values_of(self, fakes: Mapping[str, Tensor]) -> dict[str, Value]:
@@ -161,12 +163,13 @@ class _Tracer:
             return known_tensor(recorder.read(fake), recorder.constants, recorder.lasting)
 
         with huggingface.unpacked_positions(known), self.recorder:
-            returned = self.invocation.run(
-                forward,
-                self.settings.loss_fn,
-                for_model=lambda path, _: self._cast(self.inputs[path]),
-                for_loss=lambda path, _: self.inputs[path],
-            )
+            # Nothing is shared, or the model might leave fake tensors in the user's objects.
+            for_model = self.invocation.on(lambda p, _: self._cast(self.inputs[p]), share=False)
+            for_loss = self.invocation.on(lambda p, _: self.inputs[p])
+            given = set(for_model.tensors().values())
+            returned = for_loss.call_loss(self.settings.loss_fn, for_model.call_model(forward))
+        stored = (path for path, tensor in for_model.tensors().items() if tensor not in given)
+        self.filled_arguments = tuple(dict.fromkeys(path.partition(".")[0] for path in stored))
         loss = find_loss(returned)
         if self.settings.loss_fn is not None and loss is None:
             raise InputError("loss_fn must return a scalar tensor. End it with .mean() or .sum().")

@@ -1,6 +1,7 @@
 """The memory that a kernel takes while it runs, beyond its results.
 
-The CPU's figures follow the allocations that the profiler shows for each kernel.
+The CPU's figures follow the allocations that the profiler shows for each kernel. CUDA's follow
+from how its kernels work; cuBLAS's workspace and the allocator's rounding are left to the reserve.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,8 @@ NUMBER_BYTES = 16
 _GENERATOR_STATE_BYTES = 5056
 """The CPU's generator is restored through a tensor."""
 _FLOAT_BYTES, _INDEX_BYTES = 4, 8
+_FEW_INDICES = 3072
+"""Up to here CUDA sums an embedding's gradient without sorting."""
 _NEED_CONTIGUOUS = (
     "_softmax", "_log_softmax", "native_layer_norm", "native_group_norm", "nll_loss", "embedding",
     "max_pool", "avg_pool", "_adaptive_avg_pool", "adaptive_max_pool", "upsample", "reflection_pad",
@@ -71,7 +74,9 @@ def _cuda_bytes(call: Call) -> int:
         # cuDNN's tensor-core kernels work on channels-last copies.
         operands = [value for value in call.inputs + call.outputs[:1] if value.rank > 2]
         return sum(value.size_bytes for value in operands[:3] if not value.is_channels_last)
-    if call.kind == "embedding_dense_backward":
+    if call.kind == "_softmax_backward_data":  # it first multiplies its two inputs
+        return call.inputs[0].size_bytes
+    if call.kind == "embedding_dense_backward" and call.get("indices").elements > _FEW_INDICES:
         # Sorted indices, and a float32 partial sum for each run of equal ones.
         rows, gradient = call.get("indices").elements, call.get("grad_output")
         runs = min(rows, call.get("num_weights")) + rows // 10

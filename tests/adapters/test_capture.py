@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -184,6 +185,14 @@ def test_capture_leaves_the_model_and_the_generator_alone():
     assert (hasattr(model, "last"), model.history) == (False, [])
 
 
+def test_an_argument_that_the_model_fills_is_left_empty_with_a_warning():
+    model, kwargs = zoo.build("gpt2")
+    cache = transformers.DynamicCache()
+    with pytest.warns(UserWarning, match="stores a tensor in its argument 'past_key_values'"):
+        capture(model, (), kwargs | {"past_key_values": cache}, mode="infer")
+    assert cache.get_seq_length() == 0
+
+
 def test_the_hash_is_the_same_in_another_process():
     source, sizes = f"hf:{MODELS / 'gpt2-tiny.json'}", {"batch": 2, "seq": 16}
     script = (
@@ -293,12 +302,17 @@ def test_a_factory_is_given_the_sizes_that_it_asks_for(tmp_path, monkeypatch):
     (tmp_path / "my_models.py").write_text(
         "import torch\n"
         "def build(batch): return torch.nn.Linear(3, 2), (torch.ones(batch, 3),)\n"
+        "def huge(): return torch.nn.Linear(2**20, 2**20), torch.ones(1, 2**20)\n"
+        "def reads(): return torch.nn.Linear(int(torch.ones(3).sum()), 2), torch.ones(1, 3)\n"
         "def wrong(): return torch.nn.Linear(3, 2)\n"
     )
     monkeypatch.chdir(tmp_path)
     for module in ("my_models", tmp_path / "my_models.py"):
         graph = capture_source(f"py:{module}:build", batch=5, seq=7, mode="infer")
         assert graph.tensor_by_name["input"].shape == (5, 3)
+    for name, width in (("huge", 2**20), ("reads", 3)):
+        graph = capture_source(f"py:my_models:{name}", mode="infer")
+        assert graph.tensor_by_name["weight"].shape[1] == width
     with pytest.raises(InputError, match="Did you mean 'build'"):
         capture_source("py:my_models:biuld")
     with pytest.raises(InputError, match="a model and its example inputs"):
