@@ -134,7 +134,7 @@ class Workspace(Record):
 class Arena(Record):
     """One allocation per rank that holds every value which the step makes."""
 
-    size_bytes: int = 0
+    size_bytes: int
     offsets: tuple[Annotated[int, Field(ge=0)] | None, ...] = Field(
         (), description="Per value; none for views and given tensors."
     )
@@ -165,7 +165,7 @@ class Plan(Document):
     split_points: tuple[str, ...] = Field((), description="Kept results that recomputes read.")
     reuses: tuple[Reuse, ...] = ()
     buckets: tuple[Bucket, ...] = ()
-    arena: Arena = Arena()
+    arena: Arena | None = Field(None, description="Always there in the solver's plans.")
     ordering: tuple[tuple[StepId, StepId], ...] = Field(
         (), description="Pairs of steps to keep in order, beyond what their values imply."
     )

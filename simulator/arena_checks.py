@@ -17,9 +17,12 @@ class Tenant(NamedTuple):
     buffer: Buffer
 
 
-def check_arena(plan: Plan, machine: Machine) -> int:
-    """Returns the bytes that a device holds outside the arena."""
+def check_arena(plan: Plan, machine: Machine) -> int | None:
+    """Returns the arena's bytes plus those that a device holds outside it."""
     arena, ledger = plan.arena, machine.ledger
+    if arena is None:
+        require(not plan.request.options.arena, "the request asks for an arena, and there is none")
+        return None
     require(len(arena.offsets) == len(plan.values), "the arena needs one entry per value")
     workspaces = {workspace.step: workspace for workspace in arena.workspaces}
     offset_of: dict[Buffer, int] = {}
@@ -44,7 +47,9 @@ def check_arena(plan: Plan, machine: Machine) -> int:
         require(is_in_place, f"{receiver.tensor!r} is not at the offset of what it overwrites")
     _check_slices(plan, machine, offset_of)
     _check_order(plan, machine, offset_of)
-    return sum(buffer.size_bytes for buffer in ledger.buffers[: machine.standing_count])
+    return arena.size_bytes + sum(
+        buffer.size_bytes for buffer in ledger.buffers[: machine.standing_count]
+    )
 
 
 def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> None:

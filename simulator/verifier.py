@@ -25,7 +25,7 @@ class Replay(NamedTuple):
     memory_bytes: tuple[int, ...]
     peak: Peak
     time: TimeSplit
-    arena_peak_bytes: int
+    arena_peak_bytes: int | None
 
 
 def verify(graph: Graph, plan: Plan) -> Replay:
@@ -52,7 +52,7 @@ def replay(graph: Graph, plan: Plan) -> Replay:
         machine.end_phase()
     machine.finish()
     check_buckets(graph, plan, machine)
-    arena_peak_bytes = check_arena(plan, machine) + plan.arena.size_bytes
+    arena_peak_bytes = check_arena(plan, machine)
     machine.ledger.step = max(machine.ledger.step, 1)
     memory_bytes = tuple(machine.ledger.bytes_by_step())
     peak_bytes = max(memory_bytes)
@@ -71,7 +71,10 @@ def check_claims(plan: Plan, found: Replay) -> None:
     )
     arena_bytes = found.arena_peak_bytes
     is_bound = plan.request.options.arena
-    require(not is_bound or arena_bytes <= budget, f"the arena makes {arena_bytes} bytes: too many")
+    require(
+        not is_bound or (arena_bytes or 0) <= budget,
+        f"the arena makes {arena_bytes} bytes: too many",
+    )
     require(
         summary.arena_peak_bytes == arena_bytes, f"the arena's true peak is {arena_bytes} bytes"
     )

@@ -70,6 +70,7 @@ class _Steps:
     def shared_addresses(self) -> Iterator[Edge]:
         """From the step that gives up an address to the next step that writes there."""
         plan, never = self._plan, len(self._steps)
+        assert plan.arena is not None
         spans = [
             (born, offset, offset + plan.values[value].size_bytes, self._released.get(value, never))
             for value, born in self._born.items()
