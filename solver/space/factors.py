@@ -61,6 +61,13 @@ class Factors:
                 for dim in range(len(tensor.shape)):
                     self._extents.join((tensor.gradient_of, dim), (tensor.name, dim))
         parts = list(dict.fromkeys(_Part(find(w), find(f), b, s) for w, f, b, s in parts))
+        self._solid: dict[Hashable, set[tuple[int, int]]] = {}
+        for tensor in graph.tensors:
+            if tensor.batch_dim is not None:
+                batch = (1, tensor.shape[tensor.batch_dim])
+                self._solid[find((tensor.name, tensor.batch_dim))] = {batch}
+        while any([self._pass_solids(part) for part in parts]):
+            pass
         while any([self._exchange_cuts(part) for part in parts]):
             pass
         for whole, factor, before, size in parts:
@@ -101,6 +108,14 @@ class Factors:
                         yield _Part((name, dim), (op.name, factor), before, size)
                     before *= size
 
+    def _pass_solids(self, part: _Part) -> bool:
+        """The batch stays one atom wherever it goes, so that all axes can cut it together."""
+        whole, factor, before, _ = part
+        spans = {(before * outer, size) for outer, size in self._solid.get(factor, ())}
+        is_new = not spans <= self._solid.setdefault(whole, set())
+        self._solid[whole] |= spans
+        return is_new
+
     def _exchange_cuts(self, part: _Part) -> bool:
         whole, factor, before, size = part
         inner = sorted({1, size} | self._cuts.get(factor, set()))
@@ -114,6 +129,8 @@ class Factors:
         """Adds a cut unless it is known, or crosses another as 4 x 6 crosses 6 x 4."""
         cuts = self._cuts.setdefault(root, set())
         if cut in cuts or any(cut % other and other % cut for other in cuts):
+            return False
+        if any(outer < cut < outer * size for outer, size in self._solid.get(root, ())):
             return False
         cuts.add(cut)
         return True

@@ -256,3 +256,14 @@ def test_local_inputs_rest_on_their_own_rows():
     assert plan.values[plan.given["t0"]].layout == ("S0",)
     with pytest.raises(InputError, match="10 rows"):
         solve(graph, request(graph, devices(8), inputs="local"))
+
+
+def test_an_op_that_chunks_the_batch_does_not_stop_others_from_splitting_it():
+    build = Builder()
+    h = build.linear(build.input(8, 64), 64)
+    build.op("view", [h], [2, 4, 64], "(2 a) b -> 2 a b", view=True)
+    graph = build.finish(build.linear(h, 64))
+    plan = planned(graph, devices(8, **FAST_LINKS), recipe="ddp/none")
+    assert {plan.values[s.outputs[0]].layout for s in steps(plan, Run) if s.op == "mm0"} == {
+        ("S0",)
+    }
