@@ -20,7 +20,7 @@ from meshplan.solver.space.space import Decisions, Space
 MOST_STAGES = 256
 # A schedule with more recomputes than this many forward passes is of no use to anyone.
 MOST_PASSES = 64
-MOST_RUNS = 40_000
+MOST_RUNS = 20_000
 
 
 def nest(state: Incumbents, layouts: Layouts, goal_bytes: int) -> Schedule | None:

@@ -65,7 +65,9 @@ class _Search:
         self._started = time.monotonic()
         self._request, self._on_progress, self._on_plan = request, on_progress, on_plan
         space = Space(graph, request)
-        finishing_s = min(FINISHING_RATIO * self._elapsed_s, request.time_limit_s / 2)
+        self._finishing_s = finishing_s = min(
+            FINISHING_RATIO * self._elapsed_s, request.time_limit_s / 2
+        )
         deadline = self._started + request.time_limit_s - finishing_s
         self._state = Incumbents(space, deadline, workers, self._announce)
         self._recipes = starts.Recipes(self._state)
@@ -119,16 +121,22 @@ class _Search:
         """Lowers the peak; where one recompute per op is not enough, nests the checkpoints."""
         state = self._state
         assert state.leanest is not None
-        starts.try_segments(state, state.leanest.layouts, state.budget_bytes * until_fit)
-        tried = None
-        for is_last in (False, True):
-            layouts = state.leanest.layouts
-            if not (until_fit and state.fastest) and layouts is not tried:
-                tried, state.nested = layouts, nest(state, layouts, state.budget_bytes * until_fit)
-            if not is_last:
-                pursue(LeastMemory(state, until_fit))
+        goal_bytes = state.budget_bytes if until_fit else 0
+        first = state.leanest.layouts
+        starts.try_segments(state, first, goal_bytes)
+        if until_fit and state.fastest:
+            return
+        state.nested = nest(state, first, goal_bytes)
+        if state.nested:
+            # Writing and verifying take as much longer as there are more runs.
+            extra = len(state.nested.executions) / len(state.space.flow.nodes) - 1
+            state.deadline -= min(extra * self._finishing_s / 2, state.seconds_left / 2)
+        pursue(LeastMemory(state, until_fit))
         if until_fit and state.fastest:
             state.nested = None
+        elif state.nested and state.leanest.layouts.labels != first.labels:
+            found = filter(None, (state.nested, nest(state, state.leanest.layouts, goal_bytes)))
+            state.nested = min(found, key=lambda s: (max(s.needed_bytes, goal_bytes), s.time_s))
 
     def _least_memory(self) -> None:
         """Finds the least memory, and makes that the budget of the search for time."""

@@ -15,6 +15,7 @@ from meshplan.solver.space.space import Decisions
 
 RECIPE_SECONDS = 5.0
 SEGMENT_LEVELS = 14
+SEGMENT_PATIENCE = 3
 
 
 class Recipes:
@@ -135,12 +136,14 @@ def try_segments(state: Incumbents, layouts: Layouts, goal_bytes: int) -> None:
         return state.offer(Schedule(space, decisions, layouts)).needed_bytes
 
     too_high = level = float(segments.saved_bytes)
-    least_bytes = peak_under(level)
+    least_bytes, failures = peak_under(level), 0
     for _ in range(SEGMENT_LEVELS):
-        if state.seconds_left <= 0 or least_bytes <= goal_bytes:
+        if state.seconds_left <= 0 or least_bytes <= goal_bytes or failures == SEGMENT_PATIENCE:
             break
         too_high, level = level, level * 0.75
-        least_bytes = min(least_bytes, peak_under(level), peak_under(level, keeps_last=False))
+        peak_bytes = min(peak_under(level), peak_under(level, keeps_last=False))
+        failures = failures + 1 if peak_bytes >= least_bytes else 0
+        least_bytes = min(least_bytes, peak_bytes)
     for _ in range(4):
         if state.seconds_left <= 0 or least_bytes > goal_bytes or level == too_high:
             break
