@@ -2,11 +2,12 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InvalidPlanError
-from meshplan.schemas.plan import BUCKET_ALIGNMENT, Plan, Run, Start
+from meshplan.schemas.plan import BUCKET_ALIGNMENT, Plan, Run, Start, Wait
 from meshplan.simulator.ledger import Buffer
 from meshplan.simulator.machine import Machine, require
 
@@ -54,6 +55,8 @@ def check_arena(plan: Plan, machine: Machine) -> int | None:
 
 def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> None:
     """An all-reduce works on its members where they lie; other collectives on their scratch."""
+    by_offset = sorted(offset_of, key=offset_of.__getitem__)
+    offsets = [offset_of[buffer] for buffer in by_offset]
     for bucket in plan.buckets:
         transfers = [machine.finished[target] for target in bucket.targets]
         is_in_place = [hop.kind for hop in transfers[0].hops] == ["all_reduce"]
@@ -68,6 +71,15 @@ def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) ->
                 is_padded and 0 <= gap < padding,
                 f"{second.tensor!r} is not the next padded slice of its bucket",
             )
+            # The collective writes the padding too.
+            end = offset_of[second]
+            for other in by_offset[bisect_left(offsets, end - gap) : bisect_left(offsets, end)]:
+                is_apart = other.born > transfers[-1].scratch.released_by or (
+                    other.died is not None and other.died < slices[0].born
+                )
+                require(
+                    is_apart or not other.size_bytes, f"{other.tensor!r} is in a bucket's padding"
+                )
 
 
 def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> None:
@@ -116,3 +128,32 @@ def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> 
             require_edge(latest.get("compute", at), at, f"holds the recompute of {step.op!r} back")
         elif isinstance(step, Run) and step.do == "compute":
             latest["compute"] = at
+        if isinstance(step, Run) and (
+            (op := machine.ops[step.op]).random or op.impure or op.updates
+        ):
+            require_edge(latest.get("effect", at), at, "keeps the ops with effects in order")
+            latest["effect"] = at
+            for slot in op.updates:
+                for user in machine.ledger.buffer_of[step.inputs[slot]].users:
+                    problem = f"keeps a read of {op.inputs[slot]!r} on its side of an update"
+                    require_edge(min(user, at), max(user, at), problem)
+    for ready, recompute in _other_inputs(plan, machine):
+        require_edge(ready, recompute, "makes a recompute wait for its reader's other inputs")
+
+
+def _other_inputs(plan: Plan, machine: Machine) -> Iterator[tuple[int, int]]:
+    """For the recomputes just before an op, and each operand that was ready before them all."""
+    ready: dict[Buffer, int] = {}
+    recomputes: list[int] = []
+    buffer_of = machine.ledger.buffer_of
+    for at, step in enumerate(step for phase in plan.phases for step in phase.steps):
+        if isinstance(step, Wait):
+            ready[buffer_of[step.target]] = at
+        elif isinstance(step, Run) and step.do != "view":
+            if step.do == "recompute":
+                recomputes.append(at)
+            elif recomputes:
+                made = [ready.get(buffer_of[value], at) for value in step.inputs]
+                yield from ((m, then) for m in made if m < recomputes[0] for then in recomputes)
+                recomputes = []
+            ready.update((buffer_of[value], at) for value in step.outputs)

@@ -67,6 +67,8 @@ class Machine:
         self.clocks: dict[PhaseName, Clock] = {}
         self.phase: PhaseName = "forward"
         self.computed: set[str] = set()
+        self.recomputed: set[str] = set()
+        self.partial_views: set[int] = set()
         self.delivered: set[str] = set()
         self.transfers: dict[int, Transfer] = {}
         self.finished: dict[int, Transfer] = {}
@@ -147,6 +149,9 @@ class Machine:
         if op.view:
             require(step.overwrites is None, f"the view {op.name!r} overwrites its input")
             for value in step.outputs:
+                seen, base = self._value(value)[0], self.graph.tensor_by_name[sources[0].tensor]
+                if step.inputs[0] in self.partial_views or seen.size_bytes != base.size_bytes:
+                    self.partial_views.add(value)
                 self.ledger.define(value, sources[0])
                 self._inherit_origin(value, step.inputs[0])
             return
@@ -188,6 +193,12 @@ class Machine:
             require(
                 may_repeat, f"op {op.name!r} is pinned, or its result lasts, so it cannot repeat"
             )
+            is_plain = op.name not in self.recomputed and self.phase == "backward"
+            require(
+                is_plain or self.options.deep or self.graph.mode == "infer",
+                f"without deep recomputation, op {op.name!r} repeats only once, in backward",
+            )
+            self.recomputed.add(op.name)
 
     def _use(self, buffer: Buffer, by_recompute: bool = False) -> None:
         """Notes a read, and holds a kept forward result against the pins."""
@@ -239,6 +250,8 @@ class Machine:
             and donor.size_bytes == layouts.local_bytes(tensor, layout, self.mesh)
         )  # fmt: skip
         require(fits, f"op {op.name!r} overwrites a buffer of another size or layout")
+        is_dense_donor = step.inputs[index] not in self.partial_views
+        require(is_dense_donor, f"op {op.name!r} overwrites a view that skips or repeats elements")
         self.ledger.release(step.inputs[index])
 
     def _start(self, step: Start) -> None:

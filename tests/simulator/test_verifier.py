@@ -195,7 +195,7 @@ def plan(graph):
             "offsets": [OFFSETS.get(name) for name in VALUES],
             "workspaces": [{"step": at, "offset": 3584, "size_bytes": 256} for at in (2, 17, 22)],
         },
-        "ordering": [[5, 8], [0, 2], [2, 10]],
+        "ordering": [[5, 8], [0, 2], [2, 10], [7, 8]],
     }
     return copy.deepcopy(document)
 
