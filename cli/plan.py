@@ -57,9 +57,7 @@ def plan(
     compare: Annotated[
         bool, typer.Option("--compare", help="Also solve without the pins, to show their cost.")
     ] = False,
-    deep: Annotated[
-        bool, typer.Option(help="Run ops more than twice if nothing else fits.")
-    ] = True,
+    deep: Annotated[bool, typer.Option(help="Repeat or reorder ops if nothing else fits.")] = True,
     collectives: Annotated[str, _runtime("The collectives that it has, or none.")] = ALL_KINDS,
     bucketed: Annotated[str, _runtime("Those that it can merge into buckets.")] = ALL_KINDS,
     overlap: Annotated[bool, _runtime("It runs collectives in the background.")] = True,

@@ -31,7 +31,9 @@ class Options(Record):
     )
     overlap: bool = Field(True, description="The runtime can run collectives in the background.")
     reuse: bool = Field(True, description="The runtime can write a result over a dead input.")
-    deep: bool = Field(True, description="Ops may run more than twice where nothing else fits.")
+    deep: bool = Field(
+        True, description="Where nothing else fits, ops may run many times or in another order."
+    )
     pins: tuple[Pin, ...] = Field((), max_length=MOST_PINS)
     collectives: tuple[NetworkKind, ...] = Field(
         NETWORK_KINDS, description="The collectives that the runtime has."

@@ -1,6 +1,7 @@
 """States what a search found: a verified plan with its summary, or a refusal."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from meshplan.schemas.plan import Plan
@@ -17,7 +18,7 @@ NAMES_SHOWN = 5
 
 
 class Reporter:
-    def __init__(self, state: Incumbents, baselines: list[Baseline], started: float) -> None:
+    def __init__(self, state: Incumbents, baselines: Sequence[Baseline], started: float) -> None:
         self._state, self._baselines, self._started = state, baselines, started
         self._space, self._request = state.space, state.space.request
 
@@ -99,7 +100,8 @@ def _search_space(space: Space, has_nested: bool) -> str:
     options = space.request.options
     if options.recipe:
         return f"The recipe {options.recipe} alone."
-    parts = ["Ops run in the graph's order"]
+    order = "an order that frees memory early" if space.is_reordered else "the graph's order"
+    parts = [f"Ops run in {order}"]
     if space.mesh:
         parts.append(
             "each parameter, matmul, convolution, attention, embedding and loss takes any layout "

@@ -3,19 +3,20 @@
 import gc
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Graph
+from meshplan.schemas.graph import Graph, Op
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
-from meshplan.schemas.summary import Progress, Summary
+from meshplan.schemas.summary import Baseline, Progress, Summary
 from meshplan.solver import starts
 from meshplan.solver.goals import LeastMemory, LeastTime
 from meshplan.solver.incumbents import Incumbents
 from meshplan.solver.nested import nest
 from meshplan.solver.outcome import Reporter
+from meshplan.solver.reorder import leaner_order
 from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Space
 from meshplan.solver.stages import pursue
@@ -48,30 +49,63 @@ def solve(
     thresholds = gc.get_threshold()
     gc.set_threshold(500_000, 20, 20)
     try:
-        return _Search(graph, request, workers, on_progress, on_plan).run(start)
+        setting = _Setting(graph, request, workers, time.monotonic(), on_progress, on_plan)
+        search = _Search(setting)
+        outcome = search.run(start)
+        if search.other_order is None:
+            return outcome
+        quiet = setting._replace(on_plan=None) if outcome.plan else setting
+        second = _Search(quiet, search.other_order, outcome.summary.baselines).run(None)
+        return _better(outcome, second)
     finally:
         gc.set_threshold(*thresholds)
 
 
+def _better(first: Outcome, second: Outcome) -> Outcome:
+    """Of the outcomes in two orders of the ops. A refusal is as sure as the less sure one."""
+
+    def rank(outcome: Outcome) -> tuple[bool, int, float]:
+        summary = outcome.summary
+        return outcome.plan is None, summary.min_memory_bytes or 0, summary.step_time_s or 0.0
+
+    best, other = sorted((first, second), key=rank)
+    if best.plan:
+        return best
+    doubts = {"status": "unknown"} if other.summary.status == "unknown" else {}
+    is_proved = best.summary.min_memory_proved and other.summary.min_memory_proved
+    return Outcome(best.summary.model_copy(update={**doubts, "min_memory_proved": is_proved}), None)
+
+
+class _Setting(NamedTuple):
+    graph: Graph
+    request: Request
+    workers: int
+    started: float
+    on_progress: Callable[[Progress], None] | None
+    on_plan: Callable[[Plan], None] | None
+
+
 class _Search:
+    """Searches with the ops in one order. If memory is short, it may ask for `other_order` too."""
+
     def __init__(
         self,
-        graph: Graph,
-        request: Request,
-        workers: int,
-        on_progress: Callable[[Progress], None] | None,
-        on_plan: Callable[[Plan], None] | None,
+        setting: _Setting,
+        order: tuple[Op, ...] | None = None,
+        baselines: Sequence[Baseline] | None = None,
     ) -> None:
-        self._started = time.monotonic()
-        self._request, self._on_progress, self._on_plan = request, on_progress, on_plan
-        space = Space(graph, request)
-        self._finishing_s = finishing_s = min(
-            FINISHING_RATIO * self._elapsed_s, request.time_limit_s / 2
-        )
-        deadline = self._started + request.time_limit_s - finishing_s
+        graph, request, workers, self._started, self._on_progress, self._on_plan = setting
+        self._request = request
+        began_s = self._elapsed_s
+        space = Space(graph, request, order)
+        building_s = self._elapsed_s - began_s
+        self._finishing_s = min(FINISHING_RATIO * building_s, request.time_limit_s / 2)
+        deadline = self._started + request.time_limit_s - self._finishing_s
         self._state = Incumbents(space, deadline, workers, self._announce)
         self._recipes = starts.Recipes(self._state)
-        self._reporter = Reporter(self._state, self._recipes.baselines, self._started)
+        shown = self._recipes.baselines if baselines is None else baselines
+        self._reporter = Reporter(self._state, shown, self._started)
+        self.other_order: tuple[Op, ...] | None = None
         self._streamed: Schedule | None = None
         self._next_stream_s = float("inf")
 
@@ -126,6 +160,10 @@ class _Search:
         starts.try_segments(state, first, goal_bytes)
         if until_fit and state.fastest:
             return
+        if self._request.options.deep and not state.space.is_reordered:
+            self.other_order = leaner_order(state.space.graph)
+        lent_s = state.seconds_left / 2 if self.other_order else 0.0
+        state.deadline -= lent_s
         state.nested = nest(state, first, goal_bytes)
         if state.nested:
             # Writing and verifying take as much longer as there are more runs.
@@ -133,17 +171,19 @@ class _Search:
             state.deadline -= min(extra * self._finishing_s / 2, state.seconds_left / 2)
         pursue(LeastMemory(state, until_fit))
         if until_fit and state.fastest:
-            state.nested = None
+            state.nested = self.other_order = None
+            state.deadline += lent_s
         elif state.nested and state.leanest.layouts.labels != first.labels:
             found = filter(None, (state.nested, nest(state, state.leanest.layouts, goal_bytes)))
             state.nested = min(found, key=lambda s: (max(s.needed_bytes, goal_bytes), s.time_s))
 
     def _least_memory(self) -> None:
         """Finds the least memory, and makes that the budget of the search for time."""
-        state, deadline = self._state, self._state.deadline
-        state.deadline -= 0.3 * state.seconds_left
+        state = self._state
+        for_time_s = 0.3 * state.seconds_left
+        state.deadline -= for_time_s
         self._make_fit(until_fit=False)
-        state.deadline = deadline
+        state.deadline += for_time_s / (2 if self.other_order else 1)
         leanest = self._leanest()
         if leanest.needed_bytes <= state.budget_bytes:
             state.budget_bytes, state.fastest = leanest.needed_bytes, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -84,7 +85,7 @@ class Node:
 class Flow:
     """Nodes in their order. A node's index is a position; `at` is where it first runs."""
 
-    def __init__(self, graph: Graph, request: Request) -> None:
+    def __init__(self, graph: Graph, request: Request, order: Sequence[Op]) -> None:
         self.graph = graph
         self.passes = graph.passes * request.options.accumulate
         self.overlaps = bool(request.mesh) and request.options.overlap
@@ -99,7 +100,7 @@ class Flow:
         self._optimizer_aliases: dict[Buffer | Read, Buffer] = {}
         self.given = [self._buffer(t) for t in graph.tensors if t.role in GIVEN_ROLES]
         self._paths.update({buffer.tensor.name: (buffer, ()) for buffer in self.given})
-        for op in graph.ordered_ops:
+        for op in order:
             self._add(op)
         origins = self._delay_reductions()
         for index, node in enumerate(self.nodes):

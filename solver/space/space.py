@@ -1,12 +1,12 @@
 """Prices every label of every node, and names the choices that make a plan."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from meshplan.schemas.graph import Graph, Tensor
+from meshplan.schemas.graph import Graph, Op, Tensor
 from meshplan.schemas.layout import Layout, Shard
 from meshplan.schemas.request import Request
 from meshplan.simulator.collectives import Hop
@@ -51,10 +51,11 @@ class Costs:
 
 
 class Space:
-    def __init__(self, graph: Graph, request: Request) -> None:
+    def __init__(self, graph: Graph, request: Request, order: Sequence[Op] | None = None) -> None:
         self.graph, self.request, self.mesh = graph, request, request.mesh
         self.prices = Prices(request)
-        self.flow = Flow(graph, request)
+        self.flow = Flow(graph, request, order or graph.ordered_ops)
+        self.is_reordered = order is not None
         self.blocks = Blocks(self.flow)
         self.offers = Offers(self.flow, self.mesh)
         self.grouping = Groups(

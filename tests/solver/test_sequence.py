@@ -53,6 +53,27 @@ def test_the_stated_minimum_fits_and_one_percent_less_does_not(seed):
     assert solve(graph, request(graph, on, int(0.99 * least))).summary.status == "infeasible"
 
 
+def test_ops_are_reordered_only_where_the_budget_needs_it():
+    build = Builder()
+    x = build.input(64, 64)
+    wide = [build.pointwise("noise", [x], random=True) for _ in range(4)]
+    for name in wide:
+        build.tensors[build.op("sum", [name], [], "a b ->")]["role"] = "output"
+    graph, size = build.graph(mode="infer"), 64 * 64 * 4
+
+    def order(plan):
+        return [step.op for step in steps(plan, Run)]
+
+    assert order(planned(graph)) == [op.name for op in graph.ops]
+    tight = planned(graph, None, 2 * size + 16)
+    assert order(tight)[::2] == ["noise0", "noise1", "noise2", "noise3"]
+    assert "frees memory early" in tight.summary.search_space
+    assert planned(graph, objective="memory").summary.peak_bytes == 2 * size + 16
+    for deep, least in ((True, 2 * size + 16), (False, 5 * size + 4)):
+        refusal, _ = solve(graph, request(graph, None, 2 * size, deep=deep))
+        assert (refusal.status, refusal.min_memory_bytes) == ("infeasible", least)
+
+
 def test_reuse_never_raises_the_peak():  # P7
     build = Builder()
     x = build.input(64, 64)
