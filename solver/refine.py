@@ -12,6 +12,7 @@ from meshplan.solver.goals import Goal
 from meshplan.solver.incumbents import OPTIMAL_GAP
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.relaxation import Limits, Relaxation, Relaxed
+from meshplan.solver.repair import repair
 from meshplan.solver.schedule import Schedule
 
 ROWS_PER_ROUND = 6
@@ -79,6 +80,7 @@ class Refinement:
         if schedule is None:
             return False
         self._log("relaxed", schedule)
+        repair(self._state, schedule)
         values = [math.ceil(value) for value in relaxed.point]
         return self._watch(schedule, self._goal.promised_bytes(self.model, values))
 
@@ -143,6 +145,7 @@ class Refinement:
                 excess_bytes = schedule.needed_bytes - promised_bytes
                 self._log("solved", schedule)
                 if values is result.solutions[-1]:
+                    repair(state, schedule)
                     has_grown = self._watch(schedule, promised_bytes)
             if not result.is_finished:
                 style = next(styles)

@@ -15,6 +15,8 @@ COUNTING_GAP = 1e-3
 MOST_EXACT_LABELS = 12_000
 # With no more labels than this over all nodes, the exact model is best solved at once.
 FEW_LABELS = 200
+# With few layouts open, a choice per block is affordable for this many repeatable nodes.
+MOST_UNCOUNTED_NODES = 400
 
 
 def pursue(goal: Goal) -> None:
@@ -28,6 +30,8 @@ class _Stages:
         space = self._space
         self._whole = Scope.everything(space)
         self._counted = self._whole._replace(bands=dict.fromkeys(space.blocks.part_of, 0) or None)
+        is_small = len(self._whole.repeatable) <= MOST_UNCOUNTED_NODES
+        self._narrow = self._whole if is_small else self._counted
         # Keeping the tensors between blocks keeps each recompute, and so each row, local.
         self._local = frozenset(
             interior({n: space.blocks.block_of.get(n) for n in space.flow.nodes})
@@ -44,13 +48,13 @@ class _Stages:
         self._state.crowded.setdefault(max(self._goal.best.loads).moment)
         is_counted = self._counted.bands is not None
         if is_counted:
-            self._solve(self._as_best(self._counted), 0.1)
+            self._solve(self._as_best(self._narrow), 0.1)
         size = sum(len(costs.runs) for costs in self._space.costs.values())
         if self._has_layouts and size > FEW_LABELS and self._is_open:
             self._choose_layouts()
         if is_counted:
-            self._solve(self._whole._replace(bands=_ends_apart(self._space)), 0.25, is_whole=True)
-            self._solve(self._as_best(self._whole), 0.5)
+            self._solve(self._as_best(self._whole), 0.3)
+            self._solve(self._whole._replace(bands=_ends_apart(self._space)), 0.4, is_whole=True)
         if is_counted and self._has_layouts:
             self._solve(self._whole.with_labels(self._goal.best.decisions.labels), 0.5)
         if not is_counted or size <= MOST_EXACT_LABELS:
@@ -71,7 +75,7 @@ class _Stages:
         def try_support() -> None:
             if wide.relaxed and (support := wide.support()) not in tried:
                 tried.append(support)
-                self._solve(self._counted._replace(domains=support, repeatable=repeatable), 0.15)
+                self._solve(self._narrow._replace(domains=support, repeatable=repeatable), 0.15)
 
         for _ in range(WIDE_RELAXATION_ROUNDS):
             wide.relax(1)
