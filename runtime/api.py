@@ -1,7 +1,7 @@
 """`apply` and `optimize`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -17,6 +17,9 @@ from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -24,6 +27,8 @@ def apply(
     model: Model,
     plan: Plan,
     *,
+    mesh: "DeviceMesh | None" = None,
+    inputs: Literal["whole", "local"] | None = None,
     loss_fn: LossFunction | None = None,
     rules: Mapping[Any, Any] | None = None,
 ) -> Model:
@@ -32,15 +37,28 @@ def apply(
     Its first call captures the model again, and raises `InputError` if the ops, shapes or dtypes
     are not the plan's. `loss_fn` and `rules` are those of the capture; they can be left out if
     this process captured this model. With a `loss_fn`, the planned model returns the loss.
+
+    With a `mesh`, every rank calls this, and the parameters become DTensors. `inputs` says whether
+    a rank is given the whole batch or its own rows; the default is what the plan was made for.
     """
     if not isinstance(plan, Plan):
         raise InputError(
             f"apply() takes a Plan, not a {type(plan).__name__}. "
             "Make one with meshplan.plan(graph, ...) or meshplan.Plan.load(path)."
         )
-    require_one_device(plan.request.devices)
+    if inputs not in (None, "whole", "local"):
+        raise InputError(f"Unknown inputs {inputs!r}. Choose from whole, local.")
     plain = original(model)
-    return cast(Model, planned_model(Runner(plain, GivenPlan(plain, plan, loss_fn, rules))))
+    device = device_of(plain)
+    if mesh is None:
+        require_one_device(plan.request.devices)
+        return cast(
+            Model, planned_model(Runner(plain, GivenPlan(plain, plan, loss_fn, rules, device)))
+        )
+    from meshplan.runtime.ranks import api as ranks  # DTensor is slow to import
+
+    inputs = inputs or plan.request.options.inputs
+    return cast(Model, planned_model(ranks.applied(plain, plan, mesh, inputs, loss_fn, rules)))
 
 
 def optimize(
@@ -50,6 +68,7 @@ def optimize(
     *,
     memory: str | int | float | None = None,
     devices: str | Devices | None = None,
+    mesh: "DeviceMesh | None" = None,
     time_limit: float | None = None,
     server: str | None = None,
     loss_fn: LossFunction | None = None,
@@ -64,6 +83,8 @@ def optimize(
 
     A call with other shapes, or in another mode, is planned once for the same budget. Plans are
     cached on disk. Raises `NoPlanError` if nothing fits in `memory`.
+
+    With a `mesh`, every rank calls this: the first obtains the plan and sends it to the others.
     """
     plain = original(model)
     invocation, own_target = example_call(plain, args, kwargs, loss_fn)
@@ -75,9 +96,14 @@ def optimize(
         cpu=Cpu.in_use(),
         **choices,
     )
+    plans = SolvedPlans(settings, devices, memory, time_limit, server, options)
+    if mesh is not None:
+        from meshplan.runtime.ranks import api as ranks  # DTensor is slow to import
+
+        return cast(Model, planned_model(ranks.optimized(plain, invocation, plans, mesh, target)))
     if settings.target != own_target and device_of(plain).type != "meta":
         raise InputError(f"The model is on {own_target!r}. Move it to {target!r}, or drop target=.")
-    runner = Runner(plain, SolvedPlans(settings, devices, memory, time_limit, server, options))
+    runner = Runner(plain, plans)
     prepared = runner.prepare(invocation, Situation(plain, invocation, loss_fn))
     assert prepared is not None, "there is a plan or an error"
     prepared.step.warn()

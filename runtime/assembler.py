@@ -41,10 +41,17 @@ class Assembler:
 
     def local_call(self, call: Call, step: Run) -> LocalCall:
         """The op as this device runs it in this step."""
+        return local_call(call, self.arguments(call), step.overwrites)
+
+    def arguments(self, call: Call) -> dict[str, Any]:
         arguments: dict[str, Any] = dict(call.arguments)
         if "device" in arguments:
             arguments["device"] = self._real(arguments["device"])
-        return local_call(call, arguments, step.overwrites)
+        return arguments
+
+    def generator(self, call: Call) -> torch.Generator:
+        device = self._real(call.outputs[0].device) if call.outputs else self.device
+        return randomness.generator_of(call, device)
 
     def _real(self, traced: torch.device) -> torch.device:
         return self.device if traced == self.program.device else traced
@@ -68,11 +75,13 @@ class Assembler:
             for value in spent:
                 values[value] = None
 
-        if step.op not in self._recomputed or not randomness.may_draw(call):
+        return self._drawing(run, call, step) if randomness.may_draw(call) else run
+
+    def _drawing(self, run: Instruction, call: Call, step: Run) -> Instruction:
+        if step.op not in self._recomputed:
             return run
-        generator = randomness.generator_of(call, self._real(call.outputs[0].device))
         wrap = randomness.remembering if step.do == "compute" else randomness.repeating
-        return wrap(run, step.op, generator)
+        return wrap(run, step.op, self.generator(call))
 
     def _receive(self, call: Call, step: Run) -> Instruction:
         wanted, value, device = call.outputs[0], step.outputs[0], self.device

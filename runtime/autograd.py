@@ -62,12 +62,12 @@ class _Pass:
 
     def backward(self, segment: Segment) -> Tensor | None:
         self.executable.run(segment.instructions, self.frame)
-        # Autograd copies a gradient that anything else refers to, so it gets an alias.
-        gradient = self.frame.delivered.pop(segment.gradient).detach()
+        gradient = self.frame.delivered.pop(segment.gradient, None)  # None if it is held back
         if segment is self.executable.backward[-1]:
             self.frame.clear()
         is_unused = segment.outputs and segment.outputs.isdisjoint(self._received or ())
-        return None if is_unused else gradient
+        # Autograd copies a gradient that anything else refers to, so it gets an alias.
+        return None if is_unused or gradient is None else gradient.detach()
 
     def _check_backward(self, paths: set[str]) -> None:
         if self._received is not None:

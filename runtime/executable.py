@@ -9,7 +9,7 @@ from torch import Tensor
 from meshplan.adapters.pytorch.program import Program, Value
 from meshplan.runtime.assembler import Assembler
 from meshplan.runtime.frame import Frame, Instruction
-from meshplan.schemas.plan import Deliver, Run
+from meshplan.schemas.plan import Deliver, Run, Start
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Executable:
             segment.instructions.append(assembler.instruction(step))
             if isinstance(step, Run):
                 read.update(map(assembler.owner, step.inputs))
+            elif isinstance(step, Start):
+                read.add(assembler.owner(step.source))
             elif isinstance(step, Deliver):
                 segment.gradient = self.plan.values[step.value].tensor
                 segment.leaf = leaves[segment.gradient]

@@ -18,9 +18,13 @@ class Frame:
     """The gradients of the outputs by name, until their steps take them."""
     generators: dict[str, torch.Generator] = field(default_factory=dict)
     """The generator as each random op found it, for those that are recomputed."""
+    arriving: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    """For each value that is on its way in the background, what waits for it."""
+    seed: int = 0
+    """On several ranks, the source of all the pass's random numbers."""
 
     def clear(self) -> None:
-        for held in (self.values, self.delivered, self.incoming, self.generators):
+        for held in (self.values, self.delivered, self.incoming, self.generators, self.arriving):
             held.clear()
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from meshplan.adapters.pytorch.describe import LOSS
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.optimizers import ADAM_STATES, DENOMINATOR, STEP_COUNTERS
-from meshplan.adapters.pytorch.settings import Settings, default_target, device_of
+from meshplan.adapters.pytorch.settings import Settings, default_target
 from meshplan.adapters.pytorch.step import Step, remembered
 from meshplan.runtime.matching import mismatch, parameter_mismatch
 from meshplan.schemas.errors import InputError
@@ -29,9 +29,9 @@ class GivenPlan:
         plan: Plan,
         loss_fn: LossFunction | None,
         rules: Mapping[Any, Any] | None,
+        device: torch.device,
     ) -> None:
         self.plan, self._model = plan, model
-        device = device_of(model)
         if problem := parameter_mismatch(model, plan):
             raise InputError(f"The plan is for another model: {problem}. Plan this model again.")
         known = remembered(model, plan.summary.graph_hash)

@@ -45,9 +45,13 @@ def _planned_class(base: Any) -> type[nn.Module]:
         runner: Runner = getattr(self, _RUNNER)
         return runner.plan
 
+    def set_requires_gradient_sync(self: nn.Module, requires_gradient_sync: bool) -> None:
+        """As in FSDP: while False, each rank sums its own gradients and none is reduced."""
+        getattr(self, _RUNNER).hold_back_gradients(not requires_gradient_sync)
+
     def deep_copy(self: nn.Module, memo: dict[int, Any]) -> Any:
         runner: Runner = getattr(self, _RUNNER)
-        return planned_model(Runner(copy.deepcopy(runner.model, memo), copy.copy(runner.plans)))
+        return planned_model(runner.copy_for(copy.deepcopy(runner.model, memo)))
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         """`torch.save(model)` writes the plain model, which loads without meshplan."""
@@ -60,5 +64,6 @@ def _planned_class(base: Any) -> type[nn.Module]:
         "__reduce_ex__": reduce,
         "forward": forward,
         "plan": property(plan),
+        "set_requires_gradient_sync": set_requires_gradient_sync,
     }
     return type(base.__name__, (base,), members)

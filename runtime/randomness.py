@@ -40,6 +40,16 @@ def repeating(run: Instruction, op: str, generator: torch.Generator) -> Instruct
 
 
 @contextmanager
+def seeded(generator: torch.Generator, seed: int) -> Iterator[None]:
+    present = generator.clone_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(present.get_state())
+
+
+@contextmanager
 def _rewound(generator: torch.Generator, earlier: torch.Generator) -> Iterator[None]:
     present = generator.clone_state()
     generator.set_state(earlier.get_state())

@@ -1,5 +1,6 @@
 """Decides how each call of a planned model runs, and keeps what it has prepared."""
 
+import copy
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.invocation import Binder, Invocation
-from meshplan.adapters.pytorch.program import Value
+from meshplan.adapters.pytorch.program import Program, Value
 from meshplan.adapters.pytorch.settings import Settings, device_of
 from meshplan.adapters.pytorch.stand_ins import full_precision_ids, swapped
 from meshplan.adapters.pytorch.step import Step, capture_step
@@ -36,7 +37,7 @@ class Plans(Protocol):
     def plan_for(self, capture: Capture, device: torch.device) -> tuple[Step, Plan] | None: ...
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     step: Step
     executable: Executable
     constant_paths: dict[Value, str]
@@ -47,7 +48,7 @@ class Runner:
         self.model, self.plans = model, plans
         self._forward: Callable[..., Any] = model.forward
         self._binder = Binder(model, plans.settings.loss_fn)
-        self._prepared: OrderedDict[Hashable, _Prepared | None] = OrderedDict()
+        self._prepared: OrderedDict[Hashable, Prepared | None] = OrderedDict()
         self._latest: Plan | None = None
         self._warned_of_gradients = False
 
@@ -60,7 +61,16 @@ class Runner:
         settings = self.plans.settings
         if internals.is_faking() or (settings.mode == "train" and not torch.is_grad_enabled()):
             return self._without_plan(invocation)
-        situation = Situation(self.model, invocation, settings.loss_fn)
+        return self._with_plan(invocation)
+
+    def copy_for(self, model: nn.Module) -> "Runner":
+        return Runner(model, copy.copy(self.plans))
+
+    def hold_back_gradients(self, is_holding: bool) -> None:
+        """One device has no reduction to hold back."""
+
+    def _with_plan(self, invocation: Invocation) -> Any:
+        situation = Situation(self.model, invocation, self.plans.settings.loss_fn)
         prepared = self.prepare(invocation, situation)
         if prepared is None:
             return self._without_plan(invocation)
@@ -70,7 +80,7 @@ class Runner:
         self._check(executable, given)
         return run_pass(executable, given)
 
-    def prepare(self, invocation: Invocation, situation: Situation) -> _Prepared | None:
+    def prepare(self, invocation: Invocation, situation: Situation) -> Prepared | None:
         if situation.key not in self._prepared:
             self._prepared[situation.key] = self._assemble(invocation, situation)
             if len(self._prepared) > SITUATIONS_KEPT:
@@ -78,7 +88,7 @@ class Runner:
         self._prepared.move_to_end(situation.key)
         return self._prepared[situation.key]
 
-    def _assemble(self, invocation: Invocation, situation: Situation) -> _Prepared | None:
+    def _assemble(self, invocation: Invocation, situation: Situation) -> Prepared | None:
         def capture(settings: Settings) -> Step:
             return capture_step(self.model, invocation, settings, self._forward)
 
@@ -96,8 +106,11 @@ class Runner:
                 )
         if program.device != device:  # traced as on a machine without this GPU
             program.constants = {v: t.to(device) for v, t in program.constants.items()}
-        executable = Executable(Assembler(program, plan, device))
-        return _Prepared(step, executable, situation.constant_paths(program))
+        executable = self._executable(program, plan, device)
+        return Prepared(step, executable, situation.constant_paths(program))
+
+    def _executable(self, program: Program, plan: Plan, device: torch.device) -> Executable:
+        return Executable(Assembler(program, plan, device))
 
     def _check(self, executable: Executable, given: dict[Value, Tensor]) -> None:
         if executable.device.type == "meta":

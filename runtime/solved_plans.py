@@ -17,6 +17,7 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
+from meshplan.schemas.request import Request
 from meshplan.simulator import verify
 from meshplan.simulator.presets import preset_devices, presets
 from meshplan.simulator.resolve import resolve_job_request
@@ -48,14 +49,20 @@ class SolvedPlans:
         step = capture(self.settings)
         plan = next((plan for plan in self._plans if not mismatch(step.graph, plan)), None)
         if plan is None:
-            plan = self._obtain(step.graph, self.devices or devices_in_use(device, target))
+            plan = self._obtain(step.graph, self.devices or self._default_devices(device, target))
             self._plans = [*self._plans[1 - PLANS_KEPT :], plan]
         return step, plan
+
+    def _default_devices(self, device: torch.device, target: str) -> Devices:
+        return devices_in_use(device, target)
+
+    def _require_fit(self, request: Request) -> None:
+        require_one_device(request.devices)
 
     def _obtain(self, graph: Graph, devices: str | Devices) -> Plan:
         asked = JobRequest.of(graph, devices, self.memory, self.time_limit_s, self.options)
         request = resolve_job_request(asked)
-        require_one_device(request.devices)
+        self._require_fit(request)
         if (plan := plan_cache.find(graph, request)) is not None:
             return plan
         if self.server is None:
@@ -72,13 +79,14 @@ def require_one_device(devices: Devices) -> None:
     if devices.count > 1:
         raise InputError(
             f"The plan is for {devices.count} devices, and this model runs on one. "
-            "Plan for one device."
+            "Pass mesh=, a DeviceMesh of that many ranks, or plan for one device."
         )
 
 
-def devices_in_use(device: torch.device, target: str) -> Devices:
+def devices_in_use(device: torch.device, target: str, count: str = "1") -> Devices:
+    """`count` is as in a preset's name, such as 8 or 4x8."""
     if target == "cpu":
-        return preset_devices("cpu")
+        return preset_devices(f"cpu:{count}")
     if device.type != "cuda":
         raise InputError(
             "The model is on no GPU yet. Say which one it is for, as in devices='h100'."
@@ -92,5 +100,5 @@ def devices_in_use(device: torch.device, target: str) -> Devices:
             f"{_STAND_IN_GPU.upper()}. The budget still holds; pass devices= for true times.",
             stacklevel=2,
         )
-    devices = preset_devices(name or _STAND_IN_GPU)
+    devices = preset_devices(f"{name or _STAND_IN_GPU}:{count}")
     return devices.model_copy(update={"memory_bytes": properties.total_memory})

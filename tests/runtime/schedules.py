@@ -77,6 +77,7 @@ def _priced(graph, values, given, phases):
     )
     plan = Plan(
         summary=summary,
+        target=graph.target,
         tensors={
             t.name: TensorInfo(shape=t.shape, dtype=t.dtype, role=t.role) for t in graph.tensors
         },

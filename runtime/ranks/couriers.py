@@ -1,0 +1,84 @@
+"""Runs moves beside the computation: on a thread for the CPU, on a stream for a GPU."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from meshplan.runtime.ranks.moves import Move
+
+Arrival = Callable[[], Tensor]
+"""Waits for a move, and returns its target."""
+
+
+class Courier(Protocol):
+    """Runs moves in the order in which they start, which is the same on every rank."""
+
+    def start(self, move: Move, source: Tensor) -> Arrival: ...
+
+    def settle(self) -> None:
+        """Lets go of the moves of a pass that was given up half-way."""
+
+
+@cache
+def courier_for(device: torch.device) -> Courier:
+    return _Stream(device) if device.type == "cuda" else _Thread()
+
+
+class _Thread:
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "meshplan-collectives")
+
+    def start(self, move: Move, source: Tensor) -> Arrival:
+        target, is_inference = move.blank(source), torch.is_inference_mode_enabled()
+        operands = [target, source]
+
+        def fill() -> None:
+            with torch.inference_mode(is_inference):
+                move.fill(*operands)
+            operands.clear()  # the pool keeps this function for a moment after the wait
+
+        done = self._pool.submit(fill)
+
+        def arrive() -> Tensor:
+            done.result()
+            return target
+
+        return arrive
+
+    def settle(self) -> None:
+        """The thread holds their tensors itself, and later moves queue behind them."""
+
+
+class _Stream:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        # They belong to the computing stream, which must not reuse them before it has waited.
+        self._in_use: dict[torch.cuda.Event, tuple[Tensor, Tensor]] = {}
+
+    def start(self, move: Move, source: Tensor) -> Arrival:
+        target = move.blank(source)
+        self._stream.wait_stream(self._computing())
+        with torch.cuda.stream(self._stream):
+            move.fill(target, source)
+        done = self._stream.record_event()
+        self._in_use[done] = (target, source)
+
+        def arrive() -> Tensor:
+            self._computing().wait_event(done)
+            self._in_use.pop(done, None)
+            return target
+
+        return arrive
+
+    def settle(self) -> None:
+        if self._in_use:
+            self._computing().wait_stream(self._stream)
+            self._in_use.clear()
+
+    def _computing(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._device)

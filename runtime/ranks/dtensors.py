@@ -1,0 +1,48 @@
+"""Between a plan's layouts and DTensors, which are what the user sees of a sharded tensor."""
+
+import torch
+from torch import Tensor
+from torch.distributed import tensor as dt
+from torch.distributed.tensor import DTensor
+
+from meshplan.adapters.pytorch.program import Value
+from meshplan.runtime.ranks.team import Team
+from meshplan.schemas.layout import Layout, Shard, parse_layout
+from meshplan.schemas.plan import Plan
+
+
+def layout_of(plan: Plan, value: int) -> Layout:
+    entry = plan.values[value]
+    return parse_layout(entry.layout, plan.tensors[entry.tensor].shape)
+
+
+def placements(team: Team, layout: Layout) -> tuple[dt.Placement, ...]:
+    """The layout must be one in which a parameter could rest."""
+    cuts = dict(zip(team.axes, layout, strict=True))
+    return tuple(
+        dt.Shard(cut.dim) if isinstance(cut := cuts.get(axis), Shard) else dt.Replicate()
+        for axis in range(team.mesh.ndim)
+    )
+
+
+def wrapped(team: Team, local: Tensor, whole: Value, layout: Layout) -> DTensor:
+    return DTensor.from_local(
+        local,
+        team.mesh,
+        placements(team, layout),
+        run_check=False,
+        shape=torch.Size(whole.shape),
+        stride=whole.stride,
+    )
+
+
+def in_layout(team: Team, tensor: Tensor, layout: Layout) -> DTensor:
+    """A plain tensor counts as replicated. Gradients flow back to the tensor as it was given."""
+    if not isinstance(tensor, DTensor):
+        tensor = DTensor.from_local(tensor, team.mesh, run_check=False)
+    return tensor.redistribute(placements=placements(team, layout))
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()

@@ -1,0 +1,77 @@
+"""An embedding and its backward, where a rank holds only some rows of the table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshplan.adapters.pytorch.program import Call
+from meshplan.runtime.local_call import LocalCall, local_call
+from meshplan.runtime.ranks.position import Position
+from meshplan.schemas.layout import Shard
+from meshplan.simulator.strategies import Strategy
+
+
+def masked(
+    call: Call, arguments: dict[str, Any], strategy: Strategy, position: Position
+) -> LocalCall:
+    """Indices of other ranks' rows count for nothing, so the ranks' results add up."""
+    is_forward = call.kind == "embedding"
+    table, layout = (call.inputs[0], strategy[0]) if is_forward else (call.outputs[0], strategy[-1])
+    cuts = {shard: part for shard, part in position.ranges(layout).items() if shard.dim == 0}
+    if not cuts:
+        return local_call(call, arguments, None)
+    rows = _Rows(table.shape[0], cuts)
+    if is_forward:
+        return _lookup(rows)
+    return _gradient(rows, position.shape(table.shape, layout)[0], call.get("padding_idx"))
+
+
+class _Rows:
+    def __init__(self, count: int, cuts: dict[Shard, range]) -> None:
+        self._count, self._cuts = count, sorted(cuts.items())
+
+    def locate(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Each index among this rank's rows, and where it is another rank's."""
+        local = indices.clone(memory_format=torch.contiguous_format)
+        elsewhere = torch.zeros_like(local, dtype=torch.bool)
+        for shard, part in self._cuts:
+            inner = self._count // (shard.outer * shard.size)
+            within = indices
+            if shard.outer > 1:
+                block = shard.size * inner
+                within = indices % block
+                local -= local // block * (block - len(part) * inner)
+            elsewhere |= within < part.start * inner
+            elsewhere |= within >= part.stop * inner
+            local -= part.start * inner
+        # An index that is in no rank's rows stays out of range, so the kernel still refuses it.
+        invalid = (indices < 0).logical_or_(indices >= self._count)
+        local.masked_fill_(invalid, -1)
+        elsewhere.masked_fill_(invalid, False)
+        return local, elsewhere
+
+
+def _lookup(rows: _Rows) -> LocalCall:
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        table, indices = inputs
+        local, elsewhere = rows.locate(indices)
+        found = torch.embedding(table, local.masked_fill_(elsewhere, 0))
+        return [found.masked_fill_(elsewhere.unsqueeze(-1), 0)]
+
+    return run
+
+
+def _gradient(rows: _Rows, local_count: int, padding: int) -> LocalCall:
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        gradient, indices = inputs
+        local, elsewhere = rows.locate(indices)
+        elsewhere |= indices == padding
+        # They go to a padding row past the end. Only the CPU's kernel can do without that row.
+        count = local_count + (gradient.device.type != "cpu")
+        local.masked_fill_(elsewhere, local_count)
+        table = torch.ops.aten.embedding_dense_backward(gradient, local, count, local_count, False)
+        return [table[:local_count]]
+
+    return run

@@ -1,0 +1,150 @@
+"""Four gloo ranks that are started once, and then run functions of the test modules."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import importlib
+import json
+import os
+import platform
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+RANKS = 4
+PATIENCE_S = 240
+CAN_MEASURE = platform.libc_ver()[0] == "glibc" and shutil.which("cc") is not None
+
+
+class Cluster:
+    def __init__(self, folder):
+        self._folder, self._starts, self._process = folder, 0, None
+        self._environment = {"OMP_NUM_THREADS": "1", "MESHPLAN_CACHE_DIR": str(folder / "cache")}
+        if sys.platform == "linux":
+            self._environment["GLOO_SOCKET_IFNAME"] = "lo"
+        if CAN_MEASURE:
+            source, library = Path(__file__).with_name("allocations.c"), folder / "allocations.so"
+            subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+            self._environment["LD_PRELOAD"] = str(library)
+
+    def run(self, function, *arguments):
+        """What each rank returns. Arguments and results travel as JSON."""
+        if self._process is None:
+            self._start()
+        try:
+            for line in self._lines:
+                print(json.dumps([function.__module__, function.__name__, arguments]), file=line)
+                line.flush()
+            replies = [json.loads(line.readline()) for line in self._lines]
+            failures = [f"Rank {i}: {r['error']}" for i, r in enumerate(replies) if "error" in r]
+            assert not failures, "\n".join(sorted(failures, key=lambda text: "gloo" in text)[:1])
+        except BaseException:
+            self.stop()  # the ranks may be out of step
+            raise
+        return [reply["result"] for reply in replies]
+
+    def stop(self):
+        if self._process is not None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+            for line in self._lines:
+                with contextlib.suppress(OSError):
+                    line.close()
+
+    def _start(self):
+        self._starts += 1
+        ours, theirs = zip(*(socket.socketpair() for _ in range(RANKS)), strict=True)
+        descriptors = [end.fileno() for end in theirs]
+        store = self._folder / f"store{self._starts}"
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__, store, *map(str, descriptors)],
+            cwd=Path(__file__).parents[3],
+            env=os.environ | self._environment,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        for end in ours:
+            end.settimeout(PATIENCE_S)
+        self._lines = [end.makefile("rw") for end in ours]
+        for end in ours + theirs:
+            end.close()
+
+
+@functools.cache
+def mesh_of(*shape):
+    return init_device_mesh("cpu", shape)
+
+
+def held_bytes():
+    gc.collect()
+    return _counter("held_bytes")
+
+
+def take_peak_bytes():
+    return _counter("take_peak_bytes")
+
+
+def _counter(name):
+    if not CAN_MEASURE:
+        return 0
+    function = getattr(ctypes.CDLL(None), name)
+    function.restype = ctypes.c_size_t
+    return function()
+
+
+def _serve(store, rank, line):
+    dist.init_process_group(
+        "gloo", f"file://{store}", timedelta(seconds=PATIENCE_S / 2), RANKS, rank
+    )
+    for request in line:
+        module, name, arguments = json.loads(request)
+        try:
+            with warnings.catch_warnings():
+                reply = {"result": getattr(importlib.import_module(module), name)(*arguments)}
+        except BaseException:
+            reply = {"error": traceback.format_exc()}
+        print(json.dumps(reply), file=line, flush=True)
+        if "error" in reply:
+            return  # which ends the others' collectives
+
+
+def _main(store, *descriptors):
+    """Importing takes longer than most tests, so the ranks are forked after it."""
+    import transformers
+
+    for name in ("torch.distributed.checkpoint", "torch._dynamo", "meshplan.runtime.ranks.team"):
+        importlib.import_module(name)
+    assert transformers.GPT2LMHeadModel and transformers.LlamaForCausalLM
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    gc.freeze()
+    if sys.platform == "linux":  # gloo spins on a lock whose holder a waking thread has displaced
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    ends = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors]
+    for rank, end in enumerate(ends):
+        if os.fork() == 0:
+            for other in ends[rank + 1 :]:
+                other.close()
+            try:
+                _serve(store, rank, end.makefile("rw"))
+            finally:
+                os._exit(0)
+        end.close()
+    for _ in ends:
+        os.wait()
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
