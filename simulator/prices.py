@@ -121,7 +121,9 @@ class Prices:
             local_s += self.devices.launch_s + self._stream_s(2 * payload * max(stagings, 1))
             held = previous + stagings * payload + (0 if is_last else after)
             previous = after
-            library = math.ceil(self.devices.collective_workspace * payload) if rounds else 0
+            # The other two work in the buffers that they are given.
+            is_staged = hop.kind in ("all_gather", "reduce_scatter")
+            library = math.ceil(self.devices.collective_workspace * payload) if is_staged else 0
             scratch_bytes = max(scratch_bytes, held + library)
         return MovePrice(local_s, tuple(wire_s), scratch_bytes, tuple(latency_s), largest)
 
