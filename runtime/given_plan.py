@@ -11,7 +11,7 @@ from torch import nn
 
 from meshplan.adapters.pytorch.describe import LOSS
 from meshplan.adapters.pytorch.invocation import LossFunction
-from meshplan.adapters.pytorch.optimizers import ADAM_STATES, DENOMINATOR, STEP_COUNTERS
+from meshplan.adapters.pytorch.optimizers import ADAM_STATES
 from meshplan.adapters.pytorch.settings import Settings, default_target
 from meshplan.adapters.pytorch.step import Step, remembered
 from meshplan.runtime.matching import mismatch, parameter_mismatch
@@ -35,9 +35,7 @@ class GivenPlan:
         if problem := parameter_mismatch(model, plan):
             raise InputError(f"The plan is for another model: {problem}. Plan this model again.")
         known = remembered(model, plan.summary.graph_hash)
-        target = known.target if known else _evident_target(plan)
-        if target and device.type not in (target, "meta"):
-            raise InputError(_OTHER_TARGET.format(target, device.type))
+        _require_target(plan, device)
         settings = known or _implied_settings(plan, default_target(device))
         self.settings = replace(
             settings, loss_fn=loss_fn or settings.loss_fn, rules=rules or settings.rules
@@ -45,14 +43,13 @@ class GivenPlan:
 
     def plan_for(self, capture: Capture, device: torch.device) -> tuple[Step, Plan] | None:
         """None if the model should run as it is."""
+        _require_target(self.plan, device)
         problems: list[str] = []
         for settings in self._candidates(default_target(device)):
             step = capture(settings)
             problem = mismatch(step.graph, self.plan)
             if step.graph.hash == self.plan.summary.graph_hash:
                 verify(step.graph, self.plan)
-            elif not problems:
-                self._refuse_other_target(capture, settings)
             if problem is None:
                 self.settings = settings
                 return step, self.plan
@@ -88,22 +85,13 @@ class GivenPlan:
                 first, target=target, precision=precision, loss_only=loss_only, portable=portable
             )
 
-    def _refuse_other_target(self, capture: Capture, settings: Settings) -> None:
-        other: Literal["cuda", "cpu"] = "cpu" if settings.target == "cuda" else "cuda"
-        if _evident_target(self.plan) == settings.target:
-            return
-        try:
-            graph = capture(replace(settings, target=other)).graph
-        except InputError:
-            return
-        if graph.hash == self.plan.summary.graph_hash:
-            raise InputError(_OTHER_TARGET.format(other, settings.target))
 
-
-_OTHER_TARGET = (
-    "The plan assumes the kernels of the target {0!r}, but the model is on {1!r}. "
-    "Move the model, or capture it with target={1!r}."
-)
+def _require_target(plan: Plan, device: torch.device) -> None:
+    if device.type not in (plan.target, "meta"):
+        raise InputError(
+            f"The plan assumes the kernels of the target {plan.target!r}, but the model is on "
+            f"{device.type!r}. Move the model, or capture it with target={device.type!r}."
+        )
 
 
 def _implied_settings(plan: Plan, target: Literal["cuda", "cpu"]) -> Settings:
@@ -115,13 +103,6 @@ def _implied_settings(plan: Plan, target: Literal["cuda", "cpu"]) -> Settings:
         optimizer="adamw" if is_adam else "sgd" if "optimizer" in phases else "none",
         loss_only=_outputs(plan) == [LOSS],
     )
-
-
-def _evident_target(plan: Plan) -> Literal["cuda", "cpu"] | None:
-    """AdamW's kernels differ by target, and leave their mark on a plan."""
-    if STEP_COUNTERS in plan.tensors:
-        return "cpu"
-    return "cuda" if any(name.endswith(f".{DENOMINATOR}") for name in plan.tensors) else None
 
 
 def _outputs(plan: Plan) -> list[str]:

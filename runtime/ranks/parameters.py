@@ -1,5 +1,7 @@
 """Turns a model's parameters into DTensors, in the layouts in which a plan has them rest."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -8,9 +10,11 @@ from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.program import Value
 from meshplan.runtime.ranks import dtensors
 from meshplan.runtime.ranks.moves import cut_out
-from meshplan.runtime.ranks.team import Team
+from meshplan.runtime.ranks.team import Team, digest
 from meshplan.schemas.layout import REPLICATED, Layout
 from meshplan.schemas.plan import Plan
+
+_SAMPLE_SIZE = 32
 
 
 @torch.no_grad()
@@ -42,6 +46,23 @@ def align_replicas(model: nn.Module, team: Team) -> None:
         cuts = tensor.placements if isinstance(tensor, DTensor) else None
         axes = [i for i, axis in enumerate(team.axes) if not cuts or cuts[axis].is_replicate()]
         team.broadcast(dtensors.local_part(tensor), axes)
+
+
+def warn_of_equal_shards(model: nn.Module, team: Team) -> None:
+    """On the CPU, ranks with one seed initialise their shards with the same numbers."""
+    parameters = (p for p in model.parameters() if isinstance(p, DTensor))
+    sharded = [p for p in parameters if any(cut.is_shard() for cut in p.placements)]
+    if not sharded:
+        return
+    local = dtensors.local_part(max(sharded, key=Tensor.numel))
+    sample = local[(0,) * (local.dim() - 1)][:_SAMPLE_SIZE].tolist()
+    samples, are_varied = team.exchange(digest(sample), len(set(sample)) > 2)
+    if len(set(samples)) == 1 and all(are_varied):
+        warnings.warn(
+            "Every rank has initialised its shards with the same numbers. Seed each rank "
+            "differently first, as with torch.manual_seed(seed + rank).",
+            stacklevel=2,
+        )
 
 
 def _parameter(old: Tensor, layout: Layout, team: Team) -> Tensor:

@@ -18,7 +18,7 @@ from meshplan.runtime.ranks.assembler import RankAssembler, RankExecutable
 from meshplan.runtime.ranks.couriers import courier_for
 from meshplan.runtime.ranks.gathering import Gathering
 from meshplan.runtime.ranks.held_back import HeldBack
-from meshplan.runtime.ranks.parameters import align_replicas
+from meshplan.runtime.ranks.parameters import align_replicas, warn_of_equal_shards
 from meshplan.runtime.ranks.team import Team, digest, require_equal
 from meshplan.runtime.runner import Plans, Prepared, Runner
 from meshplan.runtime.situation import Situation
@@ -91,6 +91,7 @@ class RankRunner(Runner):
                     "weights."
                 )
             align_replicas(self.model, self._team)
+            warn_of_equal_shards(self.model, self._team)
             self._was_meta = False
 
     def _meet(self, invocation: Invocation, situation: Situation) -> bool:

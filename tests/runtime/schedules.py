@@ -18,6 +18,14 @@ def forced_plan(graph, *, recompute):
         latest[name] = len(values) - 1
         return latest[name]
 
+    def base(name):
+        return base(makers[name].inputs[0]) if name in makers and makers[name].view else name
+
+    lasting = {base(tensor.name) for tensor in graph.tensors if tensor.role == "output"}
+
+    def may_repeat(op):
+        return not op.impure and lasting.isdisjoint(op.outputs)
+
     def run(op, do):
         for name in op.inputs:
             if name not in latest:
@@ -31,7 +39,7 @@ def forced_plan(graph, *, recompute):
     for phase in graph.phases:
         steps = phases[phase.name] = []
         if recompute and phase.name == "backward":
-            for name in [name for name in latest if name in makers and not makers[name].impure]:
+            for name in [name for name in latest if name in makers and may_repeat(makers[name])]:
                 del latest[name]
         for op in (op for op in graph.ops if op.phase == phase.name):
             run(op, "compute")

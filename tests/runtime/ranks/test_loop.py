@@ -120,6 +120,7 @@ def from_the_meta_device():
     model = meshplan.optimize(model, x, mesh=mesh, recipe="hsdp", time_limit=20)
     with pytest.raises(meshplan.InputError, match="to_empty"):
         model(x)
+    blank = copy.deepcopy(model)
     model.to_empty(device="cpu")
     torch.manual_seed(dist.get_rank())
     warnings.filterwarnings("ignore", "DTensor random operators")
@@ -127,6 +128,12 @@ def from_the_meta_device():
         layer.reset_parameters()
     peak_bytes = take_peak_bytes() - before
     assert model[2].weight is model[1].weight and isinstance(model[0].weight, DTensor)
+    alike = copy.deepcopy(blank).to_empty(device="cpu")
+    torch.manual_seed(0)
+    alike[0].reset_parameters()
+    with pytest.warns(UserWarning, match="Seed each rank differently"), torch.no_grad():
+        alike(x)
+    warnings.filterwarnings("error", "Every rank")
     loss, eager = model(x), Wide()
     loss.backward()
     eager.load_state_dict({name: whole(tensor) for name, tensor in model.state_dict().items()})

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from meshplan.adapters.pytorch.table import TABLE
 from meshplan.runtime.ranks.position import Position, copy_order
 from meshplan.runtime.ranks.shard_call import shard_call
-from meshplan.schemas.layout import PARTIAL, REPLICATED
+from meshplan.schemas.layout import PARTIAL, REPLICATED, Shard
 from meshplan.simulator.strategies import Split, allows, combine, sharding_of
 from tests.adapters import zoo
 from tests.adapters.stepping import real_calls
@@ -131,6 +132,17 @@ def test_the_rules_of_gpu_kernels_hold(index):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for found in sample_calls(*GPU_SAMPLES[index], device="cuda"):
             assert_proved(*found, meshes=[(2,), (3,)])
+
+
+@pytest.mark.parametrize("index", [-1, 11])
+def test_every_shard_of_a_table_refuses_an_index_that_is_in_none(index):
+    calls = sample_calls(lambda table, ids: F.embedding(ids, table), (11, 6), torch.tensor([3]))
+    call = next(found[0] for found in calls if found[0].kind == "embedding")
+    strategy = ((Shard(0, 1, 11),), (REPLICATED,), (PARTIAL,))
+    for rank, rows in enumerate((6, 5)):
+        run = shard_call(call, dict(call.arguments), None, strategy, Position((2,), (rank,)))
+        with pytest.raises(IndexError):
+            run([torch.ones(rows, 6), torch.tensor([index])])
 
 
 def test_a_wrong_rule_is_caught():
