@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import count
 
 import pytest
 
@@ -30,7 +31,8 @@ def replayed(schedule):
 
 
 def random_schedule(space, rng):
-    labels = tuple(rng.randrange(len(group.labels)) for group in space.groups)
+    draws = (tuple(rng.randrange(len(group.labels)) for group in space.groups) for _ in count())
+    labels = next(labels for labels in draws if Layouts(space, labels).is_legal)
     share = rng.random()
     recomputed = [n for n in space.flow.nodes if n.can_repeat and rng.random() < share]
     copies = sorted(Layouts(space, labels).made_early, key=lambda c: (c[0].index, str(c[1])))
