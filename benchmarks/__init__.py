@@ -1,0 +1,1 @@
+"""Benchmarks. Each module has a `main(arguments)` that prints Markdown tables."""

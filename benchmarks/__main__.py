@@ -1,0 +1,23 @@
+"""`python -m benchmarks [NAME...]` runs the named benchmarks, or all, with their defaults."""
+
+import argparse
+import importlib
+
+NAMES = ("passes", "peers", "llama")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", epilog="For options, run python -m benchmarks.NAME --help."
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+    names = parser.parse_args().names or NAMES
+    for name in set(names).difference(NAMES):
+        parser.error(f"there is no benchmark {name!r}; choose from {', '.join(NAMES)}")
+    for name in names:
+        print(f"\n# {name}", flush=True)
+        importlib.import_module(f"benchmarks.{name}").main([])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""One joint solve beside the methods of compiler passes, all under one cost model.
+
+    python -m benchmarks.passes [--models gpt2 llama] [--devices h100:8] [--time-limit 5]
+
+docs/baselines.md gives the method. Every time and size is predicted, so no GPU is needed.
+"""
+
+import argparse
+import json
+import math
+import re
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from itertools import permutations
+from pathlib import Path
+from typing import Any, NamedTuple, TypeGuard
+
+from benchmarks.sequential import Labels, Passes, State, greedy_reuse_bytes
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.request import Request
+from meshplan.simulator.presets import preset_devices
+from meshplan.simulator.resolve import resolve_request
+from meshplan.solver import solve
+from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.space.space import Space
+from meshplan.solver.starts import Recipes
+
+
+class Model(NamedTuple):
+    config: dict[str, Any]
+    batch_per_device: int
+    seq: int | None = None
+
+
+LLAMA = json.loads((Path(__file__).parents[1] / "examples/models/llama-3-8b.json").read_text())
+MODELS = {
+    "gpt2": Model({"model_type": "gpt2", "n_layer": 4, "n_embd": 1024, "n_head": 16}, 2, 1024),
+    "llama": Model(LLAMA | {"num_hidden_layers": 4, "vocab_size": 32000}, 1, 4096),
+    "vit": Model({"model_type": "vit", "num_hidden_layers": 4}, 32),
+    "resnet": Model({"model_type": "resnet", "depths": [1, 1, 1, 1]}, 32),
+}
+DEVICES = ("h100:2", "h100:8", "h100:2x4")
+# From the least memory (0) to the peak of the fastest plan (1).
+BUDGET_SHARES = (1.0, 0.75, 0.5, 0.25, 0.05)
+UNLIMITED_BYTES = 2**50
+BEST = "the best of all these, case by case"
+CASE_HEADER = (
+    "| case | budget, GiB | ours, ms | best baseline, ms | our gap |\n|---|---|---|---|---|"
+)
+
+
+class Case(NamedTuple):
+    """A time is infinite where the method found nothing that fits."""
+
+    name: str
+    graph: Graph
+    request: Request
+    plan: Plan | None
+    baselines_s: dict[str, float]
+
+    @property
+    def time_s(self) -> float:
+        return (self.plan and self.plan.summary.step_time_s) or math.inf
+
+    def is_lost_to(self, baseline: str) -> bool:
+        """By more than the gap at which a solve stops."""
+        return self.baselines_s[baseline] < self.time_s * (1 - OPTIMAL_GAP)
+
+
+def capture(model: Model, devices: int) -> Graph:
+    from meshplan.adapters.pytorch.api import capture_source
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(model.config))
+        return capture_source(f"hf:{path}", batch=model.batch_per_device * devices, seq=model.seq)
+
+
+def cases_of(name: str, graph: Graph, unlimited: Request) -> Iterator[Case]:
+    fastest = solve(graph, unlimited).plan
+    lean = unlimited.options.model_copy(update={"objective": "memory", "deep": False})
+    leanest = solve(graph, unlimited.model_copy(update={"options": lean})).plan
+    assert fastest and leanest
+    low, high = sorted(max(plan.memory_bytes) for plan in (leanest, fastest))
+    requests = [
+        unlimited.model_copy(update={"memory_budget_bytes": low + int(share * (high - low))})
+        for share in BUDGET_SHARES
+    ]
+    plans = [solve(graph, request).plan for request in requests]
+    recipes = recipe_labels(graph, unlimited)
+    # The sharding pass may take any layouts that we found, so a weak search cannot flatter us.
+    found = [plan.choices.labels for plan in (fastest, leanest, *plans) if has_usual_order(plan)]
+    passes = Passes(graph, unlimited, [*recipes.values(), *found])
+    data_parallel, blind = State(recipes["ddp/none"]), State(fastest.choices.labels)
+    for share, request, plan in zip(BUDGET_SHARES, requests, plans, strict=True):
+        times_s = baseline_times_s(passes, data_parallel, blind, request.memory_budget_bytes)
+        yield Case(f"{name} at {share:.0%}", graph, request, plan, times_s)
+
+
+def has_usual_order(plan: Plan | None) -> TypeGuard[Plan]:
+    """Labels hold for one order of the ops only."""
+    return plan is not None and "in the graph's order" in plan.summary.search_space
+
+
+def recipe_labels(graph: Graph, request: Request) -> dict[str, Labels]:
+    recipes = Recipes(Incumbents(Space(graph, request), math.inf, 2, lambda: None))
+    recipes.price_all()
+    return {name: schedule.decisions.labels for name, schedule in recipes.schedules.items()}
+
+
+def baseline_times_s(
+    passes: Passes, data_parallel: State, blind: State, budget_bytes: int
+) -> dict[str, float]:
+    def after(state: State, *order: Callable[[State, int], State]) -> float:
+        for decide in order:
+            state = decide(state, budget_bytes)
+        return passes.time_s(state, budget_bytes)
+
+    times_s = {
+        "greedy reuse alone": after(data_parallel, passes.reuse),
+        "threshold search, reuse": after(data_parallel, passes.split, passes.reuse),
+        "memory-blind sharding, reuse": after(blind, passes.reuse),
+        "memory-blind sharding, split, reuse": after(blind, passes.split, passes.reuse),
+    }
+    for order in permutations((passes.shard, passes.split, passes.reuse)):
+        times_s[", ".join(decide.__name__ for decide in order)] = after(data_parallel, *order)
+    return times_s | {BEST: min(times_s.values())}
+
+
+def summary_rows(cases: list[Case]) -> Iterator[str]:
+    ours = [case for case in cases if case.plan]
+    yield f"| baseline | fails in our {len(ours)} fits | median gain | largest gain | we lose |"
+    yield "|---|---|---|---|---|"
+    for name in cases[0].baselines_s:
+        gains = [1 - c.time_s / c.baselines_s[name] for c in ours if c.baselines_s[name] < math.inf]
+        shown = f"{statistics.median(gains):.1%} | {max(gains):.1%}" if gains else "- | -"
+        losses = sum(case.is_lost_to(name) for case in cases)
+        yield f"| {name} | {len(ours) - len(gains)} | {shown} | {losses} |"
+
+
+def case_row(case: Case) -> str:
+    times = (case.time_s, case.baselines_s[BEST])
+    shown = " | ".join(f"{time_s * 1e3:.2f}" if time_s < math.inf else "-" for time_s in times)
+    gap = f"{case.plan.summary.gap:.1%}" if case.plan else "-"
+    budget_gib = case.request.memory_budget_bytes / 2**30
+    return f"| {case.name} | {budget_gib:.2f} | {shown} | {gap} |"
+
+
+def report(cases: list[Case]) -> None:
+    print("", *summary_rows(cases), sep="\n")
+    plans = [case.plan for case in cases if case.plan]
+    ratios = [greedy_reuse_bytes(p) / p.arena.size_bytes for p in plans if p.arena]
+    print(
+        f"\nGreedy reuse across ops takes {statistics.median(ratios):.2f} times our arena at the "
+        f"median; {min(ratios):.2f} at least and {max(ratios):.2f} at most."
+    )
+
+
+def retry_losses(cases: list[Case], time_limit_s: float) -> None:
+    """Tells a search that ran out of time from one that cannot find the plan."""
+    lost = [case for case in cases if case.is_lost_to(BEST)]
+    if lost:
+        print(f"\nThe lost cases, with {time_limit_s:g} s:\n\n{CASE_HEADER}")
+    for case in lost:
+        plan = solve(
+            case.graph, case.request.model_copy(update={"time_limit_s": time_limit_s})
+        ).plan
+        print(case_row(case._replace(plan=plan)), flush=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Compare with the methods of compiler passes.")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--devices", nargs="+", default=DEVICES)
+    parser.add_argument("--time-limit", type=float, default=5, help="Seconds per solve.")
+    parser.add_argument("--retry", type=float, help="Seconds for a second try at each lost case.")
+    parser.add_argument("--losses", type=Path, help="A folder for the cases that we lose.")
+    options = parser.parse_args(arguments)
+    print(CASE_HEADER)
+    cases: list[Case] = []
+    for model in options.models:
+        graphs: dict[int, Graph] = {}
+        for devices in options.devices:
+            count = preset_devices(devices).count
+            graph = graphs[count] = graphs.get(count) or capture(MODELS[model], count)
+            unlimited = resolve_request(graph.hash, devices, UNLIMITED_BYTES, options.time_limit)
+            for case in cases_of(f"{model} on {devices}", graph, unlimited):
+                cases.append(case)
+                print(case_row(case), flush=True)
+                if options.losses and case.is_lost_to(BEST):
+                    stem = options.losses / re.sub(r"\W+", "-", case.name).strip("-")
+                    options.losses.mkdir(parents=True, exist_ok=True)
+                    graph.save(f"{stem}.graph.json.gz")
+                    case.request.save(f"{stem}.request.json")
+    report(cases)
+    if options.retry:
+        retry_losses(cases, options.retry)
+
+
+if __name__ == "__main__":
+    main()
