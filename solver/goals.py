@@ -1,14 +1,18 @@
 """The two things that the joint model can minimise: step time under the budget, and memory."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.incumbents import OPTIMAL_GAP, PROVED_MEMORY_GAP, Incumbents
 from meshplan.solver.model.joint import JointModel
 from meshplan.solver.model.program import Row, Sum
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.schedule import Schedule
+
+# A refusal whose minimum is proved spends no longer than this on its last percent.
+POLISH_S = 10.0
 
 
 class Goal(Protocol):
@@ -76,6 +80,7 @@ class LeastMemory:
 
     def __init__(self, state: Incumbents, until_fit: bool) -> None:
         self.state, self._until_fit = state, until_fit
+        self._polish_until = time.monotonic() + POLISH_S
 
     @property
     def best(self) -> Schedule:
@@ -87,15 +92,13 @@ class LeastMemory:
         state = self.state
         if self._until_fit and state.fastest:
             return True
-        is_decided = state.fastest is not None or state.bound_bytes > state.budget_bytes
-        if (
-            is_decided
-            and state.nested
-            and self._until_fit
-            and state.nested.needed_bytes < state.bound_bytes
-        ):
+        if state.fastest is None and state.bound_bytes <= state.budget_bytes:
+            return False
+        if self._until_fit and state.nested and state.nested.needed_bytes < state.bound_bytes:
             return True
-        return is_decided and state.bound_bytes >= self.best.needed_bytes * (1 - OPTIMAL_GAP)
+        is_refusal_due = self._until_fit and time.monotonic() > self._polish_until
+        gap = PROVED_MEMORY_GAP if is_refusal_due else OPTIMAL_GAP
+        return state.bound_bytes > self.best.needed_bytes * (1 - gap)
 
     def model(self, scope: Scope) -> JointModel:
         return JointModel(self.state.space, scope, self.best.time_s, self.best.needed_bytes)

@@ -9,6 +9,7 @@ from meshplan.solver.schedule import Layouts, Schedule
 from meshplan.solver.space.space import Decisions, Space
 
 OPTIMAL_GAP = 1e-4
+PROVED_MEMORY_GAP = 0.01
 # Times this close are equal but for the order of their sums.
 SAME_TIME = 1e-12
 

@@ -10,7 +10,7 @@ from meshplan.simulator.verifier import check_claims, replay
 from meshplan.solver import PLANNER_VERSION
 from meshplan.solver.buckets import bucketed
 from meshplan.solver.emit import draft_plan
-from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.incumbents import OPTIMAL_GAP, PROVED_MEMORY_GAP, Incumbents
 from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Space
 
@@ -74,7 +74,7 @@ class Reporter:
         )
 
     def _least_memory(self, peak_bytes: int) -> dict[str, Any]:
-        is_proved = self._state.bound_bytes > 0.99 * peak_bytes
+        is_proved = self._state.bound_bytes > (1 - PROVED_MEMORY_GAP) * peak_bytes
         return {"min_memory_bytes": peak_bytes, "min_memory_proved": is_proved}
 
     def _summary(self, **figures: Any) -> Summary:

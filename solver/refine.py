@@ -22,6 +22,9 @@ WIDE_VARIABLES = 2000
 SMALL_VARIABLES = 6000
 MOST_BRANCHES = 24
 IN_SUPPORT = 0.01
+RELAXATION_SHARE = 0.6
+# A relaxation this far below the best plan is no guide; clause learning does better there.
+WEAK_GAP = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,10 @@ class Refinement:
         is_closed = self.bound >= self._goal.to_beat(self.model) * (1 - OPTIMAL_GAP / 2)
         return is_closed or self._seconds_left <= 0 or self._goal.is_reached
 
+    @property
+    def is_weak(self) -> bool:
+        return self.bound < self._goal.to_beat(self.model) * (1 - WEAK_GAP)
+
     def relax(self, rounds: int) -> None:
         """Adds the rows that the relaxation's rounded solutions break."""
         goal, model = self._goal, self.model
@@ -63,7 +70,7 @@ class Refinement:
             if self.relaxed and not self._watch_relaxed(self.relaxed):
                 return
             self._relaxation = Relaxation(model.program, self._objective, goal.rows(model, 0))
-            relaxed = self._relaxation.solve(self._seconds_left)
+            relaxed = self._relaxation.solve(self._seconds_left * RELAXATION_SHARE)
             if relaxed is None:
                 self._relaxation = None
                 return
@@ -103,7 +110,7 @@ class Refinement:
 
         On two mesh axes this is many times faster than CP-SAT's own tree.
         """
-        if self.relaxed is None or self._relaxation is None:
+        if self.relaxed is None or self._relaxation is None or self.is_weak:
             return
         nodes: list[tuple[Relaxed, Limits]] = [(self.relaxed, {})]
         for _ in range(MOST_BRANCHES):
@@ -128,7 +135,7 @@ class Refinement:
         goal, model, state = self._goal, self.model, self._state
         slice_s = FIRST_SLICE_S
         is_small = model.scope.bands is None and len(model.program.upper) <= SMALL_VARIABLES
-        styles = cycle(reversed(Style) if is_small else Style)
+        styles = cycle(reversed(Style) if is_small or self.is_weak else Style)
         style = next(styles)
         while not self.is_over:
             effort = Effort(min(slice_s, self._seconds_left), state.workers, OPTIMAL_GAP / 4, style)
@@ -147,6 +154,7 @@ class Refinement:
                 if values is result.solutions[-1]:
                     repair(state, schedule)
                     has_grown = self._watch(schedule, promised_bytes)
+            log.debug("%s: finished %s, bound %s", style.name, result.is_finished, result.bound)
             if not result.is_finished:
                 style = next(styles)
                 slice_s *= 1.2 if has_grown else 2

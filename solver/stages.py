@@ -80,6 +80,10 @@ class _Stages:
         for _ in range(WIDE_RELAXATION_ROUNDS):
             wide.relax(1)
             try_support()
+            if wide.relaxed is None or (
+                wide.is_weak and self._state.binding.keys() <= wide.model.held.keys()
+            ):
+                break
         if self._counted.bands:
             wide.branch(until_gap=COUNTING_GAP)
             try_support()
