@@ -87,8 +87,9 @@ def mesh_of(*shape):
     return init_device_mesh("cpu", shape)
 
 
-def held_bytes():
-    gc.collect()
+def held_bytes(collect=True):
+    if collect:
+        gc.collect()
     return _counter("held_bytes")
 
 

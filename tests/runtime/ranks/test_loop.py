@@ -161,6 +161,7 @@ def new_shapes():
     options = {"mesh": mesh, "inputs": "local", "accumulate": 2, "recipe": "fsdp", "time_limit": 20}
     model, plans = meshplan.optimize(build(seed=dist.get_rank()), (), mine(8), **options), []
     warnings.filterwarnings("error", "The plan for this call")
+    warnings.filterwarnings("ignore", "Gradients that are held back")
     for rows in (8, 12):
         model.set_requires_gradient_sync(rows == 12)
         model(**mine(rows))["loss"].backward()

@@ -117,10 +117,10 @@ def scratch_of_each_kind():
         if hop := hop_between(*pair, (4,)):
             source = torch.zeros(team.position.shape(shape, hop.before))
             move = Move(value, [hop], team.position, team.wires)
-            before, _ = held_bytes(), take_peak_bytes()
+            before, _ = held_bytes(collect=not shares), take_peak_bytes()
             target = move(source)
             taken = take_peak_bytes() - before
-            assert held_bytes() - before == target.nbytes, hop
+            assert held_bytes(collect=False) - before == target.nbytes, hop
             share = taken / (target.nbytes + prices.move(tensor, [hop]).scratch_bytes)
             shares[hop.kind] = max(share, shares.get(hop.kind, 0))
             del target

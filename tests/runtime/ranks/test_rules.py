@@ -27,6 +27,15 @@ MESHES = [(2,), (3,), (2, 2)]
 UNDEFINED = ("empty", "empty_strided")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """The tensors are tiny, so more threads would only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def axis_strategies(sharding, inner_cuts):
     """Each factor is cut whole, and with `inner_cuts` also as either part of a product."""
     found = [*sharding.partials, *sharding.table]
@@ -63,10 +72,11 @@ def typical(tensor):
 
 
 def assert_proved(call, op, inputs, outputs, meshes=MESHES):
-    is_huge = any(typical(tensor) > 1e30 for tensor in (*inputs, *outputs))
+    # Truth values have no terms, and those of an attention mask's lowest value would overflow.
+    has_terms = all(t.dtype != torch.bool and not typical(t) > 1e30 for t in (*inputs, *outputs))
     for mesh, strategy in strategies(call, op, meshes):
-        if is_huge and any(PARTIAL in layout for layout in strategy[: len(inputs)]):
-            continue  # the terms of an attention mask's lowest value would overflow
+        if not has_terms and any(PARTIAL in layout for layout in strategy[: len(inputs)]):
+            continue
         results = {}
         for place in shards.places(mesh):
             run = shard_call(call, dict(call.arguments), None, strategy, Position(mesh, place))
