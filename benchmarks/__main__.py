@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-NAMES = ("passes", "peers", "llama")
+NAMES = ("passes", "peers", "llama", "cuda")
 
 
 def main() -> None:

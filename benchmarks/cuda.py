@@ -1,15 +1,15 @@
 """Predictions against measurements for full-size models on one GPU.
 
-    python -m benchmarks.cuda [NAME ...]
+    python -m benchmarks.cuda [--models gpt2 vit]
 
 A step is forward, backward and the optimizer. Peaks are what PyTorch allocates, so both sides
 leave out the preset's reserve. The gradient error is the norm of the difference from eager's
 gradients over the norm of those; eager's own row shows how much two eager runs differ.
 """
 
+import argparse
 import json
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -150,7 +150,10 @@ def compare(name: str, case: Case) -> None:
         )
 
 
-def main(names: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Hold predictions against a GPU.")
+    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    names = parser.parse_args(arguments).models
     if not torch.cuda.is_available():
         print("This benchmark needs a GPU, and there is none.")
         return
@@ -160,10 +163,10 @@ def main(names: list[str] | None = None) -> None:
         "| model | budget GiB | predicted | measured | predicted ms | measured | gradient error |"
     )
     print("|---|---|---|---|---|---|---|")
-    for name in names or CASES:
+    for name in names:
         compare(name, CASES[name])
         torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

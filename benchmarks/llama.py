@@ -5,6 +5,7 @@
 Times are from the POST to the answer. Step times and peaks are predicted.
 """
 
+import argparse
 import os
 import socket
 import subprocess
@@ -100,7 +101,8 @@ def print_row(
     )
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args(arguments)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         graphs = {size: capture(folder, *size) for size in dict.fromkeys(p[:2] for p in PROBLEMS)}

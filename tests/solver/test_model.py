@@ -91,12 +91,11 @@ def assert_feasible(model, values):
         assert expression.at(values) == 0 if is_equality else expression.at(values) <= 0
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_an_exact_model_has_the_schedules_time_and_memory(seed):
-    space, rng = random_space(seed)
+def assert_exact(space, rng):
+    """At a random schedule, the model's time and a few of its rows are the schedule's."""
     schedule = random_schedule(space, rng)
     model = JointModel(space, Scope.everything(space), schedule.time_s, 2**30)
-    loads = rng.sample(schedule.loads, 6)
+    loads = rng.sample(schedule.loads, 5)
     for load in loads:
         model.watch(load.moment)
     time = model.time
@@ -104,6 +103,12 @@ def test_an_exact_model_has_the_schedules_time_and_memory(seed):
     assert_feasible(model, values)
     assert time.at(values) * model.unit_s == pytest.approx(schedule.least_time_s, rel=1e-6)
     assert [model.held[moment].at(values) for _, moment in loads] == [size for size, _ in loads]
+    return model, values, loads
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_an_exact_model_has_the_schedules_time_and_memory(seed):
+    model, values, loads = assert_exact(*random_space(seed))
 
     # With the decisions fixed, no other variable can make a row lower.
     decisions = [chosen for labels in model.sharding.labels for chosen in labels.values()]

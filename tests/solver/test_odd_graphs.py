@@ -6,11 +6,9 @@ import pytest
 
 from meshplan.simulator import verify
 from meshplan.solver import solve
-from meshplan.solver.model.joint import JointModel
-from meshplan.solver.model.scope import Scope
 from meshplan.solver.space.space import Space
 from tests.solver.graphs import Builder, devices, mlp, request
-from tests.solver.test_model import assert_feasible, random_schedule, replayed
+from tests.solver.test_model import assert_exact, random_schedule, replayed
 
 
 def odd_graph(rng):
@@ -109,17 +107,7 @@ def test_a_solve_verifies_and_no_sampled_plan_beats_its_bound(seed):
 def test_the_exact_model_holds_every_schedule(seed):
     rng = random.Random(seed)
     graph = odd_graph(rng)
-    space = Space(graph, odd_request(graph, rng))
-    schedule = random_schedule(space, rng)
-    model = JointModel(space, Scope.everything(space), schedule.time_s, 2**30)
-    loads = rng.sample(schedule.loads, 5)
-    for load in loads:
-        model.watch(load.moment)
-    time = model.time
-    values = model.program.values_in(schedule)
-    assert_feasible(model, values)
-    assert time.at(values) * model.unit_s == pytest.approx(schedule.least_time_s, rel=1e-6)
-    assert [model.held[moment].at(values) for _, moment in loads] == [size for size, _ in loads]
+    assert_exact(Space(graph, odd_request(graph, rng)), rng)
 
 
 def test_three_mesh_axes():
