@@ -1,1 +1,1 @@
-"""Benchmarks. Each module has a `main(arguments)` that prints Markdown tables."""
+"""Benchmarks. Each module has a `main()` that prints its results."""

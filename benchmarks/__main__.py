@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import sys
 
 NAMES = ("passes", "peers", "llama", "cuda")
 
@@ -16,7 +17,8 @@ def main() -> None:
         parser.error(f"there is no benchmark {name!r}; choose from {', '.join(NAMES)}")
     for name in names:
         print(f"\n# {name}", flush=True)
-        importlib.import_module(f"benchmarks.{name}").main([])
+        sys.argv = [f"benchmarks.{name}"]  # A benchmark's own parser must not see the names.
+        importlib.import_module(f"benchmarks.{name}").main()
 
 
 if __name__ == "__main__":
