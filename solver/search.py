@@ -22,9 +22,11 @@ from meshplan.solver.space.space import Space
 from meshplan.solver.stages import pursue
 
 # Writing and verifying the plan takes about this many times as long as building the space.
-FINISHING_RATIO = 4
+FINISHING_RATIO = 3
 # Plans for `on_plan` may take this share of the time.
 STREAMING_SHARE = 0.1
+# On larger graphs the counting model improves on the recipes sooner than a bisection does.
+MOST_NODES_TO_BLEND = 2000
 
 
 class Outcome(NamedTuple):
@@ -99,7 +101,7 @@ class _Search:
         began_s = self._elapsed_s
         space = Space(graph, request, order)
         building_s = self._elapsed_s - began_s
-        self._finishing_s = min(FINISHING_RATIO * building_s, request.time_limit_s / 2)
+        self._finishing_s = min(FINISHING_RATIO * building_s, request.time_limit_s / 3)
         deadline = self._started + request.time_limit_s - self._finishing_s
         self._state = Incumbents(space, deadline, workers, self._announce)
         self._recipes = starts.Recipes(self._state)
@@ -150,6 +152,8 @@ class _Search:
         state.prove_time(state.space.least_compute_s())
         self._next_stream_s = 0.0
         self._announce()
+        if len(state.space.flow.nodes) <= MOST_NODES_TO_BLEND:
+            self._recipes.blend()
 
     def _make_fit(self, until_fit: bool) -> None:
         """Lowers the peak; where one recompute per op is not enough, nests the checkpoints."""

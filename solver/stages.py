@@ -1,10 +1,12 @@
 """The order in which models of the space are solved: coarse and wide first, exact last."""
 
+from meshplan.schemas.layout import Layout
 from meshplan.solver.checkpoints import interior
 from meshplan.solver.goals import Goal
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.refine import Refinement
 from meshplan.solver.space.flow import Node
+from meshplan.solver.space.labels import Label
 from meshplan.solver.space.space import Space
 
 RELAXATION_ROUNDS = 8
@@ -51,7 +53,10 @@ class _Stages:
             self._solve(self._as_best(self._narrow), 0.1)
         size = sum(len(costs.runs) for costs in self._space.costs.values())
         if self._has_layouts and size > FEW_LABELS and self._is_open:
-            self._choose_layouts()
+            for axis in reversed(range(len(self._space.mesh))) if len(self._space.mesh) > 1 else ():
+                self._choose_along(axis)
+            if self._is_open:
+                self._choose_layouts()
         if is_counted:
             self._solve(self._as_best(self._whole), 0.3)
             self._solve(self._whole._replace(bands=_ends_apart(self._space)), 0.4, is_whole=True)
@@ -66,16 +71,43 @@ class _Stages:
         repeatable = self._local if scope.bands else self._local | decisions.recomputed
         return scope.with_labels(decisions.labels)._replace(repeatable=repeatable)
 
+    def _choose_along(self, axis: int) -> None:
+        """Keeps the best layouts on the other axes: a model that is small, and soon pays off."""
+        if not self._is_open:
+            return
+
+        def elsewhere(label: Label) -> list[Layout]:
+            return [(*layout[:axis], *layout[axis + 1 :]) for layout in label.strategy]
+
+        domains = [
+            [
+                at
+                for at, label in enumerate(group.labels)
+                if elsewhere(label) == elsewhere(group.labels[best])
+            ]
+            for group, best in zip(
+                self._space.groups, self._goal.best.decisions.labels, strict=True
+            )
+        ]
+        scope = self._counted._replace(domains=domains)
+        along = Refinement(self._goal, scope, 0.25 * self._state.seconds_left, is_whole=False)
+        along.relax(2)
+        if along.relaxed:
+            self._solve_on(along.support(), 0.05)
+
+    def _solve_on(self, domains: list[list[int]], share: float) -> None:
+        repeatable = self._local if self._counted.bands else self._whole.repeatable
+        self._solve(self._narrow._replace(domains=domains, repeatable=repeatable), share)
+
     def _choose_layouts(self) -> None:
         """The relaxation of the whole space gives the bound, and the few labels worth trying."""
         wide = Refinement(self._goal, self._counted, 0.7 * self._state.seconds_left, is_whole=True)
-        repeatable = self._local if self._counted.bands else self._whole.repeatable
         tried: list[list[list[int]]] = []
 
         def try_support() -> None:
             if wide.relaxed and (support := wide.support()) not in tried:
                 tried.append(support)
-                self._solve(self._narrow._replace(domains=support, repeatable=repeatable), 0.15)
+                self._solve_on(support, 0.15)
 
         for _ in range(WIDE_RELAXATION_ROUNDS):
             wide.relax(1)

@@ -5,15 +5,18 @@ from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Choices
 from meshplan.schemas.summary import Baseline
 from meshplan.solver import recipes
-from meshplan.solver.checkpoints import Segments, decide
+from meshplan.solver.checkpoints import Segments, checkpointed, decide
 from meshplan.solver.cpsat import Effort, minimise
 from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents, merge_if_it_pays
 from meshplan.solver.model.joint import JointModel
 from meshplan.solver.model.scope import Scope
+from meshplan.solver.relaxation import Relaxation
+from meshplan.solver.repair import repair
 from meshplan.solver.schedule import Layouts, Schedule
 from meshplan.solver.space.space import Decisions
 
 RECIPE_SECONDS = 5.0
+RECIPES_BLENDED = 3
 SEGMENT_LEVELS = 14
 SEGMENT_PATIENCE = 3
 
@@ -33,6 +36,27 @@ class Recipes:
             if self.schedules and self._state.seconds_left <= 0:
                 return
             self._price(recipe)
+
+    def blend(self) -> None:
+        """Checkpoints only the earliest ops of a recipe, as few as fit. Fastest layouts first."""
+        state, space = self._state, self._space
+        plain = [s for name, s in self.schedules.items() if name.endswith("/none")]
+        nodes = sorted(checkpointed(space, "block"), key=lambda node: node.index)
+        for schedule in sorted(plain, key=lambda schedule: schedule.time_s)[:RECIPES_BLENDED]:
+            layouts, again = schedule.layouts, bool(schedule.decisions.repeated)
+            low, high, near_miss = 0, len(nodes) + 1, schedule
+            while high - low > 1 + len(nodes) // 32 and state.seconds_left > 0:
+                if state.fastest and near_miss.least_time_s >= state.fastest.time_s:
+                    break
+                middle = (low + high) // 2
+                tried = state.offer(
+                    Schedule(space, decide(space, layouts, nodes[:middle], again), layouts)
+                )
+                if tried.needed_bytes <= state.budget_bytes:
+                    high = middle
+                else:
+                    low, near_miss = middle, tried
+            repair(state, schedule)
 
     def named(self, name: str) -> Schedule:
         sharding, _, policy = name.partition("/")
@@ -82,14 +106,20 @@ def fastest_layouts(state: Incumbents, domains: recipes.Domains) -> Layouts | No
     bands = dict.fromkeys(space.blocks.part_of, 0)
     model = JointModel(space, Scope(domains, frozenset(), bands), typical_s, 1)
     objective = model.time
-    effort = Effort(
-        min(RECIPE_SECONDS, max(state.seconds_left, 0.2)), state.workers, OPTIMAL_GAP / 4
-    )
+    seconds = max(min(RECIPE_SECONDS, state.seconds_left / 4), 0.2)
+    # With no memory rows the relaxation is nearly always whole, and far quicker than a search.
+    if relaxed := Relaxation(model.program, objective, []).solve(seconds):
+        rounded = Layouts(space, model.round(relaxed.point).labels)
+        if rounded.is_legal:
+            start = Schedule(space, Decisions(rounded.labels), rounded)
+            if start.least_time_s * (1 - OPTIMAL_GAP) <= relaxed.bound * model.unit_s:
+                return rounded
     hint = model.program.values_in(start) if start else None
+    effort = Effort(seconds / 2, state.workers, OPTIMAL_GAP / 4)
     result = minimise(model.program, objective, [], effort, hint)
     if result.solutions:
         return Layouts(space, model.decode(result.solutions[-1]).labels)
-    return first if first.is_legal else None
+    return start.layouts if start else None
 
 
 def any_layouts(state: Incumbents) -> None:
