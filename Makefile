@@ -20,7 +20,7 @@ lint: install
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
 unit: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 wheel-check: install  ## a built wheel works outside the checkout
 	$(BIN)/python .ci/check_wheel.py
