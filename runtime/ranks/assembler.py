@@ -15,6 +15,7 @@ from meshplan.runtime.executable import Executable
 from meshplan.runtime.frame import Frame, Instruction
 from meshplan.runtime.local_call import LocalCall
 from meshplan.runtime.ranks import dtensors
+from meshplan.runtime.ranks.buckets import Parcel
 from meshplan.runtime.ranks.couriers import courier_for
 from meshplan.runtime.ranks.held_back import HeldBack, Unreduced, final_reductions
 from meshplan.runtime.ranks.moves import Move, cut_out
@@ -34,6 +35,12 @@ class RankAssembler(Assembler):
         self._traced = {v.name: v for call in program.calls for v in call.inputs + call.outputs}
         self._numbers = {call.name: number for number, call in enumerate(program.calls)}
         self._leaves = {gradient: leaf for leaf, gradient in program.gradients.items()}
+        self._parcels = {
+            target: parcel
+            for bucket in plan.buckets
+            for parcel in [Parcel(bucket.targets, self._courier)]
+            for target in bucket.targets
+        }
         self._final_reductions = {
             target: reduction
             for target, reduction in final_reductions(plan).items()
@@ -88,15 +95,22 @@ class RankAssembler(Assembler):
         wires = self.team.background_wires if is_background else self.team.wires
         move, courier = Move(whole, hops, self.team.position, wires), self._courier
 
+        parcel = self._parcels.get(target) if is_background else None
+
         def send(frame: Frame, tensor: Tensor) -> None:
-            if is_background:
+            if parcel:
+                parcel.members[target] = (move, tensor)
+            elif is_background:
                 frame.arriving[target] = courier.start(move, tensor)
             else:
                 frame.values[target] = move(tensor)
 
-        if target in self._final_reductions:
-            return self._holding_back(step, move, send)
-        return lambda frame: send(frame, frame.values[source])
+        def start(frame: Frame) -> None:
+            send(frame, frame.values[source])
+
+        is_final = target in self._final_reductions
+        own = self._holding_back(step, move, send) if is_final else start
+        return parcel.around(target, own) if parcel else own
 
     def _holding_back(
         self, step: Start, move: Move, send: Callable[[Frame, Tensor], None]

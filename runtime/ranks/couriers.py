@@ -3,21 +3,27 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from meshplan.runtime.ranks.moves import Move
+Load = TypeVar("Load", Tensor, list[Tensor])
 
-Arrival = Callable[[], Tensor]
-"""Waits for a move, and returns its target."""
+
+class Carried(Protocol[Load]):
+    """A move of one tensor, or a bucket of several."""
+
+    def blank(self, source: Load, /) -> Load: ...
+
+    def fill(self, target: Load, source: Load, /) -> Load: ...
 
 
 class Courier(Protocol):
     """Runs moves in the order in which they start, which is the same on every rank."""
 
-    def start(self, move: Move, source: Tensor) -> Arrival: ...
+    def start(self, move: Carried[Load], source: Load) -> Callable[[], Load]:
+        """Returns a function that waits for the move and gives its target."""
 
     def settle(self) -> None:
         """Lets go of the moves of a pass that was given up half-way."""
@@ -32,7 +38,7 @@ class _Thread:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, "meshplan-collectives")
 
-    def start(self, move: Move, source: Tensor) -> Arrival:
+    def start(self, move: Carried[Load], source: Load) -> Callable[[], Load]:
         target, is_inference = move.blank(source), torch.is_inference_mode_enabled()
         operands = [target, source]
 
@@ -43,7 +49,7 @@ class _Thread:
 
         done = self._pool.submit(fill)
 
-        def arrive() -> Tensor:
+        def arrive() -> Load:
             done.result()
             return target
 
@@ -58,9 +64,9 @@ class _Stream:
         self._device = device
         self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         # They belong to the computing stream, which must not reuse them before it has waited.
-        self._in_use: dict[torch.cuda.Event, tuple[Tensor, Tensor]] = {}
+        self._in_use: dict[torch.cuda.Event, tuple[object, object]] = {}
 
-    def start(self, move: Move, source: Tensor) -> Arrival:
+    def start(self, move: Carried[Load], source: Load) -> Callable[[], Load]:
         target = move.blank(source)
         self._stream.wait_stream(self._computing())
         with torch.cuda.stream(self._stream):
@@ -68,7 +74,7 @@ class _Stream:
         done = self._stream.record_event()
         self._in_use[done] = (target, source)
 
-        def arrive() -> Tensor:
+        def arrive() -> Load:
             self._computing().wait_event(done)
             self._in_use.pop(done, None)
             return target

@@ -13,7 +13,7 @@ from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.program import Value
 from meshplan.runtime.ranks.position import Grid, Position, copy_order
 from meshplan.runtime.ranks.wire import Wire
-from meshplan.schemas.layout import Layout
+from meshplan.schemas.layout import Layout, Shard
 from meshplan.simulator.collectives import Hop
 from meshplan.simulator.layouts import replicated
 
@@ -24,15 +24,15 @@ class Move:
     def __init__(
         self, value: Value, hops: Sequence[Hop], position: Position, wires: Sequence[Wire]
     ) -> None:
-        self._legs = [_Leg(value, hop, position, wires) for hop in _with_slices_joined(hops)]
+        self.legs = [Leg(value, hop, position, wires) for hop in _with_slices_joined(hops)]
 
     def blank(self, source: Tensor) -> Tensor:
-        return self._legs[-1].blank(source)
+        return self.legs[-1].blank(source)
 
     def fill(self, target: Tensor, source: Tensor) -> Tensor:
-        for leg in self._legs[:-1]:
+        for leg in self.legs[:-1]:
             source = leg.fill(leg.blank(source), source)
-        return self._legs[-1].fill(target, source)
+        return self.legs[-1].fill(target, source)
 
     def __call__(self, source: Tensor) -> Tensor:
         return self.fill(self.blank(source), source)
@@ -52,13 +52,25 @@ def _with_slices_joined(hops: Sequence[Hop]) -> list[Hop]:
     return joined
 
 
-class _Leg:
+class Leg:
     def __init__(self, value: Value, hop: Hop, position: Position, wires: Sequence[Wire]) -> None:
-        self._hop, self._position, self._wires = hop, position, wires
+        self.hop, self._position, self._wires = hop, position, wires
         self._order = copy_order(value)
         self._shape = position.shape(value.shape, hop.after)
         self._grid = Grid(value.shape, self._order, hop.before + hop.after)
         self._before, self._after = position.ranges(hop.before), position.ranges(hop.after)
+        # The dims of the grid along which the hop joins an old cut, and makes a new one.
+        self.joined, self.cut = (
+            self._grid.dim_of(shard) if isinstance(shard, Shard) else None
+            for shard in (hop.before[hop.axis], hop.after[hop.axis])
+        )
+
+    @property
+    def wire(self) -> Wire:
+        return self._wires[self.hop.axis]
+
+    def views(self, target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+        return self._grid.view(target, self._after), self._grid.view(source, self._before)
 
     def blank(self, source: Tensor) -> Tensor:
         return kernels.empty(self._shape, self._order, source.dtype, source.device)
@@ -66,8 +78,8 @@ class _Leg:
     def fill(self, target: Tensor, source: Tensor) -> Tensor:
         if not target.numel():
             return target
-        (kind, axis, before, after), grid = self._hop, self._grid
-        old, new = grid.view(source, self._before), grid.view(target, self._after)
+        (kind, axis, before, after), grid = self.hop, self._grid
+        new, old = self.views(target, source)
         match kind:
             case "slice":
                 new.copy_(grid.part(source, self._before, self._after))
@@ -92,7 +104,7 @@ def _all_gather(wire: Wire, whole: Tensor, own: Tensor, dim: int) -> None:
     pieces = _staging(whole, wire.size, dim)
     pieces[wire.rank].narrow(dim, 0, own.shape[dim]).copy_(own)
     wire.all_gather(pieces, pieces[wire.rank])
-    for part, staged in _matching_parts(whole, pieces, dim):
+    for part, staged in matching_parts(whole, pieces, dim):
         part.copy_(staged)
 
 
@@ -103,7 +115,7 @@ def _reduce_scatter(wire: Wire, own: Tensor, whole: Tensor, dim: int) -> None:
     pieces = _staging(whole, wire.size, dim)
     if whole.shape[dim] % wire.size:
         pieces[-1].zero_()  # the padding is summed too
-    for part, staged in _matching_parts(whole, pieces, dim):
+    for part, staged in matching_parts(whole, pieces, dim):
         staged.copy_(part)
     padded = pieces[wire.rank]
     if padded.shape == own.shape:
@@ -117,11 +129,11 @@ def _all_to_all(wire: Wire, new: Tensor, old: Tensor, joined: int, cut: int) -> 
     shape = list(old.shape)
     shape[joined], shape[cut] = (-(-n // wire.size) for n in (new.shape[joined], shape[cut]))
     sent = old.new_empty(wire.size, *shape)
-    for part, staged in _matching_parts(old, sent.narrow(joined + 1, 0, old.shape[joined]), cut):
+    for part, staged in matching_parts(old, sent.narrow(joined + 1, 0, old.shape[joined]), cut):
         staged.copy_(part)
     received = torch.empty_like(sent)
     wire.all_to_all(received, sent)
-    for part, staged in _matching_parts(new, received.narrow(cut + 1, 0, new.shape[cut]), joined):
+    for part, staged in matching_parts(new, received.narrow(cut + 1, 0, new.shape[cut]), joined):
         part.copy_(staged)
 
 
@@ -137,7 +149,7 @@ def _staging(whole: Tensor, ranks: int, dim: int) -> Tensor:
     return whole.new_empty(ranks, *shape)
 
 
-def _matching_parts(whole: Tensor, pieces: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
+def matching_parts(whole: Tensor, pieces: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Views of the same elements: of all the full pieces at once, and of a short last one."""
     length = pieces.shape[dim + 1]
     full, rest = divmod(whole.shape[dim], length)
