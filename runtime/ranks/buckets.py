@@ -67,7 +67,7 @@ def _blanks(legs: Sequence[Leg], sources: list[Tensor]) -> list[Tensor]:
         return [leg.blank(source) for leg, source in zip(legs, sources, strict=True)]
     likes = [leg.blank(source.to("meta")) for leg, source in zip(legs, sources, strict=True)]
     sizes = [like.numel() for like in likes]
-    slices = sources[0].new_empty(sum(sizes)).split(sizes)
+    slices = torch.split(sources[0].new_empty(sum(sizes)), sizes)
     return [
         part.as_strided(like.shape, like.stride()).detach()
         for part, like in zip(slices, likes, strict=True)
@@ -134,5 +134,5 @@ def _piece_shape(leg: Leg, new: Tensor, old: Tensor, ranks: int) -> Shape:
 
 
 def _pieces(backing: Tensor, shapes: list[Shape]) -> list[Tensor]:
-    columns = backing.split([math.prod(shape) for shape in shapes], dim=1)
+    columns = torch.split(backing, [math.prod(shape) for shape in shapes], dim=1)
     return [part.view(len(part), *shape) for part, shape in zip(columns, shapes, strict=True)]
