@@ -74,6 +74,8 @@ def typical(tensor):
 def assert_proved(call, op, inputs, outputs, meshes=MESHES):
     # Truth values have no terms, and those of an attention mask's lowest value would overflow.
     has_terms = all(t.dtype != torch.bool and not typical(t) > 1e30 for t in (*inputs, *outputs))
+    # The terms of a half-precision input are rounded, however wide the output is.
+    is_half = any(t.is_floating_point() and t.dtype.itemsize <= 2 for t in inputs)
     for mesh, strategy in strategies(call, op, meshes):
         if not has_terms and any(PARTIAL in layout for layout in strategy[: len(inputs)]):
             continue
@@ -88,19 +90,19 @@ def assert_proved(call, op, inputs, outputs, meshes=MESHES):
                 where = f"output {index} of {op.name} ({op.rule}) as {strategy} on {mesh}"
                 assert (found.shape, found.dtype) == (expected.shape, expected.dtype), where
                 if not (call.random or call.kind in UNDEFINED or is_seed(call, index)):
-                    assert_close(found, expected, where)
+                    assert_close(found, expected, where, is_half)
 
 
 def is_seed(call, index):
     return "attention" in call.kind and index > 1 and not call.kind.endswith("backward")
 
 
-def assert_close(found, expected, where):
+def assert_close(found, expected, where, is_half):
     if not (found.is_floating_point() or found.is_complex()):
         assert torch.equal(found, expected), where
     elif found.numel():
         scale = max(expected.abs().nan_to_num(posinf=0).max().item(), 1e-2)
-        tolerance = 1e-3 if found.dtype.itemsize > 2 else 5e-2
+        tolerance = 5e-2 if is_half or found.dtype.itemsize <= 2 else 1e-3
         is_close = torch.allclose(found, expected, 0, tolerance * scale, equal_nan=True)
         assert is_close, f"{where} is off by {(found - expected).abs().max()}"
 
