@@ -21,8 +21,8 @@ from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Space
 from meshplan.solver.stages import pursue
 
-# Writing and verifying the plan takes about this many times as long as building the space.
-FINISHING_RATIO = 3
+# Writing, verifying and sending the plan takes about this many times as long as building the space.
+FINISHING_RATIO = 6
 # Plans for `on_plan` may take this share of the time.
 STREAMING_SHARE = 0.1
 # On larger graphs the counting model improves on the recipes sooner than a bisection does.
@@ -204,6 +204,7 @@ class _Search:
             and best
             and best is not self._streamed
             and self._elapsed_s >= self._next_stream_s
+            and (self._streamed is None or self._state.seconds_left > self._finishing_s)
         ):
             began_s = self._elapsed_s
             self._streamed = best

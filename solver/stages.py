@@ -19,6 +19,7 @@ MOST_EXACT_LABELS = 12_000
 FEW_LABELS = 200
 # With few layouts open, a choice per block is affordable for this many repeatable nodes.
 MOST_UNCOUNTED_NODES = 400
+LATER_BUILDS = 8
 
 
 def pursue(goal: Goal) -> None:
@@ -38,6 +39,7 @@ class _Stages:
         self._local = frozenset(
             interior({n: space.blocks.block_of.get(n) for n in space.flow.nodes})
         )
+        self._wide_build_s = 0.0
         self._has_layouts = any(len(group.labels) > 1 for group in space.groups)
 
     @property
@@ -101,7 +103,9 @@ class _Stages:
 
     def _choose_layouts(self) -> None:
         """The relaxation of the whole space gives the bound, and the few labels worth trying."""
-        wide = Refinement(self._goal, self._counted, 0.7 * self._state.seconds_left, is_whole=True)
+        before_s = self._state.seconds_left
+        wide = Refinement(self._goal, self._counted, 0.7 * before_s, is_whole=True)
+        self._wide_build_s = before_s - self._state.seconds_left
         tried: list[list[list[int]]] = []
 
         def try_support() -> None:
@@ -121,7 +125,9 @@ class _Stages:
             try_support()
 
     def _solve(self, scope: Scope, share: float, is_whole: bool = False) -> None:
-        if self._is_open:
+        # Building cannot be interrupted, and each later model of all layouts is larger.
+        is_too_late = is_whole and self._state.seconds_left < LATER_BUILDS * self._wide_build_s
+        if self._is_open and not is_too_late:
             refinement = Refinement(self._goal, scope, share * self._state.seconds_left, is_whole)
             refinement.relax(RELAXATION_ROUNDS)
             refinement.solve()

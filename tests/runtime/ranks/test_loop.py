@@ -72,11 +72,19 @@ def test_gradients_accumulate_with_the_plans_collectives_or_held_back(
     ranks, saved, graph, mesh, recipe
 ):
     plan = plan_of(graph, mesh, recipe, accumulate=3)
-    moves = [c.kind for start in starts(plan) for c in start.collectives if c.kind in NETWORK_KINDS]
+    riders = {target for bucket in plan.buckets for target in bucket.targets[1:]}
+    issued = [start for start in starts(plan) if start.target not in riders]
+    moves = [c.kind for start in issued for c in start.collectives if c.kind in NETWORK_KINDS]
+    backward = plan.phases[1].steps
+    reductions = {"all_reduce", "reduce_scatter"}
+    merged = sum(
+        step.do == "start" and step.target in riders and step.collectives[-1].kind in reductions
+        for step in backward
+    )
     assert ranks.run(accumulating, saved(plan), False)[0] == [[Counter(moves)] * 3, []]
     (held, _, last), messages = ranks.run(accumulating, saved(plan), True)[0]
     assert last == Counter(moves)
-    assert sum(held.values()) <= len(moves) - len(list(build().parameters()))
+    assert sum(held.values()) <= len(moves) - (len(list(build().parameters())) - merged)
     assert ["stay unsharded" in message for message in messages] == [True] * (recipe == "hsdp")
 
 
