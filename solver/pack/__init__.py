@@ -1,0 +1,14 @@
+"""Gives buffers offsets so that those alive together do not overlap. Plain arrays only."""
+
+import numpy as np
+
+from meshplan.solver.pack.greedy import pack_greedily
+from meshplan.solver.pack.timeline import Integers, Timeline
+
+
+def pack(first: Integers, last: Integers, size: Integers) -> Integers:
+    """Offsets without search. Buffer i is alive from `first[i]` through `last[i]`."""
+    offsets, is_real = np.zeros_like(size), size > 0
+    if is_real.any():
+        offsets[is_real] = pack_greedily(Timeline(first[is_real], last[is_real], size[is_real]))
+    return offsets

@@ -1,0 +1,41 @@
+"""Buffers over sections of time, as every packing method takes them."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+
+class Timeline:
+    """Buffer i is alive from section `first[i]` through `last[i]`.
+
+    A section is a moment at which a birth is followed by a death. What is alive at any other
+    moment is also alive together in some section.
+    """
+
+    def __init__(self, first: Integers, last: Integers, size: Integers) -> None:
+        moments = np.concatenate((first, last))
+        order = np.argsort(moments, kind="stable")
+        is_death = order >= len(first)
+        sections = moments[order][1:][is_death[1:] & ~is_death[:-1]]
+        self.first: Integers = np.searchsorted(sections, first)
+        self.last: Integers = np.searchsorted(sections, last, side="right") - 1
+        self.size = size
+        self.sections = len(sections)
+
+    @cached_property
+    def load(self) -> Integers:
+        """The total size alive in each section."""
+        change = np.zeros(self.sections + 1, dtype=np.int64)
+        np.add.at(change, self.first, self.size)
+        np.add.at(change, self.last + 1, -self.size)
+        return change.cumsum()[:-1]
+
+    @property
+    def peak(self) -> int:
+        return int(self.load.max(initial=0))
+
+    def height(self, offsets: Integers) -> int:
+        return int((offsets + self.size).max(initial=0))
