@@ -43,6 +43,13 @@ class Options(Record):
     )
     alignment: int = Field(64, ge=1, le=2**30, description="Of every offset, in bytes.")
     arena: bool = Field(False, description="The budget binds the arena, not just the live bytes.")
+    seed: int = Field(0, ge=0, lt=2**31, description="Of the search's random choices.")
+    work_limit: float | None = Field(
+        None,
+        gt=0,
+        description="Ends the search by a count of work, in units of about a core's second. "
+        "If the time limit does not come first, one seed always gives one plan.",
+    )
 
 
 class Request(Document):
