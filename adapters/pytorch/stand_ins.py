@@ -1,5 +1,6 @@
 """Runs a model on other tensors than its own, and leaves it as it was."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -31,10 +32,12 @@ def swapped(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]
 def standing_in(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
     """As `swapped`, but afterwards undoes every other change to the model's attributes too.
 
-    A model that caches a tensor in an attribute would otherwise be left holding a fake one.
+    A model that caches a tensor in an attribute would otherwise be left holding a fake one. One
+    that installs hooks on its first call would forget that it had, and install them again.
     """
     tables = [vars(module) for module in model.modules()]
-    tables += [item for table in tables for item in table.values() if type(item) is dict]
+    kinds = (dict, OrderedDict)
+    tables += [item for table in tables for item in table.values() if type(item) in kinds]
     lists = [item for table in tables for item in table.values() if type(item) is list]
     own = [table for module in model.modules() for table in internals.own_tensors(module)]
     saved_tables = [(table, dict(table)) for table in tables + own]
