@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.describe import LOSS
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.optimizers import ADAM_STATES
@@ -102,6 +103,7 @@ def _implied_settings(plan: Plan, target: Literal["cuda", "cpu"]) -> Settings:
         mode="train" if "backward" in phases else "infer",
         optimizer="adamw" if is_adam else "sgd" if "optimizer" in phases else "none",
         loss_only=_outputs(plan) == [LOSS],
+        routes_experts=any(routed.MATMUL in name for name in plan.tensors),
     )
 
 

@@ -32,6 +32,12 @@ def grouped_matmul_flops(call: Call) -> float:
     return float(2 * batches * math.prod(left.shape[-2:]) * right.shape[-1])
 
 
+def routed_flops(call: Call) -> float:
+    """Each slot meets one expert's matrix, however many experts there are."""
+    _, sorted_left, sorted_right, _ = call.outputs
+    return float(2 * sorted_left.elements * sorted_right.shape[1])
+
+
 def convolution_flops(call: Call) -> float:
     is_forward = call.kind == "convolution"
     result = call.outputs[0] if is_forward else call.get("grad_output")

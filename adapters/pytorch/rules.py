@@ -186,6 +186,22 @@ def grouped_matmul(call: Call) -> str:
     return pattern(result, self=left, mat2=right)(call)
 
 
+def routed(call: Call) -> str:
+    """The ops of `routed.py`. A token's slots stay together."""
+    tokens, per_token = call.get("experts").shape
+    slots = (Factor("t", tokens), Factor(None, per_token))
+
+    def dims(value: Value, width: str) -> Dims:
+        return ["t" if value.shape[0] == tokens else slots, width]
+
+    first, _, second = call.inputs
+    is_matmul, matrices = second.rank == 3, ("e", "m", "n")
+    other = matrices if is_matmul else dims(second, "n")
+    result = dims(call.outputs[0], "n") if is_matmul else matrices
+    temporaries: list[Dims] = [[slots, "m"], [slots, "n"], [slots]]
+    return spell(call, [dims(first, "m"), ("t", None), other], [result, *temporaries])
+
+
 def convolution(call: Call) -> str:
     # Every shard of the input channels would make the whole gradient of the bias, not a part.
     makes_bias_gradient = call.kind == "convolution_backward" and call.results[2] is not None

@@ -44,6 +44,8 @@ class Settings:
     """Drop every output but the loss."""
     portable: bool = False
     """Trace as a machine without a GPU would, even if the model is on one."""
+    routes_experts: bool = True
+    """False traces the transformers library's own sort, as plans of earlier releases have it."""
     cpu: Cpu = field(default_factory=Cpu)
 
     def __post_init__(self) -> None:

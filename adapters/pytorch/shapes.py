@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshplan.adapters.pytorch.grouped import ROW_ALIGNMENT_BYTES
 from meshplan.adapters.pytorch.internals import OpOverload, schema
-
-_GROUPED_ROW_ALIGNMENT_BYTES = 16
 
 
 def fake_result(op: OpOverload, arguments: dict[str, Any], target: str) -> Any:
@@ -31,6 +30,6 @@ def _grouped_mm(arguments: dict[str, Any]) -> Tensor:
     if left.dim() == right.dim():
         shape.insert(0, len(arguments["offs"]) if left.dim() == 2 else len(left))
     dtype = arguments.get("out_dtype") or left.dtype
-    row = shape[-1] + -shape[-1] % (_GROUPED_ROW_ALIGNMENT_BYTES // dtype.itemsize)
+    row = shape[-1] + -shape[-1] % (ROW_ALIGNMENT_BYTES // dtype.itemsize)
     stride = [shape[-2] * row, row, 1][-len(shape) :]
     return torch.empty_strided(shape, stride, dtype=dtype, device=left.device)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from meshplan.adapters.pytorch import costs, rules
+from meshplan.adapters.pytorch import costs, routed, rules
 from meshplan.adapters.pytorch.program import Call
 from meshplan.adapters.pytorch.rules import along, elementwise, pattern, reduction, whole
 
@@ -19,9 +19,9 @@ class Entry:
     linear: tuple[str, ...] = ()
     """Sets of arguments, each joined by spaces, through which a partial sum passes."""
     addend: str | None = None
-    on_shards: Literal["rescale", "mask"] | None = None
+    on_shards: Literal["rescale", "mask", "route"] | None = None
     """What a runtime must add to the kernel: a mean's divisor is that of the whole tensor, and
-    indices outside a shard of the vocabulary count for nothing."""
+    indices outside a shard of the vocabulary, or of the experts, count for nothing."""
 
 
 def _view(rule: rules.Rule) -> Entry:
@@ -142,6 +142,7 @@ _ROWS: dict[str, Entry] = {
     "addmv": _matmul("m", "self", self="m", mat="m k", vec="k"),
     "baddbmm": _matmul("b m n", "self", self="b m n", batch1="b m k", batch2="b k n"),
     "_grouped_mm": Entry(rules.grouped_matmul, costs.grouped_matmul_flops),
+    f"{routed.MATMUL} {routed.OUTER}": Entry(rules.routed, costs.routed_flops, on_shards="route"),
     _with_backward("convolution"): Entry(rules.convolution, costs.convolution_flops, addend="bias"),
     _with_backward("""
         _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from meshplan.adapters.pytorch import aliases, huggingface, internals, kernels, structure
 from meshplan.adapters.pytorch.aliases import Alias
 from meshplan.adapters.pytorch.cuda_choices import cuda_choices
+from meshplan.adapters.pytorch.experts import routed_experts
 from meshplan.adapters.pytorch.failures import explained
 from meshplan.adapters.pytorch.folding import known_tensor
 from meshplan.adapters.pytorch.invocation import Invocation
@@ -42,6 +43,8 @@ def trace(
         stack.enter_context(recurrent_layers_as_cells(model))
         if device.type != settings.target:
             stack.enter_context(cuda_choices())
+        if settings.routes_experts:
+            stack.enter_context(routed_experts())
         if settings.loss_only:
             stack.enter_context(huggingface.without_cache(model))
         stack.enter_context(internals.fake_tensors())

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from meshplan.adapters.pytorch import rules
+from meshplan.adapters.pytorch import routed, rules
 from meshplan.adapters.pytorch.convolution_workspace import cpu_convolution_bytes
 from meshplan.adapters.pytorch.kernels import OnCopies
 from meshplan.adapters.pytorch.program import Call, Value
@@ -22,6 +22,8 @@ _GENERATOR_STATE_BYTES = 5056
 _FLOAT_BYTES, _INDEX_BYTES = 4, 8
 _FEW_INDICES = 3072
 """Up to here CUDA sums an embedding's gradient without sorting."""
+_SORT_INDICES = 6
+"""Per element that is sorted: keys and places, twice over, and what the sort is given."""
 _NEED_CONTIGUOUS = (
     "_softmax", "_log_softmax", "native_layer_norm", "native_group_norm", "nll_loss", "embedding",
     "max_pool", "avg_pool", "_adaptive_avg_pool", "adaptive_max_pool", "upsample", "reflection_pad",
@@ -31,6 +33,8 @@ _NEED_CONTIGUOUS = (
 
 
 def workspace_bytes(call: Call, settings: Settings) -> int:
+    if call.kind in (routed.MATMUL, routed.OUTER):
+        return _SORT_INDICES * _INDEX_BYTES * int(call.get("experts").elements)
     if settings.target == "cuda":
         return _copied_bytes(call) + _cuda_bytes(call)
     own = _resampling if "upsample" in call.kind else _CPU_KERNELS.get(call.kind)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshplan.adapters.pytorch.grouped import with_aligned_rows
 from meshplan.adapters.pytorch.program import Call
 from meshplan.adapters.pytorch.rewrites import MEAN
 from meshplan.adapters.pytorch.table import entry_for
 from meshplan.runtime.local_call import LocalCall, local_call
-from meshplan.runtime.ranks import vocabulary
+from meshplan.runtime.ranks import experts, vocabulary
 from meshplan.runtime.ranks.position import Position
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.rule import Shape
@@ -20,7 +21,6 @@ from meshplan.simulator.strategies import Strategy
 
 _RESULT_SHAPES = ("size", "input_size", "input_sizes")
 """The arguments that spell out the shape of the first result."""
-_ROW_ALIGNMENT_BYTES = 16
 
 
 def shard_call(
@@ -39,17 +39,19 @@ def shard_call(
     if call.kind in ("squeeze", "_reshape_alias"):  # a shard's dim of size 1 must stay
         view = replace(call, kernel=torch.ops.aten.view.default)
         return local_call(view, {"self": call.inputs[0], "size": outputs[0]}, None)
+    entry = entry_for(call)
+    if entry and entry.on_shards == "route":
+        return experts.on_own_experts(call, arguments, strategy, position)
     if call.op is not None and call.op.namespace != "aten":
         return _checked(local_call(call, arguments, overwrites), call, outputs)
     arguments = arguments | _local_sizes(call, inputs, outputs)
-    entry = entry_for(call)
     if entry and entry.on_shards == "mask":
         return vocabulary.masked(call, arguments, strategy, position)
     run = local_call(call, arguments, overwrites)
     if entry and entry.on_shards == "rescale":
         return _scaled(run, _share_of_mean(call, inputs, outputs))
     if call.kind == "_grouped_mm":
-        return lambda operands: run([_with_aligned_rows(operand) for operand in operands])
+        return lambda operands: run([with_aligned_rows(operand) for operand in operands])
     return run
 
 
@@ -87,18 +89,6 @@ def _broadcast_count(shapes: list[Shape]) -> int:
 
 def _scaled(run: LocalCall, factor: float) -> LocalCall:
     return run if factor == 1 else lambda inputs: [run(inputs)[0].mul_(factor)]
-
-
-def _with_aligned_rows(matrices: Tensor) -> Tensor:
-    """The grouped kernel needs rows that start 16 bytes apart, and a narrow shard's may not."""
-    unit = _ROW_ALIGNMENT_BYTES // matrices.dtype.itemsize
-    if matrices.dim() < 2:
-        return matrices
-    inner, outer = sorted(matrices.stride()[-2:])
-    if inner == 1 and outer % unit == 0 and 1 not in matrices.shape[-2:]:
-        return matrices
-    *leading, width = matrices.shape
-    return matrices.new_empty(*leading, width + -width % unit)[..., :width].copy_(matrices)
 
 
 def _checked(run: LocalCall, call: Call, shapes: list[Shape]) -> LocalCall:

@@ -22,13 +22,13 @@ def masked(
     cuts = {shard: part for shard, part in position.ranges(layout).items() if shard.dim == 0}
     if not cuts:
         return local_call(call, arguments, None)
-    rows = _Rows(table.shape[0], cuts)
+    rows = HeldRows(table.shape[0], cuts)
     if is_forward:
         return _lookup(rows)
     return _gradient(rows, position.shape(table.shape, layout)[0], call.get("padding_idx"))
 
 
-class _Rows:
+class HeldRows:
     def __init__(self, count: int, cuts: dict[Shard, range]) -> None:
         self._count, self._cuts = count, sorted(cuts.items())
 
@@ -53,7 +53,7 @@ class _Rows:
         return local, elsewhere
 
 
-def _lookup(rows: _Rows) -> LocalCall:
+def _lookup(rows: HeldRows) -> LocalCall:
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         table, indices = inputs
         local, elsewhere = rows.locate(indices)
@@ -63,7 +63,7 @@ def _lookup(rows: _Rows) -> LocalCall:
     return run
 
 
-def _gradient(rows: _Rows, local_count: int, padding: int) -> LocalCall:
+def _gradient(rows: HeldRows, local_count: int, padding: int) -> LocalCall:
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         gradient, indices = inputs
         local, elsewhere = rows.locate(indices)

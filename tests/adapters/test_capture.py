@@ -63,7 +63,7 @@ def test_dense_flops_equal_pytorchs_count(name):
 
 def test_experts_and_fused_attention_have_flops():
     rows, hidden, inner = 4 * 64 * 2, 64, 256
-    experts = ops_of(graph_of("mixtral"), "_grouped_mm")
+    experts = ops_of(graph_of("mixtral"), "routed")
     assert sum(op.flops for op in experts) == 2 * 3 * (2 * rows * hidden * 3 * inner)
     forward, *_, backward = ops_of(graph_of("llama"), "attention")
     assert forward.flops == 2 * 2 * 4 * (64 * 64 / 2) * hidden
@@ -183,6 +183,13 @@ def test_capture_leaves_the_model_and_the_generator_alone():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(generator, torch.get_rng_state())
     assert (hasattr(model, "last"), model.history) == (False, [])
+
+
+def test_hooks_that_a_model_installs_on_its_first_call_are_not_doubled():
+    model, kwargs = zoo.build("llama")
+    kwargs["output_hidden_states"] = True
+    capture(model, (), kwargs, mode="infer")
+    assert len(model(**kwargs).hidden_states) == model.config.num_hidden_layers + 1
 
 
 def test_an_argument_that_the_model_fills_is_left_empty_with_a_warning():

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshplan.adapters.pytorch.internals import overloads, schema
+from meshplan.adapters.pytorch.routed import routed_matmul
 from meshplan.adapters.pytorch.structure import tensors_in
 from tests.adapters.stepping import real_calls
 
@@ -134,6 +135,8 @@ SAMPLES = [
     (lambda x, total: [x * total.clone(), total.add_(x.detach())], MATRIX, torch.ones(MATRIX)),
     (lambda x: torch.empty_strided((5, 6), (1, 5)).bool().any() | True, MATRIX),
     (torch._grouped_mm, (8, 12), (2, 12, 8), torch.tensor([3, 8]).int()),
+    (routed_matmul, (5, 6), ids(6, 5, 3), (6, 6, 4)),
+    (lambda x, i, w: routed_matmul(x, i, w.mT), (12, 6), ids(3, 6, 2), (5, 4, 6)),
 ]  # fmt: skip
 
 

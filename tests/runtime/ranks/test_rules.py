@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.table import TABLE
 from meshplan.runtime.ranks.position import Position, copy_order
 from meshplan.runtime.ranks.shard_call import shard_call
@@ -89,11 +90,14 @@ def assert_proved(call, op, inputs, outputs, meshes=MESHES):
                 expected = shards.cut(whole, layout, mesh, place)
                 where = f"output {index} of {op.name} ({op.rule}) as {strategy} on {mesh}"
                 assert (found.shape, found.dtype) == (expected.shape, expected.dtype), where
-                if not (call.random or call.kind in UNDEFINED or is_seed(call, index)):
+                if not (call.random or call.kind in UNDEFINED or is_private(call, index)):
                     assert_close(found, expected, where, is_half)
 
 
-def is_seed(call, index):
+def is_private(call, index):
+    """Sorted temporaries and seeds are each rank's own, and only their shapes are promised."""
+    if call.kind in (routed.MATMUL, routed.OUTER):
+        return index > 0
     return "attention" in call.kind and index > 1 and not call.kind.endswith("backward")
 
 

@@ -1,0 +1,118 @@
+"""Matmuls in which each row picks its matrix, as the tokens of a mixture of experts do.
+
+`experts[t, k]` is the choice of token `t` in its slot `k`. Rows come one per slot in that order,
+or one per token for all its slots. The sort by expert stays inside each kernel, so a kernel is
+true of any subset of the tokens, and gives the bits of a grouped matmul on sorted rows.
+
+Each kernel returns its result and then its three sorted temporaries, which nothing reads. As
+outputs they are counted at their true size under any split; workspace would be taken to shrink
+with the work, which the rows do not when the experts or the columns are split.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshplan.adapters.pytorch.grouped import grouped_matmul
+
+MATMUL, OUTER = "meshplan.routed_matmul", "meshplan.routed_outer"
+_Results = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def routed_matmul(rows: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """`rows[slot] @ weights[experts[slot]]` for each slot, with gradients."""
+    product: Tensor = _RoutedMatmul.apply(rows, experts, weights)  # type: ignore[no-untyped-call]
+    return product
+
+
+class _RoutedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, experts: Tensor, weights: Tensor) -> Any:
+        ctx.save_for_backward(rows, experts, weights)
+        return torch.ops.meshplan.routed_matmul(rows, experts, weights)[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        rows, experts, weights = ctx.saved_tensors
+        ops, of_rows, of_weights = torch.ops.meshplan, None, None
+        if ctx.needs_input_grad[2]:
+            if weights.stride(-1) == 1:
+                of_weights = ops.routed_outer(rows, experts, gradient, len(weights))[0]
+            else:  # made transposed, so that it lies like the parameter
+                of_weights = ops.routed_outer(gradient, experts, rows, len(weights))[0].mT
+        if ctx.needs_input_grad[0]:
+            of_rows = ops.routed_matmul(gradient, experts, weights.mT, len(rows) < len(gradient))[0]
+        return of_rows, None, of_weights
+
+
+def _matmul(
+    rows: Tensor, experts: Tensor, weights: Tensor, sums_slots: bool = False, skips: bool = False
+) -> _Results:
+    """With `skips`, a slot may choose the expert after the last, and then gives zeros."""
+    order, ends = _sort(experts, len(weights))
+    rows = _in_order(rows, experts, order)
+    product = grouped_matmul(rows, weights, ends)
+    if skips:
+        product.masked_fill_((torch.arange(len(order), device=ends.device) >= ends[-1])[:, None], 0)
+    if sums_slots:
+        tokens = order.floor_divide_(experts.shape[1])
+        result = product.new_zeros(len(experts), product.shape[1])
+        result.index_put_((tokens,), product, accumulate=True)
+    else:
+        result = product.new_empty(product.shape).index_copy_(0, order, product)
+    return result, rows, product, order
+
+
+def _outer(left: Tensor, experts: Tensor, right: Tensor, count: int) -> _Results:
+    """For each of `count` experts, the sum of the outer products of its slots' rows."""
+    order, ends = _sort(experts, count)
+    left, right = _in_order(left, experts, order), _in_order(right, experts, order)
+    return grouped_matmul(left.T, right, ends).contiguous(), left, right, order
+
+
+def _sort(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The slots by expert, and where each expert's slots end. The host never waits for either."""
+    chosen, order = experts.flatten().sort()  # not stable, since the library's is not
+    every = torch.arange(count, dtype=experts.dtype, device=experts.device)
+    return order, torch.searchsorted(chosen, every, right=True, out_int32=True)
+
+
+def _in_order(rows: Tensor, experts: Tensor, order: Tensor) -> Tensor:
+    return rows[order if len(rows) == len(order) else order // experts.shape[1]]
+
+
+def _fake_matmul(
+    rows: Tensor, experts: Tensor, weights: Tensor, sums_slots: bool = False, skips: bool = False
+) -> _Results:
+    result = rows.new_empty(len(experts) if sums_slots else experts.numel(), weights.shape[2])
+    return result, *_fake_temporaries(rows, experts, result)
+
+
+def _fake_outer(left: Tensor, experts: Tensor, right: Tensor, count: int) -> _Results:
+    result = left.new_empty(count, left.shape[1], right.shape[1])
+    return result, *_fake_temporaries(left, experts, right)
+
+
+def _fake_temporaries(
+    first: Tensor, experts: Tensor, second: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    slots = experts.numel()
+    order = experts.new_empty(slots, dtype=torch.int64)
+    return first.new_empty(slots, first.shape[1]), second.new_empty(slots, second.shape[1]), order
+
+
+def _define(kind: str, arguments: str, kernel: Any, fake: Any) -> None:
+    name = kind.replace(".", "::")
+    torch.library.define(name, f"({arguments}) -> (Tensor, Tensor, Tensor, Tensor)")
+    torch.library.impl(name, "default", kernel)
+    torch.library.register_fake(name, fake)
+
+
+_define(
+    MATMUL,
+    "Tensor rows, Tensor experts, Tensor weights, bool sums_slots=False, bool skips=False",
+    _matmul,
+    _fake_matmul,
+)
+_define(OUTER, "Tensor left, Tensor experts, Tensor right, int count", _outer, _fake_outer)
