@@ -2,15 +2,21 @@
 
 import os
 import re
-import signal
-import threading
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
 
-from meshplan.cli.terminal import ExitStatus, check_writable, live_status, say
+from meshplan.adapters.formats import read_input
+from meshplan.cli.terminal import (
+    EXIT_STATUSES,
+    check_writable,
+    command_start,
+    live_status,
+    noting_interrupts,
+    say,
+)
 from meshplan.client import Client
 from meshplan.report import cost_of_pins, progress_line, render
 from meshplan.schemas.answer import Answer, explain_no_plan
@@ -23,7 +29,6 @@ from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.supervisor import solve_supervised
 
 DEFAULT_DEVICES = {"cuda": "h100", "cpu": "cpu"}
-EXIT_STATUSES = {"infeasible": ExitStatus.DOES_NOT_FIT, "unknown": ExitStatus.NO_PLAN_IN_TIME}
 ALL_KINDS = ",".join(NETWORK_KINDS)
 
 
@@ -32,7 +37,10 @@ def _runtime(text: str) -> Any:
 
 
 def plan(
-    graph_file: Annotated[Path, typer.Argument(metavar="GRAPH", help="JSON, gzipped or not.")],
+    context: typer.Context,
+    graph_file: Annotated[
+        Path, typer.Argument(metavar="GRAPH", help="A graph or a public problem, gzipped or not.")
+    ],
     devices: Annotated[
         str | None,
         typer.Option(
@@ -48,6 +56,10 @@ def plan(
         str | None, typer.Option(help="The budget per device: 40GiB.", show_default="all of it")
     ] = None,
     time_limit: Annotated[float | None, typer.Option(help="Seconds.", show_default="60")] = None,
+    seed: Annotated[int, typer.Option(help="Of the search's random choices.")] = 0,
+    work_limit: Annotated[
+        float | None, typer.Option(help="Stop after this much work, in about core-seconds.")
+    ] = None,
     recipe: Annotated[str | None, typer.Option(help="Plan exactly this, as fsdp/block.")] = None,
     accumulate: Annotated[int, typer.Option(help="Passes per optimizer step.")] = 1,
     objective: Annotated[
@@ -69,17 +81,30 @@ def plan(
     ] = "whole",
     server: Annotated[str | None, typer.Option(help="Solve on the service at this URL.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan.")] = None,
+    answer_file: Annotated[
+        Path | None, typer.Option("--answer", help="Save the answer to a public problem.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary alone.")] = False,
 ) -> None:
     """Find the fastest way to run a graph within a memory budget.
 
     Exit status: 0 a plan, 2 bad input, 3 proved not to fit, 4 no plan within the time limit.
     """
+    started = command_start()
     if output:
         check_writable(output, graph_file, Path(devices or ""), pins or Path())
+    if answer_file:
+        check_writable(answer_file, graph_file)
+    graph = read_input(graph_file)
+    if not isinstance(graph, Graph):
+        from meshplan.cli.public import Flags, plan_problem
+
+        flags = Flags(memory, time_limit, seed, work_limit, deep, answer_file, as_json)
+        return plan_problem(graph, flags, context, started)
+    if answer_file:
+        raise InputError("--answer is for public problems. Save a graph's plan with -o FILE.")
     if compare and pins is None:
         raise InputError("--compare shows what pins cost. Give them with --pins FILE.")
-    graph = Graph.load(graph_file)
     options = {
         "mesh": None if mesh is None else _read_mesh(mesh),
         "recipe": recipe,
@@ -94,6 +119,8 @@ def plan(
         "arena": arena,
         "alignment": alignment,
         "inputs": inputs,
+        "seed": seed,
+        "work_limit": work_limit,
     }
     chosen = DEFAULT_DEVICES[graph.target] if devices is None else _read_devices(devices)
     asked = JobRequest.of(graph, chosen, memory, time_limit, options)
@@ -142,10 +169,8 @@ def _solve(graph: Graph, asked: JobRequest, server: str | None) -> Answer:
 def _solve_here(graph: Graph, asked: JobRequest) -> Answer:
     """Ctrl-C ends the search and keeps its best plan."""
     request = resolve_job_request(asked)
-    stop = threading.Event()
-    usual_handler = signal.signal(signal.SIGINT, lambda *_: stop.set())
     try:
-        with live_status("Solving") as show:
+        with noting_interrupts() as stop, live_status("Solving") as show:
             return solve_supervised(
                 graph,
                 request,
@@ -154,8 +179,6 @@ def _solve_here(graph: Graph, asked: JobRequest) -> Answer:
             )
     except MissingExtraError as error:
         raise MissingExtraError(f"{error}\nOr solve on a service, with --server URL.") from None
-    finally:
-        signal.signal(signal.SIGINT, usual_handler)
 
 
 def _read_devices(text: str) -> str | Devices:

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
@@ -14,6 +16,7 @@ from meshplan.report import plain
 from meshplan.schemas.errors import InputError, InvalidPlanError, MeshplanError, MissingExtraError
 
 LOG_INTERVAL_S = 2.0
+MOST_STARTUP_S = 1.5
 
 
 class ExitStatus(IntEnum):
@@ -27,6 +30,25 @@ class ExitStatus(IntEnum):
     def of_error(cls, error: MeshplanError) -> "ExitStatus":
         is_users = isinstance(error, InputError | InvalidPlanError | MissingExtraError)
         return cls.BAD_INPUT if is_users else cls.FAILED
+
+
+EXIT_STATUSES = {"infeasible": ExitStatus.DOES_NOT_FIT, "unknown": ExitStatus.NO_PLAN_IN_TIME}
+
+
+def command_start() -> float:
+    """On the monotonic clock. A process can be far older than its command, as after `exec`."""
+    return time.monotonic() - min(time.process_time(), MOST_STARTUP_S)
+
+
+@contextlib.contextmanager
+def noting_interrupts() -> Iterator[threading.Event]:
+    """Ctrl-C sets the event, and does nothing else."""
+    interrupted = threading.Event()
+    usual_handler = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, usual_handler)
 
 
 def say(text: str, style: str = "", *, stderr: bool = False) -> None:

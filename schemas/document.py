@@ -78,12 +78,18 @@ class Document(Record):
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
+def decompress(data: bytes) -> bytes:
+    """The data itself, unless it is gzipped."""
+    try:
+        return gzip.decompress(data) if data.startswith(GZIP_MAGIC) else data
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"The gzip data is damaged ({error}). Copy it again.") from None
+
+
 def decode_json(data: bytes) -> Any:
     """Decodes JSON that may be gzipped."""
     try:
-        return json.loads(gzip.decompress(data) if data.startswith(GZIP_MAGIC) else data)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"The gzip data is damaged ({error}). Copy it again.") from None
+        return json.loads(decompress(data))
     except RecursionError:
         raise InputError("The JSON is nested too deeply to be a meshplan document.") from None
     except ValueError as error:

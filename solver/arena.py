@@ -11,10 +11,16 @@ import numpy as np
 
 from meshplan.schemas.plan import BUCKET_ALIGNMENT
 from meshplan.solver.events import END, Moment
-from meshplan.solver.pack import pack
+from meshplan.solver.pack import pack, pack_within
+from meshplan.solver.pack.timeline import Timeline
+from meshplan.solver.rounds import LEAST_SECONDS_TO_COMPILE
 
 if TYPE_CHECKING:
     from meshplan.solver.schedule import Schedule
+
+# Where only the greedy packing's waste breaks the budget, the exact search gets this much work.
+# Among more blocks it would not get to place each once.
+SEARCH_WORK, MOST_BLOCKS_TO_SEARCH = 0.5, 3000
 
 
 class Placed(NamedTuple):
@@ -78,6 +84,17 @@ def place(schedule: Schedule) -> Placed:
     columns = [(rank[block.first], rank[block.last], block.size_bytes) for block in blocks]
     firsts, lasts, sizes = np.array(columns, dtype=np.int64).reshape(-1, 3).T
     offsets = pack(firsts, lasts, sizes)
+    request = schedule.space.request
+    if request.options.arena and request.time_limit_s >= LEAST_SECONDS_TO_COMPILE:
+        room_bytes = request.memory_budget_bytes - schedule.layouts.standing_bytes
+        if (
+            len(blocks) <= MOST_BLOCKS_TO_SEARCH
+            and Timeline(firsts, lasts, sizes).peak <= room_bytes
+        ):
+            offsets = pack_within(
+                firsts, lasts, sizes, room_bytes, seconds=request.time_limit_s,
+                seed=request.options.seed, work_limit=SEARCH_WORK, start=offsets,
+            ).offsets  # fmt: skip
     start_of = dict(zip(blocks, offsets.tolist(), strict=True))
     return Placed(
         int((offsets + sizes).max(initial=0)),

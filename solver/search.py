@@ -165,7 +165,7 @@ class _Search:
         if until_fit and state.fastest:
             return
         if self._request.options.deep and not state.space.is_reordered:
-            self.other_order = leaner_order(state.space.graph)
+            self.other_order = leaner_order(state.space.graph, state.seconds_left)
         lent_s = state.seconds_left / 2 if self.other_order else 0.0
         state.deadline -= lent_s
         state.nested = nest(state, first, goal_bytes)

@@ -3,7 +3,10 @@
 import numpy as np
 
 from meshplan.solver.pack.greedy import pack_greedily
+from meshplan.solver.pack.search import Packing, pack_within
 from meshplan.solver.pack.timeline import Integers, Timeline
+
+__all__ = ["Packing", "pack", "pack_within"]
 
 
 def pack(first: Integers, last: Integers, size: Integers) -> Integers:

@@ -6,12 +6,11 @@ from itertools import chain
 
 import numpy as np
 
-from meshplan.solver.pack.timeline import Integers, Timeline
+from meshplan.solver.pack.timeline import SKY, Integers, Timeline
 
 # First fit takes quadratic time, so it is kept for this much waste among this few buffers.
 GOOD_WASTE = 0.002
 MOST_BUFFERS_TO_FIT = 10_000
-SKY = 1 << 62
 
 
 def pack_greedily(timeline: Timeline) -> Integers:

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+SKY = 1 << 62
+"""Above every offset."""
 
 
 class Timeline:

@@ -1,0 +1,32 @@
+"""Recognises an input file by its content, whatever its name."""
+
+from pathlib import Path
+
+from meshplan.adapters.buffer_list import read_buffer_list
+from meshplan.adapters.node_link import is_node_link, read_node_link
+from meshplan.adapters.xla import is_xla, read_xla
+from meshplan.schemas.document import decode_json, decompress
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.public import PublicProblem
+
+
+def read_input(path: Path) -> Graph | PublicProblem:
+    try:
+        return _read(decompress(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _read(data: bytes) -> Graph | PublicProblem:
+    try:
+        content = decode_json(data)
+    except InputError:
+        if b"{" in data[:1024].lstrip().partition(b"\n")[0]:
+            raise
+        return read_buffer_list(data)
+    if is_xla(content):
+        return read_xla(content)
+    return read_node_link(content) if is_node_link(content) else Graph.parse(content)
