@@ -1,4 +1,4 @@
-"""How the pack and sequence engines compile their hot loops.
+"""How the engines compile their hot loops.
 
 Kernels allocate nothing, so they can do without reference counts, which would otherwise dominate
 both their calls and their compilation. An entry and all that it calls share one file, because

@@ -37,6 +37,13 @@ def most_of(values: NDArray[Any], starts: Ints) -> NDArray[Any]:
     return np.maximum.reduceat(values, starts[:-1])
 
 
+def best_of(values: NDArray[Any], starts: Ints) -> Ints:
+    """The place within each run of its first greatest entry."""
+    is_best = values == np.repeat(most_of(values, starts), np.diff(starts))
+    places = np.flatnonzero(is_best)
+    return places[np.searchsorted(places, starts[:-1])] - starts[:-1]
+
+
 def profile(spans: Ints, sizes: NDArray[Any], length: int) -> NDArray[Any]:
     """The total size at each of `length` moments, of half-open spans."""
     change = np.zeros(length + 1, dtype=sizes.dtype)

@@ -1,17 +1,22 @@
 """Solves a network with CP-SAT. All that is particular to that library is here."""
 
-from collections.abc import Iterable
+import time
 from typing import NamedTuple
 
 import numpy as np
 from ortools.sat.python import cp_model_helper as sat
 
 from meshplan.solver.choose.arrays import Floats, Ints, most_of
+from meshplan.solver.choose.lanes import Lane
 from meshplan.solver.choose.network import EXACT, Network
+
+# Work per unit of CP-SAT's own deterministic time, and per variable to build and load a model.
+SLOWNESS = 2.0
+SETUP = 1e-5
 
 
 class Solved(NamedTuple):
-    """`labels` fit the rows that were given. `bound` is infinite if no labels do."""
+    """`is_finished` says that nothing better than `labels`, or than the cutoff, exists."""
 
     labels: Ints | None
     bound: float
@@ -21,24 +26,21 @@ class Solved(NamedTuple):
 
 def solve(
     network: Network,
-    rows: Iterable[int],
-    hint: Ints | None,
-    *,
-    seconds: float,
+    cutoff: float,
     work: float,
-    seed: int,
+    lane: Lane,
 ) -> Solved:
-    """Searches on one thread, under the given memory rows only."""
-    model = _Model(network)
-    for row in rows:
+    """Searches on one thread for labels that cost less than `cutoff`."""
+    if cutoff <= network.constant:
+        return Solved(None, cutoff, True, 0.0)
+    model = _Model(network, cutoff)
+    for row in range(len(network.memory.room)):
         model.add_memory_row(row)
-    if hint is not None:
-        model.add_hint(hint)
 
     parameters = sat.SatParameters()
-    parameters.max_time_in_seconds = max(seconds, 0.001)
-    parameters.max_deterministic_time = work
-    parameters.random_seed = seed
+    parameters.max_time_in_seconds = max(lane.deadline - time.monotonic(), 0.0)
+    parameters.max_deterministic_time = work / SLOWNESS
+    parameters.random_seed = int(lane.random.integers(2**31))
     parameters.num_workers = 1
     parameters.catch_sigint_signal = False
     parameters.absolute_gap_limit = 0
@@ -50,13 +52,17 @@ def solve(
     parameters.add_lp_constraints_lazily = False
     solver = sat.SolveWrapper()
     solver.set_parameters(parameters)
+    lane.interrupt = solver.stop_search
     response = solver.solve(model.proto)  # type: ignore[no-untyped-call]
 
-    status, spent = response.status, response.deterministic_time
+    status, spent = (
+        response.status,
+        response.deterministic_time * SLOWNESS + len(model.proto.variables) * SETUP,
+    )
     if status == sat.CpSolverStatus.MODEL_INVALID:
         raise RuntimeError(f"CP-SAT refused the model: {response.solution_info}")
     if status == sat.CpSolverStatus.INFEASIBLE:
-        return Solved(None, np.inf, True, spent)
+        return Solved(None, cutoff, True, spent)
     bound = network.constant + max(response.inner_objective_lower_bound, 0) * model.unit
     if status == sat.CpSolverStatus.UNKNOWN:
         return Solved(None, bound, False, spent)
@@ -68,11 +74,10 @@ def solve(
 class _Model:
     """A Boolean per label and per allowed pair. Rows and columns of pairs add up to labels."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, cutoff: float) -> None:
         self.proto = sat.CpModelProto()
-        self._network = network
-        self._is_allowed = np.isfinite(network.costs)
-        self._pairs: list[tuple[Ints, Ints]] = []
+        self._network, self._dearest = network, cutoff - network.constant
+        self._is_allowed = network.costs < self._dearest
         self._costs: list[Floats] = [np.where(self._is_allowed, network.costs, 0.0)]
         for is_allowed in self._is_allowed.tolist():
             self.proto.variables.add().domain.extend((0, int(is_allowed)))
@@ -94,14 +99,17 @@ class _Model:
         paid = np.flatnonzero(costs >= self.unit)
         self.proto.objective.vars.extend(paid.tolist())
         self.proto.objective.coeffs.extend((costs[paid] // self.unit).astype(np.int64).tolist())
+        if cutoff < EXACT:
+            self.proto.objective.domain.extend(
+                (0, int((cutoff - network.constant - 1) // self.unit))
+            )
 
     def _add_edge(self, tails: range, heads: range, start: int) -> None:
         table = self._network.pair_costs[start : start + len(tails) * len(heads)]
         table = table.reshape(len(tails), len(heads))
-        rows, columns = np.nonzero(np.isfinite(table))
+        rows, columns = np.nonzero(table < self._dearest)
         self._costs.append(table[rows, columns])
         rows, columns = rows + tails.start, columns + heads.start
-        self._pairs.append((rows, columns))
         first = len(self.proto.variables)
         for _ in range(len(rows)):
             self.proto.variables.add().domain.extend((0, 1))
@@ -122,11 +130,3 @@ class _Model:
         linear.vars.extend(used.tolist())
         linear.coeffs.extend((usages[used] // unit).tolist())
         linear.domain.extend((min(room // unit, 0), room // unit))
-
-    def add_hint(self, labels: Ints) -> None:
-        is_chosen = np.zeros(len(self._is_allowed), dtype=bool)
-        is_chosen[self._network.first_label[:-1] + labels] = True
-        pairs = [is_chosen[rows] & is_chosen[columns] for rows, columns in self._pairs]
-        values = np.concatenate([is_chosen, *pairs]).astype(np.int64)
-        self.proto.solution_hint.vars.extend(list(range(len(values))))
-        self.proto.solution_hint.values.extend(values.tolist())

@@ -17,6 +17,10 @@ class Incumbent:
     def __init__(self, problem: Problem, on_improve: Callable[[Choice], None] | None) -> None:
         self._problem, self._on_improve = problem, on_improve
         self._offset = offset_of(problem)
+        dearest = [
+            max(int(costs.max(initial=0)), 0) for costs in (problem.costs, problem.pair_costs)
+        ]
+        self._ceiling = dearest[0] * len(problem.intervals) + dearest[1] * len(problem.edges)
         self.choice = Choice(None, None, self._offset, None)
 
     @property
@@ -31,18 +35,21 @@ class Incumbent:
     def is_proved(self) -> bool:
         return self.choice.is_infeasible or self.choice.cost == self.choice.bound
 
-    def offer(self, labels: Ints) -> None:
+    def offer(self, labels: Ints) -> bool:
+        """Keeps labels that fit and are better, and says whether it did."""
         cost = self._problem.cost_of(labels)
         if cost is None or (self.choice.cost is not None and cost >= self.choice.cost):
-            return
+            return False
         peak = self._problem.peak_of(labels)
-        if self._problem.limit is None or peak <= self._problem.limit:
-            self._publish(self.choice._replace(labels=labels.copy(), cost=cost, peak=peak))
+        if self._problem.limit is not None and peak > self._problem.limit:
+            return False
+        self._publish(self.choice._replace(labels=labels.copy(), cost=cost, peak=peak))
+        return True
 
     def raise_bound(self, bound: float) -> None:
         """Takes a bound on the labellings that fit and are better than the best so far."""
         bound = min(bound, self.cost)
-        if bound == math.inf:
+        if bound * (1 - ROUNDING) > self._ceiling - self._offset:
             self._publish(self.choice._replace(is_infeasible=True))
             return
         whole = math.ceil(bound if bound < EXACT else bound * (1 - ROUNDING)) + self._offset

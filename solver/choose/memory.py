@@ -74,16 +74,18 @@ class Memory(NamedTuple):
         return self.labels[self.usages > np.repeat(least, np.diff(self.first_usage))]
 
 
-def memory_of(first_label: Ints, nodes: Ints, spans: Ints, usages: Floats, room: Floats) -> Memory:
-    """From terms in any order. Drops what cannot matter, and adds up terms that coincide."""
+def memory_of(
+    first_label: Ints, nodes: Ints, spans: Ints, usages: Floats, room: Floats, *, prune: bool
+) -> Memory:
+    """From terms in any order, adding up those that coincide. `prune` drops needless rows."""
     counts = np.diff(first_label)
     first_usage = starts_of(counts[nodes])
     least, most = least_of(usages, first_usage), most_of(usages, first_usage)
     room = room - profile(spans, least, len(room))
-    varies = (most > least) & (spans[:, 0] < spans[:, 1])
-    is_kept = _needed_rows(spans[varies], room, profile(spans, most - least, len(room)) > room)
-    spans = starts_of(is_kept)[spans]
-    room = room[is_kept]
+    varies = most > least
+    if prune:
+        is_kept = _needed_rows(spans[varies], room, profile(spans, most - least, len(room)) > room)
+        spans, room = starts_of(is_kept)[spans], room[is_kept]
 
     terms = np.flatnonzero(varies & (spans[:, 0] < spans[:, 1]))
     keys = np.ravel_multi_index(

@@ -36,14 +36,26 @@ class Network(NamedTuple):
         """The number of labels and pairs."""
         return len(self.costs) + int(self.counts[self.edges].prod(axis=1).sum())
 
+    def with_rows(self, rows: Ints) -> "Network":
+        """The relaxation that keeps only these memory rows, given in rising order."""
+        memory = self.memory
+        spans = np.searchsorted(rows, memory.spans)
+        return self._replace(
+            memory=memory_of(
+                self.first_label, memory.nodes, spans, memory.usages, memory.room[rows], prune=False
+            )
+        )
+
     def edge_costs(self, labels: Ints) -> Floats:
         tails, heads = self.edges.T
         pairs = self.first_pair + labels[tails] * self.counts[heads] + labels[heads]
         return np.asarray(self.pair_costs[pairs])
 
-    def cost_of(self, labels: Ints) -> float:
+    def cost_of(self, labels: Ints, forbidden: float = np.inf) -> float:
         own = self.costs[self.first_label[:-1] + labels]
-        return float(self.constant + own.sum() + self.edge_costs(labels).sum())
+        return float(
+            self.constant + own.sum() + np.minimum(self.edge_costs(labels), forbidden).sum()
+        )
 
 
 def offset_of(problem: Problem) -> int:
@@ -83,4 +95,4 @@ def _memory(problem: Problem) -> Memory:
         unit = int(2 * capped.sum(dtype=float) / EXACT) + 1
         usages += capped // unit
         room += problem.limit // unit
-    return memory_of(problem.first_label, np.arange(len(spans)), spans, usages, room)
+    return memory_of(problem.first_label, np.arange(len(spans)), spans, usages, room, prune=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.sharding_problem import ShardingProblem
@@ -45,3 +46,20 @@ def least_cost(record):
         except InvalidPlanError:
             continue
     return min(costs, default=None)
+
+
+def ladder(seed, nodes=60, labels=5):
+    """Too large to try everything. Cheap labels need more memory, and the limit binds."""
+    rng = random.Random(seed)
+    edges = [(v - step, v) for v in range(nodes) for step in (1, 2, 7) if v >= step]
+    usages = [[rng.randint(0, 50) for _ in range(labels)] for _ in range(nodes)]
+    record = ShardingProblem(
+        node_costs=[[100 - 2 * size + rng.randint(0, 30) for size in row] for row in usages],
+        usages=usages,
+        intervals=[(v, v + rng.randint(1, nodes)) for v in range(nodes)],
+        edges=edges,
+        edge_tables=list(range(len(edges))),
+        tables=[[rng.randint(0, 40) for _ in range(labels**2)] for _ in edges],
+    )
+    frugal = [row.index(sorted(row)[1]) for row in usages]
+    return replace(record, usage_limit=check_sharding(record, frugal).peak)

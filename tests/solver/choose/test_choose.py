@@ -1,16 +1,112 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from meshplan.simulator.sharding_checks import check_sharding
-from meshplan.solver.choose import Problem, choose
-from tests.solver.choose.problems import least_cost, random_problem
+from meshplan.solver.choose import Problem, choose, search
+from tests.solver.choose.problems import ladder, least_cost, random_problem
+
+HUGE = 10**18 - 1
+
+
+@pytest.fixture(params=["CP-SAT at once", "reduced and searched"])
+def either_way(request, monkeypatch):
+    if request.param == "reduced and searched":
+        monkeypatch.setattr(search, "SMALL", -1)
+
+
+def solve(record, **options):
+    """Also checks all that is reported on the way."""
+    heard = []
+    choice = choose(Problem.from_sharding(record), seconds=600, on_improve=heard.append, **options)
+    found = [step for step in [*heard, choice] if step.labels is not None]
+    for step in found:
+        assert check_sharding(record, step.labels.tolist()) == (step.cost, step.peak)
+    assert [step.cost for step in found] == sorted((step.cost for step in found), reverse=True)
+    assert [step.bound for step in heard] == sorted(step.bound for step in heard)
+    return choice
 
 
 @pytest.mark.parametrize("cheapest", [0, -20])
-def test_small_problems_are_solved_and_proved(cheapest):
-    for seed in range(80):
+def test_small_problems_are_solved_and_proved(either_way, cheapest):
+    for seed in range(60):
         record = random_problem(seed, cheapest=cheapest)
-        best = least_cost(record)
-        choice = choose(Problem.from_sharding(record), seconds=60)
+        best, choice = least_cost(record), solve(record)
         assert (choice.cost, choice.is_infeasible) == (best, best is None), seed
-        if best is not None:
-            assert check_sharding(record, choice.labels.tolist()) == (choice.bound, choice.peak)
+        assert best is None or choice.bound == best
+
+
+def test_costs_whose_sums_overflow_are_exact_and_bounded(either_way):
+    for seed in range(15):
+        record = random_problem(seed, cheapest=HUGE // 2, dearest=HUGE)
+        best, choice = least_cost(record), solve(record)
+        assert choice.is_infeasible == (best is None), seed
+        assert best is None or best * (1 - 1e-6) < choice.bound <= best == choice.cost, seed
+
+
+def test_huge_costs_do_not_drown_small_ones(either_way):
+    for seed in range(25):
+        record = random_problem(seed)
+        tables = [[HUGE if cost is None else cost for cost in row] for row in record.tables]
+        if (best := least_cost(record)) is not None:
+            choice = solve(replace(record, tables=tables))
+            assert choice.cost == choice.bound == best, seed
+
+
+def test_usages_whose_sums_overflow_are_kept_within_the_limit(either_way):
+    problem = Problem.of([[0, 1]] * 12, usages=[[2**61, 0]] * 12, limit=2**62 + 2**60)
+    choice = choose(problem, seconds=600)
+    assert (choice.cost, choice.bound, choice.peak) == (10, 10, 2**62)
+
+
+def test_a_problem_without_nodes_costs_nothing(either_way):
+    choice = choose(Problem.of([]), seconds=600)
+    assert (choice.labels.tolist(), choice.cost, choice.bound) == ([], 0, 0)
+
+
+def test_the_search_agrees_with_cp_sat_on_the_whole_problem(monkeypatch):
+    for seed in range(3):
+        record = ladder(seed, nodes=14, labels=4)
+        monkeypatch.setattr(search, "SMALL", 10**6)
+        monkeypatch.setattr(search, "SMALL_WORK", 600)
+        whole = solve(record)
+        monkeypatch.setattr(search, "SMALL", -1)
+        searched = solve(record, workers=2)
+        assert whole.cost == whole.bound == searched.cost == searched.bound
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_work_limit_gives_the_same_answer_twice(workers):
+    record = ladder(0, nodes=300)
+    first, second = (solve(record, work_limit=0.3, seed=5, workers=workers) for _ in range(2))
+    assert first.bound < first.cost
+    assert (first.labels.tolist(), first.bound) == (second.labels.tolist(), second.bound)
+
+
+def test_the_answer_is_no_worse_than_its_start():
+    record = ladder(1, nodes=300)
+    good = solve(record, work_limit=0.5)
+    assert solve(record, work_limit=0.05).cost > good.cost
+    assert solve(record, work_limit=0.05, start=good.labels).cost <= good.cost
+
+
+def test_no_time_gives_no_claim():
+    choice = choose(Problem.from_sharding(ladder(0)), seconds=0)
+    assert (choice.labels, choice.bound, choice.is_infeasible) == (None, 0, False)
+
+
+def test_arrays_mark_what_is_forbidden_with_infinity():
+    table = np.array([[np.inf, 5], [1, np.inf]])
+    problem = Problem.of([np.array([0, 2]), [0, 0], [None, 1]], [(0, 1), (1, 2)], [table, table])
+    assert len(problem.pair_costs) == 4
+    assert choose(problem, seconds=600).labels.tolist() == [1, 0, 1]
+
+
+def test_shapes_that_do_not_match_are_refused():
+    with pytest.raises(ValueError, match="entry per pair"):
+        Problem.of([[0, 1], [0]], [(0, 1)], [[1, 2, 3]])
+    with pytest.raises(ValueError, match="one usage"):
+        Problem.of([[0, 1]], usages=[[1]])
+    with pytest.raises(ValueError, match="one of its own labels"):
+        choose(Problem.of([[0, 1]]), seconds=1, start=[2])

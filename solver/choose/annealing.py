@@ -1,0 +1,93 @@
+"""Steers the local search: its temperature, its memory prices and the rows that it watches."""
+
+from collections.abc import Generator
+from typing import NamedTuple
+
+import numpy as np
+
+from meshplan.solver.choose.arcs import PROHIBITIVE
+from meshplan.solver.choose.arrays import Ints
+from meshplan.solver.choose.core import Core
+from meshplan.solver.choose.lanes import Lane, Report
+from meshplan.solver.choose.moves import Scratch, Terms, Walk, walk
+from meshplan.solver.choose.prices import Prices
+
+LARGEST_TREE = 200.0
+# Over one run, the temperature and the width of the memory penalty shrink by these factors.
+COOLING = 0.01
+WIDEST, NARROWING = 0.02, 0.02
+# Prices rise faster than they fall, so that the search often passes through labels that fit.
+PACE, PUSH, EASE = 0.1, 0.3, 0.5
+WORK_PER_STEP = 2e-9
+WORK_PER_BATCH = 3e-4
+REPORT_EVERY = 0.02
+
+
+class Walked(NamedTuple):
+    """The best labels that fit, or else the last ones, at infinite cost."""
+
+    labels: Ints
+    cost: float
+    prices: Prices
+
+
+def anneal(
+    core: Core, lane: Lane, start: Ints, prices: Prices, heat: float, work: float
+) -> Generator[Report, None, Walked]:
+    """`heat` is the first temperature, in units of a node's mean cost."""
+    network = core.network
+    labels, best, best_cost = start.copy(), None, PROHIBITIVE / 2
+    terms, scratch = _workspace(core, prices, labels)
+    moves = int(np.clip(work * 500, 20, 300))
+    spent = reported = 0.0
+    is_reported = True
+    while spent < work:
+        progress = spent / work
+        width = core.unit * WIDEST * NARROWING**progress
+        temperature = heat * COOLING**progress * core.scale(lane) / len(labels)
+        totals = np.array([network.cost_of(labels, PROHIBITIVE), best_cost])
+        state = Walk(labels, labels.copy(), totals, prices.memory.excess(labels), prices.values)
+        draws = 1 - lane.random.random((moves, 5))
+        steps = walk(
+            core.links,
+            network.costs,
+            terms,
+            state,
+            scratch,
+            draws,
+            LARGEST_TREE,
+            width,
+            temperature,
+        )
+        spent += steps * WORK_PER_STEP + WORK_PER_BATCH
+
+        over = np.clip(state.excess / width, -1, 1)
+        pace = PACE if best is not None or lane.labels is not None else 4 * PACE
+        prices = prices.times(pace * np.where(over > 0, np.maximum(over, PUSH), over * EASE))
+        has_found = totals[1] < best_cost
+        candidate = state.best_labels if has_found else labels
+        excess = network.memory.excess(candidate)
+        if excess.max(initial=0) <= 0 and (cost := network.cost_of(candidate)) < best_cost:
+            best, best_cost, is_reported = candidate.copy(), cost, cost >= lane.cost
+        wider = prices.watching(network, excess, 0.0 if has_found else width)
+        if wider is not prices:
+            prices = wider
+            terms, scratch = _workspace(core, prices, labels)
+            spent += 3e-8 * len(network.memory.usages)
+        if spent > reported + REPORT_EVERY or spent >= work:
+            yield Report(spent - reported, None if is_reported else best)
+            reported, is_reported = spent, True
+    return Walked(labels, np.inf, prices) if best is None else Walked(best, best_cost, prices)
+
+
+def _workspace(core: Core, prices: Prices, labels: Ints) -> tuple[Terms, Scratch]:
+    memory, network = prices.memory, core.network
+    first_term = np.searchsorted(memory.nodes, np.arange(len(labels) + 1))
+    begins, ends = memory.spans.T.copy()
+    tree, parent_arcs, touches, frontier = np.zeros((4, len(labels)), dtype=np.int64)
+    values, least = np.zeros((2, len(network.costs)))
+    change, rates = np.zeros((2, len(prices.rows) + 1))
+    return (
+        Terms(first_term, begins, ends, memory.first_usage, memory.usages),
+        Scratch(tree, parent_arcs, touches, frontier, labels.copy(), values, least, change, rates),
+    )

@@ -1,0 +1,81 @@
+"""Each step that discards or bounds something, against every labelling of small problems."""
+
+import itertools
+
+import numpy as np
+
+from meshplan.solver.choose import Problem
+from meshplan.solver.choose.core import core_of
+from meshplan.solver.choose.dual import Ascent, first_dual
+from meshplan.solver.choose.lanes import Lane
+from meshplan.solver.choose.network import network_of
+from meshplan.solver.choose.reduction import reduce
+from tests.solver.choose.problems import ladder, least_cost, random_problem
+
+
+def labellings(network):
+    for labels in itertools.product(*map(range, network.counts)):
+        yield np.array(labels, dtype=np.int64)
+
+
+def fits(network, labels):
+    return network.memory.excess(labels).max(initial=0) <= 0
+
+
+def finish(search):
+    while True:
+        try:
+            next(search)
+        except StopIteration as stop:
+            return stop.value
+
+
+def test_the_rows_that_are_kept_decide_what_fits():
+    for seed in range(40):
+        problem = Problem.from_sharding(random_problem(seed, nodes=5))
+        network = network_of(problem)
+        for labels in labellings(network):
+            is_within = problem.limit is None or problem.peak_of(labels) <= problem.limit
+            assert fits(network, labels) == is_within, seed
+
+
+def test_reducing_keeps_the_optimum_and_the_cost_of_what_is_left():
+    before = after = 0
+    for seed in range(150):
+        record = random_problem(seed)
+        problem = Problem.from_sharding(record)
+        reduced, costs = reduce(network_of(problem)), []
+        for labels in labellings(reduced.network) if reduced else ():
+            cost = reduced.network.cost_of(labels)
+            if cost < np.inf and fits(reduced.network, labels):
+                assert problem.cost_of(reduced.expand(labels)) == cost, seed
+                costs.append(cost)
+        assert min(costs, default=None) == least_cost(record), seed
+        if reduced:
+            before, after = before + len(problem.costs), after + len(reduced.network.costs)
+    assert 0 < after < before / 2
+
+
+def test_nodes_that_decide_each_other_are_merged():
+    swap = [None, 0, 0, None]
+    ring = [(0, 1), (1, 2), (2, 3), (3, 0)]
+    reduced = reduce(network_of(Problem.of([[0, 2], [1, 0], [4, 0], [0, 0]], ring, [swap] * 4)))
+    assert (reduced.network.node_count, reduced.network.constant) == (0, 3)
+    assert reduced.expand(np.zeros(0, dtype=np.int64)).tolist() == [1, 0, 1, 0]
+
+
+def test_no_labelling_that_fits_is_below_the_bound_and_its_slacks():
+    for seed in range(6):
+        network = reduce(network_of(Problem.from_sharding(ladder(seed, 6, 3)))).network
+        core, lane = core_of(network), Lane(np.random.default_rng(seed), np.inf)
+        ascent = Ascent(core, first_dual(core))
+        finish(ascent.cool(lane, 0.1, 0.001, 100))
+        slacks = ascent.slacks(finish(ascent.settle(4)))
+        by_slack = network._replace(costs=slacks.labels, pair_costs=slacks.pairs)
+        costs = []
+        for labels in filter(lambda labels: fits(network, labels), labellings(network)):
+            own = slacks.labels[network.first_label[:-1] + labels]
+            costs.append(network.cost_of(labels))
+            assert slacks.bound + max([*own, *by_slack.edge_costs(labels)]) <= costs[-1], seed
+        assert slacks.bound > 0.8 * min(costs) > core.floor
+        assert slacks.pairs.max() > 10
