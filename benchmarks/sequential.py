@@ -13,9 +13,11 @@ from meshplan.schemas.plan import Free, Plan, Run, Start, Wait
 from meshplan.schemas.request import Request
 from meshplan.solver.buckets import bucketed
 from meshplan.solver.checkpoints import decide, interior
-from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.layouts import Layouts
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.space import Space
+from meshplan.solver.space.tables import ABSENT
 
 Labels = tuple[int, ...]
 SWEEP_POINTS = 12
@@ -78,7 +80,7 @@ class Passes:
         """With the buckets that the budget allows; infinite if the state does not fit."""
         if self._figures(state).peak_bytes > budget_bytes:
             return math.inf
-        return bucketed(self.schedule(state), budget_bytes).time_s
+        return bucketed(self.schedule(state), budget_bytes).own_time_s
 
     def _best(self, tried: list[State], budget_bytes: int) -> State:
         """The fastest that fits; or else the leanest, in the hope that a later pass helps."""
@@ -99,7 +101,9 @@ class Passes:
             for node in flow.nodes[: flow.backward_start]
         }
         # An op that an earlier pass made overwrite its input may not run twice.
-        in_place = {run.node for run in self.schedule(state).executions if run.donor is not None}
+        schedule = self.schedule(state)
+        runs, nodes = schedule.events.runs, schedule.space.flow.nodes
+        in_place = {nodes[index] for index in runs.node[runs.donor != ABSENT]}
         tried = [state]
 
         def peak_bytes(threshold_bytes: float) -> int:

@@ -24,7 +24,7 @@ PATH_PARTS_SHOWN = 8
 class Record(BaseModel):
     """A part of a document."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Document(Record):
@@ -65,7 +65,7 @@ class Document(Record):
         """Compact JSON, with the format first and defaults left out."""
         content = self.model_dump(mode="json", exclude_defaults=True)
         head = self.model_dump(include={"format"})
-        return json.dumps(head | content, separators=(",", ":")).encode()
+        return json.dumps(head | content, separators=(",", ":"), check_circular=False).encode()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes JSON, gzipped if the name ends in `.gz`."""
@@ -98,7 +98,7 @@ def decode_json(data: bytes) -> Any:
 
 def content_hash(content: object) -> str:
     """SHA-256 of JSON with sorted keys, no spaces and ASCII escapes."""
-    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"), check_circular=False)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -109,7 +109,8 @@ class Graph(Document):
     def _check(self) -> Self:
         from meshplan.schemas.graph_checks import check_graph
 
-        check_graph(self)
+        if "ordered_ops" not in self.__dict__:  # Pydantic asks again when a request holds it.
+            check_graph(self)
         return self
 
     @cached_property

@@ -7,7 +7,6 @@ S0:4x8    dim 0 is read as [4, 8, rest], and the 8 is cut
 """
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
@@ -53,7 +52,8 @@ def parse_layout(texts: tuple[str, ...], shape: Shape) -> Layout:
     return tuple(parse_placement(text, shape) for text in texts)
 
 
-def format_layout(layout: Sequence[Placement], shape: Shape) -> tuple[str, ...]:
+@lru_cache(maxsize=8192)
+def format_layout(layout: Layout, shape: Shape) -> tuple[str, ...]:
     return tuple(_format_placement(placement, shape) for placement in layout)
 
 

@@ -34,6 +34,7 @@ class Rule:
         return self.inputs + self.outputs
 
 
+@lru_cache(maxsize=8192)
 def normalise(text: str) -> str:
     """One spelling per rule, so that spacing does not change a hash."""
     text = re.sub(r"([(),]|->)", r" \1 ", text)

@@ -89,15 +89,15 @@ def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> 
     for before, after in edges:
         require(before < after < len(phase_of), "an ordering edge goes against the plan's order")
 
-    def require_edge(before: int, after: int, problem: str) -> None:
-        is_ordered = (
-            before == after or phase_of[before] != phase_of[after] or (before, after) in edges
-        )
-        require(is_ordered, f"no ordering edge {problem} (steps {before} and {after})")
+    def require_edge(before: int, after: int, purpose: str, name: str = "") -> None:
+        if (before, after) in edges or before == after or phase_of[before] != phase_of[after]:
+            return
+        problem = f"no ordering edge {purpose.format(name)} (steps {before} and {after})"
+        raise InvalidPlanError(problem)
 
     for donor, receiver in machine.overwritten:
         for reader in donor.users:
-            require_edge(reader, receiver.born, f"lets {donor.tensor!r} be read before its reuse")
+            require_edge(reader, receiver.born, "lets {!r} be read before its reuse", donor.tensor)
     lows: list[int] = []
     tenants: list[Tenant] = []
     for buffer, low in offset_of.items():
@@ -105,18 +105,20 @@ def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> 
             continue
         high = low + buffer.size_bytes
         first, last = max(bisect_right(lows, low) - 1, 0), bisect_left(lows, high)
-        kept = [Tenant(low, high, buffer)]
+        below, above = [], []
         for old in tenants[first:last]:
+            other = old.buffer
             if old.high > low:
-                other = old.buffer
                 if other.died is None or other.died >= buffer.born:
                     raise InvalidPlanError(f"{other.tensor!r} and {buffer.tensor!r} overlap")
                 require_edge(
-                    other.released_by, buffer.born, f"ends {other.tensor!r} before its reuse"
+                    other.released_by, buffer.born, "ends {!r} before its reuse", other.tensor
                 )
-            parts = (old._replace(high=min(old.high, low)), old._replace(low=max(old.low, high)))
-            kept += [part for part in parts if part.low < part.high]
-        tenants[first:last] = kept = sorted(kept, key=lambda tenant: tenant.low)
+            if old.low < low:
+                below.append(Tenant(old.low, min(old.high, low), other))
+            if old.high > high:
+                above.append(Tenant(high, old.high, other))
+        tenants[first:last] = kept = [*below, Tenant(low, high, buffer), *above]
         lows[first:last] = [tenant.low for tenant in kept]
 
     latest: dict[str, int] = {}
@@ -125,7 +127,7 @@ def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> 
             require_edge(latest.get("start", at), at, "keeps the collectives in one order")
             latest["start"] = at
         elif isinstance(step, Run) and step.do == "recompute":
-            require_edge(latest.get("compute", at), at, f"holds the recompute of {step.op!r} back")
+            require_edge(latest.get("compute", at), at, "holds the recompute of {!r} back", step.op)
         elif isinstance(step, Run) and step.do == "compute":
             latest["compute"] = at
         if isinstance(step, Run) and (
@@ -135,8 +137,8 @@ def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> 
             latest["effect"] = at
             for slot in op.updates:
                 for user in machine.ledger.buffer_of[step.inputs[slot]].users:
-                    problem = f"keeps a read of {op.inputs[slot]!r} on its side of an update"
-                    require_edge(min(user, at), max(user, at), problem)
+                    purpose = "keeps a read of {!r} on its side of an update"
+                    require_edge(min(user, at), max(user, at), purpose, op.inputs[slot])
     for ready, recompute in _other_inputs(plan, machine):
         require_edge(ready, recompute, "makes a recompute wait for its reader's other inputs")
 

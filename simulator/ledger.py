@@ -1,13 +1,13 @@
 """The verifier's memory: which values are alive, and what a device holds at each step."""
 
-from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.summary import MemoryKind
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """One allocation, held from step `born` through step `died`."""
 
@@ -68,16 +68,12 @@ class Ledger:
         buffer.died = buffer.released_by = self.step
 
     def bytes_by_step(self) -> list[int]:
-        change: Counter[int] = Counter()
+        change = [0] * (self.step + 1)
         for buffer in self.buffers:
             change[buffer.born] += buffer.size_bytes
             if buffer.died is not None:
                 change[buffer.died + 1] -= buffer.size_bytes
-        held, total = [], 0
-        for step in range(self.step):
-            total += change[step]
-            held.append(total)
-        return held
+        return list(accumulate(change[:-1]))
 
     def held_at(self, step: int) -> list[Buffer]:
         return [b for b in self.buffers if b.born <= step and (b.died is None or step <= b.died)]

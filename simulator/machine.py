@@ -77,13 +77,14 @@ class Machine:
         self.pinned = Pinned(graph, plan.request)
         self.moved: set[tuple[str, Layout]] = set()
         self.blocked_on: int | None = None
-        self.dense_left = sum(is_dense(graph, op) for op in graph.ops)
-        self.dense_total = self.dense_left
+        self.dense = {op.name for op in graph.ops if is_dense(graph, op)}
+        self.dense_left = len(self.dense)
         self.reductions: dict[Buffer, str] = {}
         self.effects = (op for op in graph.ordered_ops if op.random or op.impure or op.updates)
         self.versions: Counter[str] = Counter()
         self.origin: dict[int, tuple[str, int]] = {}
         self.due_versions = _versions_read(graph)
+        self.decoded: dict[int, tuple[Tensor, Layout]] = {}
 
     def receive_given(self) -> None:
         """Takes in the tensors that exist before the step."""
@@ -142,7 +143,7 @@ class Machine:
         counts_match = (len(step.inputs), len(step.outputs)) == (len(op.inputs), len(op.outputs))
         require(counts_match, f"op {op.name!r} has another number of operands")
         operands = zip(step.inputs + step.outputs, op.inputs + op.outputs, strict=True)
-        strategy = tuple(self._value(value, name)[1] for value, name in operands)
+        strategy = tuple([self._value(value, name)[1] for value, name in operands])
         is_allowed = allows(sharding_of(self.graph, op), strategy, self.mesh)
         require(is_allowed, f"the rule of op {op.name!r} does not allow these layouts")
         sources = [self.ledger.read(value) for value in step.inputs]
@@ -184,7 +185,7 @@ class Machine:
             if op.random or op.impure or op.updates:
                 require(op is next(self.effects), f"op {op.name!r} has effects and is out of order")
             self.computed.add(op.name)
-            self.dense_left -= is_dense(self.graph, op)
+            self.dense_left -= op.name in self.dense
         elif step.do == "recompute":
             require(op.name in self.computed, f"op {op.name!r} is recomputed before it has run")
             require(op.phase == "forward", f"op {op.name!r} is no forward op and cannot repeat")
@@ -212,7 +213,7 @@ class Machine:
             require(is_allowed, f"{buffer.tensor!r} is not among the pinned split points")
 
     def _check_pinned_layout(self, value: int) -> None:
-        tensor, layout = self._value(value)
+        tensor, layout = self.decoded[value]
         if pinned := self.pinned.layouts.get(tensor.name):
             is_kept = layouts.plainly(layout, tensor.shape, self.mesh) == pinned
             require(is_kept, f"{tensor.name!r} is not in its pinned layout")
@@ -304,7 +305,7 @@ class Machine:
         target = transfer.target
         self.finished[step.target] = transfer
         if transfer.step.background and target.tensor in self.weights:
-            has_cover = self.dense_left < self.dense_total
+            has_cover = self.dense_left < len(self.dense)
             require(has_cover, f"no work has run yet to hide the gather of {target.tensor!r}")
         target.is_arriving = False
         transfer.source.transfers -= 1
@@ -361,13 +362,17 @@ class Machine:
         return buffer
 
     def _value(self, value: int, expected: str | None = None) -> tuple[Tensor, Layout]:
+        known = self.decoded.get(value)
+        if known and expected in (None, known[0].name):
+            return known
         if value >= len(self.plan.values):
             raise InvalidPlanError(f"the plan has no value {value}")
         entry = self.plan.values[value]
         tensor = self.graph.tensor_by_name.get(entry.tensor)
         if tensor is None or expected not in (None, entry.tensor):
             raise InvalidPlanError(f"value {value} is {entry.tensor!r}, the wrong tensor here")
-        return tensor, self._parse(entry.layout, tensor)
+        known = self.decoded[value] = tensor, self._parse(entry.layout, tensor)
+        return known
 
     def _parse(self, texts: tuple[str, ...], tensor: Tensor) -> Layout:
         try:
@@ -388,6 +393,8 @@ def _versions_read(graph: Graph) -> dict[tuple[str, str], int]:
         bases = [base.get(name, name) for name in op.inputs]
         if op.view:
             base.update(dict.fromkeys(op.outputs, bases[0]))
-        versions.update({(op.name, name): updates[name] for name in bases if name in updates})
-        updates.update(op.inputs[index] for index in op.updates)
+        for name in filter(updates.__contains__, bases):
+            versions[op.name, name] = updates[name]
+        for index in op.updates:
+            updates[op.inputs[index]] += 1
     return versions

@@ -1,7 +1,7 @@
 """The cost model: the time and the scratch memory of an op and of a redistribution."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from meshplan.schemas.devices import Devices
@@ -56,6 +56,7 @@ class Prices:
             default=0,
         )
         self._bucketed = {"slice", *request.options.bucketed}
+        self._like_ops: dict[Hashable, OpPrice] = {}
 
     def may_share_bucket(self, hops: Sequence[Hop]) -> bool:
         kinds = {hop.kind for hop in hops}
@@ -71,11 +72,26 @@ class Prices:
     def op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
         if op.view:
             return OpPrice(0.0, 0)
+        tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
+        operands = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        key = (
+            op.flops,
+            op.moved_bytes,
+            op.workspace_bytes,
+            op.time_s,
+            op.updates,
+            strategy,
+            *operands,
+        )
+        if (price := self._like_ops.get(key)) is None:
+            price = self._like_ops[key] = self._op(op, tensors, strategy)
+        return price
+
+    def _op(self, op: Op, tensors: list[Tensor], strategy: Strategy) -> OpPrice:
         share = work_share(strategy, self.mesh)
         workspace_bytes = math.ceil(op.workspace_bytes * share)
         if op.time_s is not None:
             return OpPrice(op.time_s * share, workspace_bytes)
-        tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
         if op.moved_bytes is None:
             sizes = [local_bytes(t, at, self.mesh) for t, at in zip(tensors, strategy, strict=True)]
             moved_bytes = float(sum(sizes) + sum(sizes[index] for index in op.updates))
@@ -147,7 +163,7 @@ def is_dense(graph: Graph, op: Op) -> bool:
     if not op.flops:
         return False
     tensors = graph.tensor_by_name
-    return op.flops > 2 * sum(tensors[name].elements for name in op.inputs + op.outputs)
+    return op.flops > 2 * sum([math.prod(tensors[name].shape) for name in op.inputs + op.outputs])
 
 
 def weight_tensors(graph: Graph) -> set[str]:

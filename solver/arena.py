@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from meshplan.schemas.plan import BUCKET_ALIGNMENT
-from meshplan.solver.events import END, Moment
+from meshplan.solver.events import END
 from meshplan.solver.pack import pack, pack_within
 from meshplan.solver.pack.timeline import Timeline
 from meshplan.solver.rounds import LEAST_SECONDS_TO_COMPILE
+from meshplan.solver.space.tables import ABSENT, Integers
 
 if TYPE_CHECKING:
-    from meshplan.solver.schedule import Schedule
+    from meshplan.solver.schedule import Timed
 
 # Where only the greedy packing's waste breaks the budget, the exact search gets this much work.
 # Among more blocks it would not get to place each once.
@@ -24,79 +23,66 @@ SEARCH_WORK, MOST_BLOCKS_TO_SEARCH = 0.5, 3000
 
 
 class Placed(NamedTuple):
-    """Offsets by `Life`; by `Move` or `Execution` for scratch; by (run, slot) for a slice."""
+    """Offsets by life, of scratch by move, of workspace by run, and of a slice by use."""
 
     size_bytes: int
-    offsets: dict[Hashable, int]
+    lives: Integers
+    scratch: Integers
+    workspaces: Integers
+    slices: Integers
 
 
-@dataclass(eq=False)
-class _Block:
-    """What must lie together: a chain of in-place results, or the slices of a bucket."""
-
-    first: Moment
-    last: Moment
-    size_bytes: int = 0
-
-
-def place(schedule: Schedule) -> Placed:
-    alignment = schedule.space.request.options.alignment
-    if schedule.buckets:
+def place(timed: Timed) -> Placed:
+    events, holds = timed.events, timed.holds
+    alignment = timed.space.request.options.alignment
+    if events.buckets:
         alignment = math.lcm(alignment, BUCKET_ALIGNMENT)
-    homes: dict[Hashable, tuple[_Block, int]] = {}
+    padded = -(-holds.size_bytes // alignment) * alignment
+    block, within = _blocks(timed, padded)
+    firsts, lasts, sizes = np.full_like(block, END), np.zeros_like(block), np.zeros_like(block)
+    np.minimum.at(firsts, block, holds.first)
+    np.maximum.at(lasts, block, holds.last)
+    np.maximum.at(sizes, block, within + padded)
 
-    def add(
-        key: Hashable, size_bytes: int, first: Moment, last: Moment, block: _Block | None = None
-    ) -> None:
-        if key not in homes:
-            block = block or _Block(first, last)
-            homes[key] = (block, block.size_bytes)
-            block.size_bytes += -(-size_bytes // alignment) * alignment
-        block = homes[key][0]
-        block.last = max(block.last, last)
+    used = np.flatnonzero(sizes)
+    _, ranks = np.unique(np.concatenate((firsts[used], lasts[used])), return_inverse=True)
+    starts = np.zeros_like(block)
+    starts[used] = _pack(timed, ranks[: len(used)], ranks[len(used) :], sizes[used])
+    counts = [len(events.lives.born), len(events.moves.copy), len(events.runs.node)]
+    offsets = np.split(starts[block] + within, np.cumsum(counts))
+    return Placed(int((starts + sizes).max(initial=0)), *offsets)
 
-    for moves in schedule.buckets:
-        backing = _Block(moves[0].target.born, moves[0].ready)
-        for move in moves:
-            life = move.target
-            if [hop.kind for hop in move.route.hops] == ["all_reduce"]:
-                add(life, life.size_bytes, life.born, life.last, backing)
-            else:
-                add(move, move.route.price.scratch_bytes, life.born, move.ready, backing)
-    for move in schedule.moves.values():
-        add(move.target, move.target.size_bytes, move.target.born, move.target.last)
-        if move.route.price.scratch_bytes:
-            add(move, move.route.price.scratch_bytes, move.target.born, move.ready)
-    for run in schedule.executions:
-        if run.donor is not None:
-            homes[run.outputs[0]] = homes[run.inputs[run.donor]]
-        for life in run.outputs:
-            add(life, life.size_bytes, life.born, life.last)
-        if run.cost.workspace_bytes:
-            add(run, run.cost.workspace_bytes, run.moment, run.moment)
-        for slot, size_bytes in run.cost.slices:
-            last = END if run.node.reads[slot].holds else run.moment
-            add((run, slot), size_bytes, run.moment, last)
 
-    blocks = list(dict.fromkeys(block for block, _ in homes.values()))
-    moments = sorted({moment for block in blocks for moment in (block.first, block.last)})
-    rank = {moment: index for index, moment in enumerate(moments)}
-    columns = [(rank[block.first], rank[block.last], block.size_bytes) for block in blocks]
-    firsts, lasts, sizes = np.array(columns, dtype=np.int64).reshape(-1, 3).T
-    offsets = pack(firsts, lasts, sizes)
-    request = schedule.space.request
-    if request.options.arena and request.time_limit_s >= LEAST_SECONDS_TO_COMPILE:
-        room_bytes = request.memory_budget_bytes - schedule.layouts.standing_bytes
-        if (
-            len(blocks) <= MOST_BLOCKS_TO_SEARCH
-            and Timeline(firsts, lasts, sizes).peak <= room_bytes
-        ):
-            offsets = pack_within(
-                firsts, lasts, sizes, room_bytes, seconds=request.time_limit_s,
-                seed=request.options.seed, work_limit=SEARCH_WORK, start=offsets,
-            ).offsets  # fmt: skip
-    start_of = dict(zip(blocks, offsets.tolist(), strict=True))
-    return Placed(
-        int((offsets + sizes).max(initial=0)),
-        {key: start_of[block] + within for key, (block, within) in homes.items()},
-    )
+def _pack(timed: Timed, firsts: Integers, lasts: Integers, sizes: Integers) -> Integers:
+    offsets, request = pack(firsts, lasts, sizes), timed.space.request
+    room_bytes = request.memory_budget_bytes - timed.layouts.standing_bytes
+    if (
+        request.options.arena
+        and request.time_limit_s >= LEAST_SECONDS_TO_COMPILE
+        and len(sizes) <= MOST_BLOCKS_TO_SEARCH
+        and Timeline(firsts, lasts, sizes).peak <= room_bytes
+    ):
+        return pack_within(
+            firsts, lasts, sizes, room_bytes, seconds=request.time_limit_s,
+            seed=request.options.seed, work_limit=SEARCH_WORK, start=offsets,
+        ).offsets  # fmt: skip
+    return offsets
+
+
+def _blocks(timed: Timed, padded: Integers) -> tuple[Integers, Integers]:
+    """For each hold: the first hold of the block that it lies in, and its offset there.
+
+    A block is the slices of a bucket, or a chain of results that overwrite one another.
+    """
+    layouts, (runs, uses, lives, moves, buckets) = timed.layouts, timed.events
+    block, within = np.arange(len(padded)), np.zeros_like(padded)
+    for bucket in map(np.array, buckets):
+        hops = layouts.routes[layouts.copy_route[moves.copy[bucket[0]]]].hops
+        is_in_place = [hop.kind for hop in hops] == ["all_reduce"]
+        slices = moves.target[bucket] if is_in_place else len(lives.born) + bucket
+        block[slices], within[slices] = slices[0], padded[slices].cumsum() - padded[slices]
+    reusing = np.flatnonzero(runs.donor != ABSENT)
+    donors, receivers = uses.life[runs.donor[reusing]], runs.first_result[reusing]
+    for donor, receiver in zip(donors.tolist(), receivers.tolist(), strict=True):
+        block[receiver], within[receiver] = block[donor], within[donor]
+    return block, within

@@ -2,125 +2,144 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.events import END, Execution, Life, Moment, Move
-from meshplan.solver.schedule import Schedule
-
-# The stage at which the casts for a bucket of gathers run: before any copy's start.
-BEFORE_STARTS = -1
+from meshplan.solver.events import BEFORE_STARTS, END, Events, moment_of, tick
+from meshplan.solver.schedule import Schedule, Timed
+from meshplan.solver.space.tables import ABSENT
 
 
-def bucketed(schedule: Schedule, limit_bytes: int) -> Schedule:
-    """A twin of the schedule with buckets, within the limit; or the schedule itself."""
-    if not any(move.is_background for move in schedule.moves.values()):
+class Member(NamedTuple):
+    """A background move. `run` is the cast before a gather, or the delivery after a reduction."""
+
+    born: int
+    ready: int
+    move: int
+    source: int
+    target: int
+    run: int
+    payload_bytes: int
+    # What it holds for longer when it joins a bucket.
+    held_bytes: int
+
+
+def bucketed(schedule: Schedule, limit_bytes: int) -> Timed:
+    """The schedule's events with buckets, within the limit; or the schedule itself."""
+    if not schedule.events.moves.is_background.any():
         return schedule
-    twin = schedule.twin()
-    _Merger(twin, schedule, limit_bytes).merge()
-    return twin if twin.buckets and twin.needed_bytes <= limit_bytes else schedule
+    merged = Timed(schedule.space, schedule.layouts, _Merger(schedule, limit_bytes).merge())
+    return merged if merged.events.buckets and merged.needed_bytes <= limit_bytes else schedule
 
 
 class _Merger:
-    def __init__(self, twin: Schedule, original: Schedule, limit_bytes: int) -> None:
-        self._schedule, self._space = twin, twin.space
-        self._moments = [load.moment for load in original.loads]
-        waste_bytes = original.needed_bytes - original.peak_bytes
-        sizes = np.array([load.size_bytes for load in original.loads], dtype=np.int64)
-        self._room = limit_bytes - waste_bytes - sizes
-        self._writer = {life: run for run in twin.executions for life in run.outputs}
-        self._delivery = {run.inputs[0]: run for run in twin.executions if run.node.op is None}
+    def __init__(self, schedule: Schedule, limit_bytes: int) -> None:
+        self._space, self._layouts = schedule.space, schedule.layouts
+        self._ticks: list[int] = schedule.loads.at.tolist()
+        waste_bytes = schedule.needed_bytes - schedule.peak_bytes
+        self._room = limit_bytes - waste_bytes - schedule.loads.size_bytes
+        runs, self._uses, lives, moves, _ = schedule.events
+        self._runs = runs._replace(at=runs.at.copy())
+        self._lives = lives._replace(born=lives.born.copy(), last=lives.last.copy())
+        self._moves = moves._replace(ready=moves.ready.copy())
 
-    def merge(self) -> None:
-        like: defaultdict[Hashable, list[Move]] = defaultdict(list)
-        for move in sorted(self._schedule.moves.values(), key=lambda m: (m.target.born, m.ready)):
-            buffer = move.source.buffer
-            mark = self._space.flow.pinned.buckets.get(buffer.tensor.name)
-            if mark is not False and self._may_merge(move):
-                hops = tuple((hop.kind, hop.axis) for hop in move.route.hops)
-                like[move.phase, buffer.is_weight, buffer.tensor.dtype, hops, mark].append(move)
-        for moves in like.values():
-            for bucket in self._fill(moves):
+    def merge(self) -> Events:
+        like: defaultdict[tuple[bool, Hashable], list[Member]] = defaultdict(list)
+        for member, kind in sorted(self._members(), key=lambda pair: pair[0]):
+            like[kind].append(member)
+        buckets = []
+        for (is_gather, _), members in like.items():
+            for bucket in self._fill(members, is_gather):
                 if len(bucket) > 1:
-                    is_gather = bucket[0].source.buffer.is_weight
                     (self._join_gathers if is_gather else self._join_reductions)(bucket)
-                    self._schedule.buckets.append(bucket)
+                    buckets.append([member.move for member in bucket])
+        return Events(self._runs, self._uses, self._lives, self._moves, buckets)
 
-    def _may_merge(self, move: Move) -> bool:
-        """A gather's source must be able to exist early: a parameter, or a cast of one."""
-        if not (move.is_background and self._space.prices.may_share_bucket(move.route.hops)):
-            return False
-        writer = self._writer.get(move.source)
-        if writer is None or not move.source.buffer.is_weight:
-            return True
-        copied = self._schedule.layouts.copied
-        return all(read.buffer.is_resident and read not in copied for read in writer.node.reads)
+    def _members(self) -> Iterator[tuple[Member, tuple[bool, Hashable]]]:
+        """Each with its kind: whether it is a gather, and all else that a bucket's must share."""
+        space, layouts, (nodes, reads, buffers) = self._space, self._layouts, self._space.tables
+        runs, uses, lives, moves = self._runs, self._uses, self._lives, self._moves
+        # A gather's source must be able to exist early: a parameter, or a cast of one.
+        is_bound = (buffers.writer[reads.buffer] != ABSENT) | (layouts.copy_of != ABSENT)
+        must_wait = np.bincount(reads.node, is_bound, len(nodes.at))[runs.node] > 0
+        delivered = np.flatnonzero(nodes.is_delivery[runs.node[uses.run]])
+        delivery = dict(np.stack((uses.life[delivered], uses.run[delivered]), 1).tolist())
+        hop_kinds = [
+            space.prices.may_share_bucket(route.hops) and tuple(hop[:2] for hop in route.hops)
+            for route in layouts.routes
+        ]
+        columns = (
+            np.arange(len(moves.copy)), lives.born[moves.target], moves.ready, moves.source,
+            moves.target, moves.phase, layouts.copy_route[moves.copy], lives.buffer[moves.source],
+            lives.run[moves.source],
+        )  # fmt: skip
+        sizes = lives.size_bytes.tolist()
+        for row in np.stack(columns, 1)[moves.is_background].tolist():
+            move, born, ready, source, target, phase, route, index, run = row
+            buffer, price = space.flow.buffers[index], layouts.routes[route].price
+            mark = space.flow.pinned.buckets.get(buffer.tensor.name)
+            held_bytes = price.scratch_bytes + sizes[target]
+            if not buffer.is_weight:
+                run = delivery[target]
+                held_bytes += sizes[source] - sizes[target] * int(lives.last[target] == END)
+            elif run != ABSENT:
+                if must_wait[run]:
+                    continue
+                held_bytes += sum(sizes[runs.first_result[run] : runs.first_result[run + 1]])
+            if mark is not False and hop_kinds[route]:
+                yield (
+                    Member(born, ready, move, source, target, run, price.payload_bytes, held_bytes),
+                    (buffer.is_weight, (phase, buffer.tensor.dtype, hop_kinds[route], mark)),
+                )
 
-    def _fill(self, moves: list[Move]) -> list[list[Move]]:
-        buckets = [[moves[0]]]
-        payload_bytes = moves[0].route.price.payload_bytes
-        for move in moves[1:]:
-            payload_bytes += move.route.price.payload_bytes
+    def _fill(self, members: list[Member], is_gather: bool) -> list[list[Member]]:
+        buckets = [[members[0]]]
+        payload_bytes = members[0].payload_bytes
+        for member in members[1:]:
+            payload_bytes += member.payload_bytes
             if payload_bytes <= self._space.prices.full_bucket_bytes and self._admit(
-                buckets[-1], move
+                buckets[-1], member, is_gather
             ):
-                buckets[-1].append(move)
+                buckets[-1].append(member)
             else:
-                buckets.append([move])
-                payload_bytes = move.route.price.payload_bytes
+                buckets.append([member])
+                payload_bytes = member.payload_bytes
         return buckets
 
-    def _admit(self, bucket: list[Move], move: Move) -> bool:
+    def _admit(self, bucket: list[Member], newcomer: Member, is_gather: bool) -> bool:
         """Takes the room that a further member needs, if there is that much."""
-        if move.source.buffer.is_weight:
-            # The newcomer is gathered early, when the first member is.
-            early = self._writer.get(move.source)
-            made = [move.target, *(early.outputs if early else ())]
-            extra_bytes = move.route.price.scratch_bytes + sum(life.size_bytes for life in made)
-            return self._reserve(extra_bytes, bucket[0].target.born, move.target.born)
-        # The members so far wait for the newcomer.
-        extra_bytes = sum(
-            member.source.size_bytes
-            + member.route.price.scratch_bytes
-            + member.target.size_bytes * (member.target.last != END)
-            for member in bucket
-        )
-        return self._reserve(extra_bytes, bucket[-1].ready, self._delivery[move.target].moment)
+        if is_gather:  # The newcomer is gathered early, when the first member is.
+            return self._reserve(newcomer.held_bytes, bucket[0].born, newcomer.born)
+        waiting_bytes = sum(member.held_bytes for member in bucket)
+        return self._reserve(waiting_bytes, bucket[-1].ready, int(self._runs.at[newcomer.run]))
 
-    def _reserve(self, size_bytes: int, first: Moment, last: Moment) -> bool:
-        room = self._room[bisect_left(self._moments, first) : bisect_right(self._moments, last)]
+    def _reserve(self, size_bytes: int, first: int, last: int) -> bool:
+        room = self._room[bisect_left(self._ticks, first) : bisect_right(self._ticks, last)]
         if room.min(initial=size_bytes) < size_bytes:
             return False
         room -= size_bytes
         return True
 
-    def _join_gathers(self, bucket: list[Move]) -> None:
-        born, ready = bucket[0].target.born, min(move.ready for move in bucket)
-        for move in bucket:
-            if writer := self._writer.get(move.source):
-                _move_run(writer, min(writer.moment, (born[0], born[1], BEFORE_STARTS)))
-            _retime(move, born, ready)
+    def _join_gathers(self, bucket: list[Member]) -> None:
+        born, ready = bucket[0].born, min(member.ready for member in bucket)
+        position, node, _ = moment_of(born)
+        runs = self._runs
+        for member in bucket:
+            if (run := member.run) != ABSENT:
+                runs.at[run] = min(runs.at[run], tick(position, node, BEFORE_STARTS))
+                self._lives.born[runs.first_result[run] : runs.first_result[run + 1]] = runs.at[run]
+            self._retime(member, born, ready)
 
-    def _join_reductions(self, bucket: list[Move]) -> None:
-        last = bucket[-1]
-        born, ready, moment = last.target.born, last.ready, self._delivery[last.target].moment
-        for move in bucket:
-            _move_run(self._delivery[move.target], moment)
-            _retime(move, born, ready)
-            _extend(move.target, moment)
+    def _join_reductions(self, bucket: list[Member]) -> None:
+        final = bucket[-1]
+        delivered_at = self._runs.at[final.run]
+        for member in bucket:
+            self._runs.at[member.run] = delivered_at
+            self._retime(member, final.born, final.ready)
+            self._lives.last[member.target] = max(self._lives.last[member.target], delivered_at)
 
-
-def _retime(move: Move, born: Moment, ready: Moment) -> None:
-    _extend(move.source, ready)
-    move.target.born, move.ready = born, ready
-
-
-def _move_run(run: Execution, moment: Moment) -> None:
-    run.moment = moment
-    for life in run.outputs:
-        life.born = moment
-
-
-def _extend(life: Life, moment: Moment) -> None:
-    life.last = max(life.last, moment)
+    def _retime(self, member: Member, born: int, ready: int) -> None:
+        self._lives.last[member.source] = max(self._lives.last[member.source], ready)
+        self._lives.born[member.target], self._moves.ready[member.move] = born, ready

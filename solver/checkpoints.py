@@ -4,25 +4,25 @@ import math
 from collections.abc import Hashable, Iterable
 from itertools import accumulate
 
-from meshplan.solver.schedule import Layouts
+from meshplan.solver.layouts import Layouts
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.space import Decisions, Space
 
 
-def checkpointed(space: Space, policy: str) -> set[Node]:
-    """The ops that per-block checkpointing repeats under `none`, `selective`, `half` or `block`."""
+def checkpointed(space: Space) -> dict[str, set[Node]]:
+    """The ops that per-block checkpointing repeats, under each of its policies."""
     forward = space.flow.nodes[: space.flow.backward_start]
     blocks: dict[Node, Hashable] = {n: b for n in forward if (b := space.blocks.block_of.get(n))}
     if not blocks:
         length = max(1, math.isqrt(len(forward)))
         blocks = {node: node.index // length for node in forward}
     numbers = {block: number for number, block in enumerate(dict.fromkeys(blocks.values()))}
+    nodes = interior(blocks)
     return {
-        node
-        for node in interior(blocks)
-        if policy == "block"
-        or (policy == "half" and numbers[blocks[node]] % 2 == 0)
-        or (policy == "selective" and not node.is_dense)
+        "none": set(),
+        "selective": {node for node in nodes if not node.is_dense},
+        "half": {node for node in nodes if numbers[blocks[node]] % 2 == 0},
+        "block": nodes,
     }
 
 
@@ -51,7 +51,7 @@ def decide(space: Space, layouts: Layouts, nodes: Iterable[Node], gathers_again:
         )
     }
     if gathers_again:
-        recomputed.update(node for node in space.flow.nodes if node.is_weight and node.can_repeat)
+        recomputed.update(node for node in space.flow.repeatable if node.is_weight)
     return Decisions(layouts.labels, frozenset(recomputed), frozenset(repeated))
 
 
@@ -64,7 +64,7 @@ class Segments:
         self.saved = [0] * len(self._forward)
         for node in self._forward:
             for buffer, size_bytes in zip(
-                node.writes, layouts.costs[node].output_bytes, strict=True
+                node.writes, layouts.cost(node).output_bytes, strict=True
             ):
                 if node.is_weight:
                     continue

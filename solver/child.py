@@ -2,17 +2,19 @@
 
 Both directions carry messages of the form `KIND LENGTH\\n` and then LENGTH bytes of JSON.
 
-    to the child     graph, start (optional), workers, request (which begins the solve)
+    to the child     graph, start (optional), workers, began, request (which begins the solve)
     to the parent    ready; then per solve any progress and plan, and one of
                      solved (the last plan is the answer), no_plan, bad_input, failed
 """
 
 import contextlib
+import gc
 import json
 import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import IO, TYPE_CHECKING, NamedTuple
@@ -24,6 +26,10 @@ from meshplan.schemas.request import Request
 
 if TYPE_CHECKING:
     from meshplan.solver.search import Outcome
+
+
+# A solve makes millions of small objects; at the usual rate, collecting doubles its time.
+PATIENT_COLLECTOR = (2_000_000, 5, 5)
 
 
 class Message(NamedTuple):
@@ -59,18 +65,17 @@ def serve(load_solver: Callable[[], Callable[..., "Outcome"]]) -> None:
 
     solve = load_solver()
     send("ready")
+    gc.freeze()
+    gc.set_threshold(*PATIENT_COLLECTOR)
     while True:
-        task: dict[str, bytes] = {}
-        while "request" not in task:
-            kind, payload = inbox.get()
-            task[kind] = payload
         try:
-            _run(solve, task, send)
+            _run(solve, inbox, send)
         except InputError as error:
             send("bad_input", json.dumps(str(error)).encode())
         except Exception as error:
             traceback.print_exc()
             send("failed", json.dumps(f"{type(error).__name__}: {error}").encode())
+        gc.collect()
 
 
 def _listen(inbox: queue.SimpleQueue[Message]) -> None:
@@ -80,17 +85,33 @@ def _listen(inbox: queue.SimpleQueue[Message]) -> None:
 
 
 def _run(
-    solve: Callable[..., "Outcome"], task: dict[str, bytes], send: Callable[[str, bytes], None]
+    solve: Callable[..., "Outcome"],
+    inbox: queue.SimpleQueue[Message],
+    send: Callable[[str, bytes], None],
 ) -> None:
+    task: dict[str, bytes] = {}
+    graph: Graph | InputError | None = None
+    while "request" not in task:
+        kind, payload = inbox.get()
+        task[kind] = payload
+        if kind == "graph":  # Read at once, while the parent may still be reading it too.
+            try:
+                graph = Graph.from_bytes(task.pop(kind))
+                _ = graph.hash
+            except InputError as error:
+                graph = error
+    if isinstance(graph, InputError):
+        raise graph
     start = None
     if "start" in task:
         with contextlib.suppress(InputError):  # A damaged start costs only its head start.
             start = Plan.from_bytes(task["start"])
     summary, plan = solve(
-        Graph.from_bytes(task["graph"]),
+        graph,
         Request.from_bytes(task["request"]),
         start=start,
         workers=json.loads(task["workers"]),
+        spent_s=time.monotonic() - json.loads(task["began"]),
         on_progress=lambda progress: send("progress", progress.model_dump_json().encode()),
         on_plan=lambda incumbent: send("plan", incumbent.to_bytes()),
     )

@@ -1,64 +1,111 @@
-"""The timed things in a schedule.
+"""The timed things in a schedule, as arrays.
 
 A moment is (position, node, stage). At each position the recomputes that fall due there run in
 forward order, then the position's own node. A run's stages are the start and the wait of each
-operand's copy, then the compute.
+operand's copy, then the compute. A tick is a moment packed into one integer, in the same order.
 """
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar, cast
 
-from meshplan.schemas.layout import Layout
-from meshplan.solver.space.flow import Buffer, Node, Read
-from meshplan.solver.space.routes import Route
-from meshplan.solver.space.space import RunCost
+from meshplan.solver.space.tables import Flags, Integers
 
 Moment = tuple[int, int, int]
-COMPUTE = 1 << 30
-END: Moment = (1 << 30, 0, 0)
+Whole = TypeVar("Whole", int, Integers)
+
+BITS = 21
+MOST_NODES = 2**BITS - 1
+# The stage at which the casts for a bucket of gathers run.
+BEFORE_STARTS = 0
+COMPUTE = 2**BITS - 2
+END = MOST_NODES << 2 * BITS
+
+# The eras in which a buffer's copies are made. Each is shared by the reads of its era.
+EARLY, LATE = 0, 1
 
 
-def start_stage(read: Read) -> int:
-    return 2 * read.slot
+def start_stage(slot: Whole) -> Whole:
+    return 2 * slot + 1
 
 
-def wait_stage(read: Read) -> int:
-    return 2 * read.slot + 1
+def wait_stage(slot: Whole) -> Whole:
+    return 2 * slot + 2
 
 
-@dataclass(eq=False, slots=True)
-class Life:
-    """A buffer or a copy of it, in memory from `born` through `last`."""
-
-    buffer: Buffer
-    layout: Layout
-    size_bytes: int
-    born: Moment
-    last: Moment
-    is_overwritten: bool = False
+def tick(position: Whole, node: Whole, stage: Whole | int) -> Whole:
+    return cast(Whole, (position << 2 * BITS) + (node << BITS) + stage)
 
 
-@dataclass(eq=False, slots=True)
-class Move:
-    source: Life
-    target: Life
-    route: Route
-    ready: Moment
-    phase: int
-    is_background: bool
+def position_of(packed: Whole) -> Whole:
+    return packed >> 2 * BITS
 
 
-@dataclass(eq=False, slots=True)
-class Execution:
-    node: Node
-    moment: Moment
-    is_repeat: bool
-    cost: RunCost
-    inputs: list[Life] = field(default_factory=list)
-    outputs: list[Life] = field(default_factory=list)
-    donor: int | None = None
+def moment_of(packed: int) -> Moment:
+    return packed >> 2 * BITS, packed >> BITS & MOST_NODES, packed & MOST_NODES
 
 
-class Load(NamedTuple):
-    size_bytes: int
-    moment: Moment
+class Runs(NamedTuple):
+    """The runs of nodes, in order. `donor` is the use whose life the first result takes over."""
+
+    node: Integers
+    at: Integers
+    is_repeat: Flags
+    first_use: Integers
+    first_result: Integers
+    donor: Integers
+
+
+class Uses(NamedTuple):
+    """The operands of each run in turn."""
+
+    run: Integers
+    read: Integers
+    life: Integers
+
+
+class Lives(NamedTuple):
+    """Buffers and copies, in memory from `born` through `last`.
+
+    First come the results of each run in turn, then the resident buffers, then the copies.
+    """
+
+    buffer: Integers
+    size_bytes: Integers
+    run: Integers
+    born: Integers
+    last: Integers
+
+
+class Moves(NamedTuple):
+    """Each makes the life `target` from `source`, and is waited for at `ready`."""
+
+    copy: Integers
+    era: Integers
+    source: Integers
+    target: Integers
+    ready: Integers
+    phase: Integers
+    is_background: Flags
+
+
+class Events(NamedTuple):
+    runs: Runs
+    uses: Uses
+    lives: Lives
+    moves: Moves
+    buckets: Sequence[Sequence[int]] = ()
+
+
+class Holds(NamedTuple):
+    """Stretches of memory: per life, then scratch per move, workspace per run, a slice per use."""
+
+    first: Integers
+    last: Integers
+    size_bytes: Integers
+
+
+class Loads(NamedTuple):
+    """The memory at each tick at which something is allocated, in order."""
+
+    at: Integers
+    size_bytes: Integers

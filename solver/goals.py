@@ -1,7 +1,6 @@
 """The two things that the joint model can minimise: step time under the budget, and memory."""
 
 import math
-import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -80,7 +79,7 @@ class LeastMemory:
 
     def __init__(self, state: Incumbents, until_fit: bool) -> None:
         self.state, self._until_fit = state, until_fit
-        self._polish_until = time.monotonic() + POLISH_S
+        self._polish_until = state.clock.now + POLISH_S
 
     @property
     def best(self) -> Schedule:
@@ -96,7 +95,7 @@ class LeastMemory:
             return False
         if self._until_fit and state.nested and state.nested.needed_bytes < state.bound_bytes:
             return True
-        is_refusal_due = self._until_fit and time.monotonic() > self._polish_until
+        is_refusal_due = self._until_fit and state.clock.now > self._polish_until
         gap = PROVED_MEMORY_GAP if is_refusal_due else OPTIMAL_GAP
         return state.bound_bytes > self.best.needed_bytes * (1 - gap)
 

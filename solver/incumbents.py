@@ -1,24 +1,29 @@
 """The best schedules so far, and the bounds proved so far."""
 
-import time
 from collections.abc import Callable
 
 from meshplan.solver.buckets import bucketed
+from meshplan.solver.clock import Clock
+from meshplan.solver.cpsat import Effort, Style
 from meshplan.solver.events import Moment
-from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.layouts import Layouts
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Decisions, Space
 
 OPTIMAL_GAP = 1e-4
 PROVED_MEMORY_GAP = 0.01
 # Times this close are equal but for the order of their sums.
 SAME_TIME = 1e-12
+# In units of work: laying out a schedule, and each of its runs.
+WORK_PER_SCHEDULE, WORK_PER_RUN = 1e-3, 2e-6
 
 
 class Incumbents:
     def __init__(
-        self, space: Space, deadline: float, workers: int, on_change: Callable[[], None]
+        self, space: Space, clock: Clock, workers: int, on_change: Callable[[], None]
     ) -> None:
-        self.space, self.deadline, self.workers = space, deadline, workers
+        self.space, self.clock, self.workers = space, clock, workers
+        self.deadline = clock.limit
         self.budget_bytes = space.request.memory_budget_bytes
         self.fastest: Schedule | None = None
         self.leanest: Schedule | None = None
@@ -34,7 +39,11 @@ class Incumbents:
 
     @property
     def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
+        return self.deadline - self.clock.now
+
+    def effort(self, seconds: float, style: Style = Style.RELAXATION) -> Effort:
+        seed = self.space.request.options.seed
+        return Effort(seconds, self.workers, OPTIMAL_GAP / 4, style, seed, self.clock)
 
     def evaluate(self, decisions: Decisions) -> Schedule | None:
         """None if the decisions' layouts are not legal together."""
@@ -45,6 +54,7 @@ class Incumbents:
         return self.offer(Schedule(self.space, decisions, self._layouts))
 
     def offer(self, schedule: Schedule) -> Schedule:
+        self.clock.charge(WORK_PER_SCHEDULE + WORK_PER_RUN * len(schedule.events.runs.node))
         leanest, best = self.leanest, self.fastest
         needed_bytes = schedule.needed_bytes
         if leanest is None or (needed_bytes, schedule.time_s) < (
@@ -71,7 +81,7 @@ class Incumbents:
         if best is None or schedule.time_s < best.time_s * (1 - SAME_TIME):
             return True
         is_tie = schedule.time_s <= best.time_s * (1 + SAME_TIME)
-        return is_tie and len(schedule.due) + len(schedule.moves) < len(best.due) + len(best.moves)
+        return is_tie and len(schedule.events.lives.born) < len(best.events.lives.born)
 
 
 def merge_if_it_pays(schedule: Schedule, limit_bytes: int) -> None:

@@ -11,11 +11,14 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from meshplan.solver.checkpoints import Segments
-from meshplan.solver.events import Execution
+from meshplan.solver.events import LATE
 from meshplan.solver.incumbents import Incumbents
-from meshplan.solver.schedule import LATE, Layouts, Schedule
-from meshplan.solver.space.flow import BACKWARD, Buffer, Node, Read
+from meshplan.solver.layouts import Layouts
+from meshplan.solver.schedule import Schedule
+from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import Decisions, Space
+from meshplan.solver.space.tables import Flags, Integers
+from meshplan.solver.timeline import Issue
 
 MOST_STAGES = 256
 # A schedule with more recomputes than this many forward passes is of no use to anyone.
@@ -94,19 +97,18 @@ class NestedSchedule(Schedule):
         decisions = Decisions(layouts.labels, repeated=frozenset(layouts.made_early))
         super().__init__(stages.space, decisions, layouts)
 
-    def twin(self) -> Schedule:
-        return NestedSchedule(self._stages, self._slots)
-
-    def _late_copy(self, read: Read, run: Execution) -> tuple[int, int, bool]:
+    def _late_copies(self, read: Integers, position: Integers, is_repeat: Flags) -> Issue:
         """Each rebuild gathers anew, and too late to do so in the background."""
-        buffer = read.buffer
-        if buffer.is_moved_once or (buffer.writer and buffer.writer.phase == BACKWARD):
-            era, issue_at, is_background = super()._late_copy(read, run)
-            if not read.leads:
-                return era, issue_at, is_background
-        position = run.moment[0]
-        era = LATE if buffer.is_moved_once else LATE + bisect_right(self._rebuilds, position)
-        return era, position, False
+        _, reads, buffers = self.space.tables
+        usual = super()._late_copies(read, position, is_repeat)
+        is_once = buffers.is_moved_once[reads.buffer[read]]
+        is_usual = (is_once | buffers.is_from_backward[reads.buffer[read]]) & ~reads.leads[read]
+        rebuilds = np.searchsorted(self._rebuilds, position, "right")
+        return Issue(
+            np.where(is_usual | is_once, LATE, LATE + rebuilds),
+            np.where(is_usual, usual.position, position),
+            is_usual & usual.is_background,
+        )
 
     def _repeats(self, recomputed: frozenset[Node]) -> Iterable[tuple[Node, int]]:
         stages, flow = self._stages, self.space.flow
@@ -147,7 +149,7 @@ class NestedSchedule(Schedule):
 
     def _is_missing(self, read: Read, available: set[Buffer]) -> bool:
         writer = read.buffer.writer
-        is_served = (read.buffer, self.layouts.copied.get(read)) in self.kept_copies
+        is_served = self._is_served[read.index]
         return bool(writer and writer.can_repeat) and not is_served and read.buffer not in available
 
     def _needed_for(self, goals: list[Buffer], available: set[Buffer]) -> set[Node]:

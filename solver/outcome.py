@@ -1,12 +1,12 @@
 """States what a search found: a verified plan with its summary, or a refusal."""
 
-import time
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.summary import Baseline, Progress, Summary
-from meshplan.simulator.verifier import check_claims, replay
+from meshplan.simulator.verifier import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
 from meshplan.solver.buckets import bucketed
 from meshplan.solver.emit import draft_plan
@@ -18,14 +18,16 @@ NAMES_SHOWN = 5
 
 
 class Reporter:
-    def __init__(self, state: Incumbents, baselines: Sequence[Baseline], started: float) -> None:
-        self._state, self._baselines, self._started = state, baselines, started
+    def __init__(self, state: Incumbents, baselines: Sequence[Baseline]) -> None:
+        self._state, self._baselines = state, baselines
         self._space, self._request = state.space, state.space.request
+        # The last plan that was sent early is often the final one.
+        self._replayed = lru_cache(maxsize=1)(self._replay)
 
     def progress(self) -> Progress:
         best, bound_s = self._state.fastest, self._state.bound_s
         return Progress(
-            elapsed_s=time.monotonic() - self._started,
+            elapsed_s=self._state.clock.elapsed_s,
             step_time_s=best and best.time_s,
             lower_bound_s=bound_s or None,
             gap=best and _gap(best.time_s, bound_s),
@@ -34,11 +36,7 @@ class Reporter:
     def plan(self, schedule: Schedule, is_final: bool = True) -> Plan:
         """The schedule as a plan. The verifier supplies its figures."""
         state = self._state
-        merged = schedule.merged
-        if merged is schedule and is_final:
-            merged = bucketed(schedule, state.budget_bytes)
-        draft = draft_plan(merged, self._summary(status="feasible"))
-        found = replay(self._space.graph, draft)
+        draft, found = self._replayed(schedule, state.budget_bytes)
         bound_s = self._space.least_compute_s() if schedule is state.nested else state.bound_s
         bound_s = min(bound_s, found.step_time_s)
         gap = _gap(found.step_time_s, bound_s)
@@ -60,7 +58,7 @@ class Reporter:
         )
         plan = draft.model_copy(update={"summary": summary, "memory_bytes": found.memory_bytes})
         check_claims(plan, found)
-        stamp = {"plan_id": plan.id, "solve_time_s": time.monotonic() - self._started}
+        stamp = {"plan_id": plan.id, "solve_time_s": self._state.clock.elapsed_s}
         return plan.model_copy(update={"summary": summary.model_copy(update=stamp)})
 
     def refusal(self, leanest: Schedule) -> Summary:
@@ -72,6 +70,13 @@ class Reporter:
             peak=found.peak,
             **self._least_memory(leanest.needed_bytes),
         )
+
+    def _replay(self, schedule: Schedule, budget_bytes: int) -> tuple[Plan, Replay]:
+        merged = schedule.merged
+        if merged is schedule:
+            merged = bucketed(schedule, budget_bytes)
+        draft = draft_plan(schedule, self._summary(status="feasible"), merged)
+        return draft, replay(self._space.graph, draft)
 
     def _least_memory(self, peak_bytes: int) -> dict[str, Any]:
         is_proved = self._state.bound_bytes > (1 - PROVED_MEMORY_GAP) * peak_bytes
@@ -86,7 +91,7 @@ class Reporter:
             baselines=tuple(self._baselines),
             search_space=_search_space(self._space, self._state.nested is not None),
             warnings=_warnings(self._space),
-            solve_time_s=time.monotonic() - self._started,
+            solve_time_s=self._state.clock.elapsed_s,
             planner_version=PLANNER_VERSION,
             **figures,
         )

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import Tensor
 from meshplan.schemas.layout import REPLICATED
-from meshplan.schemas.request import CHECKPOINT_RECIPES
 from meshplan.simulator.layouts import local_bytes
-from meshplan.solver.checkpoints import checkpointed, decide
-from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.checkpoints import decide
+from meshplan.solver.layouts import Layouts
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.groups import Group
 from meshplan.solver.space.labels import Label
@@ -75,10 +75,9 @@ def schedules_of(
     space: Space,
     recipe: ShardingRecipe,
     layouts: Layouts,
-    policies: Sequence[str] = CHECKPOINT_RECIPES,
+    policies: dict[str, set[Node]],
 ) -> Iterator[tuple[str, Schedule]]:
-    for policy in policies:
-        nodes = checkpointed(space, policy)
+    for policy, nodes in policies.items():
         decisions = decide(space, layouts, nodes, recipe.gathers_again)
         if not recipe.parameter_axes or not space.mesh:
             # Without a gather to keep, a checkpoint repeats the casts of its weights too.

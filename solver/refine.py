@@ -2,12 +2,13 @@
 
 import logging
 import math
-import time
 from collections.abc import Sequence
 from itertools import compress, cycle
 
-from meshplan.solver.cpsat import Effort, Style, minimise
-from meshplan.solver.events import Load
+import numpy as np
+
+from meshplan.solver.cpsat import Style, minimise
+from meshplan.solver.events import Loads, Moment, moment_of
 from meshplan.solver.goals import Goal
 from meshplan.solver.incumbents import OPTIMAL_GAP
 from meshplan.solver.model.scope import Scope
@@ -34,7 +35,7 @@ class Refinement:
 
     def __init__(self, goal: Goal, scope: Scope, seconds: float, is_whole: bool) -> None:
         self._goal, self._state, self._is_whole = goal, goal.state, is_whole
-        self._deadline = min(time.monotonic() + seconds, self._state.deadline)
+        self._deadline = min(self._state.clock.now + seconds, self._state.deadline)
         self.model = goal.model(scope)
         self._objective = goal.objective(self.model)
         self._margin_bytes = 0
@@ -50,7 +51,7 @@ class Refinement:
 
     @property
     def _seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline - self._state.clock.now
 
     @property
     def is_over(self) -> bool:
@@ -69,7 +70,9 @@ class Refinement:
                 return
             if self.relaxed and not self._watch_relaxed(self.relaxed):
                 return
-            self._relaxation = Relaxation(model.program, self._objective, goal.rows(model, 0))
+            self._relaxation = Relaxation(
+                model.program, self._objective, goal.rows(model, 0), self._state.clock
+            )
             relaxed = self._relaxation.solve(self._seconds_left * RELAXATION_SHARE)
             if relaxed is None:
                 self._relaxation = None
@@ -138,7 +141,7 @@ class Refinement:
         styles = cycle(reversed(Style) if is_small or self.is_weak else Style)
         style = next(styles)
         while not self.is_over:
-            effort = Effort(min(slice_s, self._seconds_left), state.workers, OPTIMAL_GAP / 4, style)
+            effort = state.effort(min(slice_s, self._seconds_left), style)
             rows = goal.rows(model, self._margin_bytes)
             hint = model.program.values_in(goal.best)
             result = minimise(model.program, self._objective, rows, effort, hint, self._limits())
@@ -187,11 +190,11 @@ class Refinement:
 
     def _watch(self, schedule: Schedule, limit_bytes: int) -> bool:
         added = 0
-        for load in crests(schedule.loads, limit_bytes):
+        for moment in crests(schedule.loads, limit_bytes):
             if added == (1 if self._is_wide else ROWS_PER_ROUND) or self._seconds_left <= 0:
                 break
-            if self.model.watch(load.moment):
-                self._state.crowded[load.moment] = None
+            if self.model.watch(moment):
+                self._state.crowded[moment] = None
                 added += 1
         return added > 0
 
@@ -205,15 +208,10 @@ class Refinement:
         )  # fmt: skip
 
 
-def crests(loads: list[Load], limit_bytes: int) -> list[Load]:
-    """The highest load of each stretch that is over the limit, highest first."""
-    stretches: list[Load] = []
-    was_over = False
-    for load in loads:
-        is_over = load.size_bytes > limit_bytes
-        if is_over and was_over:
-            stretches[-1] = max(stretches[-1], load)
-        elif is_over:
-            stretches.append(load)
-        was_over = is_over
-    return sorted(stretches, reverse=True)
+def crests(loads: Loads, limit_bytes: int) -> list[Moment]:
+    """The top of each stretch that is over the limit, highest first."""
+    over = np.flatnonzero(loads.size_bytes > limit_bytes)
+    by_height = np.lexsort((over, loads.size_bytes[over]))[::-1]
+    stretch = over - np.arange(len(over))
+    _, tops = np.unique(stretch[by_height], return_index=True)
+    return [moment_of(at) for at in loads.at[over[by_height[np.sort(tops)]]].tolist()]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ortools.linear_solver import linear_solver_pb2 as lp
 from ortools.linear_solver import pywraplp
 
+from meshplan.solver.clock import Clock
 from meshplan.solver.model.program import Program, Row, Sum
 
 Vector = NDArray[np.float64]
@@ -17,6 +18,8 @@ Vector = NDArray[np.float64]
 WORKING_SIZE = 1e3
 # Covers the rounding of the sums that give the bound.
 SAFETY = 1e-11
+# In units of work, for building and solving. Past this many rows, it grows with them too.
+WORK_PER_TERM, EASY_ROWS = 8e-6, 20_000
 
 Limits = dict[int, tuple[int, int]]
 """Narrower ranges for some variables."""
@@ -41,7 +44,10 @@ class Relaxed(NamedTuple):
 
 
 class Relaxation:
-    def __init__(self, program: Program, objective: Sum, extra_rows: Sequence[Row]) -> None:
+    def __init__(
+        self, program: Program, objective: Sum, extra_rows: Sequence[Row], clock: Clock
+    ) -> None:
+        self._clock = clock
         rows = [*program.rows, *extra_rows]
         terms = [row.expression.terms for row in rows]
         self._first_extra, self._offset = len(program.rows), objective.constant
@@ -76,6 +82,12 @@ class Relaxation:
 
     def solve(self, seconds: float, limits: Limits | None = None) -> Relaxed | None:
         """None if the simplex method does not end in time, or finds no solution."""
+        if self._clock.counts_work:
+            work = WORK_PER_TERM * len(self._entries) * max(1.0, len(self._limits) / EASY_ROWS)
+            if work > seconds:
+                return None
+            self._clock.charge(work)
+            seconds = self._clock.left_s
         request = lp.MPModelRequest(
             model=self._model,
             solver_type=lp.MPModelRequest.CLP_LINEAR_PROGRAMMING,

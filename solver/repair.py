@@ -1,13 +1,16 @@
 """Makes a schedule that is a little over the budget fit, by dropping what is cheapest to redo."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from meshplan.solver.events import Life, Moment
+import numpy as np
+
+from meshplan.solver.events import EARLY, position_of, tick
 from meshplan.solver.incumbents import Incumbents
-from meshplan.solver.schedule import EARLY, Schedule
-from meshplan.solver.space.space import Decisions
+from meshplan.solver.schedule import Schedule
+from meshplan.solver.space.flow import Node
+from meshplan.solver.space.space import Copy, Decisions
+from meshplan.solver.space.tables import ABSENT, Flags
 
 MOST_ROUNDS = 10
 # Further over the budget than this, a greedy choice is seldom a good one.
@@ -15,13 +18,13 @@ NEAR = 0.25
 
 
 class Drop(NamedTuple):
-    """Redoing something frees `lives`, and needs `sources` to stay."""
+    """Redoing a node or a copy frees `lives`, and needs `sources` to stay."""
 
     time_s: float
     saved_bytes: int
-    lives: list[Life]
-    sources: list[Life]
-    decisions: Decisions
+    lives: list[int]
+    sources: list[int]
+    redone: Node | Copy
 
 
 def repair(state: Incumbents, schedule: Schedule) -> None:
@@ -32,63 +35,81 @@ def repair(state: Incumbents, schedule: Schedule) -> None:
         is_far = excess_bytes > state.budget_bytes * NEAR
         if excess_bytes <= 0 or is_beaten or is_far or state.seconds_left <= 0:
             return
-        drops = _cheapest(list(_drops(schedule, max(schedule.loads).moment)), excess_bytes)
-        if not drops:
+        redone = [drop.redone for drop in _cheapest(_drops(schedule), excess_bytes)]
+        if not redone:
             return
         labels, recomputed, repeated = schedule.decisions
         decisions = Decisions(
             labels,
-            recomputed.union(*(drop.decisions.recomputed for drop in drops)),
-            repeated.union(*(drop.decisions.repeated for drop in drops)),
+            recomputed.union(each for each in redone if isinstance(each, Node)),
+            repeated.union(each for each in redone if not isinstance(each, Node)),
         )
         schedule = state.offer(Schedule(state.space, decisions, schedule.layouts))
 
 
 def _cheapest(drops: list[Drop], excess_bytes: int) -> list[Drop]:
+    freeing: defaultdict[int, list[int]] = defaultdict(list)
+    needing: defaultdict[int, list[int]] = defaultdict(list)
+    for index, drop in enumerate(drops):
+        for life in drop.lives:
+            freeing[life].append(index)
+        for life in drop.sources:
+            needing[life].append(index)
+    time_s = np.array([drop.time_s for drop in drops], dtype=float)
+    saved_bytes = np.array([drop.saved_bytes for drop in drops])
     chosen: list[Drop] = []
     while drops and excess_bytes > 0:
-        best = min(drops, key=lambda drop: drop.time_s / min(drop.saved_bytes, excess_bytes))
+        index = int((time_s / np.minimum(saved_bytes, excess_bytes)).argmin())
+        if time_s[index] == np.inf:
+            break
+        best = drops[index]
         chosen.append(best)
         excess_bytes -= best.saved_bytes
-        gone, needed = set(best.lives), set(best.sources)
-        drops = [
-            drop
-            for drop in drops
-            if drop is not best and gone.isdisjoint(drop.sources) and needed.isdisjoint(drop.lives)
-        ]
+        rivals = [other for life in best.lives for other in needing[life]]
+        rivals += [other for life in best.sources for other in freeing[life]]
+        time_s[[index, *rivals]] = np.inf
     return chosen
 
 
-def _drops(schedule: Schedule, moment: Moment) -> Iterator[Drop]:
-    backward_start = schedule.space.flow.backward_start
-    uses: defaultdict[Life, list[Moment]] = defaultdict(list)
-    for run in schedule.executions:
-        for life in run.inputs:
-            uses[life].append(run.moment)
-    for move in schedule.moves.values():
-        uses[move.source] += [move.target.born, move.ready]
+def _drops(schedule: Schedule) -> list[Drop]:
+    """What could be redone to free memory at the peak."""
+    flow, layouts, (runs, uses, lives, moves, _) = (
+        schedule.space.flow, schedule.layouts, schedule.events,
+    )  # fmt: skip
+    peak = tick(*schedule.peak_moment)
+    is_idle = _idle_lives(schedule, peak)
+    freed_bytes = (lives.size_bytes * is_idle).tolist()
+    revived_bytes = (lives.size_bytes * (lives.last < peak)).tolist()
+    found: list[Drop] = []
 
-    def is_idle(life: Life) -> bool:
-        """Alive now, done with the forward pass, and not yet read in the backward pass."""
-        return life.born < moment < life.last and all(
-            use < moment if use[0] < backward_start else use > moment for use in uses[life]
-        )
+    def add(time_s: float, freed: list[int], sources: list[int], redone: Node | Copy) -> None:
+        saved_bytes = sum(freed_bytes[life] for life in freed)
+        saved_bytes -= sum(revived_bytes[life] for life in set(sources))
+        if saved_bytes > 0:
+            found.append(Drop(time_s, saved_bytes, freed, sources, redone))
 
-    def drop(time_s: float, lives: list[Life], sources: list[Life], redone: Decisions) -> Drop:
-        revived_bytes = sum(life.size_bytes for life in set(sources) if life.last < moment)
-        saved_bytes = sum(life.size_bytes for life in lives) - revived_bytes
-        return Drop(time_s, saved_bytes, lives, sources, redone)
+    for run in np.unique(lives.run[is_idle & (lives.run != ABSENT)]).tolist():
+        node = flow.nodes[runs.node[run]]
+        if node.can_repeat and node not in schedule.due:
+            results = range(runs.first_result[run], runs.first_result[run + 1])
+            operands = uses.life[runs.first_use[run] : runs.first_use[run + 1]].tolist()
+            freed = [life for life in results if freed_bytes[life]]
+            add(layouts.time_s[node.index], freed, operands, node)
+    is_droppable = (moves.era == EARLY) & is_idle[moves.target] & ~layouts.must_stay[moves.copy]
+    rows = np.stack((moves.copy, moves.source, moves.target), 1)[is_droppable]
+    for copy, source, target in rows.tolist():
+        redone, price = layouts.copies[copy], layouts.routes[layouts.copy_route[copy]].price
+        time_s = price.local_s if redone[0].moves_late_in_background else price.total_s
+        add(time_s, [target], [source], redone)
+    return found
 
-    found = [
-        drop(run.cost.time_s, idle, run.inputs, Decisions((), frozenset([run.node])))
-        for run in schedule.executions
-        if run.node.can_repeat and run.node not in schedule.due
-        if (idle := [life for life in run.outputs if is_idle(life)])
-    ]
-    for (buffer, layout, era), move in schedule.moves.items():
-        if era == EARLY and is_idle(move.target) and not buffer.is_moved_once:
-            price = move.route.price
-            time_s = price.local_s if buffer.moves_late_in_background else price.total_s
-            redone = Decisions((), repeated=frozenset([(buffer, layout)]))
-            found.append(drop(time_s, [move.target], [move.source], redone))
-    return (drop for drop in found if drop.saved_bytes > 0)
+
+def _idle_lives(schedule: Schedule, now: int) -> Flags:
+    """Alive now, done with the forward pass, and not yet read in the backward pass."""
+    runs, uses, lives, moves, _ = schedule.events
+    life = np.concatenate((uses.life, moves.source, moves.source))
+    at = np.concatenate((runs.at[uses.run], lives.born[moves.target], moves.ready))
+    is_in_forward = position_of(at) < schedule.space.flow.backward_start
+    is_idle: Flags = (lives.born < now) & (now < lives.last)
+    is_idle[life[np.where(is_in_forward, at >= now, at <= now)]] = False
+    return is_idle

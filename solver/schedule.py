@@ -5,85 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
-from meshplan.schemas.layout import Layout
-from meshplan.simulator.layouts import local_bytes
+import numpy as np
+
 from meshplan.simulator.prices import phase_time_s
 from meshplan.solver.arena import Placed, place
-from meshplan.solver.events import (
-    COMPUTE,
-    END,
-    Execution,
-    Life,
-    Load,
-    Moment,
-    Move,
-    start_stage,
-    wait_stage,
-)
-from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Buffer, Node, Read
-from meshplan.solver.space.space import Decisions, Space
-
-# The eras in which a buffer's copies are made. Each is shared by the reads of its era.
-EARLY, LATE = 0, 1
+from meshplan.solver.events import EARLY, LATE, Events, Holds, Loads, Moment, moment_of
+from meshplan.solver.layouts import Layouts
+from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Node
+from meshplan.solver.space.space import Copy, Decisions, Space
+from meshplan.solver.space.tables import Flags, Integers
+from meshplan.solver.timeline import Issue, holds_of, lay_out, loads_of
 
 
-class Layouts:
-    """What follows from the labels alone; many schedules can share it."""
+class Timed:
+    """Events, with the memory and the time that follow from them."""
 
-    def __init__(self, space: Space, labels: tuple[int, ...]) -> None:
-        self.labels = labels
-        self.rests = {b: p.layouts[labels[p.group.index]] for b, p in space.rests.items()}
-        self.costs = {n: c.runs[labels[c.group.index]] for n, c in space.costs.items()}
-        self.copied: dict[Read, Layout] = {}
-        for read, port in space.wants.items():
-            wanted = port.layouts[labels[port.group.index]]
-            if wanted != self.rests[read.buffer]:
-                self.copied[read] = wanted
-        self.made_early = {(r.buffer, at) for r, at in self.copied.items() if not r.is_late}
-        self.is_legal = all(
-            not read.is_update and space.routers[read.buffer].connects(self.rests[read.buffer], at)
-            for read, at in self.copied.items()
-        )
-        self.standing_bytes = space.request.devices.reserve_bytes + sum(
-            local_bytes(tensor, port.layouts[labels[port.group.index]], space.mesh)
-            for tensor, port in space.standing
-        )
-
-
-class Schedule:
-    """Each recompute falls due at the position of its first reader."""
-
-    def __init__(self, space: Space, decisions: Decisions, layouts: Layouts | None = None) -> None:
-        self.space = space
-        self.layouts = layouts or Layouts(space, decisions.labels)
-        staying = {
-            (read.buffer, layout)
-            for read, layout in self.layouts.copied.items()
-            if read.holds or read.buffer.is_moved_once
-        }
-        self.kept_copies = self.layouts.made_early - (decisions.repeated - staying)
-        self.executions: list[Execution] = []
-        self.moves: dict[tuple[Buffer, Layout, int], Move] = {}
-        self.buckets: list[list[Move]] = []
-        self.lives: list[Life] = []
-        repeats = list(self._repeats(decisions.recomputed))
-        self.due = dict(repeats)
-        self._lay_out(repeats)
-        self._reuse()
-        made_late = {(buffer, layout) for buffer, layout, era in self.moves if era != EARLY}
-        self.decisions = Decisions(
-            decisions.labels, frozenset(self.due), frozenset(made_late & self.layouts.made_early)
-        )
-        # This schedule with its best buckets so far, if they have been needed.
-        self.merged = self
-
-    def twin(self) -> Schedule:
-        """An equal schedule with events of its own."""
-        return Schedule(self.space, self.decisions, self.layouts)
-
-    @property
-    def time_s(self) -> float:
-        return self.merged.own_time_s
+    def __init__(self, space: Space, layouts: Layouts, events: Events) -> None:
+        self.space, self.layouts, self.events = space, layouts, events
 
     @cached_property
     def own_time_s(self) -> float:
@@ -93,6 +31,23 @@ class Schedule:
     def least_time_s(self) -> float:
         """The time if every bucket were full, which is what the joint model counts."""
         return self._time(are_buckets_full=True)
+
+    @property
+    def holds(self) -> Holds:
+        return holds_of(self.space.tables, self.layouts, self.events)
+
+    @cached_property
+    def loads(self) -> Loads:
+        return loads_of(self.events, self.holds, self.layouts.standing_bytes)
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return int(self.loads.size_bytes.max())
+
+    @property
+    def peak_moment(self) -> Moment:
+        """The last, if there are several."""
+        return moment_of(int(self.loads.at[self.loads.size_bytes == self.peak_bytes][-1]))
 
     @cached_property
     def placed(self) -> Placed:
@@ -105,146 +60,84 @@ class Schedule:
             return self.layouts.standing_bytes + self.placed.size_bytes
         return self.peak_bytes
 
+    def _time(self, are_buckets_full: bool) -> float:
+        layouts, (runs, _, _, moves, buckets) = self.layouts, self.events
+        hides, wire_s = moves.is_background, layouts.wire_s[moves.copy]
+        moving_s = layouts.local_s[moves.copy] + np.where(hides, 0.0, wire_s.sum(axis=1))
+        if are_buckets_full:
+            wire_s[hides] = layouts.least_wire_s[moves.copy[hides]]
+        elif followers := [move for bucket in buckets for move in bucket[1:]]:
+            wire_s[followers] -= layouts.latency_s[moves.copy[followers]]
+        phases = np.where(runs.is_repeat, BACKWARD, self.space.tables.nodes.phase[runs.node])
+        total_s = 0.0
+        for phase, running_s in enumerate(np.bincount(phases, layouts.time_s[runs.node], 3)):
+            within = moves.phase == phase
+            once_s = phase_time_s(running_s + moving_s @ within, within @ wire_s)
+            total_s += once_s * (1 if phase == OPTIMIZER else self.space.flow.passes)
+        return float(total_s)
+
+
+class Schedule(Timed):
+    """Each recompute falls due at the position of its first reader."""
+
+    def __init__(self, space: Space, decisions: Decisions, layouts: Layouts | None = None) -> None:
+        self.space, self.layouts = space, layouts or Layouts(space, decisions.labels)
+        early = self.layouts.made_early
+        is_dropped = np.zeros_like(self.layouts.must_stay)
+        is_dropped[[early[copy] for copy in decisions.repeated if copy in early]] = True
+        is_kept = self.layouts.is_made_early & (self.layouts.must_stay | ~is_dropped)
+        # By read: a copy kept from the forward pass serves it. An absent copy indexes the end.
+        self._is_served: list[bool] = np.append(is_kept, False)[self.layouts.copy_of].tolist()
+        repeats = list(self._repeats(decisions.recomputed))
+        self.due = dict(repeats)
+        numbered = [(node.index, position) for node, position in repeats]
+        events = lay_out(space.tables, self.layouts, numbered, is_kept, self._late_copies)
+        super().__init__(space, self.layouts, events)
+        # These events with their best buckets so far, if those have been needed.
+        self.merged: Timed = self
+
+    @property
+    def time_s(self) -> float:
+        return self.merged.own_time_s
+
     @cached_property
-    def loads(self) -> list[Load]:
-        """The memory at each moment at which something is allocated, in order."""
-        changes: list[tuple[Moment, bool, int]] = []
-
-        def hold(size_bytes: int, first: Moment, last: Moment) -> None:
-            changes.append((first, False, size_bytes))
-            changes.append((last, True, -size_bytes))
-
-        for life in self.lives:
-            hold(life.size_bytes, life.born, life.last)
-        for move in self.moves.values():
-            hold(move.route.price.scratch_bytes, move.target.born, move.ready)
-        for run in self.executions:
-            cost = run.cost
-            if cost.slices:
-                is_held = run.node.reads[0].holds
-                hold(cost.sliced_bytes, run.moment, END if is_held else run.moment)
-            saved = 0 if run.donor is None else cost.output_bytes[0]
-            if cost.workspace_bytes != saved:
-                hold(cost.workspace_bytes - saved, run.moment, run.moment)
-        changes.sort()
-        total = self.layouts.standing_bytes
-        at_moment = {(0, 0, 0): total}
-        for moment, is_release, size_bytes in changes:
-            total += size_bytes
-            if not is_release:
-                at_moment[moment] = total
-        return [Load(size_bytes, moment) for moment, size_bytes in at_moment.items()]
+    def made_late(self) -> frozenset[Copy]:
+        moves, copies = self.events.moves, self.layouts.copies
+        return frozenset([copies[copy] for copy in moves.copy[moves.era != EARLY].tolist()])
 
     @cached_property
-    def peak_bytes(self) -> int:
-        return max(self.loads).size_bytes
+    def decisions(self) -> Decisions:
+        """Those that took effect."""
+        repeated = self.made_late.intersection(self.layouts.made_early)
+        return Decisions(self.layouts.labels, frozenset(self.due), repeated)
 
     def _repeats(self, recomputed: frozenset[Node]) -> Iterable[tuple[Node, int]]:
         """Each recompute and its position. One that nothing reads does not run."""
-        flow, copied = self.space.flow, self.layouts.copied
+        flow, is_served = self.space.flow, self._is_served
         due: dict[Node, int] = {}
-        for node in reversed(flow.nodes[: flow.backward_start]):
+        for node in reversed(flow.repeatable):
             is_chosen = node in recomputed
-            if not node.can_repeat or not (is_chosen or flow.has_recompute_pins):
+            if not (is_chosen or flow.has_recompute_pins):
                 continue
             positions = []
             for buffer in node.writes:
                 for read in buffer.reads:
                     position = read.node.at if read.is_late else due.get(read.node)
-                    if position is not None and (buffer, copied.get(read)) not in self.kept_copies:
-                        positions.append(flow.ahead[position] if read.leads else position)
-                        is_split = not (read.is_late or read in copied)
-                        is_chosen |= not (
+                    if position is None or is_served[read.index]:
+                        continue
+                    positions.append(flow.ahead[position] if read.leads else position)
+                    if not is_chosen:
+                        is_split = not (read.is_late or read in self.layouts.copied)
+                        is_chosen = not (
                             buffer.may_be_split_point if is_split else buffer.may_be_kept
                         )
             if positions and is_chosen:
                 due[node] = min(positions)
         return due.items()
 
-    def _late_copy(self, read: Read, run: Execution) -> tuple[int, int, bool]:
-        """For a copy that is not kept from the forward pass: its era, start and concurrency."""
-        flow, position = self.space.flow, run.moment[0]
-        is_background = read.buffer.moves_late_in_background
-        if not run.is_repeat:
-            return LATE, read.issue_at, is_background
-        return (
-            LATE,
-            flow.ahead[position] if read.leads and is_background else position,
-            is_background,
-        )
-
-    def _lay_out(self, repeats: list[tuple[Node, int]]) -> None:
-        flow, layouts = self.space.flow, self.layouts
-        runs = [(node.at, node.index, False) for node in flow.nodes]
-        runs += [(position, node.index, True) for node, position in repeats]
-        current = {
-            buffer: Life(buffer, layout, 0, (0, 0, 0), END)
-            for buffer, layout in layouts.rests.items()
-            if buffer.is_resident
-        }
-        for position, index, is_repeat in sorted(runs):
-            node = flow.nodes[index]
-            run = Execution(node, (position, index, COMPUTE), is_repeat, layouts.costs[node])
-            for read in node.reads:
-                life = (
-                    current[read.buffer]
-                    if read not in layouts.copied
-                    else self._copy(read, run, current)
-                )
-                life.last = END if read.holds else max(life.last, run.moment)
-                run.inputs.append(life)
-            for buffer, size_bytes in zip(node.writes, run.cost.output_bytes, strict=True):
-                last = END if buffer.is_held else run.moment
-                current[buffer] = Life(buffer, layouts.rests[buffer], size_bytes, run.moment, last)
-                run.outputs.append(current[buffer])
-            self.lives += run.outputs
-            self.executions.append(run)
-
-    def _copy(self, read: Read, run: Execution, current: dict[Buffer, Life]) -> Life:
-        buffer, layout = read.buffer, self.layouts.copied[read]
-        is_late = (read.is_late or run.is_repeat) and (buffer, layout) not in self.kept_copies
-        era, issue_at, is_background = EARLY, read.issue_at, buffer.moves_early_in_background
-        if is_late:
-            era, issue_at, is_background = self._late_copy(read, run)
-        key = (buffer, layout, era)
-        position, index, _ = run.moment
-        born = (issue_at, index, start_stage(read))
-        if key not in self.moves:
-            source = current[buffer]
-            route = self.space.routers[buffer].route(source.layout, layout)
-            target = Life(buffer, layout, route.size_bytes, born, run.moment)
-            ready = (position, index, wait_stage(read))
-            source.last = max(source.last, ready)
-            phase = BACKWARD if is_late else read.node.phase
-            self.moves[key] = Move(source, target, route, ready, phase, is_background)
-            self.lives.append(target)
-        target = self.moves[key].target
-        if is_late or not (read.is_late or run.is_repeat):
-            target.born = min(target.born, born)
-        return target
-
-    def _reuse(self) -> None:
-        for run in self.executions:
-            for slot in run.cost.donors:
-                if run.inputs[slot].last == run.moment:
-                    run.donor, run.inputs[slot].is_overwritten = slot, True
-                    break
-
-    def _time(self, are_buckets_full: bool) -> float:
-        busy_s = [0.0, 0.0, 0.0]
-        traffic_s = [[0.0] * len(self.space.mesh) for _ in busy_s]
-        for run in self.executions:
-            busy_s[BACKWARD if run.is_repeat else run.node.phase] += run.cost.time_s
-        for move in self.moves.values():
-            price = move.route.price
-            busy_s[move.phase] += price.local_s if move.is_background else price.total_s
-            is_shared = are_buckets_full and move.is_background
-            for axis, wire_s in enumerate(move.route.least_wire_s if is_shared else price.wire_s):
-                traffic_s[move.phase][axis] += wire_s
-        for move in () if are_buckets_full else (m for bucket in self.buckets for m in bucket[1:]):
-            for axis, latency_s in enumerate(move.route.price.latency_s):
-                traffic_s[move.phase][axis] -= latency_s
-        return sum(
-            phase_time_s(busy, traffic) * (1 if phase == OPTIMIZER else self.space.flow.passes)
-            for phase, (busy, traffic) in enumerate(zip(busy_s, traffic_s, strict=True))
-        )
+    def _late_copies(self, read: Integers, position: Integers, is_repeat: Flags) -> Issue:
+        nodes, reads, buffers = self.space.tables
+        is_background = buffers.moves_late_in_background[reads.buffer[read]]
+        for_repeat = np.where(reads.leads[read] & is_background, nodes.ahead[position], position)
+        issue_at = np.where(is_repeat, for_repeat, reads.issue_at[read])
+        return Issue(np.full(len(read), LATE), issue_at, is_background)

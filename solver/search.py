@@ -2,7 +2,6 @@
 
 import gc
 import os
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Baseline, Progress, Summary
 from meshplan.solver import starts
+from meshplan.solver.child import PATIENT_COLLECTOR
+from meshplan.solver.clock import Clock, first_plan_s, too_late
 from meshplan.solver.goals import LeastMemory, LeastTime
 from meshplan.solver.incumbents import Incumbents
 from meshplan.solver.nested import nest
@@ -25,6 +26,8 @@ from meshplan.solver.stages import pursue
 FINISHING_RATIO = 6
 # Plans for `on_plan` may take this share of the time.
 STREAMING_SHARE = 0.1
+# None is sent with less time left than this many take: the final plan is near.
+STREAMING_ROOM = 3
 # On larger graphs the counting model improves on the recipes sooner than a bisection does.
 MOST_NODES_TO_BLEND = 2000
 
@@ -40,18 +43,23 @@ def solve(
     *,
     start: Plan | None = None,
     workers: int | None = None,
+    spent_s: float = 0.0,
     on_progress: Callable[[Progress], None] | None = None,
     on_plan: Callable[[Plan], None] | None = None,
 ) -> Outcome:
-    """Plans in this process. `start` is an earlier plan; `on_plan` gets verified plans early."""
+    """Plans in this process. `start` is an earlier plan; `on_plan` gets verified plans early.
+
+    `spent_s` of the time limit has already gone, as on reading the graph.
+    """
     if request.graph_hash != graph.hash:
         raise InputError("The request is for another graph. Build it from this graph's hash.")
+    if late := too_late(graph, request, spent_s):
+        return Outcome(late, None)
     workers = workers or len(os.sched_getaffinity(0))
-    # The search makes millions of small objects; at the usual rate, collecting doubles its time.
     thresholds = gc.get_threshold()
-    gc.set_threshold(500_000, 20, 20)
+    gc.set_threshold(*PATIENT_COLLECTOR)
     try:
-        setting = _Setting(graph, request, workers, time.monotonic(), on_progress, on_plan)
+        setting = _Setting(graph, request, workers, Clock(request, spent_s), on_progress, on_plan)
         search = _Search(setting)
         outcome = search.run(start)
         if search.other_order is None:
@@ -82,7 +90,7 @@ class _Setting(NamedTuple):
     graph: Graph
     request: Request
     workers: int
-    started: float
+    clock: Clock
     on_progress: Callable[[Progress], None] | None
     on_plan: Callable[[Plan], None] | None
 
@@ -96,24 +104,24 @@ class _Search:
         order: tuple[Op, ...] | None = None,
         baselines: Sequence[Baseline] | None = None,
     ) -> None:
-        graph, request, workers, self._started, self._on_progress, self._on_plan = setting
+        graph, request, workers, self._clock, self._on_progress, self._on_plan = setting
         self._request = request
         began_s = self._elapsed_s
         space = Space(graph, request, order)
         building_s = self._elapsed_s - began_s
         self._finishing_s = min(FINISHING_RATIO * building_s, request.time_limit_s / 3)
-        deadline = self._started + request.time_limit_s - self._finishing_s
-        self._state = Incumbents(space, deadline, workers, self._announce)
+        self._clock.keep_back(self._finishing_s)
+        self._state = Incumbents(space, self._clock, workers, self._announce)
         self._recipes = starts.Recipes(self._state)
         shown = self._recipes.baselines if baselines is None else baselines
-        self._reporter = Reporter(self._state, shown, self._started)
+        self._reporter = Reporter(self._state, shown)
         self.other_order: tuple[Op, ...] | None = None
         self._streamed: Schedule | None = None
         self._next_stream_s = float("inf")
 
     @property
     def _elapsed_s(self) -> float:
-        return time.monotonic() - self._started
+        return self._clock.elapsed_s
 
     def run(self, start: Plan | None) -> Outcome:
         state, options = self._state, self._request.options
@@ -171,8 +179,10 @@ class _Search:
         state.nested = nest(state, first, goal_bytes)
         if state.nested:
             # Writing and verifying take as much longer as there are more runs.
-            extra = len(state.nested.executions) / len(state.space.flow.nodes) - 1
-            state.deadline -= min(extra * self._finishing_s / 2, state.seconds_left / 2)
+            extra = len(state.nested.events.runs.node) / len(state.space.flow.nodes) - 1
+            state.deadline -= min(
+                extra * first_plan_s(state.space.graph) / 2, state.seconds_left / 2
+            )
         pursue(LeastMemory(state, until_fit))
         if until_fit and state.fastest:
             state.nested = self.other_order = None
@@ -204,7 +214,7 @@ class _Search:
             and best
             and best is not self._streamed
             and self._elapsed_s >= self._next_stream_s
-            and (self._streamed is None or self._state.seconds_left > self._finishing_s)
+            and self._clock.left_s > STREAMING_ROOM * self._finishing_s
         ):
             began_s = self._elapsed_s
             self._streamed = best

@@ -49,7 +49,7 @@ class _Stages:
     def run(self) -> None:
         if not self._is_open:
             return
-        self._state.crowded.setdefault(max(self._goal.best.loads).moment)
+        self._state.crowded.setdefault(self._goal.best.peak_moment)
         is_counted = self._counted.bands is not None
         if is_counted:
             self._solve(self._as_best(self._narrow), 0.1)

@@ -6,13 +6,14 @@ from meshplan.schemas.plan import Choices
 from meshplan.schemas.summary import Baseline
 from meshplan.solver import recipes
 from meshplan.solver.checkpoints import Segments, checkpointed, decide
-from meshplan.solver.cpsat import Effort, minimise
+from meshplan.solver.cpsat import minimise
 from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents, merge_if_it_pays
+from meshplan.solver.layouts import Layouts
 from meshplan.solver.model.joint import JointModel
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.relaxation import Relaxation
 from meshplan.solver.repair import repair
-from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Decisions
 
 RECIPE_SECONDS = 5.0
@@ -27,6 +28,7 @@ class Recipes:
     def __init__(self, state: Incumbents) -> None:
         self._state, self._space = state, state.space
         self._layouts: dict[recipes.Domains, Layouts | None] = {}
+        self._policies = checkpointed(state.space)
         self.schedules: dict[str, Schedule] = {}
         self.baselines: list[Baseline] = []
 
@@ -41,7 +43,7 @@ class Recipes:
         """Checkpoints only the earliest ops of a recipe, as few as fit. Fastest layouts first."""
         state, space = self._state, self._space
         plain = [s for name, s in self.schedules.items() if name.endswith("/none")]
-        nodes = sorted(checkpointed(space, "block"), key=lambda node: node.index)
+        nodes = sorted(self._policies["block"], key=lambda node: node.index)
         for schedule in sorted(plain, key=lambda schedule: schedule.time_s)[:RECIPES_BLENDED]:
             layouts, again = schedule.layouts, bool(schedule.decisions.repeated)
             low, high, near_miss = 0, len(nodes) + 1, schedule
@@ -80,7 +82,7 @@ class Recipes:
             self._layouts[domains] = fastest_layouts(self._state, domains)
         if (layouts := self._layouts[domains]) is None:
             return
-        for policy, schedule in recipes.schedules_of(space, recipe, layouts):
+        for policy, schedule in recipes.schedules_of(space, recipe, layouts, self._policies):
             name = f"{recipe.name}/{policy}"
             self.schedules[name] = schedule
             merge_if_it_pays(schedule, schedule.needed_bytes)
@@ -102,20 +104,20 @@ def fastest_layouts(state: Incumbents, domains: recipes.Domains) -> Layouts | No
     if all(len(domain) == 1 for domain in domains):
         return first if first.is_legal else None
     start = Schedule(space, Decisions(first.labels), first) if first.is_legal else None
-    typical_s = start.time_s if start else sum(map(max, space.label_times()))
+    typical_s = start.time_s if start else sum(map(max, space.label_times))
     bands = dict.fromkeys(space.blocks.part_of, 0)
     model = JointModel(space, Scope(domains, frozenset(), bands), typical_s, 1)
     objective = model.time
     seconds = max(min(RECIPE_SECONDS, state.seconds_left / 4), 0.2)
     # With no memory rows the relaxation is nearly always whole, and far quicker than a search.
-    if relaxed := Relaxation(model.program, objective, []).solve(seconds):
+    if relaxed := Relaxation(model.program, objective, [], state.clock).solve(seconds):
         rounded = Layouts(space, model.round(relaxed.point).labels)
         if rounded.is_legal:
             start = Schedule(space, Decisions(rounded.labels), rounded)
             if start.least_time_s * (1 - OPTIMAL_GAP) <= relaxed.bound * model.unit_s:
                 return rounded
     hint = model.program.values_in(start) if start else None
-    effort = Effort(seconds / 2, state.workers, OPTIMAL_GAP / 4)
+    effort = state.effort(seconds / 2)
     result = minimise(model.program, objective, [], effort, hint)
     if result.solutions:
         return Layouts(space, model.decode(result.solutions[-1]).labels)

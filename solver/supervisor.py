@@ -25,6 +25,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Progress, Summary
 from meshplan.schemas.units import format_bytes
 from meshplan.solver.child import Message, read_messages, write_message
+from meshplan.solver.clock import too_late
 
 CHECK_INTERVAL_S = 0.1
 START_TIMEOUT_S = 120.0
@@ -71,6 +72,7 @@ class _Child:
 
         self.process = spawn(module, stdout=subprocess.PIPE)
         self.ready = False
+        self.graph_json: bytes | None = None
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._usage = psutil.Process(self.process.pid)
@@ -138,6 +140,13 @@ class SolverProcess:
             self._child.kill()
             self._child = _Child(self._module)
 
+    def preload(self, graph_json: bytes) -> None:
+        """Lets the child read the graph of the next solve while the caller does other work."""
+        self.warm()
+        if self._child.graph_json is not graph_json:
+            self._child.graph_json = graph_json
+            self._child.outbox.put(Message("graph", graph_json))
+
     def solve(
         self,
         graph_json: bytes,
@@ -145,22 +154,25 @@ class SolverProcess:
         *,
         start_json: bytes | None = None,
         workers: int | None = None,
+        began: float | None = None,
         on_progress: Callable[[Progress], None] | None = None,
         should_stop: Callable[[], bool] | None = None,
     ) -> SupervisedAnswer:
         """Solves; an interrupted solve ends with its best verified plan and a warning.
 
         The graph and the starting plan come as JSON, gzipped or not, as only the child reads
-        them. `should_stop` is asked about ten times a second.
+        them. `should_stop` is asked about ten times a second. The time limit runs from `began`
+        on the monotonic clock, or else from now.
         """
-        self.warm()
+        began = began or time.monotonic()
+        self.preload(graph_json)
         child = self._child
-        child.outbox.put(Message("graph", graph_json))
+        child.graph_json = None
         if start_json is not None:
             child.outbox.put(Message("start", start_json))
         child.outbox.put(Message("workers", json.dumps(workers).encode()))
+        child.outbox.put(Message("began", json.dumps(began).encode()))
         child.outbox.put(Message("request", request.to_bytes()))
-        began = time.monotonic()
         try:
             end, plan_json = self._follow(request, on_progress, should_stop)
         except BaseException:
@@ -226,8 +238,10 @@ def solve_supervised(
     *,
     on_progress: Callable[[Progress], None] | None = None,
     should_stop: Callable[[], bool] | None = None,
-) -> SupervisedAnswer:
+) -> Answer:
     """One solve in a child of its own."""
+    if late := too_late(graph, request, 0.0):
+        return Answer(late, None)
     with SolverProcess() as solver:
         return solver.solve(
             graph.to_bytes(), request, on_progress=on_progress, should_stop=should_stop

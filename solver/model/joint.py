@@ -1,7 +1,6 @@
 """The joint model: the least step time with memory within the budget, or the least memory."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -30,7 +29,6 @@ class JointModel:
         self.program = Program()
         self.sharding = ShardingVariables(space, scope, self.program)
         self.repeats = RepeatVariables(space, scope, self.program, self.sharding)
-        self._memory = MemoryRows(space, self.program, self.sharding, self.repeats, self.unit_bytes)
         self.held: dict[Moment, Sum] = {}
         self.peak = self.program.variable(
             typical_bytes // self.unit_bytes, lambda _, s: s.peak_bytes // self.unit_bytes
@@ -39,6 +37,10 @@ class JointModel:
     @cached_property
     def time(self) -> Sum:
         return self._step_time()
+
+    @cached_property
+    def _memory(self) -> MemoryRows:
+        return MemoryRows(self.space, self.program, self.sharding, self.repeats, self.unit_bytes)
 
     def watch(self, moment: Moment) -> bool:
         """Adds the memory row of a moment. Returns whether it is new."""
@@ -123,7 +125,7 @@ class JointModel:
 
     def _op_times(self) -> Iterator[tuple[int, float, Sum]]:
         space = self.space
-        for (costs, phase), count in Counter((c, n.phase) for n, c in space.costs.items()).items():
+        for (costs, phase), count in space.op_counts.items():
             for label, chosen in self.sharding.labels[costs.group.index].items():
                 yield phase, count * costs.runs[label].time_s, chosen
         for cell in self.repeats.cells:

@@ -3,14 +3,14 @@
 It is exact where every count is of one, and never too high elsewhere.
 """
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshplan.simulator.layouts import local_bytes
-from meshplan.solver.events import COMPUTE, Moment, start_stage, wait_stage
+from meshplan.solver.events import COMPUTE, Moment, start_stage, tick, wait_stage
+from meshplan.solver.model.kinship import status_of
 from meshplan.solver.model.program import ONE, ZERO, Program, Sum, total, weighted
 from meshplan.solver.model.repeats import Family, RepeatVariables, Route
 from meshplan.solver.model.sharding import Pair, ShardingVariables
@@ -18,14 +18,6 @@ from meshplan.solver.model.timing import TimingVariables
 from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import RunCost, Space
-
-
-class Status(NamedTuple):
-    """Where the first run of a read stands."""
-
-    is_issued: bool
-    is_waited: bool
-    is_pending: bool
 
 
 @dataclass
@@ -67,13 +59,18 @@ class MemoryRows:
         self._sharding, self._repeats = sharding, repeats
         self._timing = TimingVariables(space, program, sharding, repeats)
         self._standing = self._standing_bytes()
-        self._last_position = self._last_positions()
+        self._sliced_deliveries = [
+            node
+            for node, costs in space.costs.items()
+            if node.op is None and node.reads[0].holds and any(run.slices for run in costs.runs)
+        ]
 
     def held_at(self, moment: Moment) -> Sum:
         """In units of `unit_bytes`, with every size rounded down."""
         parts = [(1, self._standing), *self._running(moment), *self._held_slices(moment)]
-        for family in self._repeats.families:
-            for members in self._alike(family, moment):
+        states = self._repeats.kinship.alike_at(moment)
+        for family, sets in zip(self._repeats.families, states, strict=True):
+            for members in sets:
                 alive = self._alive(family, members, moment)
                 buffer = family.buffers[members[0]]
                 if alive.originals and buffer.writer:
@@ -86,18 +83,6 @@ class MemoryRows:
                     parts.append((self._units(router.route(*route).price.scratch_bytes), count))
         return weighted(parts)
 
-    def _last_positions(self) -> dict[Buffer, float]:
-        """The position after which a buffer and its copies are gone, whatever is chosen."""
-        last: dict[Buffer, float] = {}
-        last_run: dict[Node, float] = {}
-        for buffer in reversed(self._space.buffers):
-            ends = [math.inf if r.holds else last_run.get(r.node, r.node.at) for r in buffer.reads]
-            writer = buffer.writer
-            last[buffer] = math.inf if buffer.is_held else max([*ends, writer.at if writer else 0])
-            if writer in self._repeats.cell_of and writer:
-                last_run[writer] = max(last_run.get(writer, 0), last[buffer])
-        return last
-
     def _units(self, size_bytes: int) -> int:
         return size_bytes // self._unit_bytes
 
@@ -109,9 +94,9 @@ class MemoryRows:
     def _standing_bytes(self) -> Sum:
         space = self._space
         size_bytes: Counter[tuple[int, int]] = Counter()
-        for tensor, port in space.standing:
+        for tensor, port, count in space.standing_kinds:
             for label in self._sharding.labels[port.group.index]:
-                size_bytes[port.group.index, label] += local_bytes(
+                size_bytes[port.group.index, label] += count * local_bytes(
                     tensor, port.layouts[label], space.mesh
                 )
         return weighted(
@@ -120,9 +105,8 @@ class MemoryRows:
         ) + self._units(space.request.devices.reserve_bytes)
 
     def _held_slices(self, moment: Moment) -> Iterator[tuple[int, Sum]]:
-        for node, costs in self._space.costs.items():
-            is_past = node.op is None and (node.at, node.index, COMPUTE) < moment
-            if is_past and node.reads[0].holds and any(run.slices for run in costs.runs):
+        for node in self._sliced_deliveries:
+            if (node.at, node.index, COMPUTE) < moment:
                 for cost, chosen in self._by_cost(node, ONE):
                     yield self._units(cost.sliced_bytes), chosen
 
@@ -160,12 +144,14 @@ class MemoryRows:
             return ZERO
 
         def is_reused(schedule: Schedule) -> bool:
-            return any(r.moment == moment and r.donor == read.slot for r in schedule.executions)
+            runs = schedule.events.runs
+            is_donor = runs.donor == runs.first_use[:-1] + read.slot
+            return bool(is_donor[runs.at == tick(*moment)].any())
 
         reuse = program.variable(1, lambda _, schedule: is_reused(schedule))
         allowed = self._sharding.cases(costs.group, lambda at: read.slot in costs.runs[at].donors)
         program.at_most(reuse, allowed.get(True, ZERO))
-        family = self._repeats.family_of[read.buffer]
+        family = self._repeats.family_of(read.buffer)
         after = (moment[0], moment[1], COMPUTE + 1)
         alive = self._alive(family, [family.buffers.index(read.buffer)], after)
         originals = ONE if read.buffer.is_resident else alive.originals
@@ -174,26 +160,6 @@ class MemoryRows:
                 reuse + used + (alive.copies.get(route, ZERO) if route else originals), 2
             )
         return reuse
-
-    def _alike(self, family: Family, moment: Moment) -> list[list[int]]:
-        """The family's members that exist by now, in sets that are in one state."""
-        sets: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for member, buffer in enumerate(family.buffers):
-            writer = buffer.writer
-            if writer and (writer.at, writer.index, COMPUTE) > moment:
-                continue
-            if self._last_position[buffer] < moment[0]:
-                continue
-            if len(family.buffers) == 1:
-                return [[0]]
-            reads = [like[member] for like in family.reads]
-            state = (
-                tuple([_status(read, moment) for read in reads]),
-                tuple([_compare(read.node.index, moment[1]) for read in reads]),
-                writer and _compare(writer.index, moment[1]),
-            )
-            sets[state].append(member)
-        return list(sets.values())
 
     def _alive(self, family: Family, members: list[int], moment: Moment) -> Alive:
         program, size = self._program, len(members)
@@ -206,7 +172,7 @@ class MemoryRows:
         for like in family.reads:
             reads = [like[member] for member in members]
             self._note_first_run(reads[0], size, moment, late if reads[0].is_late else early)
-            if _status(reads[0], moment).is_pending:
+            if status_of(reads[0], moment).is_pending:
                 (late_pending if reads[0].is_late else early_pending).append(Sum(size))
             if cell := self._repeats.cell_of.get(reads[0].node):
                 is_exact &= len(cell.nodes) == 1
@@ -268,7 +234,7 @@ class MemoryRows:
     def _note_first_run(
         self, read: Read, size: int, moment: Moment, uses: defaultdict[Pair, Uses]
     ) -> None:
-        status = _status(read, moment)
+        status = status_of(read, moment)
         for route, used in self._sharding.pairs(read).items():
             count, entry = used * size, uses[route]
             (entry.waited if status.is_waited else entry.unwaited).append(count)
@@ -290,10 +256,10 @@ class MemoryRows:
             uses[route].pending += [count] if count else []
         if not is_exact or pairs.keys() == {None}:
             return pending
-        issued_by = _last_done(moment, read.node, start_stage(read), inclusive=True)
+        issued_by = _last_done(moment, read.node, start_stage(read.slot), inclusive=True)
         if read.leads and read.buffer.moves_late_in_background:
             issued_by = timing.reach(issued_by)
-        waited_by = _last_done(moment, read.node, wait_stage(read), inclusive=False)
+        waited_by = _last_done(moment, read.node, wait_stage(read.slot), inclusive=False)
         every = spread(self._repeats.recomputed(nodes), pairs)
         unissued = spread(timing.waiting(nodes, issued_by), pairs)
         unwaited = spread(timing.waiting(nodes, waited_by), pairs)
@@ -310,21 +276,8 @@ class MemoryRows:
         return pending
 
 
-def _status(read: Read, moment: Moment) -> Status:
-    node = read.node
-    return Status(
-        (read.issue_at, node.index, start_stage(read)) <= moment,
-        (node.at, node.index, wait_stage(read)) < moment,
-        read.holds or (node.at, node.index, COMPUTE) >= moment,
-    )
-
-
 def _last_done(moment: Moment, node: Node, stage: int, inclusive: bool) -> int:
     """The last position at which a recompute of the node would be past this stage by now."""
     position, *rest = moment
     is_past = [node.index, stage] <= rest if inclusive else [node.index, stage] < rest
     return position if is_past else position - 1
-
-
-def _compare(first: int, second: int) -> int:
-    return (first > second) - (first < second)

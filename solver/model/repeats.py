@@ -8,10 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from meshplan.schemas.layout import Layout
+from meshplan.solver.model.kinship import kinship_of
 from meshplan.solver.model.program import ZERO, Program, Sum, total
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.model.sharding import ShardingVariables
-from meshplan.solver.schedule import LATE, Schedule
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import Decisions, Space
 
@@ -28,7 +29,7 @@ class Cell:
 
 @dataclass(eq=False, repr=False)
 class Family:
-    """Like buffers. `reads[k][i]` is the k-th distinct read of the i-th buffer."""
+    """Kin, and how many of their copies each pass makes by each route."""
 
     buffers: list[Buffer]
     reads: list[list[Read]]
@@ -40,15 +41,18 @@ class RepeatVariables:
     def __init__(
         self, space: Space, scope: Scope, program: Program, sharding: ShardingVariables
     ) -> None:
-        self._space, self._scope, self._program, self._sharding = space, scope, program, sharding
+        self._program, self._sharding = program, sharding
+        self.kinship = kinship_of(space, scope)
         self._subsets: dict[Hashable, Sum] = {}
-        self.cells = self._cells()
+        self.cells = [self._cell(nodes) for nodes in self.kinship.cells]
         self.cell_of = {node: cell for cell in self.cells for node in cell.nodes}
-        self.families = self._families()
-        self.family_of = {buffer: family for family in self.families for buffer in family.buffers}
+        self.families = [Family(*kin) for kin in self.kinship.families]
         for family in self.families:
             self._copies(family)
             self._obey_pins(family)
+
+    def family_of(self, buffer: Buffer) -> Family:
+        return self.families[self.kinship.family_of[buffer]]
 
     def recomputed(self, nodes: Sequence[Node]) -> Sum:
         """How many of these nodes, which are of one cell, run again."""
@@ -96,57 +100,8 @@ class RepeatVariables:
     def _count(self, upper: int, true_count: Callable[[Schedule], int]) -> Sum:
         return self._program.variable(upper, lambda _, schedule: true_count(schedule))
 
-    def _band(self, node: Node) -> Hashable:
-        bands = self._scope.bands
-        return None if bands is None else bands.get(node)
-
-    def _cells(self) -> list[Cell]:
-        space = self._space
-        like: defaultdict[Hashable, list[Node]] = defaultdict(list)
-        for node in space.flow.nodes:
-            if node in self._scope.repeatable:
-                band = self._band(node)
-                key = (
-                    node if band is None else (band, space.blocks.part_of[node], space.costs[node])
-                )
-                like[key].append(node)
-
-        def cell(nodes: list[Node]) -> Cell:
-            count = self._program.variable(len(nodes), lambda _, s: sum(n in s.due for n in nodes))
-            return Cell(nodes, count)
-
-        return [cell(nodes) for nodes in like.values()]
-
-    def _families(self) -> list[Family]:
-        space = self._space
-        like: dict[Hashable, tuple[list[Buffer], dict[Hashable, list[Read]]]] = {}
-        for buffer in space.buffers:
-            reads: dict[Hashable, Read] = {}
-            for read in buffer.reads:
-                cell = self.cell_of.get(read.node)
-                kind = (space.wants[read], read.node.phase, read.holds, cell, cell and read.slot)
-                # Reads that differ in nothing but their time must stay apart: time is in the rows.
-                is_counted = cell is not None and len(cell.nodes) > 1
-                reads.setdefault(kind if is_counted else (kind, len(reads)), read)
-            is_alone = self._scope.bands is None or not buffer.reads
-            key = buffer if is_alone else (tuple(reads), self._likeness(buffer))
-            buffers, members = like.setdefault(key, ([], defaultdict(list)))
-            buffers.append(buffer)
-            for kind_key, read in reads.items():
-                members[kind_key].append(read)
-        return [Family(buffers, list(reads.values())) for buffers, reads in like.values()]
-
-    def _likeness(self, buffer: Buffer) -> Hashable:
-        space, writer = self._space, buffer.writer
-        return (
-            space.rests[buffer],
-            space.routers[buffer],
-            writer and (self.cell_of.get(writer), space.costs[writer], buffer.output),
-            (buffer.is_held, buffer.is_weight, buffer.is_moved_once),
-            (buffer.may_be_kept, buffer.may_be_split_point),
-            (buffer.moves_early_in_background, buffer.moves_late_in_background),
-            self._band(buffer.reads[0].node),
-        )
+    def _cell(self, nodes: list[Node]) -> Cell:
+        return Cell(nodes, self._count(len(nodes), lambda s: sum(n in s.due for n in nodes)))
 
     def _copies(self, family: Family) -> None:
         """One payment per copy, however many readers share it; and one more if it is not kept."""
@@ -194,8 +149,8 @@ class RepeatVariables:
 
 def _late_copies(buffers: Sequence[Buffer], route: Route) -> Callable[[Schedule], int]:
     def count(schedule: Schedule) -> int:
-        if schedule.layouts.rests[buffers[0]] != route[0]:
+        if schedule.layouts.rest(buffers[0]) != route[0]:
             return 0
-        return sum((buffer, route[1], LATE) in schedule.moves for buffer in buffers)
+        return sum((buffer, route[1]) in schedule.made_late for buffer in buffers)
 
     return count

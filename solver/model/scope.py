@@ -23,7 +23,7 @@ class Scope(NamedTuple):
     def everything(space: Space) -> "Scope":
         return Scope(
             [range(len(group.labels)) for group in space.groups],
-            frozenset(node for node in space.flow.nodes if node.can_repeat),
+            frozenset(space.flow.repeatable),
         )
 
     def with_labels(self, labels: Sequence[int]) -> "Scope":

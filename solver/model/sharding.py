@@ -1,8 +1,9 @@
 """The layout variables: a label per group, and a pair of layouts per edge."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import TypeVar
 
 from meshplan.schemas.layout import Layout
@@ -10,7 +11,7 @@ from meshplan.solver.model.program import ONE, Program, Sum, total
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.space.flow import Read
 from meshplan.solver.space.groups import Group, Port
-from meshplan.solver.space.space import Space
+from meshplan.solver.space.space import Edge, Space
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -24,12 +25,7 @@ class ShardingVariables:
         self._slack_s = math.inf
         domains = self._affordable(scope)
         self.labels = [self._one_hot(group, domains[group.index]) for group in space.groups]
-        self._pairs: dict[tuple[Port, Port], dict[Pair, Sum]] = {}
-        self._edge_reads: defaultdict[tuple[Port, Port], list[Read]] = defaultdict(list)
-        for read, port in space.wants.items():
-            self._edge_reads[space.rests[read.buffer], port].append(read)
-        for (source, target), reads in self._edge_reads.items():
-            self._pairs[source, target] = self._transport(source, target, reads)
+        self._pairs = {ports: self._transport(*ports, edge) for ports, edge in space.edges.items()}
 
     def cases(self, group: Group, key_of: Callable[[int], Key]) -> dict[Key, Sum]:
         """The group's labels, merged where they have one key."""
@@ -47,7 +43,7 @@ class ShardingVariables:
             return scope.domains
         times = [
             {label: group_times[label] for label in domain}
-            for group_times, domain in zip(self._space.label_times(), scope.domains, strict=True)
+            for group_times, domain in zip(self._space.label_times, scope.domains, strict=True)
         ]
         least = [min(group_times.values()) for group_times in times]
         self._slack_s = max(0.0, scope.beats_s * (1 + 1e-9) - sum(least))
@@ -67,9 +63,9 @@ class ShardingVariables:
         self._program.equal(total(labels.values()), 1)
         return labels
 
-    def _transport(self, source: Port, target: Port, reads: list[Read]) -> dict[Pair, Sum]:
+    def _transport(self, source: Port, target: Port, edge: Edge) -> dict[Pair, Sum]:
         """Pair variables whose row and column sums equal the labels: a tight relaxation."""
-        is_allowed = self._allowed_pairs(reads)
+        is_allowed = cache(self._allowed_pairs(edge))
         rests = self.cases(source.group, source.layouts.__getitem__)
         wants = self.cases(target.group, target.layouts.__getitem__)
         if source.group is target.group:
@@ -86,9 +82,11 @@ class ShardingVariables:
                 if is_allowed(a, b)
             }
             for side, cases in enumerate((rests, wants)):
+                parts: dict[Layout, list[Sum]] = {layout: [] for layout in cases}
+                for pair, used in joint.items():
+                    parts[pair[side]].append(used)
                 for layout, chosen in cases.items():
-                    parts = (used for pair, used in joint.items() if pair[side] == layout)
-                    self._program.equal(total(parts), chosen)
+                    self._program.equal(total(parts[layout]), chosen)
         pairs: dict[Pair, Sum] = {}
         for (a, b), used in joint.items():
             if not is_allowed(a, b):
@@ -102,17 +100,9 @@ class ShardingVariables:
     def _pair_variable(self, rests: Sum, wants: Sum) -> Sum:
         return self._program.variable(1, lambda values, _: rests.at(values) * wants.at(values))
 
-    def _allowed_pairs(self, reads: list[Read]) -> Callable[[Layout, Layout], bool]:
+    def _allowed_pairs(self, edge: Edge) -> Callable[[Layout, Layout], bool]:
         """An update needs the tensor itself; a copy needs a route that costs at most the slack."""
-        space = self._space
-        must_be_direct = any(read.is_update for read in reads)
-        kinds = Counter(
-            (
-                space.routers[buffer],
-                buffer.moves_early_in_background or buffer.moves_late_in_background,
-            )
-            for buffer in {read.buffer for read in reads}
-        )
+        must_be_direct, kinds = edge
 
         def is_allowed(source: Layout, target: Layout) -> bool:
             if source == target:

@@ -1,8 +1,9 @@
 """When recomputes run: which of them are still to come at a position of the backward pass."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from meshplan.solver.model.kinship import reads_of
 from meshplan.solver.model.program import ZERO, Program, Sum
 from meshplan.solver.model.repeats import Cell, RepeatVariables
 from meshplan.solver.model.sharding import ShardingVariables
@@ -19,16 +20,7 @@ class TimingVariables:
         self._sharding, self._repeats = sharding, repeats
         self._ran: dict[tuple[Node, int], Sum] = {}
         self._counted: dict[tuple[Cell, int], Sum] = {}
-        self._earliest: dict[Node, int] = {}
-        for node in sorted(repeats.cell_of, key=lambda node: -node.index):
-            self._earliest[node] = min(
-                (
-                    self._flow.ahead[position] if read.leads else position
-                    for read in _reads_of(node)
-                    if (position := self._first_chance(read)) is not None
-                ),
-                default=len(self._flow.nodes) - 1,
-            )
+        self._earliest = repeats.kinship.earliest
 
     def reach(self, position: int) -> int:
         """The last position whose background gathers have started by this one."""
@@ -85,7 +77,7 @@ class TimingVariables:
         if len(self._repeats.cell_of[node].nodes) > 1:
             return []
         triggers = []
-        for read in _reads_of(node):
+        for read in reads_of(node):
             by = self.reach(position) if read.leads else position
             first = self._first_chance(read)
             if first is not None and first <= by:
@@ -106,7 +98,7 @@ class TimingVariables:
 
     def _uses_source(self, read: Read) -> Sum:
         """Whether a late read needs the buffer itself, and is not served by a kept copy."""
-        family = self._repeats.family_of[read.buffer]
+        family = self._repeats.family_of(read.buffer)
         ways = []
         for route, used in self._sharding.pairs(read).items():
             if route is None or route not in family.made_early:
@@ -115,10 +107,6 @@ class TimingVariables:
                 again = self._repeats.made_late(family, route, [read.buffer])
                 ways.append(self._program.both(used, again))
         return self._program.any_of(ways)
-
-
-def _reads_of(node: Node) -> Iterator[Read]:
-    return (read for buffer in node.writes for read in buffer.reads)
 
 
 def _count_waiting(nodes: Sequence[Node], position: int, schedule: Schedule) -> int:

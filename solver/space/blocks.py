@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Hashable
+from functools import cache
 from typing import NamedTuple
 
-from meshplan.simulator.strategies import sharding_of
 from meshplan.solver.space.flow import FORWARD, OPTIMIZER, Flow, Node
 
 # Below this many nodes the whole model is small enough to solve with nothing tied.
@@ -19,6 +19,11 @@ class Block(NamedTuple):
     number: int
 
 
+def _place_of(scope: str) -> tuple[Block, str | None] | None:
+    match = _NUMBERED.fullmatch(scope)
+    return match and (Block(match[1], int(match[2])), match[3])
+
+
 class Blocks:
     """Blocks are the numbered scopes, such as `model.layers.3`."""
 
@@ -28,13 +33,15 @@ class Blocks:
         parts: dict[Node, Hashable] = {}
         seen: Counter[Hashable] = Counter()
         tensors = flow.graph.tensor_by_name
+        place_of = cache(_place_of)
         for node in flow.nodes:
             op = node.op
-            if op is None or not (match := _NUMBERED.fullmatch(op.scope)):
+            if op is None or not (place := place_of(op.scope)):
                 continue
-            block = self.block_of[node] = Block(match[1], int(match[2]))
-            dtypes = tuple(tensors[name].dtype for name in op.inputs + op.outputs)
-            likeness = (op.phase, match[3], op.kind, sharding_of(flow.graph, op), dtypes)
+            block, within = place
+            self.block_of[node] = block
+            dtypes = tuple([tensors[name].dtype for name in op.inputs + op.outputs])
+            likeness = (op.phase, within, op.kind, flow.shardings[op.name], dtypes)
             pins = tuple(map(flow.pinned.layouts.get, op.outputs))
             parts[node] = (block.family, likeness, seen[block, likeness], pins)
             seen[block, likeness] += 1

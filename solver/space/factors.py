@@ -4,11 +4,14 @@ If one op flattens `b s` and the next calls the result `m`, then `m` has the ato
 """
 
 import math
-from collections.abc import Hashable, Iterator
-from itertools import pairwise
+from collections.abc import Hashable
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from meshplan.schemas.graph import Graph, Op, Tensor
+from meshplan.schemas.graph import Op, Tensor
+from meshplan.simulator.strategies import Sharding
+from meshplan.solver.space.flow import Flow
 
 
 class Atom(NamedTuple):
@@ -49,23 +52,57 @@ class _Part(NamedTuple):
     size: int
 
 
+class _Ties(NamedTuple):
+    """What a rule says of its operands' dims, each given as (operand, dim)."""
+
+    homes: dict[str, tuple[int, int]]
+    equals: list[tuple[tuple[int, int], tuple[int, int]]]
+    parts: list[tuple[tuple[int, int], str, int, int]]
+
+
+@lru_cache(maxsize=8192)
+def _ties(sharding: Sharding) -> _Ties:
+    """A factor's home is the first dim that is that factor alone."""
+    ties, rule = _Ties({}, [], []), sharding.rule
+    if rule is None:
+        return ties
+    for index, operand in enumerate(rule.operands):
+        for dim, factors in enumerate(operand):
+            sizes = [rule.sizes[factor] for factor in factors]
+            whole, before = math.prod(sizes), 1
+            for factor, size in zip(factors, sizes, strict=True):
+                if size == whole > 1 and factor in ties.homes:
+                    ties.equals.append((ties.homes[factor], (index, dim)))
+                elif size == whole > 1:
+                    ties.homes[factor] = (index, dim)
+                elif 1 < size < whole:
+                    ties.parts.append(((index, dim), factor, before, size))
+                before *= size
+    return ties
+
+
 class Factors:
-    def __init__(self, graph: Graph) -> None:
+    """An extent is a tensor's dim, numbered, or a factor that is no dim alone."""
+
+    def __init__(self, flow: Flow) -> None:
+        graph, self._shardings = flow.graph, flow.shardings
         self._extents = _Sets()
         self._identities = _Sets()
         self._cuts: dict[Hashable, set[int]] = {}
+        firsts = accumulate((len(tensor.shape) for tensor in graph.tensors), initial=0)
+        self._first_dim = first = dict(zip(graph.tensor_by_name, firsts, strict=False))
         find = self._extents.find
-        parts = [part for op in graph.ops for part in self._tie(graph, op)]
+        parts = [part for op in graph.ops for part in self._tie(op)]
         for tensor in graph.tensors:
             if tensor.gradient_of:
                 for dim in range(len(tensor.shape)):
-                    self._extents.join((tensor.gradient_of, dim), (tensor.name, dim))
+                    self._extents.join(first[tensor.gradient_of] + dim, first[tensor.name] + dim)
         parts = list(dict.fromkeys(_Part(find(w), find(f), b, s) for w, f, b, s in parts))
         self._solid: dict[Hashable, set[tuple[int, int]]] = {}
         for tensor in graph.tensors:
             if tensor.batch_dim is not None:
                 batch = (1, tensor.shape[tensor.batch_dim])
-                self._solid[find((tensor.name, tensor.batch_dim))] = {batch}
+                self._solid[find(first[tensor.name] + tensor.batch_dim)] = {batch}
         while any([self._pass_solids(part) for part in parts]):
             pass
         while any([self._exchange_cuts(part) for part in parts]):
@@ -75,10 +112,10 @@ class Factors:
                 self._identities.join((whole, before * outer, inner), (factor, outer, inner))
 
     def of_factor(self, op: Op, factor: str, size: int) -> list[Atom]:
-        return self._atoms((op.name, factor), size)
+        return self._atoms(self._extent(op, factor), size)
 
     def of_dim(self, tensor: Tensor, dim: int) -> list[Atom]:
-        return self._atoms((tensor.name, dim), tensor.shape[dim])
+        return self._atoms(self._first_dim[tensor.name] + dim, tensor.shape[dim])
 
     def _atoms(self, extent: Hashable, size: int) -> list[Atom]:
         root = self._extents.find(extent)
@@ -93,20 +130,21 @@ class Factors:
         cuts = sorted({1, size} | self._cuts.get(root, set()))
         return [(outer, following // outer) for outer, following in pairwise(cuts)]
 
-    def _tie(self, graph: Graph, op: Op) -> Iterator[_Part]:
-        rule = graph.rule_of(op)
-        if rule is None:
-            return
-        for name, operand in zip(op.inputs + op.outputs, rule.operands, strict=True):
-            for dim, factors in enumerate(operand):
-                sizes = [rule.sizes[factor] for factor in factors]
-                whole, before = math.prod(sizes), 1
-                for factor, size in zip(factors, sizes, strict=True):
-                    if size == whole > 1:
-                        self._extents.join((name, dim), (op.name, factor))
-                    elif 1 < size < whole:
-                        yield _Part((name, dim), (op.name, factor), before, size)
-                    before *= size
+    def _extent(self, op: Op, factor: str) -> Hashable:
+        home = _ties(self._shardings[op.name]).homes.get(factor)
+        if home is None:
+            return op.name, factor
+        return self._first_dim[(op.inputs + op.outputs)[home[0]]] + home[1]
+
+    def _tie(self, op: Op) -> list[_Part]:
+        _, equals, parts = _ties(self._shardings[op.name])
+        first = [self._first_dim[name] for name in op.inputs + op.outputs]
+        for (home, home_dim), (operand, dim) in equals:
+            self._extents.join(first[home] + home_dim, first[operand] + dim)
+        return [
+            _Part(first[operand] + dim, self._extent(op, factor), before, size)
+            for (operand, dim), factor, before, size in parts
+        ]
 
     def _pass_solids(self, part: _Part) -> bool:
         """The batch stays one atom wherever it goes, so that all axes can cut it together."""

@@ -10,6 +10,7 @@ from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph, Op, Tensor
 from meshplan.schemas.request import Request
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.prices import is_dense, weight_tensors
+from meshplan.simulator.strategies import sharding_of
 
 FORWARD, BACKWARD, OPTIMIZER = range(3)
 
@@ -23,7 +24,7 @@ class View(NamedTuple):
     output: int
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Buffer:
     """A tensor that owns memory, for as long as copies of it can be shared between its readers.
 
@@ -50,24 +51,22 @@ class Buffer:
         return self.writer is None
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Read:
     node: Node
     slot: int
     buffer: Buffer
     views: tuple[View, ...]
     tensor: Tensor
+    is_late: bool
+    index: int = 0
     is_update: bool = False
     holds: bool = False
     leads: bool = False
     issue_at: int = 0
 
-    @property
-    def is_late(self) -> bool:
-        return self.node.phase == BACKWARD
 
-
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     """An op that is no view or, without `op`, the delivery of a gradient or an output."""
 
@@ -89,6 +88,7 @@ class Flow:
         self.graph = graph
         self.passes = graph.passes * request.options.accumulate
         self.overlaps = bool(request.mesh) and request.options.overlap
+        self.shardings = {op.name: sharding_of(graph, op) for op in graph.ops}
         self.pinned = Pinned(graph, request)
         self.has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None
         self.nodes: list[Node] = []
@@ -105,17 +105,20 @@ class Flow:
         origins = self._delay_reductions()
         for index, node in enumerate(self.nodes):
             node.index = node.at = index
+        self.reads = [read for node in self.nodes for read in node.reads]
+        for index, read in enumerate(self.reads):
+            read.index = index
         self.backward_start = sum(node.phase == FORWARD for node in self.nodes)
         self.ahead = self._positions_ahead()
         self._mark_repeatable()
+        self.repeatable = [node for node in self.nodes if node.can_repeat]
         if self.overlaps:
             self._prefetch_weights()
-        for node in self.nodes:
-            for read in node.reads:
-                if read.leads and self.moves_in_background(read.buffer, read.is_late):
-                    read.issue_at = self.ahead[node.at]
-                else:
-                    read.issue_at = origins[node].at if node in origins else node.at
+        for read in self.reads:
+            if read.leads and self.moves_in_background(read.buffer, read.is_late):
+                read.issue_at = self.ahead[read.node.at]
+            else:
+                read.issue_at = origins.get(read.node, read.node).at
 
     @staticmethod
     def moves_in_background(buffer: Buffer, is_late: bool) -> bool:
@@ -176,7 +179,8 @@ class Flow:
         if node.phase == OPTIMIZER and (buffer.writer is None or buffer.writer.phase != OPTIMIZER):
             buffer.is_held = True
             buffer = self._optimizer_alias(buffer)
-        read = Read(node, len(node.reads), buffer, views, self.graph.tensor_by_name[name])
+        tensor = self.graph.tensor_by_name[name]
+        read = Read(node, len(node.reads), buffer, views, tensor, node.phase == BACKWARD)
         node.reads.append(read)
         buffer.reads.append(read)
         return read

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from meshplan.schemas.graph import Op, Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement
 from meshplan.simulator.layouts import Mesh
-from meshplan.simulator.strategies import Sharding, Strategy, allows, combine, sharding_of
+from meshplan.simulator.strategies import Sharding, Strategy, allows, combine
 from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import Buffer, Flow, Node, Read
 from meshplan.solver.space.labels import Label, Offers
@@ -63,7 +63,7 @@ class Groups:
         self.assignment: dict[Node, Assignment] = {}
         self.rests: dict[Buffer, Port] = {}
         self.wants: dict[Read, Port] = {}
-        self.chain = {read: self._chain(read) for node in flow.nodes for read in node.reads}
+        self.chain = {read: self._chain(read) if read.views else () for read in flow.reads}
         self._port = cache(Port)
         self._following = cache(self._follow)
         self._reading = cache(self._read_port)
@@ -91,7 +91,7 @@ class Groups:
         return self.groups[-1]
 
     def _chain(self, read: Read) -> Chain:
-        return tuple((sharding_of(self.flow.graph, op), 1 + output) for op, output in read.views)
+        return tuple((self.flow.shardings[op.name], 1 + output) for op, output in read.views)
 
     def _rest_given(self, local_inputs: bool) -> None:
         tied: dict[Hashable, Port] = {}
@@ -147,7 +147,7 @@ class Groups:
         return assignment
 
     def _as_follower(self, node: Node, op: Op) -> Assignment | None:
-        sharding = sharding_of(self.flow.graph, op)
+        sharding = self.flow.shardings[op.name]
         if not self.mesh:
             return self._following(sharding, 0, self._port(self._fixed, ((),)), (), True)
         if any(name in self.flow.pinned.layouts for name in op.outputs):

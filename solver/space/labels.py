@@ -16,7 +16,6 @@ from meshplan.simulator.strategies import (
     Strategy,
     allows,
     combine,
-    sharding_of,
 )
 from meshplan.solver.space.factors import Atom, Factors
 from meshplan.solver.space.flow import Flow, Node
@@ -34,14 +33,14 @@ class Label(NamedTuple):
 
 class Offers:
     def __init__(self, flow: Flow, mesh: Mesh) -> None:
-        self.graph, self.mesh = flow.graph, mesh
+        self._shardings, self.mesh = flow.shardings, mesh
         self._pinned = flow.pinned.layouts
         self.batch_atoms: set[Hashable] = set()
         self.parameter_atoms: set[Hashable] = set()
         self.useful: set[Hashable] = set()
         if not mesh:
             return
-        self.factors = Factors(flow.graph)
+        self.factors = Factors(flow)
         inputs = [t for t in flow.graph.tensors if t.role == "input" and t.shape]
         for tensor in [t for t in inputs if t.batch_dim is not None] or inputs:
             atoms = self.factors.of_dim(tensor, tensor.batch_dim or 0)
@@ -54,12 +53,12 @@ class Offers:
         heavy_flops = HEAVY_SHARE * max((op.flops for op in dense), default=0.0)
         for op in dense:
             if op.flops >= heavy_flops:
-                for factor, size in sharding_of(self.graph, op).factors.items():
+                for factor, size in self._shardings[op.name].factors.items():
                     atoms = self.factors.of_factor(op, factor, size)
                     self.useful.update(atom.identity for atom in self._leading(atoms))
 
     def for_op(self, node: Node, op: Op) -> list[Label]:
-        sharding = sharding_of(self.graph, op)
+        sharding = self._shardings[op.name]
         along_axis: dict[AxisStrategy, Hashable | None] = {sharding.whole: None}
         if self.mesh:
             along_axis |= dict(self._splits(node, op, sharding))

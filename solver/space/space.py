@@ -1,9 +1,9 @@
 """Prices every label of every node, and names the choices that make a plan."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph, Op, Tensor
@@ -18,6 +18,9 @@ from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
 from meshplan.solver.space.groups import Group, Groups, Port, passage
 from meshplan.solver.space.labels import Offers
 from meshplan.solver.space.routes import Router
+from meshplan.solver.space.tables import number_kinds, tabulate
+
+Copy = tuple[Buffer, Layout]
 
 
 class Decisions(NamedTuple):
@@ -25,7 +28,7 @@ class Decisions(NamedTuple):
 
     labels: tuple[int, ...]
     recomputed: frozenset[Node] = frozenset()
-    repeated: frozenset[tuple[Buffer, Layout]] = frozenset()
+    repeated: frozenset[Copy] = frozenset()
 
 
 class RunCost(NamedTuple):
@@ -48,6 +51,23 @@ class Costs:
 
     group: Group
     runs: tuple[RunCost, ...]
+    read_count: int
+
+
+class EdgeKind(NamedTuple):
+    """What like reads share: how their buffer lies, how they want it, and the ways between."""
+
+    source: Port
+    target: Port
+    router: Router
+    is_update: bool
+
+
+class Edge(NamedTuple):
+    """All reads between two ports. Buffers are counted by router, and by whether moves hide."""
+
+    has_update: bool
+    buffers: Counter[tuple[Router, bool]]
 
 
 class Space:
@@ -70,23 +90,51 @@ class Space:
         self.costs = {node: self._costs(node) for node in self.flow.nodes}
         self.routers = {buffer: self._router(buffer) for buffer in self.buffers}
         self.standing = self._standing()
+        like = {(t.shape, t.dtype, port): t for t, port in self.standing}
+        counts = Counter((t.shape, t.dtype, port) for t, port in self.standing)
+        self.standing_kinds = [(like[key], key[2], count) for key, count in counts.items()]
+        self.tables = tabulate(self.flow)
+        self.cost_kinds, self.cost_kind_of = number_kinds(self.costs.values())
+        edges, self.edge_kind_of = number_kinds(
+            (self.rests[read.buffer], self.wants[read], self.routers[read.buffer], read.is_update)
+            for read in self.flow.reads
+        )
+        self.edge_kinds = [EdgeKind(*edge) for edge in edges]
+        self.op_counts = Counter((costs, node.phase) for node, costs in self.costs.items())
 
     def strategy(self, node: Node, labels: tuple[int, ...]) -> Strategy:
         assignment = self.grouping.assignment[node]
         return assignment.strategies[labels[assignment.group.index]]
 
+    @cached_property
     def label_times(self) -> list[list[float]]:
         """For each group and label, the time per step of the group's ops, each run once."""
         times = [[0.0] * len(group.labels) for group in self.groups]
-        for (costs, phase), count in Counter((c, n.phase) for n, c in self.costs.items()).items():
+        for (costs, phase), count in self.op_counts.items():
             runs = count * (1 if phase == OPTIMIZER else self.flow.passes)
             for label, run in enumerate(costs.runs):
                 times[costs.group.index][label] += runs * run.time_s
         return times
 
+    @cached_property
+    def edges(self) -> dict[tuple[Port, Port], Edge]:
+        between: defaultdict[tuple[Port, Port], list[Read]] = defaultdict(list)
+        for read, port in self.wants.items():
+            between[self.rests[read.buffer], port].append(read)
+        return {
+            ports: Edge(
+                any(read.is_update for read in reads),
+                Counter(
+                    (self.routers[b], b.moves_early_in_background or b.moves_late_in_background)
+                    for b in dict.fromkeys(read.buffer for read in reads)
+                ),
+            )
+            for ports, reads in between.items()
+        }
+
     def least_compute_s(self) -> float:
         """A first lower bound: every op at its fastest, with no traffic and no recompute."""
-        return sum(map(min, self.label_times()))
+        return sum(map(min, self.label_times))
 
     def slices(self, read: Read, wanted: Layout) -> list[Hop]:
         """The cuts that a reader makes for itself, since they cannot pass through its views."""
@@ -120,7 +168,7 @@ class Space:
         )
         if key not in self._like_costs:
             runs = tuple(self._run_cost(node, s, donors) for s in assignment.strategies)
-            self._like_costs[key] = Costs(assignment.group, runs)
+            self._like_costs[key] = Costs(assignment.group, runs, len(node.reads))
         return self._like_costs[key]
 
     def _run_cost(self, node: Node, strategy: Strategy, donors: tuple[int, ...]) -> RunCost:

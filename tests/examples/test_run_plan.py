@@ -63,7 +63,7 @@ def random_plan(seed):
     summary = Summary(
         graph_hash=graph.hash, request=space.request, status="unknown", memory_budget_bytes=0
     )
-    plan = draft_plan(bucketed(schedule, 2**30), summary)
+    plan = draft_plan(schedule, summary, bucketed(schedule, 2**30))
     replay(graph, plan)
     return content, json.loads(plan.to_bytes())
 

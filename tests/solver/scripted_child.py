@@ -10,7 +10,7 @@ from meshplan.solver.child import serve
 from tests.service.canned import canned_plan, canned_summary
 
 
-def solve(graph, request, *, start, workers, on_progress, on_plan):
+def solve(graph, request, *, start, workers, spent_s, on_progress, on_plan):
     ballast = []
     for word in graph.title.split():
         match word:

@@ -8,7 +8,8 @@ import pytest
 
 from meshplan.simulator import verify
 from meshplan.solver import solve
-from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.layouts import Layouts
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Decisions, Space
 from tests.solver.graphs import devices, random_graph, request
 from tests.solver.test_model import replayed
@@ -30,7 +31,7 @@ def every_point(space):
             for read, layout in layouts.copied.items()
             if read.is_late or read.node.can_repeat
         }
-        copies = list(layouts.made_early & read_late)
+        copies = list(layouts.made_early.keys() & read_late)
         for recomputed, repeated in product(subsets(repeatable), subsets(copies)):
             yield layouts, Decisions(labels, frozenset(recomputed), frozenset(repeated))
 

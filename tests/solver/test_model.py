@@ -11,23 +11,25 @@ from meshplan.simulator.verifier import replay
 from meshplan.solver.buckets import bucketed
 from meshplan.solver.cpsat import Effort, minimise
 from meshplan.solver.emit import draft_plan
+from meshplan.solver.events import moment_of
+from meshplan.solver.layouts import Layouts
 from meshplan.solver.model.joint import JointModel
 from meshplan.solver.model.program import Row, total
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.nested import NestedSchedule, Stages
-from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Decisions, Space
 from tests.solver.graphs import devices, mlp, random_graph, request
 
 MESHES = [(), (2,), (3,), (2, 2)]
 
 
-def replayed(schedule):
+def replayed(schedule, merged=None):
     space = schedule.space
     summary = Summary(
         graph_hash=space.graph.hash, request=space.request, status="unknown", memory_budget_bytes=0
     )
-    return replay(space.graph, draft_plan(schedule, summary))
+    return replay(space.graph, draft_plan(schedule, summary, merged))
 
 
 def random_schedule(space, rng):
@@ -68,10 +70,10 @@ def test_buckets_keep_a_plan_legal_within_its_limit_and_no_slower(seed):
     schedule = random_schedule(space, rng)
     limit = schedule.peak_bytes + rng.choice([0, 2000, 10**6])
     merged = bucketed(schedule, limit)
-    found = replayed(merged)
+    found = replayed(schedule, merged)
     assert found.peak_bytes <= merged.peak_bytes <= limit
-    assert found.step_time_s == pytest.approx(merged.time_s, rel=1e-9)
-    assert schedule.least_time_s * (1 - 1e-9) <= merged.time_s <= schedule.time_s
+    assert found.step_time_s == pytest.approx(merged.own_time_s, rel=1e-9)
+    assert schedule.least_time_s * (1 - 1e-9) <= merged.own_time_s <= schedule.time_s
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -86,6 +88,11 @@ def test_nested_checkpoints_are_legal_on_any_graph(seed):
     assert found.step_time_s == pytest.approx(schedule.time_s, rel=1e-9)
 
 
+def loads_of(schedule):
+    ticks, sizes = schedule.loads
+    return list(zip(sizes.tolist(), map(moment_of, ticks.tolist()), strict=True))
+
+
 def assert_feasible(model, values):
     for expression, is_equality in model.program.rows:
         assert expression.at(values) == 0 if is_equality else expression.at(values) <= 0
@@ -95,9 +102,9 @@ def assert_exact(space, rng):
     """At a random schedule, the model's time and a few of its rows are the schedule's."""
     schedule = random_schedule(space, rng)
     model = JointModel(space, Scope.everything(space), schedule.time_s, 2**30)
-    loads = rng.sample(schedule.loads, 5)
-    for load in loads:
-        model.watch(load.moment)
+    loads = rng.sample(loads_of(schedule), 5)
+    for _, moment in loads:
+        model.watch(moment)
     time = model.time
     values = model.program.values_in(schedule)
     assert_feasible(model, values)
@@ -128,12 +135,12 @@ def test_a_counting_model_never_overstates(seed):
     bands = {n: seed % 2 * (space.blocks.block_of[n].number == 23) for n in space.blocks.part_of}
     schedule = random_schedule(space, rng)
     model = JointModel(space, Scope.everything(space)._replace(bands=bands), schedule.time_s, 2**30)
-    loads = rng.sample(schedule.loads, 8)
-    for load in loads:
-        model.watch(load.moment)
+    loads = rng.sample(loads_of(schedule), 8)
+    for _, moment in loads:
+        model.watch(moment)
     time = model.time
     values = model.program.values_in(schedule)
     assert_feasible(model, values)
     assert time.at(values) * model.unit_s <= schedule.time_s
-    sizes = {moment: size for size, moment in schedule.loads}
+    sizes = {moment: size for size, moment in loads_of(schedule)}
     assert all(held.at(values) <= sizes.get(at, math.inf) for at, held in model.held.items())

@@ -9,7 +9,8 @@ from meshplan.schemas.layout import Shard, parse_layout
 from meshplan.schemas.plan import Run, Start
 from meshplan.simulator import verify
 from meshplan.solver import solve
-from meshplan.solver.schedule import Layouts, Schedule
+from meshplan.solver.layouts import Layouts
+from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.space import Decisions, Space
 from tests.solver.graphs import Builder, chain, devices, mlp, random_graph, request
 from tests.solver.test_exhaustive import subsets

@@ -75,7 +75,8 @@ def test_a_hung_solver_is_killed_at_the_deadline():
 
 
 def test_a_busy_child_exits_when_its_input_closes():
-    task = {"graph": script("progress hang"), "workers": b"1", "request": REQUEST.to_bytes()}
+    task = {"graph": script("progress hang"), "workers": b"1", "began": b"0"}
+    task["request"] = REQUEST.to_bytes()
     with spawn(CHILD, stdout=subprocess.PIPE) as child:
         for kind, payload in task.items():
             write_message(child.stdin, Message(kind, payload))
