@@ -1,5 +1,6 @@
 """Recognises an input file by its content, whatever its name."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from meshplan.adapters.buffer_list import read_buffer_list
@@ -11,16 +12,19 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.public import PublicProblem
 
 
-def read_input(path: Path) -> Graph | PublicProblem:
+def read_input(
+    path: Path, on_graph: Callable[[bytes], None] | None = None
+) -> Graph | PublicProblem:
+    """`on_graph` gets the JSON of a graph before that is checked, which takes a while."""
     try:
-        return _read(decompress(path.read_bytes()))
+        return _read(decompress(path.read_bytes()), on_graph)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _read(data: bytes) -> Graph | PublicProblem:
+def _read(data: bytes, on_graph: Callable[[bytes], None] | None) -> Graph | PublicProblem:
     try:
         content = decode_json(data)
     except InputError:
@@ -29,4 +33,8 @@ def _read(data: bytes) -> Graph | PublicProblem:
         return read_buffer_list(data)
     if is_xla(content):
         return read_xla(content)
-    return read_node_link(content) if is_node_link(content) else Graph.parse(content)
+    if is_node_link(content):
+        return read_node_link(content)
+    if on_graph:
+        on_graph(data)
+    return Graph.parse(content)

@@ -9,24 +9,15 @@ import typer
 from rich.console import Console
 
 from meshplan.adapters.formats import read_input
-from meshplan.cli.terminal import (
-    EXIT_STATUSES,
-    check_writable,
-    command_start,
-    live_status,
-    noting_interrupts,
-    say,
-)
-from meshplan.client import Client
-from meshplan.report import cost_of_pins, progress_line, render
-from meshplan.schemas.answer import Answer, explain_no_plan
+from meshplan.cli.planner import Planner
+from meshplan.cli.terminal import EXIT_STATUSES, check_writable, command_start, say
+from meshplan.report import cost_of_pins, render
+from meshplan.schemas.answer import explain_no_plan
 from meshplan.schemas.devices import Devices
-from meshplan.schemas.errors import InputError, MissingExtraError
+from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.job import Job, JobRequest
+from meshplan.schemas.job import JobRequest
 from meshplan.schemas.request import NETWORK_KINDS
-from meshplan.simulator.resolve import resolve_job_request
-from meshplan.solver.supervisor import solve_supervised
 
 DEFAULT_DEVICES = {"cuda": "h100", "cpu": "cpu"}
 ALL_KINDS = ",".join(NETWORK_KINDS)
@@ -95,7 +86,8 @@ def plan(
         check_writable(output, graph_file, Path(devices or ""), pins or Path())
     if answer_file:
         check_writable(answer_file, graph_file)
-    graph = read_input(graph_file)
+    planner = context.with_resource(Planner(server, started))
+    graph = read_input(graph_file, on_graph=planner.preload)
     if not isinstance(graph, Graph):
         from meshplan.cli.public import Flags, plan_problem
 
@@ -124,7 +116,7 @@ def plan(
     }
     chosen = DEFAULT_DEVICES[graph.target] if devices is None else _read_devices(devices)
     asked = JobRequest.of(graph, chosen, memory, time_limit, options)
-    answer = _solve(graph, asked, server)
+    answer = planner.solve(graph, asked)
 
     try:
         if output and answer.plan:
@@ -136,49 +128,13 @@ def plan(
             Console().print(render(answer, graph.title))
     if compare:
         unpinned = JobRequest.of(graph, chosen, memory, time_limit, options | {"pins": ()})
-        say(cost_of_pins(answer.summary, _solve(graph, unpinned, server).summary), stderr=as_json)
+        say(cost_of_pins(answer.summary, planner.solve(graph, unpinned).summary), stderr=as_json)
     if answer.plan is None:
         if as_json:
             say(explain_no_plan(answer.summary), stderr=True)
         raise typer.Exit(EXIT_STATUSES[answer.summary.status])
     if not as_json:
         say(f"\nWrote {output}." if output else "\nAdd -o FILE to save the plan.")
-
-
-def solve_on(client: Client, asked: JobRequest) -> Answer:
-    updates: list[Job] = []
-    with live_status("Asking the service") as show:
-
-        def on_update(job: Job) -> None:
-            updates.append(job)
-            show(f"Solving: {progress_line(job.progress)}" if job.progress else f"Job {job.state}")
-
-        answer = client.solve(asked, on_update)
-    if updates[0].ended:
-        say("From the service's cache.", "dim", stderr=True)
-    return answer
-
-
-def _solve(graph: Graph, asked: JobRequest, server: str | None) -> Answer:
-    if server is None:
-        return _solve_here(graph, asked)
-    with Client(server) as client:
-        return solve_on(client, asked)
-
-
-def _solve_here(graph: Graph, asked: JobRequest) -> Answer:
-    """Ctrl-C ends the search and keeps its best plan."""
-    request = resolve_job_request(asked)
-    try:
-        with noting_interrupts() as stop, live_status("Solving") as show:
-            return solve_supervised(
-                graph,
-                request,
-                on_progress=lambda progress: show(f"Solving: {progress_line(progress)}"),
-                should_stop=stop.is_set,
-            )
-    except MissingExtraError as error:
-        raise MissingExtraError(f"{error}\nOr solve on a service, with --server URL.") from None
 
 
 def _read_devices(text: str) -> str | Devices:

@@ -9,7 +9,7 @@ import httpx
 import typer
 from rich.console import Console
 
-from meshplan.cli.plan import solve_on
+from meshplan.cli.planner import solve_on
 from meshplan.cli.terminal import complain, say
 from meshplan.client import Client
 from meshplan.report import render

@@ -6,7 +6,7 @@ operand's copy, then the compute. A tick is a moment packed into one integer, in
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 from meshplan.solver.space.tables import Flags, Integers
 
@@ -33,7 +33,7 @@ def wait_stage(slot: Whole) -> Whole:
 
 
 def tick(position: Whole, node: Whole, stage: Whole | int) -> Whole:
-    return cast(Whole, (position << 2 * BITS) + (node << BITS) + stage)
+    return position << 2 * BITS | node << BITS | stage
 
 
 def position_of(packed: Whole) -> Whole:

@@ -242,9 +242,10 @@ def solve_supervised(
     """One solve in a child of its own."""
     if late := too_late(graph, request, 0.0):
         return Answer(late, None)
+    began = time.monotonic()
     with SolverProcess() as solver:
         return solver.solve(
-            graph.to_bytes(), request, on_progress=on_progress, should_stop=should_stop
+            graph.to_bytes(), request, began=began, on_progress=on_progress, should_stop=should_stop
         )
 
 

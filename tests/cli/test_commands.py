@@ -85,10 +85,10 @@ def test_p5_optimizer_state_over_the_budget_is_itemised(run):
 
 
 def test_no_plan_in_time_has_its_own_status(run, monkeypatch):
-    def give_up(graph, request, **callbacks):
+    def give_up(solver, graph_json, request, **callbacks):
         return Answer(canned_summary(request, "unknown"), None)
 
-    monkeypatch.setattr("meshplan.cli.plan.solve_supervised", give_up)
+    monkeypatch.setattr("meshplan.cli.planner.SolverProcess.solve", give_up)
     result = run("plan", MLP_FILE, "--json")
     assert (result.status, json.loads(result.out)["status"]) == (4, "unknown")
     assert "Raise the time limit" in result.err

@@ -1,0 +1,76 @@
+"""Where a command's requests are solved: in a child process here, or on a service."""
+
+import time
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from meshplan.cli.terminal import live_status, noting_interrupts, say
+from meshplan.report import progress_line
+from meshplan.schemas.answer import Answer
+from meshplan.schemas.errors import MissingExtraError
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.job import Job, JobRequest
+from meshplan.simulator.resolve import resolve_job_request
+from meshplan.solver.clock import too_late
+from meshplan.solver.supervisor import SolverProcess
+
+if TYPE_CHECKING:
+    from meshplan.client import Client
+
+
+class Planner(ExitStack):
+    """The first request's time limit runs from `began`, on the monotonic clock."""
+
+    def __init__(self, server: str | None, began: float) -> None:
+        super().__init__()
+        self._server = server
+        self._began: float | None = began
+        self._process: SolverProcess | None = None
+        self._graph_json: bytes | None = None
+
+    def preload(self, graph_json: bytes) -> None:
+        """Lets the solver start, and read the graph, while the command reads it too."""
+        if self._server is None:
+            self._graph_json = graph_json
+            self._solver().preload(graph_json)
+
+    def solve(self, graph: Graph, asked: JobRequest) -> Answer:
+        """Here, Ctrl-C ends the search and keeps its best plan."""
+        if self._server is not None:
+            from meshplan.client import Client
+
+            with Client(self._server) as client:
+                return solve_on(client, asked)
+        began, self._began = self._began or time.monotonic(), None
+        request = resolve_job_request(asked)
+        if late := too_late(graph, request, time.monotonic() - began):
+            return Answer(late, None)
+        with noting_interrupts() as stop, live_status("Solving") as show:
+            return self._solver().solve(
+                self._graph_json or graph.to_bytes(),
+                request,
+                began=began,
+                on_progress=lambda progress: show(f"Solving: {progress_line(progress)}"),
+                should_stop=stop.is_set,
+            )
+
+    def _solver(self) -> SolverProcess:
+        try:
+            self._process = self._process or self.enter_context(SolverProcess())
+        except MissingExtraError as error:
+            raise MissingExtraError(f"{error}\nOr solve on a service, with --server URL.") from None
+        return self._process
+
+
+def solve_on(client: "Client", asked: JobRequest) -> Answer:
+    updates: list[Job] = []
+    with live_status("Asking the service") as show:
+
+        def on_update(job: Job) -> None:
+            updates.append(job)
+            show(f"Solving: {progress_line(job.progress)}" if job.progress else f"Job {job.state}")
+
+        answer = client.solve(asked, on_update)
+    if updates[0].ended:
+        say("From the service's cache.", "dim", stderr=True)
+    return answer
