@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ SEPARATORS = ",;\t|"
 MOST_TITLE_ROWS = 20
 # MiniMalloc gives these a meaning, so passing over them in silence would mislead.
 UNSUPPORTED_COLUMNS = ("alignment", "gaps", "offset")
-# Three zeros after a point or a comma could be a group of thousands.
-WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
+# Three digits after a point or a comma could be a group of thousands.
+NUMBER = re.compile(r"[+-]?[0-9]{1,18}(?![.,][0-9]{3}$)([.,][0-9]+)?([eE][+-]?[0-9]{1,2})?")
 FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![0-9.]*$))")
 
 
@@ -47,16 +48,20 @@ def read_buffer_list(data: bytes) -> BufferList:
         if len(row.cells) <= max(places) or any(row.names[len(header.cells) :]):
             cause = f"it has {len(row.cells)} cells, and the header {len(header.cells)}"
             raise _bad(
-                row, cause, f"Give it one per column, and quote any that holds {separator!r}"
+                row.line, cause, f"Give it one per column, and quote any that holds {separator!r}"
             )
         buffer = _buffer(row, *(row.cells[place] for place in places))
         if line_of.setdefault(buffer.id, row.line) != row.line:
             cause = f"the id {buffer.id!r:.60} is also on line {line_of[buffer.id]}"
-            raise _bad(row, cause, "Give each buffer its own")
+            raise _bad(row.line, cause, "Give each buffer its own")
         buffers.append(buffer)
     if not buffers:
-        raise _bad(header, "no rows follow the header", "Add one per buffer")
-    if sum(buffer.size for buffer in buffers) > MOST_TOTAL_BYTES:
+        raise _bad(header.line, "no rows follow the header", "Add one per buffer")
+    total, last = sum(buffer.size for buffer in buffers), buffers[-1]
+    if 2 * last.size == total and re.search(r"\b(totals?|sum)\b", last.id.lower()):
+        cause = f"{last.id!r:.60} looks like the sum of the rows above"
+        raise _bad(line_of[last.id], cause, "Delete it, or rename it if it is a buffer")
+    if total > MOST_TOTAL_BYTES:
         raise InputError("Bad buffer list: the sizes add up to over 2**60. Use a larger unit.")
     for name in UNSUPPORTED_COLUMNS:
         if name in header.names:
@@ -105,27 +110,36 @@ def _find_header(text: str) -> tuple[str, _Row]:
     for name in COLUMNS:
         if (times := header.names.count(name)) != 1:
             cause = f"the header has {times or 'no'} columns named {name!r}"
-            raise _bad(header, cause, "Name each of id, lower, upper and size once")
+            raise _bad(header.line, cause, "Name each of id, lower, upper and size once")
     return separator, header
 
 
 def _buffer(row: _Row, name: str, *cells: str) -> Buffer:
     if not name.strip():
-        raise _bad(row, "the id is empty", "Name the buffer, or delete the row")
+        raise _bad(row.line, "the id is empty", "Name the buffer, or delete the row")
     numbers = []
     for column, cell in zip(COLUMNS[1:], cells, strict=True):
-        if not (match := WHOLE_NUMBER.fullmatch(cell.strip())):
-            cure = "Write a whole number of up to 18 digits, with no separators, unit or exponent"
-            raise _bad(row, f"{column} is {cell!r:.40}", cure)
-        numbers.append(int(match[1]))
+        if (number := _whole_number(cell.strip())) is None:
+            cure = "Write a whole number in full, in up to 18 digits, with no separators or unit"
+            raise _bad(row.line, f"{column} is {cell!r:.40}", cure)
+        numbers.append(number)
     buffer = Buffer(name, *numbers)
     if buffer.size < 0:
-        raise _bad(row, f"size is {buffer.size}", "Write 0 or more")
+        raise _bad(row.line, f"size is {buffer.size}", "Write 0 or more")
     if buffer.upper <= buffer.lower:
         cause = f"upper is {buffer.upper} and lower is {buffer.lower}"
-        raise _bad(row, cause, "Make upper the first moment at which the buffer is dead")
+        raise _bad(row.line, cause, "Make upper the first moment at which the buffer is dead")
     return buffer
 
 
-def _bad(row: _Row, cause: str, cure: str) -> InputError:
-    return InputError(f"Bad buffer list, line {row.line}: {cause}. {cure}.")
+def _whole_number(text: str) -> int | None:
+    """None also for the likes of 1.05E+06, from which a spreadsheet may have dropped digits."""
+    if not NUMBER.fullmatch(text):
+        return None
+    number = Decimal(text.replace(",", "."))
+    is_in_full = int(number.as_tuple().exponent) <= 0
+    return int(number) if is_in_full and number == int(number) and abs(number) < 10**18 else None
+
+
+def _bad(line: int, cause: str, cure: str) -> InputError:
+    return InputError(f"Bad buffer list, line {line}: {cause}. {cure}.")

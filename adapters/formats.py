@@ -1,5 +1,6 @@
 """Recognises an input file by its content, whatever its name."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from meshplan.schemas.document import decode_json, decompress
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.public import PublicProblem
+
+# A line that opens an object, perhaps after a byte order mark.
+JSON_START = re.compile(rb"^[^!-~]*\[?\s*\{", re.MULTILINE)
 
 
 def read_input(
@@ -28,7 +32,7 @@ def _read(data: bytes, on_graph: Callable[[bytes], None] | None) -> Graph | Publ
     try:
         content = decode_json(data)
     except InputError:
-        if b"{" in data[:1024].lstrip().partition(b"\n")[0]:
+        if JSON_START.search(data[:1024]):
             raise
         return read_buffer_list(data)
     if is_xla(content):

@@ -37,7 +37,7 @@ def read(tmp_path):
         gzip.compress((HEADER + '007,0,2,8\n"né, b",1,3,4\n').encode()),
         "\ufeffID;Lower;Upper;Size\r\n007;0;2;8,0\r\n;;;\r\n\r\nné, b;1;3;4\r\n",
         "Buffers, all\n\nsize\tnote\t upper\tlower\tid\n8\tx\t2\t0\t007\n 4.00\t\t3\t1\tné, b\n",
-        "sep=|\rid|lower|upper|size\r007|0|2|8|\rid|lower|upper|size\rné, b|1|3|4",
+        "sep=|\rid|lower|upper|size\r007|0|2|8.000e+00|\rid|lower|upper|size\rné, b|1|3|4",
     ],
 )
 def test_a_buffer_list_may_be_saved_in_many_ways(read, content):
@@ -75,6 +75,8 @@ def test_the_stated_order_is_the_graphs_order(read):
         (HEADER + "a,0,1,1,024\n", "line 2: it has 5 cells"),
         (HEADER + "\na,0,1,1.000\n", "line 3: size is '1.000'"),
         (HEADER + "a,0,1.05E+06,1\n", "upper is '1.05E"),
+        (HEADER + "a,0,1,2.5\n", "size is '2.5'"),
+        (HEADER + "a,0,1,2\nb,1,2,3\nTotal,1,3,5\n", "line 4: 'Total' looks like the sum"),
         (HEADER + "a,0,1,-1\n", "size is -1"),
         (HEADER + "a,1,1,1\n", "upper is 1 and lower is 1"),
         (HEADER + ",0,1,1\n", "the id is empty"),
