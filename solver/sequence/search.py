@@ -1,7 +1,7 @@
 """Anneals in cycles of growing length, until the bound is met or the search has long stalled."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from meshplan.solver.rounds import Rounds
 from meshplan.solver.sequence.bounds import Bounds
+from meshplan.solver.sequence.greedy import greedy_answers
 from meshplan.solver.sequence.problem import Found, Integers, Problem
 
 FIRST_CYCLE_WORK_PER_NODE, CYCLE_GROWTH = 2e-4, 3.0
@@ -47,7 +48,9 @@ def sequence(
     """Starts from the nodes' own order. A budget of 0 asks for the least peak."""
     with Rounds(seconds, workers, work_limit) as rounds:
         search = _Search(problem, budget, on_improve)
-        if not search.is_proved:
+        if not search.is_proved and problem.most_runs.max() > 1:
+            search.repeat_greedily()
+        if not search.is_proved and rounds.are_left:
             search.anneal(rounds, np.random.default_rng(seed))
         return search.result
 
@@ -76,6 +79,9 @@ class _Search:
         )
         return Sequenced(*self._best, cost_bound, self._peak_bound)
 
+    def repeat_greedily(self) -> None:
+        self._offer(greedy_answers(self._problem, max(self._budget, self._peak_bound)))
+
     def anneal(self, rounds: Rounds, rng: np.random.Generator) -> None:
         from meshplan.solver.sequence.lane import Lane  # Importing numba takes half a second.
 
@@ -96,14 +102,21 @@ class _Search:
                     growth = CYCLE_GROWTH ** min(cycles / max(len(lanes), 2), 20)
                     work = FIRST_CYCLE_WORK_PER_NODE * count * growth
                     most_work = LAST_CYCLE_SHARE * rounds.work_left_per_lane
-                    lane.reheat(best.runs, cycles, most_work if 2 * work > most_work else work)
+                    start = best.runs if cycles >= len(lanes) else np.arange(count)
+                    lane.reheat(start, cycles, most_work if 2 * work > most_work else work)
                     cycles += 1
             cost_to_beat = best.cost if best.peak <= target else math.inf
             found = rounds.run([partial(lane.advance, target, cost_to_beat) for lane in lanes])
-            better = min(best, *found, key=lambda one: (max(one.peak, self._budget), one.cost))
-            if better is not best:
-                self._keep(better)
+            if self._offer(found):
                 improved_at = rounds.work
+
+    def _offer(self, found: Iterable[Found]) -> bool:
+        """Whether one of them is the new best."""
+        before = self._best
+        best = min(before, *found, key=lambda one: (max(one.peak, self._budget), one.cost))
+        if best is not before:
+            self._keep(best)
+        return best is not before
 
     def _keep(self, best: Found) -> None:
         self._best = best

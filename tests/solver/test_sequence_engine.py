@@ -86,6 +86,20 @@ def test_costs_and_bounds_agree_with_an_exact_search():
     assert repeats >= 8
 
 
+def test_with_no_time_to_compile_greedy_repeats_fit_most_budgets():
+    fits = 0
+    for seed in range(20):
+        graph = random_dag(seed, 40)
+        budget = int(0.9 * check_runs(graph, range(40)).peak)
+        found = sequence(problem_of(graph, 2, True), budget, seconds=0)
+        runs = found.runs.tolist()
+        assert check_runs(graph, runs) == (found.cost, found.peak)
+        assert list(dict.fromkeys(runs)) == list(range(40))
+        assert max(map(runs.count, runs)) <= 2
+        fits += found.peak <= budget
+    assert fits >= 15
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_kept_order_holds_and_a_seed_gives_one_answer(seed):
     graph = random_dag(2 * seed, 60)
