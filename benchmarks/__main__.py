@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-NAMES = ("passes", "peers", "llama", "cuda")
+NAMES = ("passes", "peers", "llama", "public", "cuda")
 
 
 def main() -> None:
