@@ -1,20 +1,19 @@
-"""`meshplan serve`."""
+"""`meshplan serve` and `meshplan worker`."""
 
 import threading
 from importlib.resources import files
-from pathlib import Path
 from typing import Annotated
 
 import httpx
 import typer
 from rich.console import Console
 
+from meshplan.cli.operator import Data, Database, settings_of
 from meshplan.cli.planner import solve_on
 from meshplan.cli.terminal import complain, say
 from meshplan.client import Client
 from meshplan.report import render
-from meshplan.schemas.errors import MeshplanError
-from meshplan.schemas.extras import require_extra
+from meshplan.schemas.errors import InputError, MeshplanError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 
@@ -27,32 +26,43 @@ def serve(
     port: Annotated[
         int | None, typer.Option(help="0 takes a free one.", show_default="8000")
     ] = None,
-    data: Annotated[
-        Path | None, typer.Option(help="The database's folder.", show_default=".meshplan")
-    ] = None,
+    data: Data = None,
     workers: Annotated[int | None, typer.Option(help="Solves at once.", show_default="2")] = None,
     no_auth: Annotated[
-        bool, typer.Option("--no-auth", help="Allow a host beyond loopback, open to anyone.")
+        bool, typer.Option("--no-auth", help="With no tokens, allow a host beyond loopback.")
     ] = False,
     demo: Annotated[
         bool, typer.Option("--demo", help="Plan Llama-3-8B through the API, then keep serving.")
     ] = False,
+    database: Database = None,
 ) -> None:
     """Run the REST service, its workers and its plan cache."""
-    require_extra("server")
-    from meshplan.service import server
-    from meshplan.service.settings import Settings
-
-    settings = Settings.resolve(
-        host=host, port=port, data=data, workers=workers, no_auth=no_auth or None
+    settings = settings_of(
+        data, database, host=host, port=port, workers=workers, no_auth=no_auth or None
     )
+    from meshplan.service import server
 
     def on_listening(url: str) -> None:
-        say(f"Serving on {url} with {settings.workers} workers; data in {settings.data}")
+        say(f"Serving on {url} with {settings.workers} workers; data in {settings.database_name}")
         if demo:
             threading.Thread(target=_demo, args=(url,), daemon=True).start()
 
-    server.serve(settings, on_listening)
+    server.serve(settings.with_default("log_level", "warning") if demo else settings, on_listening)
+
+
+def worker(
+    database: Database = None,
+    data: Data = None,
+    workers: Annotated[int | None, typer.Option(help="Solves at once.", show_default="1")] = None,
+) -> None:
+    """Solve the jobs in a service's database, beside any number of other workers."""
+    settings = settings_of(data, database, workers=workers).with_default("workers", 1)
+    if not settings.workers:
+        raise InputError("With 0 workers there is nothing to do. Give --workers 1 or more.")
+    from meshplan.service import pool
+
+    started = f"Solving with {settings.workers} workers; data in {settings.database_name}"
+    pool.work(settings, lambda: say(started))
 
 
 def _demo(url: str) -> None:

@@ -1,5 +1,6 @@
 """The HTTP client of the planning service."""
 
-from meshplan.client.client import Client, ServiceError
+from meshplan.client.client import Client
+from meshplan.client.connection import ServiceError
 
 __all__ = ["Client", "ServiceError"]

@@ -1,40 +1,34 @@
 """One method per route, and `solve` and `plan`, which string them together."""
 
-import gzip
+import os
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import ValidationError
 
+from meshplan.client.connection import Connection, ServiceError, error_of
 from meshplan.schemas.answer import Answer
 from meshplan.schemas.devices import Devices
-from meshplan.schemas.document import Document
-from meshplan.schemas.errors import InputError, MeshplanError
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.job import GraphReceipt, Job, JobRequest, PlanList, Problem
+from meshplan.schemas.job import GraphReceipt, Job, JobList, JobRequest, JobState, PlanList
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.summary import Summary
 
-D = TypeVar("D", bound=Document)
+Page = TypeVar("Page", JobList, PlanList)
 
 QUIET_WAIT_S = 30.0
 WATCHED_WAIT_S = 0.5
-BAD_INPUT_STATUSES = (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
-
-
-class ServiceError(MeshplanError):
-    """The service could not be reached, refused a call, or ended a job without an answer."""
-
-    def __init__(self, message: str, problem: Problem | None = None) -> None:
-        super().__init__(message)
-        self.problem = problem
+FRESH_STARTS = 2
 
 
 class Client:
-    """A connection to a service. Bad input raises `InputError`, as it does in a local solve."""
+    """A connection to a service. Bad input raises `InputError`, as it does in a local solve.
+
+    The token defaults to MESHPLAN_TOKEN. While the service is away or busy, a call is repeated
+    for `retry_s`: by default 300 s, or 20 s if the service has never answered.
+    """
 
     def __init__(
         self,
@@ -42,21 +36,11 @@ class Client:
         token: str | None = None,
         *,
         timeout_s: float = 120.0,
+        retry_s: float | None = None,
         transport: httpx.BaseTransport | None = None,
     ) -> None:
-        try:
-            base = httpx.URL(url)
-        except httpx.InvalidURL:
-            base = httpx.URL()
-        if base.scheme not in ("http", "https") or not base.host:
-            raise InputError(f"{url!r} is no URL of a service. Write it as http://HOST:PORT.")
-        self._name = str(base.copy_with(userinfo=b""))
-        self._timeout_s = timeout_s
-        self._http = httpx.Client(
-            base_url=base,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
-            transport=transport,
-        )
+        token = os.environ.get("MESHPLAN_TOKEN") if token is None else token
+        self._service = Connection(url, token, timeout_s, retry_s, transport)
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +49,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._http.close()
+        self._service.close()
 
     def plan(
         self,
@@ -86,6 +70,66 @@ class Client:
 
         Giving up here never cancels the job, because other ranks may share it.
         """
+        for _ in range(FRESH_STARTS):
+            try:
+                return self._solve(asked, on_update)
+            except ServiceError as error:
+                # The graph, job or plan has expired or was damaged; asking again replaces it.
+                if error.problem is None or error.problem.status != HTTPStatus.NOT_FOUND:
+                    raise
+        return self._solve(asked, on_update)
+
+    def submit_job(self, asked: JobRequest) -> Job:
+        """Starts or joins a job. The graph is uploaded only if the service lacks its hash."""
+        graph_hash = asked.graph_hash
+        if isinstance(asked.graph, Graph) and not self.has_graph(graph_hash):
+            graph_hash = self.upload_graph(asked.graph)
+        by_hash = asked.model_copy(update={"graph": graph_hash})
+        return self._service.call(Job, "POST", "/v1/jobs", by_hash)
+
+    def get_job(self, job_id: str, wait_s: float = 0.0) -> Job:
+        """The job, once it has ended or `wait_s` has passed."""
+        return self._service.call(Job, "GET", _path("jobs", job_id), wait=wait_s)
+
+    def cancel_job(self, job_id: str) -> Job:
+        """Cancels the job for everyone who shares it. One that has ended stays as it is."""
+        return self._service.call(Job, "DELETE", _path("jobs", job_id))
+
+    def list_jobs(self, *, state: JobState | None = None) -> Iterator[Job]:
+        """The project's jobs, newest first."""
+        for page in self._pages(JobList, "/v1/jobs", state=state):
+            yield from page.jobs
+
+    def has_graph(self, graph_hash: str) -> bool:
+        response = self._service.send("HEAD", _path("graphs", graph_hash))
+        if response.status_code == HTTPStatus.NOT_FOUND:
+            return False
+        self._service.check(response)
+        return True
+
+    def upload_graph(self, graph: Graph) -> str:
+        """Stores the graph and returns its hash."""
+        return self._service.call(GraphReceipt, "POST", "/v1/graphs", graph).hash
+
+    def get_graph(self, graph_hash: str) -> Graph:
+        return self._service.call(Graph, "GET", _path("graphs", graph_hash))
+
+    def get_plan(self, plan_id: str) -> Plan:
+        return self._service.call(Plan, "GET", _path("plans", plan_id))
+
+    def list_plans(
+        self,
+        graph_hash: str | None = None,
+        *,
+        devices: str | None = None,
+        memory: str | int | None = None,
+    ) -> Iterator[Summary]:
+        """The stored plans, newest first: of a graph, for a preset, and with a peak in `memory`."""
+        path = "/v1/plans" if graph_hash is None else _path("graphs", graph_hash) + "/plans"
+        for page in self._pages(PlanList, path, devices=devices, memory=memory):
+            yield from page.plans
+
+    def _solve(self, asked: JobRequest, on_update: Callable[[Job], None] | None) -> Answer:
         job = self.submit_job(asked)
         while True:
             if on_update:
@@ -94,105 +138,19 @@ class Client:
                 break
             job = self.get_job(job.id, wait_s=WATCHED_WAIT_S if on_update else QUIET_WAIT_S)
         if job.error is not None:
-            raise _error(job.error)
+            raise error_of(job.error)
         if job.summary is None:
             raise ServiceError(f"Job {job.id} was cancelled. Ask again to start a new one.")
         return Answer(job.summary, self.get_plan(job.plan_id) if job.plan_id else None)
 
-    def submit_job(self, asked: JobRequest) -> Job:
-        """Starts or joins a job. The graph is uploaded only if the service lacks its hash."""
-        graph_hash = asked.graph_hash
-        if isinstance(asked.graph, Graph) and not self.has_graph(graph_hash):
-            graph_hash = self.upload_graph(asked.graph)
-        body = asked.model_copy(update={"graph": graph_hash}).to_bytes()
-        return self._read(Job, self._send("POST", "/v1/jobs", body=body))
-
-    def get_job(self, job_id: str, wait_s: float = 0.0) -> Job:
-        """The job, once it has ended or `wait_s` has passed."""
-        return self._read(Job, self._send("GET", _path("jobs", job_id), wait=wait_s))
-
-    def cancel_job(self, job_id: str) -> Job:
-        """Cancels the job for everyone who shares it. One that has ended stays as it is."""
-        return self._read(Job, self._send("DELETE", _path("jobs", job_id)))
-
-    def has_graph(self, graph_hash: str) -> bool:
-        response = self._send("HEAD", _path("graphs", graph_hash))
-        if response.status_code == HTTPStatus.NOT_FOUND:
-            return False
-        self._check(response)
-        return True
-
-    def upload_graph(self, graph: Graph) -> str:
-        """Stores the graph and returns its hash."""
-        response = self._send("POST", "/v1/graphs", body=graph.to_bytes())
-        return self._read(GraphReceipt, response).hash
-
-    def get_graph(self, graph_hash: str) -> Graph:
-        return self._read(Graph, self._send("GET", _path("graphs", graph_hash)))
-
-    def get_plan(self, plan_id: str) -> Plan:
-        return self._read(Plan, self._send("GET", _path("plans", plan_id)))
-
-    def list_plans(
-        self, graph_hash: str, *, devices: str | None = None, memory: str | int | None = None
-    ) -> Iterator[Summary]:
-        """The stored plans of a graph, newest first: for a preset, and with a peak in `memory`."""
-        path = _path("graphs", graph_hash) + "/plans"
+    def _pages(self, kind: type[Page], path: str, **query: Any) -> Iterator[Page]:
         cursor = None
         while True:
-            response = self._send("GET", path, devices=devices, memory=memory, cursor=cursor)
-            page = self._read(PlanList, response)
-            yield from page.plans
+            page = self._service.call(kind, "GET", path, cursor=cursor, **query)
+            yield page
             if (cursor := page.next_cursor) is None:
                 return
 
-    def _send(
-        self, method: str, path: str, *, body: bytes | None = None, **query: Any
-    ) -> httpx.Response:
-        headers = {"Content-Type": "application/json", "Content-Encoding": "gzip"}
-        try:
-            return self._http.request(
-                method,
-                path,
-                params={name: value for name, value in query.items() if value is not None},
-                content=gzip.compress(body, compresslevel=6) if body else None,
-                headers=headers if body else None,
-                timeout=self._timeout_s + query.get("wait", 0.0),
-            )
-        except httpx.RequestError as error:
-            raise ServiceError(
-                f"No answer from {self._name} ({error or type(error).__name__}). "
-                "Check the URL, and that `meshplan serve` runs there."
-            ) from None
-
-    def _check(self, response: httpx.Response) -> None:
-        if response.is_success:
-            return
-        try:
-            problem = Problem.model_validate_json(response.content, extra="ignore")
-        except ValidationError:
-            raise ServiceError(
-                f"{self._name} answered {response.status_code} {response.reason_phrase}. "
-                "Check that the URL is that of a meshplan service."
-            ) from None
-        raise _error(problem)
-
-    def _read(self, document: type[D], response: httpx.Response) -> D:
-        self._check(response)
-        try:
-            return document.model_validate_json(response.content, extra="ignore")
-        except ValidationError as error:
-            raise ServiceError(
-                f"{self._name} sent no {document.__name__} that this version can read "
-                f"({error.errors()[0]['msg']}). Check the URL, or upgrade meshplan."
-            ) from None
-
 
 def _path(collection: str, name: str) -> str:
-    return f"/v1/{collection}/{quote(name, safe='')}"
-
-
-def _error(problem: Problem) -> MeshplanError:
-    if problem.status in BAD_INPUT_STATUSES:
-        return InputError(problem.detail)
-    return ServiceError(problem.detail, problem)
+    return f"/v1/{collection}/{quote(name, safe='', errors='replace')}"

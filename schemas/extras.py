@@ -8,12 +8,17 @@ from meshplan.schemas.errors import MissingExtraError
 Extra = Literal["solver", "server", "torch"]
 
 _SOLVER_MODULES = ("ortools", "psutil")
+_SERVER_MODULES = (
+    "fastapi",
+    "uvicorn",
+    "dbos",
+    "alembic",
+    "pydantic_settings",
+    "prometheus_client",
+)
 _NEEDS: dict[Extra, tuple[str, tuple[str, ...]]] = {
     "solver": ("Solving on this machine", _SOLVER_MODULES),
-    "server": (
-        "The service",
-        ("fastapi", "uvicorn", "dbos", "alembic", "pydantic_settings", *_SOLVER_MODULES),
-    ),
+    "server": ("The service", (*_SERVER_MODULES, *_SOLVER_MODULES)),
     "torch": ("Capturing or running a PyTorch model", ("torch",)),
 }
 

@@ -109,6 +109,11 @@ class PlanList(Document):
     next_cursor: str | None = Field(None, description="Pass as `cursor` for the next page.")
 
 
+class JobList(Document):
+    jobs: tuple[Job, ...] = Field(description="Newest first.")
+    next_cursor: str | None = Field(None, description="Pass as `cursor` for the next page.")
+
+
 class Health(Record):
     status: Literal["ok"] = "ok"
     version: str

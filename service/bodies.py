@@ -1,44 +1,44 @@
-"""Bodies in and out: gzip, the size limit, and keeping large ones off the event loop."""
+"""Bodies in and out. The larger one is, the further from the event loop it is read."""
 
+import asyncio
+import contextlib
+import functools
 import gzip
+import hashlib
 import io
+import tempfile
 import zlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from typing import IO, Any, TypeVar
 
+import anyio
 import anyio.to_process
 import anyio.to_thread
 from fastapi import Request, Response
 
 from meshplan.schemas.document import GZIP_MAGIC
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.units import format_bytes
+from meshplan.service.coalescing import SingleFlight
+from meshplan.service.intake import Reader, read_spooled
+from meshplan.service.limits import Limits
 from meshplan.service.problems import ProblemError
+from meshplan.service.quotas import BUSY_RETRY_S, Allowance
+from meshplan.service.screening import check_size, screen
 
 T = TypeVar("T")
 
-# Validation holds the GIL, so above some tens of milliseconds of it a thread is not enough.
-LARGEST_BODY_IN_THREAD_BYTES = 128 * 1024
+# Validation holds the GIL, so a thread helps only up to some tens of milliseconds of it.
+LARGEST_ON_LOOP_BYTES = 4 * 1024
+LARGEST_IN_THREAD_BYTES = 32 * 1024
+READER_PROCESSES = 2
+REMEMBERED_BODIES = 1024
 
 
 def documented_body(schema_name: str) -> dict[str, Any]:
-    """The OpenAPI entry of a body that a route reads with `read_body`."""
+    """The OpenAPI entry of a body that a route reads with `Bodies`."""
     schema = {"$ref": f"#/components/schemas/{schema_name}"}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-async def read_body(request: Request, reader: Callable[[bytes], T], max_bytes: int) -> T:
-    """Passes the body, gunzipped if need be, to a function of `intake`."""
-    received = bytearray()
-    async for chunk in request.stream():
-        received += chunk
-        _check_size(len(received), max_bytes)
-    body = bytes(received)
-    if body.startswith(GZIP_MAGIC):
-        body = await anyio.to_thread.run_sync(_gunzip, body, max_bytes)
-    if len(body) <= LARGEST_BODY_IN_THREAD_BYTES:
-        return await anyio.to_thread.run_sync(reader, body)
-    return await anyio.to_process.run_sync(reader, body)
 
 
 def stored_response(request: Request, content: bytes) -> Response:
@@ -51,21 +51,90 @@ def stored_response(request: Request, content: bytes) -> Response:
     return Response(content, media_type="application/json", headers=headers)
 
 
-def _gunzip(body: bytes, max_bytes: int) -> bytes:
+class Bodies:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._uploads = Allowance(limits, "max_upload_bytes", "bytes of uploads under way")
+        self._flights: SingleFlight[object, Any] = SingleFlight()
+        # A project has one reader at a time, which leaves the others one.
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._screenings: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._readers = anyio.CapacityLimiter(READER_PROCESSES)
+        self._read_tiny = functools.lru_cache(REMEMBERED_BODIES)(self._read_in_memory)
+
+    async def read(self, request: Request, project: str, reader: Reader[T]) -> T:
+        """Passes the body to a function of `intake`. Equal bodies at once are read once."""
+        check_size(int(request.headers.get("content-length", 0)), self._limits)
+        chunks, head = request.stream(), b""
+        async for chunk in chunks:
+            head += chunk
+            if len(head) > LARGEST_IN_THREAD_BYTES:
+                break
+        result: T
+        if _is_within(head, LARGEST_ON_LOOP_BYTES):
+            result = self._read_tiny(project, reader, head)
+        elif _is_within(head, LARGEST_IN_THREAD_BYTES):
+            result = await self._flights.run(
+                (project, reader, head), lambda: self._read_in_thread(project, reader, head)
+            )
+        else:
+            result = await self._read_large(project, reader, head, chunks)
+        return result
+
+    def _read_in_memory(self, project: str, reader: Reader[Any], body: bytes) -> Any:
+        """The project is in the memo's key, so that timing tells none what another has sent."""
+        screen(io.BytesIO(body), self._limits)
+        return reader(body, self._limits)
+
+    async def _read_in_thread(self, project: str, reader: Reader[Any], body: bytes) -> Any:
+        return await anyio.to_thread.run_sync(self._read_in_memory, project, reader, body)
+
+    async def _read_large(
+        self, project: str, reader: Reader[Any], head: bytes, rest: AsyncIterator[bytes]
+    ) -> Any:
+        digest = hashlib.sha256()
+        with (
+            tempfile.NamedTemporaryFile(prefix="meshplan-") as spool,
+            contextlib.ExitStack() as held,
+        ):
+            chunk: bytes | None = head
+            while chunk is not None:
+                check_size(spool.tell() + len(chunk), self._limits)
+                held.enter_context(self._uploads.holding(project, len(chunk)))
+                digest.update(chunk)
+                spool.write(chunk)
+                chunk = await anext(rest, None)
+            spool.flush()
+            return await self._flights.run(
+                (project, reader, digest.digest()),
+                lambda: self._read_in_process(project, reader, spool),
+            )
+
+    async def _read_in_process(self, project: str, reader: Reader[T], spool: IO[bytes]) -> T:
+        limits = self._limits
+        async with self._screenings[project]:
+            await anyio.to_thread.run_sync(screen, spool, limits)
+        async with self._turns[project]:
+            try:
+                async with self._readers:
+                    with anyio.fail_after(limits.max_read_s):
+                        return await anyio.to_process.run_sync(
+                            read_spooled, reader, spool.name, limits, cancellable=True
+                        )
+            except (TimeoutError, MemoryError) as error:
+                name = "max_read_s" if isinstance(error, TimeoutError) else "max_read_bytes"
+                cause = "Checking the body takes too much time or memory."
+                raise InputError(f"{cause} {limits.advice(name)}") from None
+            except anyio.BrokenWorkerProcess:
+                cause = "The process that was checking the body died, perhaps for want of memory."
+                raise ProblemError("unavailable", cause, BUSY_RETRY_S) from None
+
+
+def _is_within(body: bytes, size_bytes: int) -> bool:
+    """Whether the body is this small both before and after gzip. Damaged gzip data is not."""
+    if len(body) > size_bytes or not body.startswith(GZIP_MAGIC):
+        return len(body) <= size_bytes
     try:
-        plain = gzip.GzipFile(fileobj=io.BytesIO(body)).read(max_bytes + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"The gzip data is damaged ({error}). Send it again.") from None
-    _check_size(len(plain), max_bytes)
-    if plain.startswith(GZIP_MAGIC):  # The readers would gunzip it, with no limit.
-        raise InputError("The body is gzipped twice. Compress it once.")
-    return plain
-
-
-def _check_size(size_bytes: int, max_bytes: int) -> None:
-    if size_bytes > max_bytes:
-        raise ProblemError(
-            "too-large",
-            f"The body is over the limit of {format_bytes(max_bytes)}, before or after gzip. "
-            "The operator can raise MESHPLAN_MAX_BODY_BYTES.",
-        )
+        return len(gzip.GzipFile(fileobj=io.BytesIO(body)).read(size_bytes + 1)) <= size_bytes
+    except (OSError, EOFError, zlib.error):
+        return False

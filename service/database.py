@@ -1,55 +1,102 @@
-"""Opens the database and brings its tables up to date."""
+"""Connections to SQLite and PostgreSQL, and all that differs between the two."""
 
-from pathlib import Path
+import contextlib
+import errno
+import hashlib
+from collections.abc import Iterator
 
 import sqlalchemy as sa
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
+from sqlalchemy.dialects import postgresql, sqlite
 
-from meshplan.schemas.errors import InputError
-from meshplan.service.queue import migrate_queue
+from meshplan.schemas.errors import MeshplanError
 from meshplan.service.settings import Settings
 
 BUSY_TIMEOUT_S = 30
+POOL_SIZE = 4
+# With these, a host that vanishes neither blocks its peers on a lock nor leaves them waiting.
+POSTGRESQL_DEFAULTS = {
+    "application_name": "meshplan",
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "30000",
+    "options": "-c idle_in_transaction_session_timeout=60s",
+}
+
+FAILURES = (sa.exc.DBAPIError, sa.exc.TimeoutError)
+"""The database is down, full or busy; the same call may work later."""
 
 
 def connect(settings: Settings) -> sa.Engine:
-    return sa.create_engine(
-        settings.database_url,
+    url = settings.database_url
+    if url.drivername != "sqlite":
+        url = url.set(query=POSTGRESQL_DEFAULTS | dict(url.query))
+        return sa.create_engine(
+            url, pool_size=POOL_SIZE, max_overflow=POOL_SIZE, hide_parameters=True
+        )
+    engine = sa.create_engine(
+        url,
         # A writer that takes its lock at the start waits its turn; a later upgrade could fail.
         connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": "IMMEDIATE"},
-        pool_size=8,
+        pool_size=2 * POOL_SIZE,
         max_overflow=-1,
+        hide_parameters=True,
     )
+    # DBOS counts on its deletes to cascade.
+    sa.event.listen(engine, "connect", lambda driver, _: driver.execute("PRAGMA foreign_keys=ON"))
+    return engine
 
 
-def migrate(settings: Settings) -> None:
-    """Creates or upgrades the database. One from a newer meshplan is refused untouched."""
-    config = Config()
-    folder = str(Path(__file__).with_name("migrations"))
-    config.set_main_option("script_location", folder.replace("%", "%%"))
-    engine = connect(settings)
+def is_sqlite(database: sa.Engine | sa.Connection) -> bool:
+    return database.dialect.name == "sqlite"
+
+
+@contextlib.contextmanager
+def locked(engine: sa.Engine, name: str) -> Iterator[sa.Connection]:
+    """A transaction that runs after, never beside, any other under the same name."""
+    with engine.begin() as transaction:
+        if is_sqlite(engine):
+            transaction.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            key = int.from_bytes(hashlib.sha256(f"meshplan {name}".encode()).digest()[:7])
+            transaction.execute(sa.select(sa.func.pg_advisory_xact_lock(key)))
+        yield transaction
+
+
+@contextlib.contextmanager
+def snapshot(engine: sa.Engine) -> Iterator[sa.Connection]:
+    """A connection that reads the database as it was at one moment, and blocks no writer."""
+    with engine.connect() as connection:
+        if is_sqlite(engine):
+            connection.exec_driver_sql("BEGIN")
+        else:
+            connection.execution_options(isolation_level="REPEATABLE READ")
+        yield connection
+
+
+def upsert(database: sa.Connection, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+    return (sqlite.insert if is_sqlite(database) else postgresql.insert)(table)
+
+
+def cause_of(error: Exception) -> str:
+    """The driver's own words, on one line. They may name hosts, so they are for operators."""
+    cause = error.strerror if isinstance(error, OSError) else getattr(error, "orig", error)
+    return " ".join(str(cause).split()).rstrip(".")
+
+
+def is_disk_failure(error: Exception) -> bool:
+    """SQLite reports a quota, or a full disk under its journal, as an error of I/O."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    driver_error = getattr(error, "orig", None)
+    name = getattr(driver_error, "sqlite_errorname", None) or getattr(driver_error, "sqlstate", "")
+    return str(name).startswith(("SQLITE_FULL", "SQLITE_IOERR", "53100"))
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """For commands: turns a failure of the database or the disk into a message."""
     try:
-        settings.data.mkdir(parents=True, exist_ok=True)
-        with engine.begin() as connection:
-            # sqlite3 begins no transaction for DDL, so a crash could leave half the tables.
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
-        with engine.connect() as connection:
-            connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # Readers then never wait.
-    except CommandError as error:
-        raise InputError(
-            f"The database in {settings.data} was made by a newer meshplan ({error}). "
-            "Upgrade meshplan, or choose another folder with --data."
-        ) from None
-    except (OSError, sa.exc.DBAPIError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error.orig
-        raise InputError(
-            f"Cannot keep a database in {settings.data}: {cause}. "
-            "Choose another folder with --data."
-        ) from None
-    finally:
-        engine.dispose()
-    migrate_queue(settings.database_url)
+        yield
+    except (OSError, *FAILURES) as error:
+        raise MeshplanError(f"Cannot {action}: {cause_of(error)}.") from None

@@ -1,35 +1,77 @@
 """Turns bodies into checked documents. Large ones are read in another process, so this
 module imports little, and its functions return only small records and bytes."""
 
+import contextlib
 import gzip
-from typing import NamedTuple
+import resource
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
+from pydantic_core import PydanticSerializationError
+
+from meshplan.schemas.document import decode_json
+from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.request import Request
+from meshplan.service.cache import cache_key
+from meshplan.service.limits import Limits, check_graph_content, check_request, most_strategies
 from meshplan.simulator.resolve import resolve_job_request
+
+T = TypeVar("T")
+Reader = Callable[[bytes, Limits], T]
 
 
 class PackedGraph(NamedTuple):
     hash: str
     content: bytes
+    strategies: int
 
 
 class Submission(NamedTuple):
     request: Request
-    priority: int
-    graph: PackedGraph | None
+    key: str
+    priority: int = 0
+    graph: PackedGraph | None = None
 
 
-def read_graph(body: bytes) -> PackedGraph:
-    return _pack(Graph.from_bytes(body))
+def read_graph(body: bytes, limits: Limits) -> PackedGraph:
+    content = decode_json(body)
+    check_graph_content(content, limits)
+    with _whole_characters():
+        return _pack(Graph.parse(content))
 
 
-def read_submission(body: bytes) -> Submission:
-    asked = JobRequest.from_bytes(body)
-    graph = _pack(asked.graph) if isinstance(asked.graph, Graph) else None
-    return Submission(resolve_job_request(asked), asked.priority, graph)
+def read_submission(body: bytes, limits: Limits) -> Submission:
+    content = decode_json(body)
+    check_graph_content(content.get("graph") if isinstance(content, dict) else None, limits)
+    with _whole_characters():
+        asked = JobRequest.parse(content)
+        request = resolve_job_request(asked)
+        check_request(request, limits)
+        if "\0" in request.devices.name:  # PostgreSQL's text cannot hold one.
+            raise InputError("The devices' name has a NUL character. Remove it.")
+        graph = _pack(asked.graph) if isinstance(asked.graph, Graph) else None
+        return Submission(request, cache_key(request), asked.priority, graph)
+
+
+def read_spooled(reader: Reader[T], path: str, limits: Limits) -> T:
+    """For a process of its own, whose memory this caps."""
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    with contextlib.suppress(ValueError):  # A lower cap is in force already.
+        resource.setrlimit(resource.RLIMIT_DATA, (limits.max_read_bytes, ceiling))
+    return reader(Path(path).read_bytes(), limits)
 
 
 def _pack(graph: Graph) -> PackedGraph:
-    return PackedGraph(graph.hash, gzip.compress(graph.to_bytes(), compresslevel=6))
+    content = gzip.compress(graph.to_bytes(), compresslevel=6)
+    return PackedGraph(graph.hash, content, most_strategies(graph))
+
+
+@contextlib.contextmanager
+def _whole_characters() -> Iterator[None]:
+    try:
+        yield
+    except (PydanticSerializationError, UnicodeEncodeError):
+        raise InputError("A string has half of a surrogate pair. Remove it.") from None

@@ -1,182 +1,184 @@
-"""Jobs and their states. Each change is one guarded update, so processes may race freely.
+"""Jobs as the API sees them. Each change of state is one guarded update, so processes may race.
 
 queued ──▶ running ──▶ succeeded | failed
    ▲──────────┘ (its worker stops)            cancelled, from queued or running
 """
 
+import contextlib
 import time
 import uuid
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from meshplan.schemas.job import OPEN_STATES, Job, Problem
+from meshplan.schemas.job import OPEN_STATES, Job, JobList, JobState, Problem
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Progress, Summary
-from meshplan.service.cache import JobRow, cache_key, cached_job, shared_job, what_it_answers
+from meshplan.service.cache import JobRow, shared_job
+from meshplan.service.database import FAILURES, locked
+from meshplan.service.expiry import is_use_news, record_use
+from meshplan.service.intake import Submission
+from meshplan.service.limits import check_layout_pairs
+from meshplan.service.paging import read_page
+from meshplan.service.problems import unknown_graph
 from meshplan.service.queue import Queue, Ticket
-from meshplan.service.tables import jobs
-from meshplan.solver.supervisor import SupervisedAnswer
+from meshplan.service.quotas import require_place_in_queue, require_storage
+from meshplan.service.settings import Settings
+from meshplan.service.tables import graphs, jobs
+from meshplan.service.tallies import tally_end
 
+Name = tuple[str, str]
+"""A project, and a job's id or cache key within it."""
 
-class Claim(NamedTuple):
-    """A worker's hold on a job. It lapses if the job is cancelled or taken over."""
-
-    ticket: Ticket
-    worker_id: str
-    request: Request
-    priority: int
-    runs: int
+_PROJECT = sa.bindparam("project", type_=sa.Text)
+_NAMES = sa.bindparam("names", type_=sa.Text, expanding=True)
+_IS_OPEN = sa.or_(*(jobs.c.state == state for state in OPEN_STATES))
+_BY_ID = jobs.select().where(jobs.c.project == _PROJECT, jobs.c.id.in_(_NAMES))
+_OPEN_BY_ID = _BY_ID.with_only_columns(jobs.c.project, jobs.c.id).where(_IS_OPEN)
+_BY_KEY = jobs.select().where(
+    jobs.c.project == _PROJECT, jobs.c.cache_key.in_(_NAMES), _IS_OPEN | jobs.c.answers.is_not(None)
+)
 
 
 class Jobs:
-    def __init__(self, engine: sa.Engine, remember_failure_s: float) -> None:
+    def __init__(self, engine: sa.Engine, settings: Settings) -> None:
         self._engine = engine
+        self._settings = settings
         self._queue = Queue(engine)
-        self._remember_failure_s = remember_failure_s
 
-    # For the API.
+    def with_ids(self, names: Collection[Name]) -> dict[Name, JobRow]:
+        return {(row.project, row.id): row for row in self._read(_BY_ID, names)}
 
-    def submit(self, project: str, request: Request, priority: int) -> Job:
-        """The job that stands for this request: shared, cached or new."""
-        try:
-            return self._submit(project, request, priority)
-        except sa.exc.IntegrityError:  # An equal request got in first; join it.
-            return self._submit(project, request, priority)
+    def still_open(self, names: Collection[Name]) -> set[Name]:
+        return {(row.project, row.id) for row in self._read(_OPEN_BY_ID, names)}
+
+    def with_keys(self, names: Collection[Name]) -> dict[Name, list[JobRow]]:
+        """The jobs that could stand for a request with each of these keys."""
+        found: dict[Name, list[JobRow]] = defaultdict(list)
+        for row in self._read(_BY_KEY, names):
+            found[row.project, row.cache_key].append(row)
+        return found
 
     def get(self, project: str, job_id: str) -> Job | None:
-        with self._engine.connect() as connection:
-            row = connection.execute(jobs.select().filter_by(project=project, id=job_id)).first()
-        return None if row is None else _document(row)
+        return next(map(document, self._read(_BY_ID, [(project, job_id)])), None)
+
+    def page(self, project: str, state: JobState | None, limit: int, cursor: str | None) -> JobList:
+        query = jobs.select().filter_by(project=project, **({"state": state} if state else {}))
+        rows, next_cursor = read_page(self._engine, query, limit, cursor)
+        return JobList(jobs=tuple(map(document, rows)), next_cursor=next_cursor)
+
+    def ready_answer(self, earlier: list[JobRow], asked: Submission) -> Job | None:
+        """The earlier job that stands for a request, if giving it out needs no write."""
+        row = self._shared(earlier, asked)
+        if row is None or _is_outranked(row, asked) or self._is_use_news(row):
+            return None
+        return document(row)
+
+    def submit(self, project: str, asked: Submission) -> tuple[Job, bool]:
+        """The job that stands for a request, and whether it is new."""
+        row = self._shared(self.with_keys([(project, asked.key)])[project, asked.key], asked)
+        if row is None:
+            with locked(self._engine, project) as transaction:
+                earlier = transaction.execute(_BY_KEY, {"project": project, "names": [asked.key]})
+                row = self._shared(list(earlier), asked)
+                if row is None:
+                    return document(self._create(transaction, project, asked)), True
+        if _is_outranked(row, asked):
+            row = self._raise_priority(row, asked.priority)
+        elif self._is_use_news(row):
+            record_use(self._engine, jobs, project=project, id=row.id)
+        return document(row), False
 
     def cancel(self, project: str, job_id: str) -> Job | None:
-        update = _update(project, job_id).where(jobs.c.state.in_(OPEN_STATES))
-        self._apply(update.values(state="cancelled", finished_at_s=time.time()))
+        update = job_update(project, job_id).where(_IS_OPEN).values(**ending("cancelled"))
+        with self._engine.begin() as transaction:
+            if row := transaction.execute(update.returning(jobs)).first():
+                tally_end(transaction, row)
+        if row and row.started_at_s is None:
+            self._withdraw(row.ticket)
         return self.get(project, job_id)
 
-    def _submit(self, project: str, request: Request, priority: int) -> Job:
-        earlier = self._with_key(project, request)
-        row = shared_job(earlier, request.time_limit_s, self._remember_failure_s)
-        if row is None:
-            same = (job for job in earlier if job.time_limit_s == request.time_limit_s)
-            generation = 1 + max((job.generation for job in same), default=0)
-            return _document(self._create(project, request, priority, generation))
-        if row.state == "queued" and priority > row.priority:
-            update = _update(project, row.id).filter_by(state="queued")
-            row = self._requeue(update.where(jobs.c.priority < priority), priority) or row
-        return _document(row)
+    def requeue(self, update: sa.Update, *, is_resumed: bool) -> JobRow | None:
+        """Gives a job a new ticket. One that had its turn goes ahead of others of its priority."""
+        fresh = {"ticket": uuid.uuid4().hex, "progress": None, "started_at_s": None}
+        update = update.values(state="queued", **fresh).returning(jobs)
+        with self._engine.begin() as transaction:
+            if row := transaction.execute(update).first():
+                ticket = Ticket(row.project, row.id, row.ticket)
+                self._queue.put(transaction, ticket, row.priority + is_resumed)
+        return row
 
-    def _create(self, project: str, request: Request, priority: int, generation: int) -> JobRow:
+    def _shared(self, earlier: list[JobRow], asked: Submission) -> JobRow | None:
+        return shared_job(earlier, asked.request.time_limit_s, self._settings.remember_failure_s)
+
+    def _is_use_news(self, row: JobRow) -> bool:
+        return row.state == "succeeded" and is_use_news(row.used_at_s, self._settings)
+
+    def _create(self, transaction: sa.Connection, project: str, asked: Submission) -> JobRow:
+        request, request_json = asked.request, asked.request.model_dump_json()
+        graph = sa.select(graphs.c.strategies).filter_by(project=project, hash=request.graph_hash)
+        if (strategies := transaction.scalar(graph)) is None:
+            raise unknown_graph(request.graph_hash)
+        check_layout_pairs(strategies, request, self._settings)
+        require_place_in_queue(transaction, project, self._settings)
+        require_storage(transaction, project, len(request_json), self._settings)
+
         ticket = Ticket(project, uuid.uuid4().hex, uuid.uuid4().hex)
+        series = {"project": project, "cache_key": asked.key, "time_limit_s": request.time_limit_s}
+        last = transaction.scalar(sa.select(sa.func.max(jobs.c.generation)).filter_by(**series))
         insert = jobs.insert().values(
-            project=project,
+            **series,
+            generation=1 + (last or 0),
             id=ticket.job_id,
-            cache_key=cache_key(request),
-            time_limit_s=request.time_limit_s,
-            generation=generation,
-            request=request.model_dump_json(),
-            priority=priority,
+            graph_hash=request.graph_hash,
+            request=request_json,
+            size_bytes=len(request_json),
+            priority=asked.priority,
             state="queued",
             ticket=ticket.id,
             runs=0,
             created_at_s=time.time(),
+            used_at_s=time.time(),
         )
-        with self._engine.begin() as transaction:
-            row = transaction.execute(insert.returning(jobs)).one()
-            self._queue.put(transaction, ticket, priority)
+        row = transaction.execute(insert.returning(jobs)).one()
+        self._queue.put(transaction, ticket, asked.priority)
         return row
 
-    # For workers.
+    def _raise_priority(self, row: JobRow, priority: int) -> JobRow:
+        update = job_update(row.project, row.id).where(jobs.c.priority < priority)
+        update = update.values(priority=priority)
+        if moved := self.requeue(update.filter_by(state="queued"), is_resumed=False):
+            self._withdraw(row.ticket)
+            return moved
+        with self._engine.begin() as transaction:  # It runs, but may yet come back to the queue.
+            return transaction.execute(update.where(_IS_OPEN).returning(jobs)).first() or row
 
-    def claim(self, ticket: Ticket, worker_id: str) -> Claim | None:
-        """Starts the job, unless it has ended or holds a newer ticket."""
-        row = self._apply(
-            _update(ticket.project, ticket.job_id)
-            .filter_by(ticket=ticket.id)
-            .where(jobs.c.state.in_(OPEN_STATES))
-            .values(
-                state="running", worker=worker_id, runs=jobs.c.runs + 1, started_at_s=time.time()
-            )
-        )
-        if row is None:
-            return None
-        request = Request.model_validate_json(row.request)
-        return Claim(ticket, worker_id, request, row.priority, row.runs)
+    def _withdraw(self, ticket_id: str) -> None:
+        with contextlib.suppress(*FAILURES):  # A stale ticket costs a worker only a moment.
+            self._queue.withdraw(ticket_id)
 
-    def answer_from_cache(self, claim: Claim) -> bool:
-        """Ends the job with a result that arrived while it waited, if there is one."""
-        earlier = self._with_key(claim.ticket.project, claim.request)
-        if hit := cached_job(earlier, claim.request.time_limit_s):
-            result = {"summary": hit.summary, "plan_id": hit.plan_id, "answers": hit.answers}
-            self._end(claim, "succeeded", **result)
-        return hit is not None
-
-    def starting_plan_id(self, claim: Claim) -> str | None:
-        """The plan of the last solve with this key, which began from the one before it."""
-        earlier = [r for r in self._with_key(claim.ticket.project, claim.request) if r.plan_id]
-        return max(earlier, key=lambda row: row.finished_at_s).plan_id if earlier else None
-
-    def report(self, claim: Claim, progress: Progress) -> bool:
-        """Records progress. Returns whether the claim still holds."""
-        return self._apply(_held(claim).values(progress=progress.model_dump_json())) is not None
-
-    def succeed(self, claim: Claim, answer: SupervisedAnswer) -> None:
-        summary = answer.summary
-        progress = Progress(
-            elapsed_s=summary.solve_time_s,
-            step_time_s=summary.step_time_s,
-            lower_bound_s=summary.lower_bound_s,
-            gap=summary.gap,
-        )
-        self._end(
-            claim,
-            "succeeded",
-            summary=summary.model_dump_json(),
-            progress=progress.model_dump_json(),
-            plan_id=summary.plan_id,
-            answers=what_it_answers(answer),
-        )
-
-    def fail(self, claim: Claim, problem: Problem) -> None:
-        self._end(claim, "failed", error=problem.model_dump_json())
-
-    def release(self, claim: Claim) -> None:
-        """Hands the job back to the queue; the run does not count against it."""
-        update = _held(claim).values(runs=jobs.c.runs - 1, progress=None, started_at_s=None)
-        self._requeue(update, claim.priority)
-
-    def _end(self, claim: Claim, state: str, **values: Any) -> None:
-        self._apply(_held(claim).values(state=state, finished_at_s=time.time(), **values))
-
-    def _requeue(self, update: sa.Update, priority: int) -> JobRow | None:
-        update = update.values(state="queued", ticket=uuid.uuid4().hex, priority=priority)
-        with self._engine.begin() as transaction:
-            if row := transaction.execute(update.returning(jobs)).first():
-                self._queue.put(transaction, Ticket(row.project, row.id, row.ticket), priority)
-        return row
-
-    def _apply(self, update: sa.Update) -> JobRow | None:
-        with self._engine.begin() as transaction:
-            return transaction.execute(update.returning(jobs)).first()
-
-    def _with_key(self, project: str, request: Request) -> Sequence[JobRow]:
-        query = jobs.select().filter_by(project=project, cache_key=cache_key(request))
+    def _read(self, query: sa.Executable, names: Iterable[Name]) -> list[JobRow]:
+        by_project = defaultdict(list)
+        for project, name in names:
+            by_project[project].append(name)
+        rows: list[JobRow] = []
         with self._engine.connect() as connection:
-            return connection.execute(query).all()
+            for project, listed in by_project.items():
+                rows += connection.execute(query, {"project": project, "names": listed}).all()
+        return rows
 
 
-def _update(project: str, job_id: str) -> sa.Update:
+def job_update(project: str, job_id: str) -> sa.Update:
     return jobs.update().filter_by(project=project, id=job_id)
 
 
-def _held(claim: Claim) -> sa.Update:
-    update = _update(claim.ticket.project, claim.ticket.job_id)
-    return update.filter_by(state="running", worker=claim.worker_id, runs=claim.runs)
+def ending(state: JobState) -> dict[str, object]:
+    return {"state": state, "finished_at_s": time.time(), "used_at_s": time.time()}
 
 
-def _document(row: JobRow) -> Job:
+def document(row: JobRow) -> Job:
     return Job(
         id=row.id,
         state=row.state,
@@ -190,3 +192,7 @@ def _document(row: JobRow) -> Job:
         started_at=row.started_at_s and datetime.fromtimestamp(row.started_at_s, UTC),
         finished_at=row.finished_at_s and datetime.fromtimestamp(row.finished_at_s, UTC),
     )
+
+
+def _is_outranked(row: JobRow, asked: Submission) -> bool:
+    return row.state in OPEN_STATES and asked.priority > row.priority

@@ -6,12 +6,21 @@ from typing import Literal
 from meshplan.schemas.errors import MeshplanError
 from meshplan.schemas.job import Problem
 
-Kind = Literal["bad-input", "not-found", "too-large", "solver-failed", "unavailable", "internal"]
+Kind = Literal[
+    "bad-input", "unauthorized", "forbidden", "not-found", "too-large", "too-many",
+    "solver-failed", "unavailable", "internal",
+]  # fmt: skip
+
+LONGEST_DETAIL = 4000
+DISK_FAILURE = "The service's disk is full or failing. The operator must make room on it."
 
 _KINDS: dict[Kind, tuple[HTTPStatus, str]] = {
     "bad-input": (HTTPStatus.UNPROCESSABLE_ENTITY, "Bad input"),
+    "unauthorized": (HTTPStatus.UNAUTHORIZED, "A token is needed"),
+    "forbidden": (HTTPStatus.FORBIDDEN, "Forbidden"),
     "not-found": (HTTPStatus.NOT_FOUND, "Not found"),
     "too-large": (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "Body too large"),
+    "too-many": (HTTPStatus.TOO_MANY_REQUESTS, "The project is at a limit"),
     "solver-failed": (HTTPStatus.INTERNAL_SERVER_ERROR, "The solver failed"),
     "unavailable": (HTTPStatus.SERVICE_UNAVAILABLE, "Service unavailable"),
     "internal": (HTTPStatus.INTERNAL_SERVER_ERROR, "Internal error"),
@@ -20,14 +29,23 @@ _KINDS: dict[Kind, tuple[HTTPStatus, str]] = {
 
 def problem(kind: Kind, detail: str) -> Problem:
     status, title = _KINDS[kind]
-    # An error may quote input that holds half a surrogate pair, which UTF-8 cannot carry.
+    # An error may quote input of any length, with half a surrogate pair that UTF-8 cannot carry.
+    if len(detail) > LONGEST_DETAIL:
+        detail = f"{detail[: LONGEST_DETAIL // 2]} [...] {detail[-LONGEST_DETAIL // 2 :]}"
     detail = detail.encode(errors="backslashreplace").decode()
     return Problem(type=f"urn:meshplan:problem:{kind}", title=title, status=status, detail=detail)
 
 
 class ProblemError(MeshplanError):
-    """Ends an HTTP request with a problem document."""
+    """Ends an HTTP request, or a job, with a problem document."""
 
-    def __init__(self, kind: Kind, detail: str) -> None:
+    def __init__(self, kind: Kind, detail: str, retry_after_s: int | None = None) -> None:
         super().__init__(detail)
         self.problem = problem(kind, detail)
+        self.headers = {"WWW-Authenticate": "Bearer"} if kind == "unauthorized" else {}
+        if retry_after_s is not None:
+            self.headers["Retry-After"] = str(retry_after_s)
+
+
+def unknown_graph(graph_hash: str) -> ProblemError:
+    return ProblemError("not-found", f"No graph has the hash {graph_hash}. POST it to /v1/graphs.")

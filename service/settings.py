@@ -1,34 +1,57 @@
 """What an operator can set. Each field is also an environment variable, as MESHPLAN_PORT."""
 
+import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError
+import psutil
+import sqlalchemy as sa
+from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from meshplan.schemas.errors import InputError
-from meshplan.solver.supervisor import DEFAULT_GRACE_S
+from meshplan.service.limits import Limits
+from meshplan.solver.supervisor import DEFAULT_GRACE_S, DEFAULT_MEMORY_SHARE
 
 DEFAULT_PROJECT = "default"
+DAY_S = 86_400.0
+DRIVERS = {"postgresql": "postgresql+psycopg", "postgres": "postgresql+psycopg", "sqlite": "sqlite"}
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="MESHPLAN_", frozen=True)
+class Settings(BaseSettings, Limits):
+    model_config = SettingsConfigDict(env_prefix="MESHPLAN_", env_ignore_empty=True, frozen=True)
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     no_auth: bool = False
+    allowed_hosts: str = ""
     data: Path = Path(".meshplan")
+    database: str | None = Field(None, repr=False)
     workers: int = Field(2, ge=0, le=1024)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     solver_threads: int | None = Field(None, ge=1)
     solver_memory_bytes: int | None = Field(None, ge=1)
     solver_grace_s: float = Field(DEFAULT_GRACE_S, ge=0)
-    heartbeat_s: float = Field(1.0, gt=0)
-    remember_failure_s: float = Field(60.0, ge=0)
+    drain_s: float = Field(20.0, ge=0, le=DAY_S)
+    heartbeat_s: float = Field(1.0, gt=0, le=DAY_S)
+    heartbeat_file: Path | None = None
 
-    max_body_bytes: int = Field(128 * 2**20, ge=1)
-    max_time_limit_s: float = Field(3600.0, gt=0)
+    remember_failure_s: float = Field(60.0, ge=0)
+    keep_jobs_s: float = Field(7 * DAY_S, gt=0)
+    keep_unused_s: float = Field(30 * DAY_S, gt=0)
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _ignore_case(cls, level: object) -> object:
+        return level.lower() if isinstance(level, str) else level
+
+    @field_validator("database")
+    @classmethod
+    def _check_database(cls, text: str | None) -> str | None:
+        if text is not None:
+            _read_url(text)
+        return text
 
     @classmethod
     def resolve(cls, **flags: Any) -> Self:
@@ -37,11 +60,44 @@ class Settings(BaseSettings):
             return cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:
             problem = error.errors()[0]
-            name = str(problem["loc"][0])
-            raise InputError(
-                f"Bad setting {name} (MESHPLAN_{name.upper()}): {problem['msg']}."
-            ) from None
+            name, cause = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
+            raise InputError(f"Bad setting {name} (MESHPLAN_{name.upper()}): {cause}.") from None
+
+    def with_default(self, name: str, value: object) -> Self:
+        """With a command's own default for a setting that the operator has not given."""
+        return self if name in self.model_fields_set else self.model_copy(update={name: value})
 
     @property
-    def database_url(self) -> str:
-        return f"sqlite:///{self.data.resolve() / 'meshplan.sqlite'}"
+    def database_url(self) -> sa.URL:
+        if self.database is None:
+            return sa.URL.create("sqlite", database=str(self.data.resolve() / "meshplan.sqlite"))
+        return _read_url(self.database)
+
+    @property
+    def database_name(self) -> str:
+        """For messages, so with no password."""
+        if self.database is None:
+            return str(self.data)
+        url = self.database_url
+        return str(url.set(drivername=url.get_backend_name(), query={}))
+
+    @property
+    def threads_per_solve(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.solver_threads or max(1, (cores or 1) // max(1, self.workers))
+
+    @property
+    def bytes_per_solve(self) -> int:
+        share = DEFAULT_MEMORY_SHARE / max(1, self.workers)
+        return self.solver_memory_bytes or int(psutil.virtual_memory().total * share)
+
+
+def _read_url(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+        url = url.set(drivername=DRIVERS[url.get_backend_name()])
+        if url.drivername != "sqlite" or url.database not in (None, "", ":memory:"):
+            return url
+    except (sa.exc.ArgumentError, KeyError, ValueError):
+        pass
+    raise ValueError("write it as postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE")

@@ -7,6 +7,17 @@ import sqlalchemy as sa
 
 metadata = sa.MetaData()
 
+
+def _upkeep(table: str) -> list[sa.schema.SchemaItem]:
+    """What quotas and expiry need to know of a row."""
+    return [
+        sa.Column("size_bytes", sa.BigInteger, nullable=False),
+        sa.Column("used_at_s", sa.Double, nullable=False),
+        sa.Index(f"{table}_by_size", "project", "size_bytes"),
+        sa.Index(f"{table}_by_use", "used_at_s"),
+    ]
+
+
 graphs = sa.Table(
     "graphs",
     metadata,
@@ -14,6 +25,10 @@ graphs = sa.Table(
     sa.Column("hash", sa.Text, primary_key=True),
     sa.Column("created_at_s", sa.Double, nullable=False),
     sa.Column("content", sa.LargeBinary, nullable=False),
+    sa.Column("checksum", sa.Text, nullable=False),
+    # The most that any op has along one mesh axis.
+    sa.Column("strategies", sa.BigInteger, nullable=False),
+    *_upkeep("graphs"),
 )
 
 plans = sa.Table(
@@ -27,7 +42,15 @@ plans = sa.Table(
     sa.Column("created_at_s", sa.Double, nullable=False),
     sa.Column("summary", sa.Text, nullable=False),
     sa.Column("content", sa.LargeBinary, nullable=False),
+    sa.Column("checksum", sa.Text, nullable=False),
+    # A solve starts from the plan of its family with the least cost whose bytes fit its budget.
+    sa.Column("family", sa.Text, nullable=False),
+    sa.Column("needed_bytes", sa.BigInteger, nullable=False),
+    sa.Column("cost", sa.Double, nullable=False),
+    *_upkeep("plans"),
     sa.Index("plans_by_graph", "project", "graph_hash", "created_at_s", "id"),
+    sa.Index("plans_by_age", "project", "created_at_s", "id"),
+    sa.Index("plans_by_family", "project", "family", "cost", "needed_bytes"),
 )
 
 # A job that ran to its end is also the cache's entry, so a request that races with the end
@@ -37,9 +60,10 @@ jobs = sa.Table(
     metadata,
     sa.Column("project", sa.Text, primary_key=True),
     sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("graph_hash", sa.Text, nullable=False),
     sa.Column("cache_key", sa.Text, nullable=False),
     sa.Column("time_limit_s", sa.Double, nullable=False),
-    # Counts the jobs of one key and limit. Two racing submissions collide on it.
+    # Counts the jobs of one key and limit.
     sa.Column("generation", sa.Integer, nullable=False),
     sa.Column("request", sa.Text, nullable=False),
     sa.Column("priority", sa.Integer, nullable=False),
@@ -48,7 +72,7 @@ jobs = sa.Table(
     sa.Column("ticket", sa.Text, nullable=False),
     sa.Column("worker", sa.Text),
     sa.Column("runs", sa.Integer, nullable=False),
-    # Which requests the result answers: "any", those "within_limit", or (null) none.
+    # Which requests it answers: one of `cache.Answers`, or (null) none.
     sa.Column("answers", sa.Text),
     sa.Column("progress", sa.Text),
     sa.Column("summary", sa.Text),
@@ -57,7 +81,12 @@ jobs = sa.Table(
     sa.Column("created_at_s", sa.Double, nullable=False),
     sa.Column("started_at_s", sa.Double),
     sa.Column("finished_at_s", sa.Double),
+    *_upkeep("jobs"),
     sa.Index("jobs_by_key", "project", "cache_key", "time_limit_s", "generation", unique=True),
+    sa.Index("jobs_by_age", "project", "created_at_s", "id"),
+    sa.Index("jobs_by_state", "state", "project"),
+    sa.Index("jobs_by_graph", "project", "graph_hash"),
+    sa.Index("jobs_by_plan", "project", "plan_id"),
 )
 
 workers = sa.Table(
@@ -65,4 +94,24 @@ workers = sa.Table(
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("beats", sa.BigInteger, nullable=False),
+)
+
+# A revoked token keeps its row, so that revoking the last one does not open the service.
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("project", sa.Text, nullable=False),
+    sa.Column("digest", sa.Text, nullable=False),
+    sa.Column("created_at_s", sa.Double, nullable=False),
+    sa.Column("revoked_at_s", sa.Double),
+)
+
+tallies = sa.Table(
+    "tallies",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("label", sa.Text, primary_key=True),
+    sa.Column("count", sa.BigInteger, nullable=False),
+    sa.Column("total", sa.Double, nullable=False),
 )

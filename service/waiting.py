@@ -1,48 +1,59 @@
-"""Long polling. All who wait for one job share one reader of the database."""
+"""Long polling. One query watches all the jobs that anyone is waiting for."""
 
 import asyncio
-from dataclasses import dataclass
-
-import anyio.to_thread
+import contextlib
 
 from meshplan.schemas.job import Job
-from meshplan.service.jobs import Jobs
+from meshplan.service.coalescing import Batcher
+from meshplan.service.database import FAILURES
+from meshplan.service.jobs import Jobs, Name, document
+from meshplan.service.limits import Limits
+from meshplan.service.quotas import Allowance
 
 POLL_INTERVAL_S = 0.05
 
 
-@dataclass
-class _Watch:
-    task: asyncio.Task[Job | None]
-    waiters: int = 0
-
-
 class Waiting:
-    def __init__(self, jobs: Jobs) -> None:
+    def __init__(self, jobs: Jobs, limits: Limits) -> None:
         self._jobs = jobs
-        self._watches: dict[tuple[str, str], _Watch] = {}
+        self._reads = Batcher(jobs.with_ids)
+        self._allowance = Allowance(limits, "max_open_waits", "open waits")
+        self._waiters: dict[asyncio.Event, Name] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._is_closed = False
 
     async def job(self, project: str, job_id: str, wait_s: float) -> Job | None:
         """The job when it ends, or as it stands after `wait_s`."""
-        if wait_s > 0:
-            key = (project, job_id)
-            if key not in self._watches:
-                self._watches[key] = _Watch(asyncio.create_task(self._until_end(*key)))
-            watch = self._watches[key]
-            watch.waiters += 1
-            try:
-                await asyncio.wait([watch.task], timeout=wait_s)
-                if watch.task.done():
-                    return watch.task.result()
-            finally:
-                watch.waiters -= 1
-                if not watch.waiters:
-                    self._watches.pop(key).task.cancel()
-        return await anyio.to_thread.run_sync(self._jobs.get, project, job_id)
+        name = (project, job_id)
+        row = await self._reads.get(name)
+        if row and row.finished_at_s is None and wait_s > 0 and not self._is_closed:
+            with self._allowance.holding(project):
+                await self._until_end(name, wait_s)
+            row = await self._reads.get(name)
+        return None if row is None else document(row)
 
-    async def _until_end(self, project: str, job_id: str) -> Job | None:
-        while True:
-            job = await self.job(project, job_id, wait_s=0)
-            if job is None or job.ended:
-                return job
+    def close(self) -> None:
+        """Ends every wait, now and from now on, so that a shutdown cuts no reply off."""
+        self._is_closed = True
+        for waiter in self._waiters:
+            waiter.set()
+
+    async def _until_end(self, name: Name, wait_s: float) -> None:
+        waiter = asyncio.Event()
+        self._waiters[waiter] = name
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(waiter.wait(), wait_s)
+        finally:
+            del self._waiters[waiter]
+
+    async def _watch(self) -> None:
+        while watched := dict(self._waiters):
+            with contextlib.suppress(*FAILURES):  # A wait can outlast a restart of the database.
+                still_open = await asyncio.to_thread(self._jobs.still_open, {*watched.values()})
+                for waiter, name in watched.items():
+                    if name not in still_open:
+                        waiter.set()
             await asyncio.sleep(POLL_INTERVAL_S)

@@ -1,4 +1,4 @@
-"""Run by Alembic, on the connection that `database.migrate` has opened."""
+"""Run by Alembic, on the connection that `upgrade_tables` has opened."""
 
 from alembic import context
 

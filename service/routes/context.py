@@ -1,34 +1,33 @@
-"""What a route is given: the service's parts, and the project of its caller."""
+"""What a route is given: the service's parts, the project of its caller, and a page's bounds."""
 
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 
-from meshplan.service.database import connect
-from meshplan.service.jobs import Jobs
-from meshplan.service.settings import DEFAULT_PROJECT, Settings
-from meshplan.service.store import Store
-from meshplan.service.waiting import Waiting
+from meshplan.service.parts import Parts
 
 
-class Parts:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.engine = connect(settings)
-        self.store = Store(self.engine)
-        self.jobs = Jobs(self.engine, settings.remember_failure_s)
-        self.waiting = Waiting(self.jobs)
-
-
-async def _parts(request: Request) -> Parts:
+def parts_of(request: Request) -> Parts:
     parts: Parts = request.app.state.parts
     return parts
 
 
-async def _project() -> str:
-    """There are no tokens, so every caller belongs to one project."""
-    return DEFAULT_PROJECT
+def project_of(request: Request) -> str:
+    """As the gate found it."""
+    project: str = request.state.project
+    return project
+
+
+# FastAPI would run a plain function on a thread.
+async def _parts(request: Request) -> Parts:
+    return parts_of(request)
+
+
+async def _project(request: Request) -> str:
+    return project_of(request)
 
 
 Service = Annotated[Parts, Depends(_parts)]
 Project = Annotated[str, Depends(_project)]
+PageSize = Annotated[int, Query(ge=1, le=200)]
+Cursor = Annotated[str | None, Query(description="The last page's `next_cursor`.")]

@@ -7,22 +7,18 @@ from fastapi import APIRouter, Request, Response
 
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import GraphReceipt
-from meshplan.service.bodies import documented_body, read_body, stored_response
+from meshplan.service.bodies import documented_body, stored_response
 from meshplan.service.intake import read_graph
-from meshplan.service.problems import ProblemError
+from meshplan.service.problems import unknown_graph
 from meshplan.service.routes.context import Project, Service
 
 router = APIRouter(prefix="/v1", tags=["graphs"])
 
 
-def unknown_graph(graph_hash: str) -> ProblemError:
-    return ProblemError("not-found", f"No graph has the hash {graph_hash}. POST it to /v1/graphs.")
-
-
 @router.post("/graphs", openapi_extra=documented_body("Graph"))
 async def upload_graph(request: Request, service: Service, project: Project) -> GraphReceipt:
     """Checks and stores a graph, sent as JSON or gzipped JSON. A repeat changes nothing."""
-    graph = await read_body(request, read_graph, service.settings.max_body_bytes)
+    graph = await service.bodies.read(request, project, read_graph)
     await anyio.to_thread.run_sync(service.store.add_graph, project, graph)
     return GraphReceipt(hash=graph.hash)
 

@@ -1,4 +1,4 @@
-"""Jobs: submit, wait, cancel."""
+"""Jobs: submit, list, wait, cancel."""
 
 from http import HTTPStatus
 from typing import Annotated
@@ -6,13 +6,13 @@ from typing import Annotated
 import anyio.to_thread
 from fastapi import APIRouter, Query, Request, Response
 
-from meshplan.schemas.errors import InputError
-from meshplan.schemas.job import Job
-from meshplan.service.bodies import documented_body, read_body
+from meshplan.schemas.job import Job, JobList, JobState
+from meshplan.service import logs
+from meshplan.service.bodies import documented_body
 from meshplan.service.intake import Submission, read_submission
+from meshplan.service.parts import Parts
 from meshplan.service.problems import ProblemError
-from meshplan.service.routes.context import Parts, Project, Service
-from meshplan.service.routes.graphs import unknown_graph
+from meshplan.service.routes.context import Cursor, PageSize, Project, Service, parts_of, project_of
 
 MAX_WAIT_S = 60.0
 
@@ -22,19 +22,40 @@ router = APIRouter(prefix="/v1", tags=["jobs"])
 @router.post(
     "/jobs",
     status_code=HTTPStatus.ACCEPTED,
+    response_model=Job,
     response_description="A job that is queued or running.",
     responses={200: {"model": Job, "description": "A job that has ended, from the cache."}},
     openapi_extra=documented_body("JobRequest"),
 )
-async def submit_job(
-    request: Request, response: Response, service: Service, project: Project
-) -> Job:
+async def submit_job(request: Request) -> Response:
     """Asks for a plan. Equal requests share one job."""
-    submission = await read_body(request, read_submission, service.settings.max_body_bytes)
-    job = await anyio.to_thread.run_sync(_submit, service, project, submission)
-    response.status_code = HTTPStatus.OK if job.ended else HTTPStatus.ACCEPTED
-    response.headers["Location"] = f"/v1/jobs/{job.id}"
-    return job
+    # The busiest route, so it does without FastAPI's dependencies and its check of the reply.
+    service, project = parts_of(request), project_of(request)
+    asked = await service.bodies.read(request, project, read_submission)
+    earlier = await service.jobs_by_key.get((project, asked.key))
+    job, is_new = service.jobs.ready_answer(earlier or [], asked), False
+    if job is None:
+        job, is_new = await _submit_once(service, project, asked)
+    logs.note(job_id=job.id)
+    service.metrics.count_submission(job, is_new)
+    return Response(
+        job.model_dump_json(),
+        HTTPStatus.OK if job.ended else HTTPStatus.ACCEPTED,
+        {"Location": f"/v1/jobs/{job.id}"},
+        media_type="application/json",
+    )
+
+
+@router.get("/jobs")
+def list_jobs(
+    service: Service,
+    project: Project,
+    state: JobState | None = None,
+    limit: PageSize = 50,
+    cursor: Cursor = None,
+) -> JobList:
+    """The project's jobs, newest first."""
+    return service.jobs.page(project, state, limit, cursor)
 
 
 @router.get("/jobs/{id}")
@@ -56,18 +77,24 @@ def cancel_job(id: str, service: Service, project: Project) -> Job:
     return _found(id, service.jobs.cancel(project, id))
 
 
-def _submit(service: Parts, project: str, submission: Submission) -> Job:
-    request, limit_s = submission.request, service.settings.max_time_limit_s
-    if request.time_limit_s > limit_s:
-        raise InputError(f"This service solves for at most {limit_s:g} s. Lower the time limit.")
-    if not service.store.has_graph(project, request.graph_hash):
-        if submission.graph is None:
-            raise unknown_graph(request.graph_hash)
-        service.store.add_graph(project, submission.graph)
-    return service.jobs.submit(project, request, submission.priority)
+async def _submit_once(service: Parts, project: str, asked: Submission) -> tuple[Job, bool]:
+    """Of equal submissions at once, one writes, and only for that one is the job new."""
+    is_new = False
+
+    def submit() -> Job:
+        nonlocal is_new
+        if asked.graph is not None:
+            service.store.add_graph(project, asked.graph)
+        job, is_new = service.jobs.submit(project, asked)
+        return job
+
+    name = (project, asked.key, asked.request.time_limit_s, asked.priority, asked.graph is None)
+    job = await service.submissions.run(name, lambda: anyio.to_thread.run_sync(submit))
+    return job, is_new
 
 
 def _found(job_id: str, job: Job | None) -> Job:
     if job is None:
         raise ProblemError("not-found", f"No job has the id {job_id}. Submit the request again.")
+    logs.note(job_id=job.id)
     return job

@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 import sqlalchemy as sa
 from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
 
 from meshplan.schemas.job import Health
 from meshplan.service.routes.context import Service
@@ -26,3 +27,9 @@ def get_readiness(service: Service) -> Health:
     with service.engine.connect() as connection:
         connection.execute(sa.select(jobs.c.id).limit(1)).all()
     return HEALTHY
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def get_metrics(service: Service) -> PlainTextResponse:
+    """For Prometheus, in its text format."""
+    return PlainTextResponse(service.metrics.text(), media_type="text/plain; version=0.0.4")

@@ -1,5 +1,6 @@
 """Plans, by id and by graph."""
 
+import contextlib
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -8,13 +9,16 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import PlanList
 from meshplan.schemas.plan import Plan
 from meshplan.service.bodies import stored_response
-from meshplan.service.problems import ProblemError
-from meshplan.service.routes.context import Project, Service
-from meshplan.service.routes.graphs import unknown_graph
+from meshplan.service.problems import ProblemError, unknown_graph
+from meshplan.service.routes.context import Cursor, PageSize, Project, Service
+from meshplan.service.store import PlanFilter
 from meshplan.simulator.presets import preset_devices
 from meshplan.simulator.resolve import resolve_budget
 
 router = APIRouter(prefix="/v1", tags=["plans"])
+
+DevicesFilter = Annotated[str | None, Query(description="A preset, or the devices' name.")]
+MemoryFilter = Annotated[str | None, Query(description="Only plans whose peak fits this.")]
 
 
 @router.get("/graphs/{hash}/plans")
@@ -22,22 +26,28 @@ def list_plans(
     hash: str,
     service: Service,
     project: Project,
-    devices: Annotated[str | None, Query(description="A preset, or the devices' name.")] = None,
-    memory: Annotated[str | None, Query(description="Only plans whose peak fits this.")] = None,
-    limit: Annotated[int, Query(ge=1, le=200)] = 50,
-    cursor: Annotated[str | None, Query(description="The last page's `next_cursor`.")] = None,
+    devices: DevicesFilter = None,
+    memory: MemoryFilter = None,
+    limit: PageSize = 50,
+    cursor: Cursor = None,
 ) -> PlanList:
     """The summaries of a graph's stored plans, newest first."""
     if not service.store.has_graph(project, hash):
         raise unknown_graph(hash)
-    return service.store.list_plans(
-        project,
-        hash,
-        devices=None if devices is None else _devices_name(devices),
-        max_peak_bytes=None if memory is None else resolve_budget(memory),
-        limit=limit,
-        cursor=cursor,
-    )
+    return service.store.list_plans(project, _filter(hash, devices, memory), limit, cursor)
+
+
+@router.get("/plans")
+def list_all_plans(
+    service: Service,
+    project: Project,
+    devices: DevicesFilter = None,
+    memory: MemoryFilter = None,
+    limit: PageSize = 50,
+    cursor: Cursor = None,
+) -> PlanList:
+    """The summaries of the project's stored plans, newest first."""
+    return service.store.list_plans(project, _filter(None, devices, memory), limit, cursor)
 
 
 @router.get("/plans/{id}", response_model=Plan)
@@ -49,8 +59,8 @@ def get_plan(id: str, request: Request, service: Service, project: Project) -> R
     return stored_response(request, content)
 
 
-def _devices_name(text: str) -> str:
-    try:
-        return preset_devices(text).name
-    except InputError:
-        return text
+def _filter(graph_hash: str | None, devices: str | None, memory: str | None) -> PlanFilter:
+    if devices is not None:
+        with contextlib.suppress(InputError):
+            devices = preset_devices(devices).name
+    return PlanFilter(graph_hash, devices, None if memory is None else resolve_budget(memory))

@@ -1,8 +1,9 @@
-"""A real `meshplan serve` on loopback."""
+"""A real `meshplan serve` on loopback, and a real `meshplan worker`."""
 
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -31,31 +32,30 @@ def is_gone(process):
         return True
 
 
-class Server:
-    def __init__(self, data, workers=1, **settings):
+class Command:
+    """A `meshplan` command that keeps running. `place` is a database's URL, or a folder."""
+
+    def __init__(self, words, place, log=None, **settings):
         environment = {f"MESHPLAN_{name.upper()}": str(value) for name, value in settings.items()}
-        command = ["serve", "--port", "0", "--data", str(data), "--workers", str(workers)]
+        flag = "--database" if "://" in str(place) else "--data"
+        self.place = place
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "meshplan.cli", *command],
+            [sys.executable, "-m", "meshplan.cli", *map(str, [*words, flag, place])],
             stdout=subprocess.PIPE,
+            stderr=log,
             text=True,
             env=os.environ | environment,
         )
-        self.url = re.search(r"http://\S+", self.process.stdout.readline())[0]
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
-        self.client = Client(self.url, transport=httpx.HTTPTransport())
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        self.http.close()
-        self.client.close()
         with self.process:
-            self.process.terminate()
+            self.process.send_signal(signal.SIGINT)
 
     def descendants(self, module=""):
-        """The live processes under the server whose command line ends in `module`."""
+        """The live processes under this one whose command line ends in `module`."""
         found = []
         for process in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -73,6 +73,24 @@ class Server:
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 solver.resume()
+
+
+class Server(Command):
+    def __init__(self, place, workers=1, port=0, **settings):
+        super().__init__(["serve", "--port", port, "--workers", workers], place, **settings)
+        self.url = re.search(r"http://\S+", self.process.stdout.readline())[0]
+        self.port = httpx.URL(self.url).port
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self.client = Client(self.url, "", transport=httpx.HTTPTransport())
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.client.close()
+        super().__exit__(*exception)
+
+    def metric(self, name):
+        (value,) = re.findall(rf"^{re.escape(name)} (.*)", self.http.get("/metrics").text, re.M)
+        return float(value)
 
     def submit(self, graph, **fields):
         body = {"graph": graph.model_dump(mode="json"), "devices": "h100:4"} | fields

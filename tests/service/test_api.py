@@ -9,6 +9,9 @@ import pytest
 import meshplan
 from meshplan import InputError, NoPlanError, ServiceError
 from meshplan.schemas.job import JobRequest
+from meshplan.service import tables
+from meshplan.service.migrations import opened
+from meshplan.service.settings import Settings
 from tests.schemas.examples import DEVICES_FILE, ROOT, mlp, mlp_json
 from tests.service.running import eventually, is_gone
 
@@ -55,6 +58,16 @@ def test_many_ranks_get_one_plan(server):
         plans = list(pool.map(lambda _: server.client.plan(mlp("ranks"), "h100:4"), range(32)))
     assert len({plan.id for plan in plans}) == 1
     assert meshplan.plan(mlp("ranks"), "h100:4", server=server.url) == plans[0]
+
+
+def test_a_damaged_plan_or_graph_is_replaced_behind_the_clients_back(server):
+    graph = mlp("damaged")
+    first = server.client.plan(graph, "h100:4")
+    with opened(Settings(database=server.place)) as engine, engine.begin() as transaction:
+        transaction.execute(tables.plans.update().filter_by(id=first.id).values(content=b"{}"))
+        transaction.execute(tables.graphs.update().filter_by(hash=graph.hash).values(content=b""))
+    again = server.client.plan(graph, "h100:4")
+    assert meshplan.verify(graph, again).step_time_s == first.summary.step_time_s
 
 
 def test_a_request_that_cannot_fit_succeeds_without_a_plan(server):
@@ -153,6 +166,7 @@ ERRORS = {
     "bad wait": ("GET /v1/jobs/nope?wait=nan", None, 422, "wait"),
     "no plan": (f"GET /v1/plans/{ABSENT}", None, 404, "No plan"),
     "no plans": (f"GET /v1/graphs/{ABSENT}/plans", None, 404, "No graph"),
+    "NUL": ("GET /v1/jobs/a%00", None, 422, "NUL"),
     "no route": ("GET /v2", None, 404, "/docs"),
     "no method": ("PUT /v1/jobs", None, 405, "/docs"),
 }

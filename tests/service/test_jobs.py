@@ -1,89 +1,32 @@
 """The cache and the states of jobs, on a real database, with the test playing the worker."""
 
-import shutil
+import gzip
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
-from meshplan import InputError
+from meshplan import Plan
 from meshplan.schemas.request import Options
 from meshplan.schemas.summary import Progress
 from meshplan.service import cache, tables
-from meshplan.service.database import connect, migrate
-from meshplan.service.intake import PackedGraph
-from meshplan.service.jobs import Jobs
-from meshplan.service.liveness import SILENT_SWEEPS, Liveness
-from meshplan.service.problems import problem
-from meshplan.service.queue import Ticket
-from meshplan.service.settings import Settings
-from meshplan.service.store import Store
-from meshplan.simulator.resolve import resolve_request
-from meshplan.solver.supervisor import SupervisedAnswer
-from tests.service.canned import canned_plan, canned_summary
-
-HASH = "0" * 64
+from meshplan.service.expiry import expire
+from meshplan.service.liveness import SILENT_SWEEPS, Sweeper, beat
+from meshplan.service.problems import ProblemError, problem
+from meshplan.service.queue import Queue
+from meshplan.service.settings import DAY_S
+from tests.service.desk import HASH
 
 
-@pytest.fixture(scope="module")
-def empty_database(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("empty")
-    migrate(Settings(data=folder))
-    return folder
-
-
-@pytest.fixture
-def settings(empty_database, tmp_path):
-    return Settings(data=shutil.copytree(empty_database, tmp_path / "data"))
-
-
-@pytest.fixture
-def engine(settings):
-    engine = connect(settings)
-    yield engine
-    engine.dispose()
-
-
-class Desk:
-    def __init__(self, engine, remember_failure_s=600):
-        self.engine = engine
-        self.jobs = Jobs(engine, remember_failure_s)
-
-    def ask(self, limit_s=10, priority=0, project="p", devices="h100", **arguments):
-        request = resolve_request(HASH, devices, time_limit_s=limit_s, **arguments)
-        return self.jobs.submit(project, request, priority)
-
-    def ticket(self, job):
-        with self.engine.connect() as connection:
-            row = connection.execute(tables.jobs.select().filter_by(id=job.id)).one()
-        return Ticket(row.project, row.id, row.ticket)
-
-    def claim(self, job, worker="w"):
-        return self.jobs.claim(self.ticket(job), worker)
-
-    def finish(self, job, status, interrupted=False, claim=None):
-        plan = canned_plan(job.request, status) if status in ("optimal", "feasible") else None
-        summary = plan.summary if plan else canned_summary(job.request, status)
-        self.jobs.succeed(claim or self.claim(job), SupervisedAnswer(summary, plan, interrupted))
-        return self.jobs.get("p", job.id)
-
-    def queue(self):
-        """Tickets in the order in which DBOS hands them out."""
-        query = "SELECT workflow_uuid FROM workflow_status ORDER BY priority, created_at"
-        with self.engine.connect() as connection:
-            return list(connection.scalars(sa.text(query)))
-
-
-@pytest.fixture
-def desk(engine):
-    return Desk(engine)
+def starting_plan_id(desk, job):
+    start = desk.store.best_plan("p", job.request)
+    return start and Plan.from_bytes(start.content).id
 
 
 def test_submissions_that_race_with_each_other_and_with_the_end_share_one_job(desk):
     with ThreadPoolExecutor(16) as pool:
-        asked = [pool.submit(desk.ask) for _ in range(200)]
+        asked = [pool.submit(desk.ask) for _ in range(100)]
         desk.finish(asked[0].result(), "feasible")
     assert len({future.result().id for future in asked}) == 1
     assert len(desk.queue()) == 1
@@ -95,8 +38,8 @@ def test_a_result_answers_its_own_limit_or_less_and_starts_a_longer_solve(desk):
     longer = desk.ask(20)
     assert longer.state == "queued"
     claim = desk.claim(longer)
-    assert not desk.jobs.answer_from_cache(claim)
-    assert desk.jobs.starting_plan_id(claim) == first.plan_id
+    assert not desk.claims.answer_from_cache(claim)
+    assert starting_plan_id(desk, longer) == first.plan_id
     desk.finish(longer, "optimal", claim=claim)
     assert [desk.ask(limit_s).id for limit_s in (3, 10, 15)] == [first.id, first.id, longer.id]
 
@@ -116,14 +59,14 @@ def test_an_interrupted_solve_answers_nothing_but_starts_the_next(desk):
     first = desk.finish(desk.ask(), "feasible", interrupted=True)
     again = desk.ask()
     assert again.state == "queued"
-    assert desk.jobs.starting_plan_id(desk.claim(again)) == first.plan_id
+    assert starting_plan_id(desk, again) == first.plan_id
 
 
-def test_a_failure_is_remembered_until_it_expires(desk, engine):
+def test_a_failure_is_remembered_until_it_expires(desk):
     job = desk.ask()
-    desk.jobs.fail(desk.claim(job), problem("solver-failed", "It crashed."))
+    desk.claims.fail(desk.claim(job), problem("solver-failed", "It crashed."))
     assert desk.ask().error.detail == "It crashed."
-    assert Desk(engine, remember_failure_s=0).ask().state == "queued"
+    assert desk.with_settings(remember_failure_s=0).ask().state == "queued"
 
 
 def test_the_key_holds_project_devices_budget_options_and_planner(desk, monkeypatch):
@@ -142,7 +85,7 @@ def test_the_key_holds_project_devices_budget_options_and_planner(desk, monkeypa
 def test_a_job_looks_in_the_cache_again_when_it_starts(desk):
     short, long = desk.ask(10), desk.ask(20)
     proved = desk.finish(short, "optimal")
-    assert desk.jobs.answer_from_cache(desk.claim(long))
+    assert desk.claims.answer_from_cache(desk.claim(long))
     assert desk.jobs.get("p", long.id).plan_id == proved.plan_id
     assert desk.ask(20).id == long.id
 
@@ -152,67 +95,96 @@ def test_a_shared_job_runs_once_at_the_highest_priority(desk):
     old_ticket = desk.ticket(job)
     assert desk.ask(2, priority=5).id == job.id
     assert desk.ask(2, priority=-5).priority == 5
-    assert desk.queue() == [desk.ticket(job).id, desk.ticket(other).id, old_ticket.id]
-    assert desk.jobs.claim(old_ticket, "w") is None
+    assert desk.queue() == [desk.ticket(job).id, desk.ticket(other).id]
+    assert desk.claims.claim(old_ticket, "w") is None
 
 
 def test_a_cancelled_job_stays_cancelled_and_is_not_shared(desk):
     job = desk.ask()
     claim = desk.claim(job)
-    assert desk.jobs.report(claim, Progress(elapsed_s=1))
+    assert desk.claims.report(claim, Progress(elapsed_s=1))
     desk.jobs.cancel("p", job.id)
-    assert not desk.jobs.report(claim, Progress(elapsed_s=2))
+    assert not desk.claims.report(claim, Progress(elapsed_s=2))
     assert desk.finish(job, "optimal", claim=claim).state == "cancelled"
     assert desk.claim(job) is None
     assert desk.ask().id != job.id
 
 
-def test_a_worker_that_was_replaced_cannot_finish_the_job(desk):
-    job = desk.ask()
-    lapsed, current = desk.claim(job, "slow"), desk.claim(job, "new")
-    assert desk.finish(job, "optimal", claim=lapsed).state == "running"
-    desk.jobs.release(current)
-    assert desk.claim(job).runs == current.runs == 2
+def test_a_solve_starts_from_the_best_plan_that_fits_its_budget(desk):
+    slow, fast = (
+        desk.finish(desk.ask(memory=f"{size}B"), "optimal", step_time_s=time_s, peak_bytes=size - 5)
+        for size, time_s in ((100, 2.0), (200, 1.0))
+    )
+    starts = [starting_plan_id(desk, desk.ask(memory=f"{size}B")) for size in (94, 95, 194, 195)]
+    assert starts == [None, slow.plan_id, slow.plan_id, fast.plan_id]
+    assert starting_plan_id(desk, desk.ask(options=Options(accumulate=2))) is None
 
 
-def test_projects_do_not_see_each_other(desk, engine):
-    store, job = Store(engine), desk.ask()
-    plan = canned_plan(job.request)
-    store.add_graph("p", PackedGraph(HASH, b"graph"))
-    store.add_plan("p", plan)
-    assert store.graph("p", HASH) and store.plan("p", plan.id)
-    assert not (store.has_graph("q", HASH) or store.graph("q", HASH) or store.plan("q", plan.id))
-    assert desk.jobs.cancel("q", job.id) is None
-    assert desk.jobs.get("p", job.id).state == "queued"
+def test_a_silent_workers_job_is_taken_over_and_it_cannot_finish_that(desk):
+    sweeper = Sweeper(desk.engine, desk.settings)
+    lost, kept, waiting = desk.ask(1), desk.ask(2), desk.ask(3)
+    lapsed, ticket = desk.claim(lost, "silent"), desk.ticket(waiting)
+    desk.claim(kept, "alive")
+    beat(desk.engine, "silent")
+    for sweep in range(2 * SILENT_SWEEPS + 2):
+        assert desk.row(lost).state == ("queued" if sweep > SILENT_SWEEPS else "running")
+        beat(desk.engine, "alive")
+        sweeper.sweep()
+    assert (desk.row(kept).state, desk.ticket(waiting)) == ("running", ticket)
+    assert [row.id for row in desk.run(tables.workers.select())] == ["alive"]
+    assert desk.queue()[0] == desk.ticket(lost).id
+
+    current = desk.claim(lost, "new")
+    assert desk.finish(lost, "optimal", claim=lapsed).state == "running"
+    desk.claims.release(current)
+    assert desk.claim(lost).runs == current.runs == 2
 
 
-def test_only_a_silent_worker_is_taken_for_dead(engine):
-    watcher, alive, silent = (Liveness(engine, name) for name in ("watcher", "alive", "silent"))
-    dead = []
-    silent.beat()
-    for sweep in range(3 * SILENT_SWEEPS):
-        assert dead == (["silent"] if sweep > SILENT_SWEEPS else [])
-        alive.beat()
-        watcher.sweep(dead.append)
+def test_a_queued_job_whose_ticket_is_lost_gets_another(desk):
+    job, sweeper = desk.ask(), Sweeper(desk.engine, desk.settings)
+    Queue(desk.engine).withdraw(desk.ticket(job).id)
+    assert desk.queue() == []
+    for _ in range(SILENT_SWEEPS + 1):
+        sweeper.sweep()
+    assert desk.queue() == [desk.ticket(job).id]
 
 
-def test_the_migrations_make_the_tables_that_the_code_uses(engine):
-    ours = {"include_name": lambda name, kind, _: kind != "table" or name in tables.metadata.tables}
-    with engine.connect() as connection:
-        context = MigrationContext.configure(connection, opts=ours)
-        assert compare_metadata(context, tables.metadata) == []
+@pytest.mark.parametrize("damage", ["flipped", "another plan", "lost"])
+def test_a_damaged_plan_is_an_error_and_then_a_new_solve(desk, damage):
+    job, other = (desk.finish(desk.ask(devices=name), "optimal") for name in ("h100", "a100"))
+    content = bytearray(desk.store.plan("p", job.plan_id))
+    assert gzip.decompress(content)
+    content[len(content) // 2] ^= 1
+    (row,) = desk.run(tables.plans.select().filter_by(id=other.plan_id))
+    statement = {
+        "flipped": tables.plans.update().values(content=bytes(content)),
+        "another plan": tables.plans.update().values(content=row.content, checksum=row.checksum),
+        "lost": tables.plans.delete(),
+    }[damage]
+    desk.run(statement.filter_by(id=job.plan_id))
+    with pytest.raises(ProblemError, match=r"was damaged.* for a new solve"):
+        desk.store.plan("p", job.plan_id)
+    again = desk.ask()
+    assert (again.state, starting_plan_id(desk, again)) == ("queued", None)
+    assert desk.ask(devices="a100") == other
 
 
-def test_a_newer_database_is_refused(settings, engine):
-    with engine.begin() as transaction:
-        transaction.execute(sa.text("UPDATE alembic_version SET version_num = '9999'"))
-    with pytest.raises(InputError, match="newer meshplan"):
-        migrate(settings)
+def test_what_is_old_and_unused_expires_and_nothing_else(desk):
+    def left_after(days):
+        expire(desk.engine, desk.settings, time.time() + days * DAY_S)
+        names = (tables.jobs.c.id, tables.plans.c.id, tables.graphs.c.hash)
+        return {row[0] for name in names for row in desk.run(sa.select(name))}
 
+    cached, cancelled = desk.finish(desk.ask(), "optimal"), desk.ask(devices="a100")
+    desk.jobs.cancel("p", cancelled.id)
+    queued = desk.ask(graph="1" * 64)
+    always = {queued.id, "1" * 64}
+    assert left_after(6) == always | {cached.id, cached.plan_id, HASH, cancelled.id}
+    assert left_after(8) == always | {cached.id, cached.plan_id, HASH}
 
-def test_a_file_that_is_no_database_is_refused_untouched(tmp_path):
-    file = tmp_path / "meshplan.sqlite"
-    file.write_text("Someone's notes. " * 100)
-    with pytest.raises(InputError, match="not a database"):
-        migrate(Settings(data=tmp_path))
-    assert file.read_text() == "Someone's notes. " * 100
+    for table in (tables.jobs, tables.plans, tables.graphs):
+        desk.run(table.update().values(used_at_s=time.time() - 29 * DAY_S))
+    assert desk.ask() == cached  # A hit renews the job, and the job keeps its plan.
+    assert left_after(29) == always | {cached.id, cached.plan_id, HASH}
+    assert left_after(31) == always
+    assert desk.queue() == [desk.ticket(queued).id]

@@ -1,50 +1,49 @@
-"""An accepted job and a cached plan outlive the processes that held them."""
+"""An accepted job, a cached plan and a waiting client outlive the processes that held them."""
 
-import sqlite3
-from contextlib import closing
+import json
+from concurrent.futures import ThreadPoolExecutor
 
-from meshplan.service.worker import MAX_RUNS
+from meshplan.schemas.job import JobRequest
+from meshplan.service import tables
+from meshplan.service.migrations import opened
+from meshplan.service.settings import Settings
 from tests.schemas.examples import mlp
 from tests.service.running import Server, eventually, is_gone
 
 
-def test_the_cache_and_open_jobs_survive_a_kill_of_the_api(tmp_path):
-    with Server(tmp_path) as server:
-        cached = server.await_end(server.submit(mlp("cached")))
-        plan = server.client.get_plan(cached.plan_id)
-        with server.frozen_solver():
-            running = server.submit(mlp("running"), time_limit_s=600)
-            server.await_state(running, "running")
-            queued = server.submit(mlp("queued"))
-            family = server.descendants()
-            server.process.kill()
+def test_jobs_and_clients_outlast_a_kill_and_sigterm_drains(database, tmp_path):
+    asked, updates = JobRequest(graph=mlp("running"), devices="h100:4", time_limit_s=600), []
+    with Server(database) as old, ThreadPoolExecutor() as pool, (tmp_path / "log").open("w") as log:
+        cached = old.await_end(old.submit(mlp("cached")))
+        plan = old.client.get_plan(cached.plan_id)
+        with old.frozen_solver():
+            waiter = pool.submit(old.client.solve, asked, updates.append)
+            eventually(lambda: updates and updates[-1].state == "running")
+            queued = old.submit(mlp("queued"))
+            family = old.descendants()
+            old.process.kill()
             eventually(lambda: all(map(is_gone, family)))
 
-    with Server(tmp_path) as server:
-        assert server.submit(mlp("cached")) == cached
-        assert server.client.get_plan(cached.plan_id) == plan
-        assert server.await_end(running).summary.status == "optimal"
-        assert server.await_end(queued).summary.status == "optimal"
-        family = server.descendants()
+        with Server(database, port=old.port, log=log, drain_s=600) as new:
+            assert new.submit(mlp("cached")) == cached
+            assert new.client.get_plan(cached.plan_id) == plan
+            assert waiter.result().summary.status == "optimal"
+            assert new.await_end(queued).summary.status == "optimal"
+
+            with new.frozen_solver():
+                draining = new.submit(mlp("draining"), time_limit_s=600)
+                new.await_state(draining, "running")
+                left = new.submit(mlp("left"))
+                family = new.descendants()
+                new.process.terminate()
+                eventually(lambda: "drains" in (tmp_path / "log").read_text())
+            assert new.process.wait() == 0
     assert all(map(is_gone, family))
+    with opened(Settings(database=database)) as engine, engine.connect() as connection:
+        rows = {row.id: (row.state, row.runs) for row in connection.execute(tables.jobs.select())}
+    assert (rows[draining.id], rows[left.id]) == (("succeeded", 1), ("queued", 0))
 
-
-def test_a_dead_workers_job_is_taken_over_but_not_for_ever(tmp_path):
-    with Server(tmp_path, heartbeat_s=0.1) as server:
-        assert end_after_a_kill(server, "taken over").summary.status == "optimal"
-        with closing(sqlite3.connect(tmp_path / "meshplan.sqlite", timeout=30)) as database:
-            # Every new job then looks as if all but one of its runs had already been lost.
-            database.execute(
-                "CREATE TRIGGER used AFTER INSERT ON jobs BEGIN "
-                f"UPDATE jobs SET runs = {MAX_RUNS - 1} WHERE id = NEW.id; END"
-            )
-        assert "workers died" in end_after_a_kill(server, "poison").error.detail
-
-
-def end_after_a_kill(server, name):
-    with server.frozen_solver():
-        job = server.submit(mlp(name), time_limit_s=600)
-        server.await_state(job, "running")
-        (worker,) = server.descendants("service.worker")
-        worker.kill()
-    return server.await_end(job)
+    lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    about_it = [line for line in lines if line.get("job_id") == draining.id]
+    assert {line["logger"] for line in about_it} == {"meshplan.api", "meshplan.worker"}
+    assert all(line["request_id"] for line in lines if line["logger"] == "meshplan.api")

@@ -1,0 +1,91 @@
+"""What one request or project may ask of the service, and the checks of graphs and meshes."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.request import Request
+from meshplan.simulator.strategies import sharding_of
+
+_FACTOR_NAME = re.compile(r"[A-Za-z]\w*")
+
+
+class Limits(BaseModel):
+    max_body_bytes: int = Field(128 * 2**20, ge=1)
+    max_depth: int = Field(64, ge=8, le=200)
+    max_values: int = Field(8_000_000, ge=1)
+    max_read_s: float = Field(300.0, gt=0)
+    max_read_bytes: int = Field(8 * 2**30, ge=2**28)
+    max_ops: int = Field(300_000, ge=1)
+    max_factors: int = Field(64, ge=1)
+    max_request_bytes: int = Field(2**20, ge=1)
+    max_devices: int = Field(2**20, ge=1)
+    max_mesh_axes: int = Field(6, ge=1)
+    max_layout_pairs: int = Field(10**9, ge=1)
+    max_time_limit_s: float = Field(3600.0, gt=0)
+
+    max_open_waits: int = Field(16_384, ge=0)
+    max_upload_bytes: int = Field(4 * 2**30, ge=1)
+    max_queued_jobs: int = Field(1000, ge=0)
+    max_stored_bytes: int = Field(32 * 2**30, ge=0)
+
+    def advice(self, name: str) -> str:
+        return f"The operator can raise MESHPLAN_{name.upper()}."
+
+    def require(self, name: str, count: int, subject: str, cure: str) -> None:
+        """Refuses a count over the limit of this name. `subject` has a place for the count."""
+        if count > (limit := getattr(self, name)):
+            excess = f"{subject.format(f'{count:,}')}, over the limit of {limit:,}."
+            raise InputError(f"{excess} {cure} {self.advice(name)}")
+
+
+def check_graph_content(content: Any, limits: Limits) -> None:
+    """Looks at decoded JSON, since validating what is over these limits would itself be slow."""
+    for part in ("ops", "tensors"):
+        count = len(_list_in(content, part))
+        limits.require("max_ops", count, f"The graph has {{}} {part}", "Plan a part of the model.")
+    for rule in set(_rules(content)):
+        count = len(set(_FACTOR_NAME.findall(rule)))
+        limits.require("max_factors", count, "A rule names {} factors", "Write _ for whole dims.")
+
+
+def check_request(request: Request, limits: Limits) -> None:
+    if request.time_limit_s > limits.max_time_limit_s:
+        raise InputError(
+            f"This service solves for at most {limits.max_time_limit_s:g} s. Lower the time limit."
+        )
+    limits.require("max_devices", request.devices.count, "The mesh has {} devices", "Use fewer.")
+    limits.require("max_mesh_axes", len(request.mesh), "The mesh has {} axes", "Merge some.")
+    size_bytes = len(request.model_dump_json())
+    limits.require("max_request_bytes", size_bytes, "The request takes {} bytes", "Use fewer pins.")
+
+
+def most_strategies(graph: Graph) -> int:
+    """The most ways in which any one op can run along one mesh axis."""
+    shardings = {sharding_of(graph, op) for op in graph.ops}
+    return max(1 + len(ways.factors) + len(ways.linear) + len(ways.table) for ways in shardings)
+
+
+def check_layout_pairs(strategies: int, request: Request, limits: Limits) -> None:
+    """An edge pairs each strategy of its writer with each of its reader, on every axis."""
+    limits.require(
+        "max_layout_pairs",
+        strategies ** (2 * len(request.mesh)),
+        "On this mesh an edge of the graph may have {} pairs of layouts",
+        "Use fewer mesh axes, or fewer factors and strategies per op.",
+    )
+
+
+def _list_in(content: Any, name: str) -> list[Any]:
+    found = content.get(name) if isinstance(content, dict) else None
+    return found if isinstance(found, list) else []
+
+
+def _rules(content: Any) -> Iterator[str]:
+    for op in _list_in(content, "ops"):
+        if isinstance(op, dict) and isinstance(op.get("rule"), str):
+            yield op["rule"]

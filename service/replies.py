@@ -1,0 +1,51 @@
+"""Turns each kind of error into its reply, a problem document."""
+
+import logging
+from http import HTTPStatus
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.job import Problem
+from meshplan.service.database import FAILURES, cause_of, is_disk_failure
+from meshplan.service.problems import DISK_FAILURE, ProblemError
+
+PROBLEM_JSON = "application/problem+json"
+
+log = logging.getLogger("meshplan.api")
+
+
+async def error_reply(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        detail = f"There is no {request.method} {request.scope['path']}. The routes are at /docs."
+        status = HTTPStatus(error.status_code)
+        body = Problem(type="about:blank", title=status.phrase, status=status, detail=detail)
+        headers = error.headers
+    else:
+        known = _as_problem_error(error)
+        body, headers = known.problem, known.headers
+    return Response(body.model_dump_json(), body.status, headers, media_type=PROBLEM_JSON)
+
+
+def _as_problem_error(error: Exception) -> ProblemError:
+    match error:
+        case ProblemError():
+            return error
+        case InputError():
+            return ProblemError("bad-input", str(error))
+        case RequestValidationError():
+            causes = (f"{cause['loc'][-1]}: {cause['msg']}" for cause in error.errors())
+            return ProblemError("bad-input", f"Bad parameter {'; '.join(causes)}.")
+        case ClientDisconnect():
+            return ProblemError("bad-input", "The body ended early. Send it again.")
+    if is_disk_failure(error):
+        log.error("The disk failed: %s.", cause_of(error))
+        return ProblemError("unavailable", DISK_FAILURE, retry_after_s=30)
+    if isinstance(error, FAILURES):
+        log.error("The database failed: %s.", cause_of(error))
+        return ProblemError("unavailable", "The database does not answer. Try again.", 1)
+    log.error("The request met a bug.", exc_info=error)
+    return ProblemError("internal", "The service failed; its log has the cause.")

@@ -1,0 +1,63 @@
+"""The service's storage and queue, with the test playing both client and worker."""
+
+import sqlalchemy as sa
+
+from meshplan.service import tables
+from meshplan.service.cache import cache_key
+from meshplan.service.claims import Claims
+from meshplan.service.intake import PackedGraph, Submission
+from meshplan.service.jobs import Jobs
+from meshplan.service.queue import Ticket
+from meshplan.service.store import Store
+from meshplan.simulator.resolve import resolve_request
+from meshplan.solver.supervisor import SupervisedAnswer
+from tests.service.canned import canned_plan, canned_summary
+
+HASH = "0" * 64
+
+
+class Desk:
+    def __init__(self, engine, settings):
+        self.engine, self.settings = engine, settings
+        self.jobs, self.claims, self.store = (
+            part(engine, settings) for part in (Jobs, Claims, Store)
+        )
+
+    def with_settings(self, **changes):
+        return Desk(self.engine, self.settings.model_copy(update=changes))
+
+    def ask(self, limit_s=10, priority=0, project="p", devices="h100", graph=HASH, **arguments):
+        self.store.add_graph(project, PackedGraph(graph, b"graph", 1))
+        request = resolve_request(graph, devices, time_limit_s=limit_s, **arguments)
+        return self.jobs.submit(project, Submission(request, cache_key(request), priority))[0]
+
+    def row(self, job):
+        return self.run(tables.jobs.select().filter_by(id=job.id))[0]
+
+    def ticket(self, job):
+        row = self.row(job)
+        return Ticket(row.project, row.id, row.ticket)
+
+    def claim(self, job, worker="w"):
+        return self.claims.claim(self.ticket(job), worker)
+
+    def finish(self, job, status, interrupted=False, claim=None, **figures):
+        claim = claim or self.claim(job)
+        plan, summary = None, canned_summary(job.request, status)
+        if status in ("optimal", "feasible"):
+            plan = canned_plan(job.request, status, **figures)
+            summary = plan.summary
+            self.store.add_plan(claim.ticket.project, plan)
+        self.claims.succeed(claim, SupervisedAnswer(summary, plan, interrupted))
+        return self.jobs.get(claim.ticket.project, job.id)
+
+    def queue(self):
+        """The waiting tickets, in the order in which DBOS hands them out."""
+        schema = "dbos." * (self.engine.dialect.name == "postgresql")
+        query = f"SELECT workflow_uuid FROM {schema}workflow_status WHERE status = 'ENQUEUED'"
+        return [row[0] for row in self.run(sa.text(f"{query} ORDER BY priority, created_at"))]
+
+    def run(self, statement):
+        with self.engine.begin() as transaction:
+            result = transaction.execute(statement)
+            return result.all() if result.returns_rows else None
