@@ -65,6 +65,8 @@ def plan(
     bucketed: Annotated[str, _runtime("Those that it can merge into buckets.")] = ALL_KINDS,
     overlap: Annotated[bool, _runtime("It runs collectives in the background.")] = True,
     reuse: Annotated[bool, _runtime("It writes results over dead inputs.")] = True,
+    fused: Annotated[bool, _runtime("It fuses light ops, as torch.compile does.")] = False,
+    hold_gradients: Annotated[bool, _runtime("It can reduce gradients once per step.")] = True,
     arena: Annotated[bool, _runtime("It owns its memory: the budget binds the arena.")] = False,
     alignment: Annotated[int, _runtime("Of its offsets, in bytes.")] = 64,
     inputs: Annotated[
@@ -108,6 +110,8 @@ def plan(
         "bucketed": _read_kinds(bucketed),
         "overlap": overlap,
         "reuse": reuse,
+        "fused": fused,
+        "hold_gradients": hold_gradients,
         "arena": arena,
         "alignment": alignment,
         "inputs": inputs,

@@ -93,7 +93,7 @@ class Mesh:
         self.shards: dict[int, Shards] = {}
         self.delivered: dict[str, int] = {}
         self.generator, self.seeds = random.Random(0), dict[str, int]()
-        self.network_calls = 0
+        self.phase, self.network_calls = "forward", 0
 
     def run(self, state: Arrays, batches: list[Arrays], order_seed: int | None = None) -> Arrays:
         """As `run_unplanned`. With a seed, the steps of each phase run in a random legal order."""
@@ -103,6 +103,7 @@ class Mesh:
         spans = {p["name"]: span for p, span in zip(phases, itertools.pairwise(ends), strict=True)}
 
         def run_phase(name: str) -> None:
+            self.phase = name
             for unit in self.order(range(*spans.get(name, (0, 0))), shuffler):
                 self.execute(unit)
 
@@ -173,7 +174,9 @@ class Mesh:
                 self.redistribute([self.steps[at] for at in starts])
             case "deliver":
                 name = self.plan["values"][step["value"]]["tensor"]
-                self.delivered[name] = total = self.plan["given"].get(name, step["value"])
+                # A pass adds to the standing sum. The optimizer's phase hands over its reduction.
+                sums = {} if self.phase == "optimizer" else self.plan["given"]
+                self.delivered[name] = total = sums.get(name, step["value"])
                 for rank in self.ranks if total != step["value"] else ():
                     self.shards[total][rank] += self.shards[step["value"]][rank]
             case "free":

@@ -12,7 +12,7 @@ from rich.text import Text
 from meshplan.report.scopes import ScopeRow, scope_rows
 from meshplan.schemas.answer import Answer, explain_no_plan
 from meshplan.schemas.plan import LayoutText, Plan
-from meshplan.schemas.summary import MemoryKind, Peak, Progress, Summary
+from meshplan.schemas.summary import MemoryKind, Peak, Progress, Summary, Throughput
 from meshplan.schemas.units import format_bytes, format_seconds
 
 RECIPES_SHOWN = 6
@@ -85,6 +85,8 @@ def _heading(summary: Summary, title: str) -> Text:
     parts.append(f"{format_bytes(summary.memory_budget_bytes)} per device")
     if request.options.recipe:
         parts.append(f"recipe {request.options.recipe}")
+    if request.options.fused:
+        parts.append("fused")
     if request.options.accumulate > 1:
         parts.append(f"{request.options.accumulate} passes per step")
     return plain(", ".join(parts), "bold")
@@ -99,11 +101,13 @@ def _figures(summary: Summary) -> Table:
         parts = {
             "compute": split.compute_s,
             "recompute": split.recompute_s,
-            "communication": split.communication_s,
+            "exposed communication": split.communication_s,
             "optimizer": split.optimizer_s,
         }
         shares = (f"{name} {part_s / time_s:.1%}" for name, part_s in parts.items() if part_s > 0)
         grid.add_row("", Text(", ".join(shares), "dim"))
+    if summary.throughput:
+        grid.add_row("Throughput", _throughput(summary.throughput, summary.request.devices.count))
     grid.add_row("Peak memory", Text.assemble((format_bytes(peak_bytes), "bold"), " predicted"))
     if summary.arena_peak_bytes is not None:
         grid.add_row("", Text(f"{format_bytes(summary.arena_peak_bytes)} in one arena", "dim"))
@@ -112,6 +116,20 @@ def _figures(summary: Summary) -> Table:
         proof += f": lower bound {format_seconds(summary.lower_bound_s)}, gap {summary.gap:.2%}"
     grid.add_row("Status", f"{proof}, after {summary.solve_time_s:.1f} s of solving")
     return grid
+
+
+def _throughput(rates: Throughput, devices: int) -> Text:
+    parts = []
+    unit = "tokens/s" if rates.tokens_per_s else "samples/s"
+    if rate := rates.tokens_per_s or rates.samples_per_s:
+        each = f" ({_count(rate / devices)} per device)" if devices > 1 else ""
+        parts.append(f"{_count(rate)} {unit}{each}")
+    parts.append(f"{rates.model_flops_utilization:.1%} model FLOPs utilisation")
+    return Text(", ".join(parts))
+
+
+def _count(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 def _table(*columns: str, left: tuple[int, ...] = (0,)) -> Table:

@@ -35,6 +35,21 @@ class Devices(Document):
     collective_workspace: float = Field(
         0.0, ge=0, le=16, description="Held by the library, as a multiple of a collective's bytes."
     )
+    peak_flops_per_s: dict[DType, Rate] = Field(
+        {}, description="The maker's rating, for utilisation only. Default: the achievable rate."
+    )
+    matmul_tile: int = Field(
+        1, ge=1, le=2**12, description="Results are computed in whole squares of this side."
+    )
+    unhidden_share: float = Field(
+        0.0, ge=0, le=1, description="Of an op's compute or its traffic, whichever is shorter."
+    )
+    attention_efficiency: float = Field(
+        1.0, ge=1e-3, le=16, description="Fused attention's rate, as a share of a matmul's."
+    )
+    hierarchical: bool = Field(
+        False, description="A collective runs a ring on each level, and not one through all ranks."
+    )
 
     @property
     def count(self) -> int:

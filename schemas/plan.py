@@ -74,6 +74,7 @@ class Deliver(Record):
     """Hands over an output or a gradient, which then stays until the step ends.
 
     With several passes per step a gradient is added to a standing sum, and may then be freed.
+    If that sum is partial, the optimizer's phase reduces it and delivers the result.
     """
 
     do: Literal["deliver"]

@@ -31,6 +31,10 @@ class Options(Record):
     )
     overlap: bool = Field(True, description="The runtime can run collectives in the background.")
     reuse: bool = Field(True, description="The runtime can write a result over a dead input.")
+    fused: bool = Field(False, description="The runtime compiles chains of light ops into one.")
+    hold_gradients: bool = Field(
+        True, description="The runtime can sum a gradient over the passes, and then reduce it once."
+    )
     deep: bool = Field(
         True, description="Where nothing else fits, ops may run many times or in another order."
     )

@@ -40,6 +40,17 @@ class TimeSplit(Record):
     optimizer_s: float
 
 
+class Throughput(Record):
+    """Of all devices together."""
+
+    samples_per_s: float | None = Field(None, description="If an input has a batch dim.")
+    tokens_per_s: float | None = Field(None, description="If an input is a batch of token ids.")
+    model_flops_utilization: float = Field(
+        description="The FLOPs of matmuls, convolutions and attention, with nothing recomputed, "
+        "over what the devices could do at their peak rate in that time."
+    )
+
+
 class Baseline(Record):
     name: str
     step_time_s: float
@@ -74,6 +85,7 @@ class Summary(Document):
     min_memory_proved: bool | None = Field(None, description="No plan exists 1% lower.")
     peak: Peak | None = Field(None, description="Of the plan; without one, at the least memory.")
     time: TimeSplit | None = None
+    throughput: Throughput | None = None
     search_space: str = Field("", description="The plans for which the bound or refusal holds.")
     warnings: tuple[str, ...] = ()
     solve_time_s: float = 0.0

@@ -11,9 +11,10 @@ from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.schemas.summary import MemoryKind
 from meshplan.simulator import layouts
 from meshplan.simulator.collectives import Hop, hop_between
+from meshplan.simulator.dense import is_dense
 from meshplan.simulator.ledger import Buffer, Ledger
 from meshplan.simulator.pins import Pinned
-from meshplan.simulator.prices import MovePrice, Prices, is_dense, weight_tensors
+from meshplan.simulator.prices import MovePrice, Prices, weight_tensors
 from meshplan.simulator.strategies import allows, sharding_of
 
 KIND_OF_ROLE: dict[Role, MemoryKind] = {
@@ -70,6 +71,7 @@ class Machine:
         self.recomputed: set[str] = set()
         self.partial_views: set[int] = set()
         self.delivered: set[str] = set()
+        self.held_back: set[str] = set()
         self.transfers: dict[int, Transfer] = {}
         self.finished: dict[int, Transfer] = {}
         self.overwritten: list[tuple[Buffer, Buffer]] = []
@@ -98,6 +100,8 @@ class Machine:
             require(self._may_rest(tensor, layout), f"{name!r} may not rest in its layout")
             self._make(value, KIND_OF_ROLE[tensor.role]).is_protected = True
             self.origin[value] = (name, 0)
+            if PARTIAL in layout:
+                self.held_back.add(name)
             self._check_pinned_layout(value)
         self.standing_count = len(self.ledger.buffers)
 
@@ -132,6 +136,8 @@ class Machine:
         for tensor in self.graph.tensors:
             if tensor.role in ("gradient", "output"):
                 require(tensor.name in self.delivered, f"{tensor.name!r} is never delivered")
+        for name in sorted(self.held_back):
+            raise InvalidPlanError(f"{name!r} is held back and never reduced")
         for name in self.reductions.values():
             raise InvalidPlanError(f"{name!r} moves in the background but is no weight or gradient")
 
@@ -319,21 +325,42 @@ class Machine:
         self._use(buffer)
         name = tensor.name
         require(tensor.role in ("gradient", "output"), f"{name!r} is no gradient or output")
+        if self.phase == "optimizer" and name in self.held_back:
+            return self._deliver_sum(step.value, buffer)
         require(name not in self.delivered, f"{name!r} is delivered twice")
-        require(PARTIAL not in layout, f"{name!r} is delivered as a partial sum")
+        is_whole = PARTIAL not in layout or name in self.held_back
+        require(is_whole, f"{name!r} is delivered as a partial sum")
         self.delivered.add(name)
         if tensor.gradient_of is None:
             buffer.is_protected = True
             return
         require(self.phase == "backward", f"{name!r} is delivered outside the backward pass")
         require(step.value != self.plan.given.get(name), f"{name!r} is added to itself")
-        rests = layout == self._resting(tensor.gradient_of)
-        require(rests, f"{name!r} is not delivered in its parameter's layout")
+        if name in self.held_back:
+            require(layout == self._resting(name), f"{name!r} is not delivered in its sum's layout")
+        else:
+            rests = layout == self._resting(tensor.gradient_of)
+            require(rests, f"{name!r} is not delivered in its parameter's layout")
         self.reductions.pop(buffer, None)
         if self.passes > 1:
             self.clocks[self.phase].compute_s += self.prices.accumulation_s(tensor, layout)
         else:
             buffer.kind, buffer.is_protected = "gradients", True
+
+    def _deliver_sum(self, value: int, buffer: Buffer) -> None:
+        """Takes the one reduction of a gradient that was held back through the passes."""
+        tensor, layout = self._value(value)
+        name, transfer = tensor.name, self.finished.get(value)
+        is_of_sum = (
+            transfer is not None
+            and transfer.phase == "optimizer"
+            and transfer.step.source == self.plan.given[name]
+        )
+        require(is_of_sum, f"{name!r} is not reduced from its sum, after the last pass")
+        rests = layout == self._resting(tensor.gradient_of or "")
+        require(rests, f"{name!r} is not delivered in its parameter's layout")
+        self.held_back.remove(name)
+        buffer.kind, buffer.is_protected = "gradients", True
 
     def _may_rest(self, tensor: Tensor, layout: Layout) -> bool:
         if tensor.role == "parameter":
@@ -344,6 +371,9 @@ class Machine:
             and tensor.batch_dim is not None
         ):
             return layouts.holds_own_rows(layout, tensor, self.mesh)
+        if tensor.gradient_of and self.options.hold_gradients:
+            pairs = zip(layout, self._resting(tensor.gradient_of), strict=True)
+            return all(placement in (resting, PARTIAL) for placement, resting in pairs)
         owner = tensor.state_of or tensor.gradient_of
         if owner and self.graph.tensor_by_name[owner].shape == tensor.shape:
             return layout == self._resting(owner)

@@ -11,6 +11,7 @@ from meshplan.schemas.document import Record, suggestion
 from meshplan.schemas.errors import InputError
 
 MAX_DEVICES = 2**20
+ALIASES = {"a100": "a100-80gb"}
 _SPELLING = re.compile(r"([a-z0-9_-]+)(?:\s*:\s*(?:([0-9]{1,9})\s*x\s*)?([0-9]{1,9}))?")
 
 
@@ -20,20 +21,22 @@ class Link(Record):
 
 
 class Preset(Record):
-    source: str = Field(description="Where the figures come from.")
+    title: str
     devices_per_host: int | None = Field(description="The usual host; none if there is no limit.")
     device: Devices
     within_host: Link
     between_hosts: Link
+    sources: dict[str, str] = Field(description="Of each figure of the device, and of each link.")
 
 
 @cache
 def presets() -> dict[str, Preset]:
     folder = files("meshplan.simulator") / "device_presets"
-    return {
+    found = {
         file.name.removesuffix(".json"): Preset.model_validate_json(file.read_bytes())
         for file in sorted(folder.iterdir(), key=lambda file: file.name)
     }
+    return found | {alias: found[name] for alias, name in ALIASES.items()}
 
 
 def preset_devices(text: str) -> Devices:

@@ -1,24 +1,28 @@
 """The cost model: the time and the scratch memory of an op and of a redistribution."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
-from meshplan.schemas.devices import Devices
-from meshplan.schemas.graph import Graph, Op, Tensor
+from meshplan.schemas.graph import DType, Graph, Op, Tensor
 from meshplan.schemas.layout import Layout
 from meshplan.schemas.request import Request
 from meshplan.simulator.collectives import Hop
-from meshplan.simulator.layouts import Mesh, local_bytes
+from meshplan.simulator.dense import (
+    attention_of,
+    diagonal_flops,
+    is_dense,
+    matmul_of,
+    matmul_padding,
+)
+from meshplan.simulator.fusion import Touched, touched_operands
+from meshplan.simulator.layouts import Mesh, local_bytes, local_shape
+from meshplan.simulator.network import link_of
 from meshplan.simulator.strategies import Strategy, work_share
 
 # A bucket is full when its bytes take this many times its latency: more would gain under 5%.
 BUCKET_LATENCIES = 20
-
-
-class Link(NamedTuple):
-    bandwidth_bytes_per_s: float
-    latency_s: float
 
 
 class OpPrice(NamedTuple):
@@ -47,7 +51,7 @@ class Prices:
     def __init__(self, request: Request) -> None:
         self.devices = request.devices
         self.mesh: Mesh = request.mesh
-        self.links = [_link(self.devices, self.mesh, axis) for axis in range(len(self.mesh))]
+        self.links = [link_of(self.devices, self.mesh, axis) for axis in range(len(self.mesh))]
         self.full_bucket_bytes = max(
             (
                 int(BUCKET_LATENCIES * ranks * link.latency_s * link.bandwidth_bytes_per_s)
@@ -57,6 +61,8 @@ class Prices:
         )
         self._bucketed = {"slice", *request.options.bucketed}
         self._like_ops: dict[Hashable, OpPrice] = {}
+        self._is_fused = request.options.fused
+        self._fusions: dict[str, dict[str, Touched]] = {}
 
     def may_share_bucket(self, hops: Sequence[Hop]) -> bool:
         kinds = {hop.kind for hop in hops}
@@ -69,38 +75,59 @@ class Prices:
         saved = 1 - price.payload_bytes / self.full_bucket_bytes
         return tuple(w - saved * s for w, s in zip(price.wire_s, price.latency_s, strict=True))
 
+    def likeness(self, graph: Graph, op: Op) -> Hashable:
+        """With its operands and its strategy, all that an op's price depends on."""
+        counts = (op.flops, op.moved_bytes, op.workspace_bytes, op.time_s, op.updates)
+        return *counts, op.rule, attention_of(op), self._touched(graph, op)
+
     def op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
         if op.view:
             return OpPrice(0.0, 0)
         tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
-        operands = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        key = (
-            op.flops,
-            op.moved_bytes,
-            op.workspace_bytes,
-            op.time_s,
-            op.updates,
-            strategy,
-            *operands,
-        )
+        key = (self.likeness(graph, op), strategy, *[(t.shape, t.dtype) for t in tensors])
         if (price := self._like_ops.get(key)) is None:
-            price = self._like_ops[key] = self._op(op, tensors, strategy)
+            price = self._like_ops[key] = self._op(graph, op, tensors, strategy)
         return price
 
-    def _op(self, op: Op, tensors: list[Tensor], strategy: Strategy) -> OpPrice:
+    def _op(self, graph: Graph, op: Op, tensors: list[Tensor], strategy: Strategy) -> OpPrice:
         share = work_share(strategy, self.mesh)
         workspace_bytes = math.ceil(op.workspace_bytes * share)
         if op.time_s is not None:
             return OpPrice(op.time_s * share, workspace_bytes)
+        sizes = [local_bytes(t, at, self.mesh) for t, at in zip(tensors, strategy, strict=True)]
         if op.moved_bytes is None:
-            sizes = [local_bytes(t, at, self.mesh) for t, at in zip(tensors, strategy, strict=True)]
             moved_bytes = float(sum(sizes) + sum(sizes[index] for index in op.updates))
         else:
             moved_bytes = op.moved_bytes * share
-        rates = self.devices.flops_per_s
-        rate = (rates.get(tensors[0].dtype) if tensors else None) or min(rates.values())
-        busy_s = max(op.flops * share / rate, self._stream_s(moved_bytes))
-        return OpPrice(self.devices.launch_s + busy_s, workspace_bytes)
+        launch_s = self.devices.launch_s
+        if (touched := self._touched(graph, op)) is not None:
+            moved_bytes = min(moved_bytes, sum(compress(sizes, touched)))
+            launch_s *= any(touched[len(op.inputs) :])
+        flops = self._issued_flops(graph, op, strategy, share)
+        compute_s = flops / rate_of(self.devices.flops_per_s, graph, op)
+        shorter_s, longer_s = sorted((compute_s, self._stream_s(moved_bytes)))
+        busy_s = longer_s + self.devices.unhidden_share * shorter_s
+        return OpPrice(launch_s + busy_s, workspace_bytes)
+
+    def _issued_flops(self, graph: Graph, op: Op, strategy: Strategy, share: float) -> float:
+        """The FLOPs of a large matmul that would keep the busiest rank's units busy as long."""
+        flops, tile = op.flops * share, self.devices.matmul_tile
+        if attention := attention_of(op):
+            query = local_shape(graph.tensor_by_name[op.inputs[0]].shape, strategy[0], self.mesh)
+            flops += diagonal_flops(attention, query, tile)
+            return flops / self.devices.attention_efficiency
+        # A product with a vector is streamed, not tiled.
+        if tile > 1 and is_dense(graph, op) and (matmul := matmul_of(graph.rule_of(op))):
+            result = local_shape(graph.tensor_by_name[op.outputs[0]].shape, strategy[-1], self.mesh)
+            return flops * matmul_padding(matmul, result, tile)
+        return flops
+
+    def _touched(self, graph: Graph, op: Op) -> Touched | None:
+        if not self._is_fused:
+            return None
+        if graph.hash not in self._fusions:
+            self._fusions[graph.hash] = touched_operands(graph)
+        return self._fusions[graph.hash].get(op.name)
 
     def accumulation_s(self, gradient: Tensor, layout: Layout) -> float:
         """Adding one pass's gradient to the standing sum."""
@@ -130,7 +157,9 @@ class Prices:
                 case _:
                     payload, rounds, stagings = after, 0, 0
             link = self.links[hop.axis]
-            ring_step_s = link.latency_s + payload / ranks / link.bandwidth_bytes_per_s
+            is_direct = hop.kind == "all_to_all"
+            bandwidth = link.all_to_all_bytes_per_s if is_direct else link.bandwidth_bytes_per_s
+            ring_step_s = link.latency_s + payload / ranks / bandwidth
             wire_s[hop.axis] += rounds * (ranks - 1) * ring_step_s
             latency_s[hop.axis] += rounds * (ranks - 1) * link.latency_s
             largest = max(largest, payload)
@@ -158,12 +187,11 @@ def phase_time_s(busy_s: float, traffic_s: Sequence[float]) -> float:
     return max([busy_s, *traffic_s])
 
 
-def is_dense(graph: Graph, op: Op) -> bool:
-    """Whether an op computes much more than it reads, as matmuls and attention do."""
-    if not op.flops:
-        return False
-    tensors = graph.tensor_by_name
-    return op.flops > 2 * sum([math.prod(tensors[name].shape) for name in op.inputs + op.outputs])
+def rate_of(flops_per_s: Mapping[DType, float], graph: Graph, op: Op) -> float:
+    """The rate for the dtype of the op's first operand; the lowest, if that is not listed."""
+    operands = op.inputs + op.outputs
+    rate = flops_per_s.get(graph.tensor_by_name[operands[0]].dtype) if operands else None
+    return rate or min(flops_per_s.values())
 
 
 def weight_tensors(graph: Graph) -> set[str]:
@@ -174,18 +202,3 @@ def weight_tensors(graph: Graph) -> set[str]:
         if op.inputs and (is_plain or op.view) and weights.issuperset(op.inputs):
             weights.update(op.outputs)
     return weights
-
-
-def _link(devices: Devices, mesh: Mesh, axis: int) -> Link:
-    """The slowest network level that an axis crosses. Ranks below a level share its load."""
-    first = math.prod(mesh[axis + 1 :])
-    last = first * mesh[axis]
-    bandwidth, latency_s, below = math.inf, 0.0, 1
-    for level in reversed(devices.levels):
-        span = below * level.size
-        # An axis whose ranks do not line up with a level's groups reaches the next level too.
-        if level.size > 1 and first < span and below % last:
-            bandwidth = min(bandwidth, level.bandwidth_bytes_per_s * max(1, below // first))
-            latency_s = max(latency_s, level.latency_s)
-        below = span
-    return Link(bandwidth, latency_s)

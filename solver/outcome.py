@@ -6,6 +6,7 @@ from typing import Any
 
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.summary import Baseline, Progress, Summary
+from meshplan.simulator.throughput import throughput
 from meshplan.simulator.verifier import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
 from meshplan.solver.buckets import bucketed
@@ -54,6 +55,7 @@ class Reporter:
             arena_peak_bytes=found.arena_peak_bytes,
             peak=found.peak,
             time=found.time,
+            throughput=throughput(self._space.graph, self._request, found.step_time_s),
             **least,
         )
         plan = draft.model_copy(update={"summary": summary, "memory_bytes": found.memory_bytes})
@@ -115,6 +117,8 @@ def _search_space(space: Space, has_nested: bool) -> str:
         if space.blocks.part_of:
             parts.append("repeated blocks share their layouts")
         parts.append("each resharded copy is kept or made again")
+    if space.flow.may_hold:
+        parts.append("each gradient is reduced in every pass or once")
     parts.append("each forward result is kept, or recomputed once just before it is read")
     if options.reuse:
         parts.append("any legal in-place reuse is allowed")

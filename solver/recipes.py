@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Tensor
-from meshplan.schemas.layout import REPLICATED
+from meshplan.schemas.layout import PARTIAL, REPLICATED
 from meshplan.simulator.layouts import local_bytes
 from meshplan.solver.checkpoints import decide
 from meshplan.solver.layouts import Layouts
@@ -43,8 +43,12 @@ def sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:
     shard = f"fully_shard on each block over {count} ranks, reshard_after_forward="
     hybrid = f"fully_shard on each block with a ({count // near}, {near}) replicate-shard mesh"
     titan = f"torchtitan, tensor_parallel_degree={near}, data_parallel_shard_degree={count // near}"
+    ddp = _ddp_settings(count)
+    if space.flow.may_hold:
+        ddp += ", with no_sync() around all passes but the last"
+        hybrid += ", and set_requires_all_reduce(False) on all passes but the last"
     recipes = (
-        ShardingRecipe("ddp", every, (), (), False, _ddp_settings(count)),
+        ShardingRecipe("ddp", every, (), (), False, ddp),
         ShardingRecipe("zero2", every, every, (), False, f"{shard}False"),
         ShardingRecipe("fsdp", every, every, (), True, f"{shard}True"),
         ShardingRecipe("hsdp", every, inner, (), True, hybrid),
@@ -97,6 +101,8 @@ def _domain(space: Space, recipe: ShardingRecipe, group: Group) -> tuple[int, ..
         others = [axis for axis in range(len(space.mesh)) if axis not in recipe.parameter_axes]
         domain = keep_most(lambda label: all(label.strategy[0][a] == REPLICATED for a in others))
         domain = keep_most(lambda label: sum(p != REPLICATED for p in label.strategy[0]))
+        held = others if space.flow.may_hold else []
+        domain = keep_most(lambda label: _held_axes(label) == held)
         if recipe.tensor_axes:
             return domain
         return keep_most(lambda label: -local_bytes(leader, label.strategy[0], space.mesh))
@@ -108,6 +114,11 @@ def _domain(space: Space, recipe: ShardingRecipe, group: Group) -> tuple[int, ..
             lambda label: sum(label.atoms[a] in offers.parameter_atoms for a in recipe.tensor_axes)
         )
     return domain
+
+
+def _held_axes(label: Label) -> list[int]:
+    """The axes on which a parameter's gradient is reduced only after the last pass."""
+    return [axis for axis, placement in enumerate(label.strategy[-1]) if placement == PARTIAL]
 
 
 def _ddp_settings(count: int) -> str:

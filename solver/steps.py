@@ -117,7 +117,9 @@ class StepWriter:
         op = node.op
         if op is None:
             read = node.reads[0]
-            self._out.append({"do": "deliver", "value": inputs[0]})
+            # A sum that needed no reduction is in the caller's hands already.
+            if read.tensor.role != "gradient" or inputs[0] != self.given.get(read.tensor.name):
+                self._out.append({"do": "deliver", "value": inputs[0]})
             self._delivered[read] = self.given.get(read.tensor.name, inputs[0])
             return [] if read.holds else slices
         outputs, cost = [], self._layouts.cost(node)

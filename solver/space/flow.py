@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph, Op, Tensor
 from meshplan.schemas.request import Request
+from meshplan.simulator.dense import is_dense
 from meshplan.simulator.pins import Pinned
-from meshplan.simulator.prices import is_dense, weight_tensors
+from meshplan.simulator.prices import weight_tensors
 from meshplan.simulator.strategies import sharding_of
 
 FORWARD, BACKWARD, OPTIMIZER = range(3)
@@ -88,6 +89,7 @@ class Flow:
         self.graph = graph
         self.passes = graph.passes * request.options.accumulate
         self.overlaps = bool(request.mesh) and request.options.overlap
+        self.may_hold = self.passes > 1 and bool(request.mesh) and request.options.hold_gradients
         self.shardings = {op.name: sharding_of(graph, op) for op in graph.ops}
         self.pinned = Pinned(graph, request)
         self.has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None
@@ -102,6 +104,8 @@ class Flow:
         self._paths.update({buffer.tensor.name: (buffer, ()) for buffer in self.given})
         for op in order:
             self._add(op)
+        if self.may_hold:
+            self._deliver_sums()
         origins = self._delay_reductions()
         for index, node in enumerate(self.nodes):
             node.index = node.at = index
@@ -160,6 +164,18 @@ class Flow:
                 self.nodes.append(Node(None, phase))
                 read = self._deliveries[name] = self._read(self.nodes[-1], name)
                 read.holds = tensors[name].role == "output" or self.passes == 1
+
+    def _deliver_sums(self) -> None:
+        """Starts the optimizer's phase by handing over each sum, reduced if it was held back."""
+        nodes = []
+        for name, delivery in self._deliveries.items():
+            if delivery.tensor.role == "gradient":
+                nodes.append(Node(None, OPTIMIZER))
+                read = self._read(nodes[-1], name)
+                read.holds = True
+                read.buffer.reads.insert(0, read.buffer.reads.pop())
+        first = sum(node.phase != OPTIMIZER for node in self.nodes)
+        self.nodes[first:first] = nodes
 
     def _path(self, name: str, phase: int) -> tuple[Buffer, tuple[View, ...]]:
         tensor = self.graph.tensor_by_name[name]

@@ -14,7 +14,7 @@ from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement
 from meshplan.simulator.layouts import Mesh
 from meshplan.simulator.strategies import Sharding, Strategy, allows, combine
 from meshplan.solver.space.blocks import Blocks
-from meshplan.solver.space.flow import Buffer, Flow, Node, Read
+from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
 from meshplan.solver.space.labels import Label, Offers
 
 Chain = tuple[tuple[Sharding, int], ...]
@@ -69,6 +69,8 @@ class Groups:
         self._reading = cache(self._read_port)
         self._writing = cache(self._write_port)
         self._delivering = cache(_delivery)
+        self._summing = cache(self._sum_port)
+        self._adding = cache(_addition)
         self._fixed = self._group([Label((), (None,) * len(self.mesh))], None)
         self._by_part: dict[Hashable, Assignment] = {}
         self._parameters: dict[str, Port] = {}
@@ -83,8 +85,9 @@ class Groups:
                 self.rests[buffer] = self._writing(assignment, len(node.reads) + buffer.output)
 
     def gradient_port(self, gradient: Tensor) -> Port:
+        """How a pass delivers a gradient: as its parameter lies, or partial if it is held back."""
         assert gradient.gradient_of is not None
-        return self._parameters[gradient.gradient_of]
+        return self._summing(self._parameters[gradient.gradient_of].group)
 
     def _group(self, labels: list[Label], leader: Node | Tensor | None) -> Group:
         self.groups.append(Group(len(self.groups), labels, leader))
@@ -132,8 +135,10 @@ class Groups:
     def _assign(self, node: Node) -> Assignment:
         if node.op is None:
             read = node.reads[0]
-            if read.tensor.role == "gradient":
-                return self._delivering(self.gradient_port(read.tensor), ())
+            if parameter := read.tensor.gradient_of:
+                if node.phase == OPTIMIZER:
+                    return self._adding(self._parameters[parameter])
+                return self._adding(self.gradient_port(read.tensor))
             return self._delivering(self.rests[read.buffer], self.chain[read])
         part = self.blocks.part_of.get(node)
         if part in self._by_part:
@@ -206,6 +211,9 @@ class Groups:
         layouts = (passage(chain, s[slot], self.mesh).base for s in assignment.strategies)
         return self._port(assignment.group, tuple(layouts))
 
+    def _sum_port(self, group: Group) -> Port:
+        return self._port(group, tuple(label.strategy[-1] for label in group.labels))
+
     def _write_port(self, assignment: Assignment, operand: int) -> Port:
         return self._port(assignment.group, tuple(s[operand] for s in assignment.strategies))
 
@@ -252,6 +260,11 @@ def _delivery(port: Port, chain: Chain) -> Assignment:
         placements = (_through(chain, placement) for placement in layout)
         strategies.append((tuple(p if p and p != PARTIAL else REPLICATED for p in placements),))
     return Assignment(port.group, tuple(strategies))
+
+
+def _addition(port: Port) -> Assignment:
+    """A gradient is delivered exactly as the port says."""
+    return Assignment(port.group, tuple((layout,) for layout in port.layouts))
 
 
 def _may_follow(sharding: Sharding) -> bool:

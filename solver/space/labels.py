@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Op, Tensor
-from meshplan.schemas.layout import REPLICATED, Layout, Placement, Shard
+from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shard
 from meshplan.simulator.layouts import Mesh, can_rest, is_legal, plainly, replicated
 from meshplan.simulator.strategies import (
     AxisStrategy,
@@ -34,7 +34,8 @@ class Label(NamedTuple):
 class Offers:
     def __init__(self, flow: Flow, mesh: Mesh) -> None:
         self._shardings, self.mesh = flow.shardings, mesh
-        self._pinned = flow.pinned.layouts
+        self._pinned, self._may_hold = flow.pinned.layouts, flow.may_hold
+        self._trained = {tensor.gradient_of for tensor in flow.graph.tensors}
         self.batch_atoms: set[Hashable] = set()
         self.parameter_atoms: set[Hashable] = set()
         self.useful: set[Hashable] = set()
@@ -97,7 +98,10 @@ class Offers:
         return labels
 
     def for_parameter(self, tensor: Tensor) -> list[Label]:
-        """Every way to give each axis a dim, or none."""
+        """Every way to give each axis a dim, or none.
+
+        Where gradients may be held back, a second layout is that of the gradient's standing sum.
+        """
         layouts = []
         for dims in product([None, *range(len(tensor.shape))], repeat=len(self.mesh)):
             layout = self._resting(tensor, dims)
@@ -105,7 +109,15 @@ class Offers:
             is_allowed = self._pinned.get(tensor.name, plain) == plain
             if is_allowed and can_rest(layout, tensor.shape, self.mesh):
                 layouts.append(layout)
-        return [Label((layout,), (None,) * len(self.mesh)) for layout in layouts]
+        atoms = (None,) * len(self.mesh)
+        if not (self._may_hold and tensor.name in self._trained):
+            return [Label((layout,), atoms) for layout in layouts]
+        return [
+            Label((layout, summed), atoms)
+            for layout in layouts
+            for summed in product(*((placement, PARTIAL) for placement in layout))
+            if is_legal(summed, self.mesh)
+        ]
 
     def for_input(self, tensor: Tensor, is_local: bool) -> Layout:
         if not is_local or tensor.batch_dim is None:

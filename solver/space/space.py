@@ -161,7 +161,7 @@ class Space:
         key = (
             assignment,
             donors,
-            op and (op.flops, op.moved_bytes, op.workspace_bytes, op.time_s, op.updates),
+            op and self.prices.likeness(self.graph, op),
             tuple([(r.tensor.shape, r.tensor.dtype, r.holds) for r in node.reads]),
             tuple([self.grouping.chain[read] for read in node.reads]),
             tuple([(buffer.tensor.shape, buffer.tensor.dtype) for buffer in node.writes]),

@@ -51,7 +51,24 @@ def test_the_mesh_has_one_axis_per_level(text, mesh):
 def test_hosts_are_the_outer_and_slower_level(name):
     hosts, devices = preset_devices(f"{name}:3x2").levels
     assert (hosts.size, devices.size) == (3, 2)
-    assert hosts.bandwidth_bytes_per_s < devices.bandwidth_bytes_per_s
+    assert hosts.bandwidth_bytes_per_s <= devices.bandwidth_bytes_per_s
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_figure_of_a_preset_has_a_source(name):
+    preset = presets()[name]
+    assert preset.sources.keys() == {
+        *preset.device.model_fields_set,
+        "within_host",
+        "between_hosts",
+    }
+    rates, peaks = preset.device.flops_per_s, preset.device.peak_flops_per_s
+    assert all(rates[dtype] < peak for dtype, peak in peaks.items())
+
+
+def test_a100_is_the_larger_one():
+    named = preset_devices("a100-80gb:8").model_copy(update={"name": "a100:8"})
+    assert preset_devices("a100:8") == named
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def accumulating(path, holds_back):
 def test_gradients_accumulate_with_the_plans_collectives_or_held_back(
     ranks, saved, graph, mesh, recipe
 ):
-    plan = plan_of(graph, mesh, recipe, accumulate=3)
+    plan = plan_of(graph, mesh, recipe, accumulate=3, hold_gradients=False)
     riders = {target for bucket in plan.buckets for target in bucket.targets[1:]}
     issued = [start for start in starts(plan) if start.target not in riders]
     moves = [c.kind for start in issued for c in start.collectives if c.kind in NETWORK_KINDS]
