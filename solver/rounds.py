@@ -23,8 +23,8 @@ class Rounds:
     def __init__(self, seconds: float, workers: int, work_limit: float | None) -> None:
         self.work = 0.0
         self.work_limit = math.inf if work_limit is None else work_limit
-        self.workers, self._is_counted = workers, work_limit is not None
-        self._deadline = time.monotonic() + seconds
+        self.workers, self.is_counted = workers, work_limit is not None
+        self.deadline = time.monotonic() + seconds
         self._pool = ThreadPoolExecutor(max(workers - 1, 1))
 
     def __enter__(self) -> Self:
@@ -35,13 +35,13 @@ class Rounds:
 
     @property
     def are_left(self) -> bool:
-        return self.work < self.work_limit and time.monotonic() < self._deadline
+        return self.work < self.work_limit and time.monotonic() < self.deadline
 
     @property
     def work_left_per_lane(self) -> float:
-        if self._is_counted:
+        if self.is_counted:
             return (self.work_limit - self.work) / self.workers
-        return self._deadline - time.monotonic()
+        return self.deadline - time.monotonic()
 
     def run(self, lanes: Sequence[Callable[[], T]]) -> list[T]:
         others = [self._pool.submit(lane) for lane in lanes[1:]]

@@ -9,6 +9,8 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
+CHUNK = 2**16
+
 
 def starts_of(lengths: NDArray[Any]) -> Ints:
     """Where each run starts, and then where the last one ends."""
@@ -26,6 +28,12 @@ def ranges(begins: Ints, lengths: Ints) -> Ints:
     """The ranges from each beginning, end to end."""
     starts = starts_of(lengths)
     return np.repeat(begins - starts[:-1], lengths) + np.arange(starts[-1])
+
+
+def chunks(lengths: Ints) -> list[Ints]:
+    """The runs' numbers, in groups that are small enough to spell out entry by entry."""
+    groups = np.cumsum(lengths) // CHUNK
+    return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(groups)) + 1)
 
 
 def least_of(values: NDArray[Any], starts: Ints) -> NDArray[Any]:

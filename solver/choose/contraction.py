@@ -4,10 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Floats, Ints, best_of, owners_of, ranges, starts_of
+from meshplan.solver.choose.arrays import (
+    Floats,
+    Ints,
+    best_of,
+    chunks,
+    owners_of,
+    ranges,
+    starts_of,
+)
 from meshplan.solver.choose.memory import memory_of
 from meshplan.solver.choose.network import Network
-from meshplan.solver.kernels import entry
 
 
 class Contraction(NamedTuple):
@@ -33,6 +40,22 @@ class Contraction(NamedTuple):
         return best_of(np.bincount(new_labels, agrees, first_label[-1]), first_label)[:-1]
 
 
+def dropping(network: Network) -> Contraction:
+    """Drops forbidden labels and fixes the nodes that have one left. None may have none."""
+    allowed = np.flatnonzero(np.isfinite(network.costs))
+    first = np.searchsorted(allowed, network.first_label)
+    labels = allowed - network.first_label[owners_of(first)]
+    return following(np.arange(network.node_count), first, labels)
+
+
+def following(leaders: Ints, first: Ints, labels: Ints) -> Contraction:
+    """From each node's leader among the old nodes."""
+    counts = np.diff(first)
+    leads = (leaders == np.arange(len(counts))) & (counts > 1)
+    numbers = np.where(leads, np.cumsum(leads) - 1, leads.sum())
+    return Contraction(np.append(counts[leads], 1), numbers[leaders], first, labels)
+
+
 def contract(network: Network, contraction: Contraction) -> Network:
     """The new network has no self-edges, repeated edges or shared tables."""
     counts, leaders, first, labels = contraction
@@ -49,14 +72,11 @@ def contract(network: Network, contraction: Contraction) -> Network:
     edges = np.stack(np.divmod(keys, len(counts)), axis=1)
     first_pair = starts_of(counts[edges].prod(axis=1))
 
-    # Label costs and tables lie in one array, so that one loop adds every old table to its place.
+    # Label costs and tables lie in one array, so that one pass adds every old table to its place.
     costs = np.concatenate([own_costs, np.zeros(first_pair[-1])])
     places = first_label[low]
     places[is_pair] = first_label[-1] + first_pair[merged]
-    _add_tables(
-        network.edges, network.first_pair, network.pair_costs, network.counts,
-        contraction, places, costs,
-    )  # fmt: skip
+    _add_tables(network, contraction, places, costs)
 
     memory = network.memory
     lengths = counts[leaders[memory.nodes]]
@@ -81,26 +101,22 @@ def contract(network: Network, contraction: Contraction) -> Network:
     )
 
 
-@entry
-def _add_tables(
-    edges: Ints,
-    first_pair: Ints,
-    pair_costs: Floats,
-    old_counts: Ints,
-    contraction: Contraction,
-    places: Ints,
-    costs: Floats,
-) -> None:
+def _add_tables(network: Network, contraction: Contraction, places: Ints, costs: Floats) -> None:
+    """Adds each edge's table, under the new labels, to `costs` from its place on."""
     counts, leaders, first, labels = contraction
-    for edge in range(len(edges)):
-        tail, head = edges[edge, 0], edges[edge, 1]
-        rows, columns = counts[leaders[tail]], counts[leaders[head]]
-        row_step, column_step = (columns, 1) if leaders[tail] < leaders[head] else (1, rows)
-        for i in range(rows):
-            row = first_pair[edge] + labels[first[tail] + i] * old_counts[head]
-            if leaders[tail] == leaders[head]:
-                costs[places[edge] + i] += pair_costs[row + labels[first[head] + i]]
-                continue
-            for j in range(columns):
-                cost = pair_costs[row + labels[first[head] + j]]
-                costs[places[edge] + i * row_step + j * column_step] += cost
+    tails, heads = network.edges.T
+    rows, columns = counts[leaders[network.edges.T]]
+    is_turned, is_inside = leaders[tails] > leaders[heads], leaders[tails] == leaders[heads]
+    # Where both ends follow one leader, only the diagonal is left.
+    columns[is_inside] = 1
+    row_steps, column_steps = np.where(is_turned, 1, columns), np.where(is_turned, rows, 1)
+    old_widths = network.counts[heads]
+    for group in chunks(rows * columns):
+        edge = np.repeat(group, rows[group])
+        row, widths = ranges(np.zeros_like(group), rows[group]), columns[edge]
+        column = ranges(np.zeros_like(edge), widths)
+        old_rows = network.first_pair[edge] + labels[first[tails[edge]] + row] * old_widths[edge]
+        old_columns = labels[np.repeat(first[heads[edge]] + row * is_inside[edge], widths) + column]
+        new = np.repeat(places[edge] + row * row_steps[edge], widths)
+        new += column * np.repeat(column_steps[edge], widths)
+        np.add.at(costs, new, network.pair_costs[np.repeat(old_rows, widths) + old_columns])

@@ -8,14 +8,15 @@ import numpy as np
 from meshplan.solver.choose.arrays import Floats
 from meshplan.solver.choose.core import Core
 from meshplan.solver.choose.lanes import Lane, Report, Search
-from meshplan.solver.choose.messages import find_slacks, sweep
 from meshplan.solver.choose.prices import Prices, prices_of
+from meshplan.solver.choose.slacks import Slacks, slacks_of
 
 EPSILON = float(np.finfo(np.float64).eps)
 # Costs are cut off at this many times the scale, lest huge ones drown the rest in rounding.
 CAP = 100.0
 WORK_PER_ENTRY = 1.5e-8
 WORK_PER_ROUND = 5e-4
+PLAIN_SLOWNESS = 2.5
 REPORT_EVERY = 0.02
 
 
@@ -24,14 +25,6 @@ class Dual(NamedTuple):
 
     messages: Floats
     prices: Prices
-
-
-class Slacks(NamedTuple):
-    """A labelling that fits costs at least `bound` plus the slack of any of its labels or pairs."""
-
-    bound: float
-    labels: Floats
-    pairs: Floats
 
 
 class Ascent:
@@ -43,12 +36,12 @@ class Ascent:
         self.shares = np.zeros(len(self.costs))
         self.bound = -np.inf
         self._beliefs = np.zeros(len(self.costs))
-        self._scratch = np.zeros(2 * core.network.counts.max())
         self._cap = np.inf
         self._rounds = 0
         self._gains = np.ones(2)
         self._last_excess = np.zeros(0)
         self.round_work = WORK_PER_ENTRY * core.network.size + WORK_PER_ROUND
+        self.round_work *= 1 if core.compiles else PLAIN_SLOWNESS
 
     def cool(self, lane: Lane, hottest: float, coldest: float, rounds: int) -> Search:
         """Temperatures are in units of a node's mean cost."""
@@ -77,11 +70,7 @@ class Ascent:
 
     def slacks(self, messages: Floats) -> Slacks:
         """For the messages that were settled last."""
-        slacks = Slacks(
-            self.bound, np.empty_like(self.costs), np.empty_like(self.core.network.pair_costs)
-        )
-        find_slacks(self.core.links, self._priced(), messages, messages.copy(), *slacks[1:])
-        return slacks
+        return slacks_of(self.core.links, self._priced(), messages, self.bound)
 
     def _priced(self) -> Floats:
         charges = self.prices.memory.charges(self.prices.values, len(self.costs))
@@ -90,10 +79,10 @@ class Ascent:
     def _sweeps(self, messages: Floats, temperature: float, count: int) -> None:
         core, costs, (_, prices, memory) = self.core, self._priced(), self.prices
         for index in range(count):
-            total = sweep(
-                core.links, costs, messages, 1 - index % 2 * 2, temperature, self._cap,
-                self._beliefs, self.labels, self._scratch,
-            )  # fmt: skip
+            direction = 1 - index % 2 * 2
+            total = core.sweep(
+                costs, messages, direction, temperature, self._cap, self._beliefs, self.labels
+            )
         credit = float(prices @ memory.room)
         self.bound = core.network.constant + total - credit
         if not temperature:

@@ -1,6 +1,6 @@
 """Solves a network, or a part of it, exactly. Memory rows are added as answers break them."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.choose.lanes import Lane, Report
 from meshplan.solver.choose.network import Network
 from meshplan.solver.choose.prices import worst_rows
+from meshplan.solver.choose.reduction import reduce
 
 
 class Exact(NamedTuple):
@@ -20,31 +21,25 @@ class Exact(NamedTuple):
 
 
 def solve_exactly(
-    network: Network, rows: Ints, lane: Lane, work: float, *, reduces: bool = True
+    network: Network, rows: Ints, lane: Lane, work: float, *, compiles: bool
 ) -> Generator[Report, None, Exact]:
     """Looks for labels that are better than the lane's."""
     from meshplan.solver.choose import cpsat
 
     bound = 0.0
     while work > 0:
-        relaxed = network.with_rows(rows)
-        expand: Callable[[Ints], Ints] = np.asarray
-        if reduces:
-            from meshplan.solver.choose.reduction import reduce
-
-            reduced = reduce(relaxed, lane.deadline)
-            yield Report(1e-8 * network.size + 0.002)
-            if reduced is None:
-                return Exact(np.inf, True, rows)
-            relaxed, expand = reduced.network, reduced.expand
+        reduced = reduce(network.with_rows(rows), lane.deadline, compiles=compiles)
+        yield Report(1e-8 * network.size + 0.002)
+        if reduced is None:
+            return Exact(np.inf, True, rows)
         cutoff = lane.cost
-        solved = cpsat.solve(relaxed, cutoff, work, lane)
+        solved = cpsat.solve(reduced.network, cutoff, work, lane)
         work -= solved.work
         bound = max(bound, solved.bound)
         if solved.labels is None:
             yield Report(solved.work)
             return Exact(bound, solved.is_finished, rows)
-        labels = expand(solved.labels)
+        labels = reduced.expand(solved.labels)
         broken = worst_rows(network.memory.excess(labels), rows, 0.0)
         yield Report(solved.work, None if len(broken) else labels)
         # Huge costs make CP-SAT's units coarse, until a cutoff rules those costs out.

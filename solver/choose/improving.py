@@ -1,15 +1,10 @@
 """The search for better labels: dives, annealing and fusion in turn, each time for longer."""
 
-from collections.abc import Sequence
-
-import numpy as np
-
 from meshplan.solver.choose.annealing import anneal
-from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.choose.core import Core
 from meshplan.solver.choose.diving import dive
 from meshplan.solver.choose.dual import Ascent, Dual, first_dual
-from meshplan.solver.choose.exact import solve_exactly
+from meshplan.solver.choose.fusing import fuse
 from meshplan.solver.choose.lanes import Lane, Report, Search
 
 GROWTH = 1.25
@@ -35,13 +30,4 @@ def improve(core: Core, lane: Lane) -> Search:
             heat = 10 ** lane.random.uniform(-1.5, 0.5)
             walked = yield from anneal(core, lane, lane.labels, prices, heat, effort)
             parents = (lane.labels, fresh.labels, walked.labels)
-            yield from _fuse(core, lane, parents, walked.prices.rows, effort / 2)
-
-
-def _fuse(core: Core, lane: Lane, parents: Sequence[Ints], rows: Ints, work: float) -> Search:
-    """Looks for the best mixture of a few labellings."""
-    network = core.network
-    is_kept = np.zeros(len(network.costs), dtype=bool)
-    is_kept[network.first_label[:-1] + np.array(parents)] = True
-    mixtures = network._replace(costs=np.where(is_kept, network.costs, np.inf))
-    yield from solve_exactly(mixtures, rows, lane, work)
+            yield from fuse(core, lane, parents, walked.prices.rows, effort / 2)

@@ -2,7 +2,8 @@
 
 A search is a generator. Between two reports it runs on any thread, and reads only its own `Lane`,
 which is brought up to date while it waits. So if reports are taken in a fixed order, the outcome
-does not depend on the clock.
+does not depend on the clock. The searches do not wait for each other between rounds, because one
+call of CP-SAT can take as long as a thousand rounds.
 """
 
 import time
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arrays import Ints
+from meshplan.solver.rounds import Rounds
 
 if TYPE_CHECKING:
     from meshplan.solver.choose.dual import Dual
@@ -51,12 +53,11 @@ class Lane:
 
 def reports(
     searches: list[tuple[Lane, Search]],
-    workers: int,
-    in_fixed_order: bool,
+    rounds: Rounds,
     update: Callable[[Lane], None],
 ) -> Generator[Report, None, None]:
     """Advances the searches that have worked least, calling `update` before each goes on."""
-    waiting = list(searches)
+    waiting, workers, in_fixed_order = list(searches), rounds.workers, rounds.is_counted
     running: dict[Future[Report | None], tuple[Lane, Search]] = {}
     with ThreadPoolExecutor(workers) as pool:
         try:
@@ -73,6 +74,7 @@ def reports(
                 lane, search = running.pop(future)
                 if report is not None:
                     lane.work += report.work
+                    rounds.work += report.work
                     waiting.append((lane, search))
                     yield report
         finally:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from meshplan.solver.choose.arcs import Arcs
-from meshplan.solver.choose.arrays import Floats, Ints, owners_of, ranges, starts_of
-from meshplan.solver.choose.contraction import Contraction
+from meshplan.solver.choose.arrays import Floats, Ints, ranges, starts_of
+from meshplan.solver.choose.contraction import Contraction, dropping, following
 from meshplan.solver.choose.network import Network
 from meshplan.solver.kernels import entry
 
@@ -17,10 +17,8 @@ def merging(network: Network, arcs: Arcs) -> Contraction:
 
     The network must be arc consistent.
     """
-    allowed = np.flatnonzero(np.isfinite(network.costs))
-    first_allowed = np.searchsorted(allowed, network.first_label)
+    _, _, first_allowed, allowed = dropping(network)
     counts = np.diff(first_allowed)
-    allowed -= network.first_label[owners_of(first_allowed)]
 
     # Larger nodes lead, because a node can only decide one that has no more labels.
     order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 1)]
@@ -36,14 +34,8 @@ def merging(network: Network, arcs: Arcs) -> Contraction:
         capacity, len(allowed), leaders, begins, labels, np.empty_like(order),
     )  # fmt: skip
 
-    leads = (leaders == np.arange(len(counts))) & (counts > 1)
-    numbers = np.where(leads, np.cumsum(leads) - 1, leads.sum())
-    return Contraction(
-        np.append(counts[leads], 1),
-        numbers[leaders],
-        starts_of(counts[leaders]),
-        labels[ranges(begins, counts[leaders])],
-    )
+    lengths = counts[leaders]
+    return following(leaders, starts_of(lengths), labels[ranges(begins, lengths)])
 
 
 @entry

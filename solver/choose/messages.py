@@ -1,20 +1,31 @@
 """Sequential tree-reweighted message passing: a bound, and labels that come close to it."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from meshplan.solver.choose.arcs import Links
 from meshplan.solver.choose.arrays import Floats, Ints
+from meshplan.solver.choose.waves import Sweep
 from meshplan.solver.kernels import entry
 
 # A term of a soft minimum is left out if it is this many temperatures above the least.
 COLD = 12.0
 
 
+def compiled_sweep(links: Links) -> Sweep:
+    def sweep(*arguments: Any) -> float:
+        return _sweep(links, np.empty(2 * most), *arguments)
+
+    most = np.diff(links.first_label).max()
+    return sweep
+
+
 @entry
-def sweep(
+def _sweep(
     links: Links,
+    scratch: Floats,
     costs: Floats,
     messages: Floats,
     direction: int,
@@ -22,7 +33,6 @@ def sweep(
     cap: float,
     beliefs: Floats,
     labels: Ints,
-    scratch: Floats,
 ) -> float:
     """Visits the nodes forwards (1) or backwards (-1). Returns a bound on the cost.
 
@@ -90,50 +100,3 @@ def sweep(
                 for i in range(count):
                     message[i] -= belief[i]
     return bound
-
-
-@entry
-def find_slacks(
-    links: Links,
-    costs: Floats,
-    messages: Floats,
-    least: Floats,
-    slacks: Floats,
-    pair_slacks: Floats,
-) -> None:
-    """How far above the last sweep's bound any labelling is that uses a label, or a pair.
-
-    `least` is scratch, with a slot per message.
-    """
-    first_label, first, others, twins, tables, first_slot, pair_costs = links
-    for node in range(len(first) - 1):
-        base, count = first_label[node], first_label[node + 1] - first_label[node]
-        lowest = np.inf
-        for i in range(count):
-            slack = costs[base + i]
-            for arc in range(first[node], first[node + 1]):
-                slack += messages[first_slot[arc] + i]
-            slacks[base + i] = slack
-            lowest = slack if slack < lowest else lowest
-        for i in range(count):
-            slacks[base + i] -= lowest
-        for arc in range(first[node], first[node + 1]):
-            other, here, there = others[arc], first_slot[arc], first_slot[twins[arc]]
-            for i in range(count):
-                lowest = np.inf
-                for j in range(first_label[other + 1] - first_label[other]):
-                    left = pair_costs[tables[arc] + j * count + i] - messages[there + j]
-                    lowest = left if left < lowest else lowest
-                least[here + i] = lowest
-                slacks[base + i] += lowest - messages[here + i]
-        for arc in range(first[node], first[node + 1]):
-            other, here, there = others[arc], first_slot[arc], first_slot[twins[arc]]
-            if other > node:
-                continue
-            for j in range(first_label[other + 1] - first_label[other]):
-                beyond = slacks[first_label[other] + j] - least[there + j]
-                for i in range(count):
-                    pair = tables[arc] + j * count + i
-                    pair_slacks[pair - len(pair_slacks)] = (
-                        pair_costs[pair] + beyond + slacks[base + i] - least[here + i]
-                    )

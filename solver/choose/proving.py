@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 
 from meshplan.solver.choose.core import Core
-from meshplan.solver.choose.dual import Ascent, Dual, Slacks, first_dual
+from meshplan.solver.choose.dual import Ascent, Dual, first_dual
 from meshplan.solver.choose.exact import solve_exactly
 from meshplan.solver.choose.lanes import Lane, Report, Search
+from meshplan.solver.choose.slacks import Slacks
 
 # An ascent ends at this temperature over its number of rounds.
 COLDEST = 0.3
@@ -35,7 +36,9 @@ def prove(core: Core, lane: Lane) -> Search:
                 costs=np.where(slacks.labels <= level, core.network.costs, np.inf),
                 pair_costs=np.where(slacks.pairs <= level, core.network.pair_costs, np.inf),
             )
-            exact = yield from solve_exactly(network, rows, lane, end - lane.work)
+            exact = yield from solve_exactly(
+                network, rows, lane, end - lane.work, compiles=core.compiles
+            )
             rows = exact.rows
             is_final = exact.is_finished and slacks.bound + level >= lane.cost
             yield Report(0.0, bound=min(exact.bound, slacks.bound + level), is_final=is_final)

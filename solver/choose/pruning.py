@@ -4,14 +4,27 @@ import numpy as np
 
 from meshplan.solver.choose.arcs import Arcs
 from meshplan.solver.choose.arrays import Bools, Floats, Ints
+from meshplan.solver.choose.network import Network
 from meshplan.solver.kernels import entry
 
 # Comparing labels takes cubic time, so nodes with more than this are left as they are.
 MOST_RIVALS = 80
 
 
+def prune(network: Network, arcs: Arcs, is_contracted: bool) -> None:
+    """Changes the costs in place, and the tables too if the network has been contracted."""
+    first_label, costs, pair_costs = network.first_label, network.costs, network.pair_costs
+    nodes, memory = np.arange(network.node_count), network.memory
+    if is_contracted:
+        first_term = np.searchsorted(memory.nodes, np.arange(len(nodes) + 1))
+        _forbid_dominated(
+            first_label, costs, pair_costs, arcs, first_term, memory.first_usage, memory.usages
+        )
+    _forbid_unsupported(first_label, costs, pair_costs, arcs, nodes, nodes >= 0)
+
+
 @entry
-def forbid_unsupported(
+def _forbid_unsupported(
     first_label: Ints, costs: Floats, pair_costs: Floats, arcs: Arcs, stack: Ints, waits: Bools
 ) -> None:
     """Arc consistency: forbids each label that no label of some neighbour allows.
@@ -42,7 +55,7 @@ def forbid_unsupported(
 
 
 @entry
-def forbid_dominated(
+def _forbid_dominated(
     first_label: Ints,
     costs: Floats,
     pair_costs: Floats,

@@ -7,10 +7,8 @@ import numpy as np
 
 from meshplan.solver.choose.arcs import arcs_of
 from meshplan.solver.choose.arrays import Ints, least_of
-from meshplan.solver.choose.contraction import Contraction, contract
-from meshplan.solver.choose.merging import merging
+from meshplan.solver.choose.contraction import Contraction, contract, dropping
 from meshplan.solver.choose.network import Network
-from meshplan.solver.choose.pruning import forbid_dominated, forbid_unsupported
 
 # Reducing ends with a round that leaves more than this share of the network.
 STALLED = 0.99
@@ -32,27 +30,34 @@ class Reduced(NamedTuple):
         return labels
 
 
-def reduce(network: Network, deadline: float = np.inf) -> Reduced | None:
-    """None if no labelling fits."""
+def reduce(network: Network, deadline: float = np.inf, *, compiles: bool = True) -> Reduced | None:
+    """None if no labelling fits. Without kernels, it only drops what is plainly forbidden."""
     steps: tuple[Contraction, ...] = ()
     while True:
-        size, memory, arcs = network.size, network.memory, arcs_of(network)
-        costs, pair_costs = network.costs.copy(), network.pair_costs
-        costs[memory.overflowing_labels()] = np.inf
-        if steps:
-            first_term = np.searchsorted(memory.nodes, np.arange(network.node_count + 1))
-            forbid_dominated(
-                network.first_label, costs, pair_costs, arcs,
-                first_term, memory.first_usage, memory.usages,
-            )  # fmt: skip
-        nodes = np.arange(network.node_count)
-        forbid_unsupported(network.first_label, costs, pair_costs, arcs, nodes, nodes >= 0)
-        if np.isinf(least_of(costs, network.first_label)).any():
+        size, network = network.size, network._replace(costs=network.costs.copy())
+        network.costs[network.memory.overflowing_labels()] = np.inf
+        step = _strong_step(network, bool(steps)) if compiles else _plain_step(network)
+        if step is None:
             return None
-        network = network._replace(costs=costs)
-        step = merging(network, arcs)
         network, steps = contract(network, step), (*steps, step)
-        is_stalled = len(steps) > 1 and network.size >= STALLED * size
+        is_stalled = network.size >= STALLED * size and (len(steps) > 1 or not compiles)
         if is_stalled or time.monotonic() > deadline:
             is_broken = network.constant == np.inf or network.memory.room.min(initial=0) < 0
-            return None if is_broken else Reduced(network, steps)
+            return None if is_broken or _has_empty_node(network) else Reduced(network, steps)
+
+
+def _plain_step(network: Network) -> Contraction | None:
+    return None if _has_empty_node(network) else dropping(network)
+
+
+def _strong_step(network: Network, is_contracted: bool) -> Contraction | None:
+    from meshplan.solver.choose.merging import merging
+    from meshplan.solver.choose.pruning import prune
+
+    arcs = arcs_of(network)
+    prune(network, arcs, is_contracted)
+    return None if _has_empty_node(network) else merging(network, arcs)
+
+
+def _has_empty_node(network: Network) -> bool:
+    return bool(np.isinf(least_of(network.costs, network.first_label)).any())

@@ -1,22 +1,25 @@
-"""The order of the engine's steps."""
+"""The order of the engine's stages."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from functools import partial
 
 import numpy as np
 
 from meshplan.solver.choose.arrays import Ints
-from meshplan.solver.choose.exact import solve_exactly
+from meshplan.solver.choose.core import core_of
 from meshplan.solver.choose.incumbent import Incumbent
-from meshplan.solver.choose.lanes import Lane, Report, Search, reports
+from meshplan.solver.choose.lanes import Lane, Search, reports
 from meshplan.solver.choose.network import Network, network_of
 from meshplan.solver.choose.problem import Choice, Problem
+from meshplan.solver.choose.proving import prove
+from meshplan.solver.choose.reduction import Reduced, reduce
+from meshplan.solver.choose.rounding import round_off
+from meshplan.solver.rounds import LEAST_SECONDS_TO_COMPILE, Rounds
 
-# A problem with no more labels and pairs than this goes to CP-SAT first, for so much work.
-SMALL = 2000
-SMALL_WORK = 0.2
+# A problem that is within both sizes is searched without kernels first: for so much work, or to
+# the end if there may be no time to compile them.
+SMALL_NODES, SMALL_SIZE = 4000, 4_000_000
+SMALL_WORK = 1.0
 # Within this gap an answer counts as optimal, and closing the rest is only worth a little work.
 CLOSE = 1e-4
 
@@ -37,15 +40,15 @@ def choose(
     same seed and number of workers give the same answer. The answer is never worse than a `start`
     that fits. `on_improve` hears of each better answer or bound, on the caller's thread.
     """
-    incumbent = Incumbent(problem, on_improve)
-    run = _Run(incumbent, time.monotonic() + seconds, work_limit, seed)
-    if start is not None:
-        incumbent.offer(_checked(problem, start))
-    network = network_of(problem)
-    if network.size <= SMALL:
-        run.drive([lambda lane: _at_once(network, lane)], 1, np.asarray, None)
-    if not run.is_over:
-        _search(network, run, workers)
+    with Rounds(seconds, workers, work_limit) as rounds:
+        incumbent = Incumbent(problem, on_improve)
+        if start is not None:
+            incumbent.offer(_checked(problem, start))
+        run, network = _Run(incumbent, rounds, seed), network_of(problem)
+        if network.node_count <= SMALL_NODES and network.size <= SMALL_SIZE:
+            is_brief = seconds < LEAST_SECONDS_TO_COMPILE
+            run.search(network, np.inf if is_brief else SMALL_WORK, compiles=False)
+        run.search(network, np.inf, compiles=True)
     return incumbent.choice
 
 
@@ -56,78 +59,59 @@ def _checked(problem: Problem, start: Sequence[int] | Ints) -> Ints:
     return labels
 
 
-def _at_once(network: Network, lane: Lane) -> Search:
-    rows = np.argsort(network.memory.room, kind="stable")[:1]
-    exact = yield from solve_exactly(network, rows, lane, SMALL_WORK, reduces=False)
-    yield Report(0.0, bound=exact.bound, is_final=exact.is_finished)
-
-
-def _search(network: Network, run: "_Run", workers: int) -> None:
-    # These load the compiled loops, which takes longer than solving a small problem.
-    from meshplan.solver.choose.core import core_of
-    from meshplan.solver.choose.improving import improve
-    from meshplan.solver.choose.proving import prove
-    from meshplan.solver.choose.reduction import reduce
-
-    incumbent = run.incumbent
-    reduced = reduce(network, run.deadline)
-    if reduced is None:
-        incumbent.raise_bound(np.inf)
-    elif not reduced.network.node_count:
-        incumbent.offer(reduced.expand(np.zeros(0, dtype=np.int64)))
-        incumbent.raise_bound(reduced.network.constant)
-    else:
-        core, known = core_of(reduced.network), incumbent.choice.labels
-        incumbent.raise_bound(core.floor)
-        searches = [partial(improve, core)] * workers + [partial(prove, core)]
-        run.drive(
-            searches, workers, reduced.expand, None if known is None else reduced.project(known)
-        )
-
-
 class _Run:
-    """Takes the searches' reports until the answer is proved or a limit is reached."""
-
-    def __init__(
-        self, incumbent: Incumbent, deadline: float, work_limit: float | None, seed: int
-    ) -> None:
-        self.incumbent, self.deadline = incumbent, deadline
-        self._is_repeatable = work_limit is not None
-        self._work, self._work_limit = 0.0, np.inf if work_limit is None else work_limit
+    def __init__(self, incumbent: Incumbent, rounds: Rounds, seed: int) -> None:
+        self._incumbent, self._rounds = incumbent, rounds
         self._random = np.random.default_rng(seed % 2**64)
 
     @property
-    def is_over(self) -> bool:
-        is_spent = self._work >= self._work_limit or time.monotonic() >= self.deadline
-        return is_spent or self.incumbent.is_proved
+    def _is_over(self) -> bool:
+        return self._incumbent.is_proved or not self._rounds.are_left
 
-    def drive(
-        self,
-        searches: Sequence[Callable[[Lane], Search]],
-        workers: int,
-        expand: Callable[[Ints], Ints],
-        labels: Ints | None,
-    ) -> None:
-        incumbent, dual = self.incumbent, None
+    def search(self, network: Network, work: float, *, compiles: bool) -> None:
+        """Reduces the network, then looks for labels and for a bound side by side."""
+        if self._is_over:
+            return
+        incumbent, rounds = self._incumbent, self._rounds
+        reduced = reduce(network, rounds.deadline, compiles=compiles)
+        if reduced is None:
+            incumbent.raise_bound(np.inf)
+            return
+        if not reduced.network.node_count:
+            incumbent.offer(reduced.expand(np.zeros(0, dtype=np.int64)))
+            incumbent.raise_bound(reduced.network.constant)
+            rounds.work_limit = 0.0
+            return
+        core = core_of(reduced.network, compiles=compiles)
+        incumbent.raise_bound(core.floor)
+        if compiles:
+            from meshplan.solver.choose.improving import improve
+
+            searches = [improve] * rounds.workers + [prove]
+        else:
+            searches = [round_off, prove]
+        lanes = [Lane(random, rounds.deadline) for random in self._random.spawn(len(searches))]
+        begun = [(lane, search(core, lane)) for lane, search in zip(lanes, searches, strict=True)]
+        self._follow(begun, reduced, rounds.work + work)
+
+    def _follow(self, searches: list[tuple[Lane, Search]], reduced: Reduced, end: float) -> None:
+        """Passes what each search finds to the incumbent and to the others."""
+        incumbent, rounds, known = self._incumbent, self._rounds, self._incumbent.choice.labels
+        labels, dual = None if known is None else reduced.project(known), None
 
         def update(lane: Lane) -> None:
             lane.labels, lane.dual = labels, dual
             lane.cost, lane.bound = incumbent.cost, incumbent.bound
 
-        if self.is_over:
-            return
-        lanes = [Lane(random, self.deadline) for random in self._random.spawn(len(searches))]
-        begun = [(lane, search(lane)) for lane, search in zip(lanes, searches, strict=True)]
-        with closing(reports(begun, workers, self._is_repeatable, update)) as stream:
+        with closing(reports(searches, rounds, update)) as stream:
             for report in stream:
-                self._work += report.work
                 dual = report.dual or dual
-                if report.labels is not None and incumbent.offer(expand(report.labels)):
+                if report.labels is not None and incumbent.offer(reduced.expand(report.labels)):
                     labels = report.labels
                 incumbent.raise_bound(report.bound)
                 if report.is_final:
-                    self._work_limit = 0.0
+                    rounds.work_limit = 0.0
                 elif incumbent.cost - incumbent.bound <= CLOSE * incumbent.bound:
-                    self._work_limit = min(self._work_limit, 3 * self._work + 5)
-                if self.is_over:
+                    rounds.work_limit = min(rounds.work_limit, 3 * rounds.work + 5)
+                if self._is_over or rounds.work >= end:
                     return
