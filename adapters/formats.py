@@ -6,8 +6,8 @@ from pathlib import Path
 
 from meshplan.adapters.buffer_list import read_buffer_list
 from meshplan.adapters.node_link import is_node_link, read_node_link
-from meshplan.adapters.xla import is_xla, read_xla
-from meshplan.schemas.document import decode_json, decompress
+from meshplan.adapters.xla import decode_sharing_rows, is_xla, read_xla
+from meshplan.schemas.document import decompress
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.public import PublicProblem
@@ -30,7 +30,7 @@ def read_input(
 
 def _read(data: bytes, on_graph: Callable[[bytes], None] | None) -> Graph | PublicProblem:
     try:
-        content = decode_json(data)
+        content = decode_sharing_rows(data)
     except InputError:
         if JSON_START.search(data[:1024]):
             raise

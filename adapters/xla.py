@@ -1,13 +1,40 @@
 """Reads the sharding problems of XLA, in the JSON format of the `google/iopddl` contest."""
 
+import functools
+import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from meshplan.schemas.document import decode_json
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.sharding_problem import ShardingProblem, Table
 
 FORBIDDEN_COST = 10**18
 LARGEST = 2**63 - 1
+
+_OPENING = re.compile(rb'\s*\{\s*"problem"')
+# A long list of digits, or a string, or what the JSON decoder takes for a constant.
+_PIECE = re.compile(rb'\[[0-9,\s]{100,}+\]|"(?:[^"\\]|\\.)*+"?|NaN|-?Infinity', re.DOTALL)
+
+
+def decode_sharing_rows(data: bytes) -> Any:
+    """As `decode_json`, but a problem's long rows, most of which repeat, are decoded once each."""
+    if not _OPENING.match(data):
+        return decode_json(data)
+    decode, rows = functools.cache(json.loads), []
+
+    def set_aside(match: re.Match[bytes]) -> bytes:
+        if (piece := match[0]).startswith(b'"'):
+            return piece
+        rows.append(decode(piece))
+        return b"NaN"
+
+    try:
+        outline, pending = _PIECE.sub(set_aside, data), iter(rows)
+        return json.loads(outline, parse_constant=lambda _: next(pending))
+    except (ValueError, RecursionError):
+        return decode_json(data)  # It says where in the file the fault is.
 
 
 def is_xla(content: object) -> bool:
@@ -34,12 +61,15 @@ def read_xla(content: Any) -> ShardingProblem:
 
     tables: list[Table] = []
     known: dict[tuple[object, ...], int] = {}
+    seen: dict[int, int] = {}
     edge_tables = []
     for edge, ((tail, head), row) in enumerate(zip(edges, pair_costs, strict=True)):
         place = f"edges.costs[{edge}]"
         _check_length(row, len(costs[tail]) * len(costs[head]), place, "one per pair of strategies")
         try:
-            index = known.setdefault(tuple(row), len(tables))
+            if id(row) not in seen:
+                seen[id(row)] = known.setdefault(tuple(row), len(tables))
+            index = seen[id(row)]
         except TypeError:  # It holds a list or an object, which `_table` reports.
             index = len(tables)
         if index == len(tables):
