@@ -6,9 +6,9 @@ import numpy as np
 
 from meshplan.solver.choose.arcs import PROHIBITIVE, Links, links_of
 from meshplan.solver.choose.arrays import least_of
+from meshplan.solver.choose.bound.waves import Sweep, plain_sweep
 from meshplan.solver.choose.lanes import Lane
 from meshplan.solver.choose.network import EXACT, Network
-from meshplan.solver.choose.waves import Sweep, plain_sweep
 
 
 class Core(NamedTuple):
@@ -32,7 +32,7 @@ class Core(NamedTuple):
 def core_of(network: Network, *, compiles: bool = True) -> Core:
     links, costs = links_of(network), network.costs
     if compiles:
-        from meshplan.solver.choose.messages import compiled_sweep
+        from meshplan.solver.choose.bound.messages import compiled_sweep
 
         sweep = compiled_sweep(links)
     else:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arrays import Ints
+from meshplan.solver.choose.bound.prices import worst_rows
 from meshplan.solver.choose.lanes import Lane, Report
 from meshplan.solver.choose.network import Network
-from meshplan.solver.choose.prices import worst_rows
-from meshplan.solver.choose.reduction import reduce
+from meshplan.solver.choose.reduce.reduction import reduce
 
 
 class Exact(NamedTuple):

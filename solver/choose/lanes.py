@@ -18,7 +18,7 @@ from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.rounds import Rounds
 
 if TYPE_CHECKING:
-    from meshplan.solver.choose.dual import Dual
+    from meshplan.solver.choose.bound.dual import Dual
 
 
 class Report(NamedTuple):

@@ -6,14 +6,14 @@ from contextlib import closing
 import numpy as np
 
 from meshplan.solver.choose.arrays import Ints
+from meshplan.solver.choose.bound.proving import prove
 from meshplan.solver.choose.core import core_of
+from meshplan.solver.choose.improve.improving import improve
 from meshplan.solver.choose.incumbent import Incumbent
 from meshplan.solver.choose.lanes import Lane, Search, reports
 from meshplan.solver.choose.network import Network, network_of
 from meshplan.solver.choose.problem import Choice, Problem
-from meshplan.solver.choose.proving import prove
-from meshplan.solver.choose.reduction import Reduced, reduce
-from meshplan.solver.choose.rounding import round_off
+from meshplan.solver.choose.reduce.reduction import Reduced, reduce
 from meshplan.solver.rounds import LEAST_SECONDS_TO_COMPILE, Rounds
 
 # A problem that is within both sizes is searched without kernels first: for so much work, or to
@@ -84,12 +84,7 @@ class _Run:
             return
         core = core_of(reduced.network, compiles=compiles)
         incumbent.raise_bound(core.floor)
-        if compiles:
-            from meshplan.solver.choose.improving import improve
-
-            searches = [improve] * rounds.workers + [prove]
-        else:
-            searches = [round_off, prove]
+        searches = [improve] * (rounds.workers if compiles else 1) + [prove]
         lanes = [Lane(random, rounds.deadline) for random in self._random.spawn(len(searches))]
         begun = [(lane, search(core, lane)) for lane, search in zip(lanes, searches, strict=True)]
         self._follow(begun, reduced, rounds.work + work)

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from meshplan.adapters.xla import is_xla, read_xla
+from meshplan.adapters.xla import decode_sharing_rows, is_xla, read_xla
 from meshplan.schemas.errors import InputError, InvalidPlanError
 from meshplan.simulator.sharding_checks import check_sharding
 
@@ -87,3 +89,24 @@ def test_a_malformed_file_is_refused_with_its_cause(wrong, message):
     with pytest.raises(InputError) as refusal:
         read_xla(wrong)
     assert message in str(refusal.value)
+
+
+LONG = list(range(100))
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_long_rows_are_decoded_once_and_nothing_else_changes(indent):
+    traps = [f'\\" {LONG} NaN \\', float("-inf"), [*LONG, 0.5], [*LONG, -1], [1]]
+    content = {"problem": {"rows": [LONG, *traps, LONG[::-1], LONG]}}
+    decoded = decode_sharing_rows(json.dumps(content, indent=indent).encode())
+    assert decoded == content
+    assert decoded["problem"]["rows"][0] is decoded["problem"]["rows"][-1]
+
+
+@pytest.mark.parametrize("fault", [f"{LONG} 1", str(LONG).replace("50,", "50,,"), '"open'])
+def test_a_fault_in_the_json_is_placed_in_the_file_as_it_is(fault):
+    text = f'{{"problem": [{LONG}, {fault}]}}'
+    with pytest.raises(json.JSONDecodeError) as expected:
+        json.loads(text)
+    with pytest.raises(InputError, match=f"char {expected.value.pos}"):
+        decode_sharing_rows(text.encode())

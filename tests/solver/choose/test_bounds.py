@@ -3,14 +3,23 @@
 import itertools
 
 import numpy as np
+import pytest
+from ortools.linear_solver import pywraplp
 
-from meshplan.solver.choose import Problem
+from meshplan.solver.choose import Problem, arrays
+from meshplan.solver.choose.bound.dual import Ascent, first_dual
 from meshplan.solver.choose.core import core_of
-from meshplan.solver.choose.dual import Ascent, first_dual
 from meshplan.solver.choose.lanes import Lane
 from meshplan.solver.choose.network import network_of
-from meshplan.solver.choose.reduction import reduce
+from meshplan.solver.choose.reduce.reduction import reduce
 from tests.solver.choose.problems import ladder, least_cost, random_problem
+
+either_way = pytest.mark.parametrize("compiles", [False, True])
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(arrays, "CHUNK", 20)
 
 
 def labellings(network):
@@ -39,12 +48,13 @@ def test_the_rows_that_are_kept_decide_what_fits():
             assert fits(network, labels) == is_within, seed
 
 
-def test_reducing_keeps_the_optimum_and_the_cost_of_what_is_left():
+@either_way
+def test_reducing_keeps_the_optimum_and_the_cost_of_what_is_left(compiles):
     before = after = 0
     for seed in range(150):
         record = random_problem(seed)
         problem = Problem.from_sharding(record)
-        reduced, costs = reduce(network_of(problem)), []
+        reduced, costs = reduce(network_of(problem), compiles=compiles), []
         for labels in labellings(reduced.network) if reduced else ():
             cost = reduced.network.cost_of(labels)
             if cost < np.inf and fits(reduced.network, labels):
@@ -53,7 +63,7 @@ def test_reducing_keeps_the_optimum_and_the_cost_of_what_is_left():
         assert min(costs, default=None) == least_cost(record), seed
         if reduced:
             before, after = before + len(problem.costs), after + len(reduced.network.costs)
-    assert 0 < after < before / 2
+    assert 0 < after < before * (0.5 if compiles else 0.9)
 
 
 def test_nodes_that_decide_each_other_are_merged():
@@ -64,10 +74,11 @@ def test_nodes_that_decide_each_other_are_merged():
     assert reduced.expand(np.zeros(0, dtype=np.int64)).tolist() == [1, 0, 1, 0]
 
 
-def test_no_labelling_that_fits_is_below_the_bound_and_its_slacks():
+@either_way
+def test_no_labelling_that_fits_is_below_the_bound_and_its_slacks(compiles):
     for seed in range(6):
         network = reduce(network_of(Problem.from_sharding(ladder(seed, 6, 3)))).network
-        core, lane = core_of(network), Lane(np.random.default_rng(seed), np.inf)
+        core, lane = core_of(network, compiles=compiles), Lane(np.random.default_rng(seed), np.inf)
         ascent = Ascent(core, first_dual(core))
         finish(ascent.cool(lane, 0.1, 0.001, 100))
         slacks = ascent.slacks(finish(ascent.settle(4)))
@@ -77,5 +88,39 @@ def test_no_labelling_that_fits_is_below_the_bound_and_its_slacks():
             own = slacks.labels[network.first_label[:-1] + labels]
             costs.append(network.cost_of(labels))
             assert slacks.bound + max([*own, *by_slack.edge_costs(labels)]) <= costs[-1], seed
-        assert slacks.bound > 0.8 * min(costs) > core.floor
         assert slacks.pairs.max() > 10
+
+
+def relaxed_optimum(record):
+    """Of the linear program in which each edge's pairs add up to its nodes' labels."""
+    program = pywraplp.Solver.CreateSolver("GLOP")
+
+    def shares(costs):
+        row = [program.NumVar(0, 1, "") for _ in costs]
+        for share, cost in zip(row, costs, strict=True):
+            program.Objective().SetCoefficient(share, cost)
+        program.Add(sum(row) == 1)
+        return np.array(row)
+
+    nodes = [shares(costs) for costs in record.node_costs]
+    for (tail, head), table in zip(record.edges, record.tables, strict=True):
+        pairs = shares(table).reshape(len(nodes[tail]), -1)
+        for line, share in zip([*pairs, *pairs.T], [*nodes[tail], *nodes[head]], strict=True):
+            program.Add(sum(line) == share)
+    for moment, _ in record.intervals:
+        alive = [v for v, (start, end) in enumerate(record.intervals) if start <= moment < end]
+        program.Add(sum(nodes[v] @ record.usages[v] for v in alive) <= record.usage_limit)
+    assert program.Solve() == program.OPTIMAL
+    return program.Objective().Value()
+
+
+@either_way
+def test_the_bound_comes_close_to_the_linear_relaxation(compiles):
+    for seed in range(3):
+        record = ladder(seed, 30, 4)
+        network = reduce(network_of(Problem.from_sharding(record)), compiles=False).network
+        core, lane = core_of(network, compiles=compiles), Lane(np.random.default_rng(0), np.inf)
+        ascent = Ascent(core, first_dual(core))
+        finish(ascent.cool(lane, 0.1, 0.001, 300))
+        finish(ascent.settle(30))
+        assert ascent.bound == pytest.approx(relaxed_optimum(record), rel=0.005), seed

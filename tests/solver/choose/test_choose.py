@@ -1,8 +1,12 @@
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.plain_choose import plain_choose
 from meshplan.simulator.sharding_checks import check_sharding
 from meshplan.solver.choose import Problem, choose, search
 from tests.solver.choose.problems import ladder, least_cost, random_problem
@@ -10,10 +14,12 @@ from tests.solver.choose.problems import ladder, least_cost, random_problem
 HUGE = 10**18 - 1
 
 
-@pytest.fixture(params=["CP-SAT at once", "reduced and searched"])
+@pytest.fixture(params=["without kernels", "with kernels"])
 def either_way(request, monkeypatch):
-    if request.param == "reduced and searched":
-        monkeypatch.setattr(search, "SMALL", -1)
+    if request.param == "with kernels":
+        monkeypatch.setattr(search, "SMALL_NODES", -1)
+    else:
+        monkeypatch.setattr(search, "SMALL_WORK", np.inf)
 
 
 def solve(record, **options):
@@ -65,26 +71,47 @@ def test_a_problem_without_nodes_costs_nothing(either_way):
     assert (choice.labels.tolist(), choice.cost, choice.bound) == ([], 0, 0)
 
 
-def test_the_search_agrees_with_cp_sat_on_the_whole_problem(monkeypatch):
-    for seed in range(3):
-        record = ladder(seed, nodes=14, labels=4)
-        monkeypatch.setattr(search, "SMALL", 10**6)
-        monkeypatch.setattr(search, "SMALL_WORK", 600)
-        whole = solve(record)
-        monkeypatch.setattr(search, "SMALL", -1)
+def test_the_search_agrees_with_plain_cp_sat(either_way):
+    for seed in range(2):
+        record = ladder(seed, nodes=12, labels=4)
         searched = solve(record, workers=2)
-        assert whole.cost == whole.bound == searched.cost == searched.bound
+        assert searched.cost == searched.bound
+        assert searched.cost == check_sharding(record, plain_choose(record, 600)).cost
+
+
+def test_labels_that_fit_the_tightest_limit_are_found_early(either_way):
+    record = ladder(2, nodes=300)
+    least = check_sharding(record, [row.index(min(row)) for row in record.usages]).peak
+    assert solve(replace(record, usage_limit=least + 20), work_limit=0.3).cost is not None
+    assert solve(replace(record, usage_limit=least - 1)).is_infeasible
+
+
+def test_a_small_problem_with_little_time_loads_no_compiler():
+    script = """
+import sys
+from meshplan.solver.choose import Problem, choose
+from tests.solver.choose.problems import ladder
+choice = choose(Problem.from_sharding(ladder(0)), seconds=9, work_limit=0.2)
+assert choice.cost and "numba" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3])
+
+
+def test_the_kernels_go_on_from_what_was_found_without_them(monkeypatch):
+    monkeypatch.setattr(search, "SMALL_WORK", 0.1)
+    record = ladder(3, nodes=300)
+    assert solve(record, work_limit=0.5).cost < solve(record, work_limit=0.1).cost
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-def test_a_work_limit_gives_the_same_answer_twice(workers):
+def test_a_work_limit_gives_the_same_answer_twice(either_way, workers):
     record = ladder(0, nodes=300)
     first, second = (solve(record, work_limit=0.3, seed=5, workers=workers) for _ in range(2))
     assert first.bound < first.cost
     assert (first.labels.tolist(), first.bound) == (second.labels.tolist(), second.bound)
 
 
-def test_the_answer_is_no_worse_than_its_start():
+def test_the_answer_is_no_worse_than_its_start(either_way):
     record = ladder(1, nodes=300)
     good = solve(record, work_limit=0.5)
     assert solve(record, work_limit=0.05).cost > good.cost

@@ -1,18 +1,22 @@
 """Steers the local search: its temperature, its memory prices and the rows that it watches."""
 
 from collections.abc import Generator
-from typing import NamedTuple
 
 import numpy as np
 
 from meshplan.solver.choose.arcs import PROHIBITIVE
 from meshplan.solver.choose.arrays import Ints
+from meshplan.solver.choose.bound.dual import Ascent
+from meshplan.solver.choose.bound.prices import Prices
 from meshplan.solver.choose.core import Core
+from meshplan.solver.choose.improve.moves import Scratch, Terms, Walk, walk
 from meshplan.solver.choose.lanes import Lane, Report
-from meshplan.solver.choose.moves import Scratch, Terms, Walk, walk
-from meshplan.solver.choose.prices import Prices
 
 LARGEST_TREE = 200.0
+# The first temperature, in units of a node's mean cost.
+HEAT = 0.1
+# While no labels are known to fit, a run may take this many times its work.
+OVERTIME = 3.0
 # Over one run, the temperature and the width of the memory penalty shrink by these factors.
 COOLING = 0.01
 WIDEST, NARROWING = 0.02, 0.02
@@ -23,28 +27,19 @@ WORK_PER_BATCH = 3e-4
 REPORT_EVERY = 0.02
 
 
-class Walked(NamedTuple):
-    """The best labels that fit, or else the last ones, at infinite cost."""
-
-    labels: Ints
-    cost: float
-    prices: Prices
-
-
-def anneal(
-    core: Core, lane: Lane, start: Ints, prices: Prices, heat: float, work: float
-) -> Generator[Report, None, Walked]:
-    """`heat` is the first temperature, in units of a node's mean cost."""
-    network = core.network
-    labels, best, best_cost = start.copy(), None, PROHIBITIVE / 2
+def anneal(ascent: Ascent, lane: Lane, work: float) -> Generator[Report, None, list[Ints]]:
+    """From the ascent's labels to the best that fit, or else the last. Moves its prices too."""
+    core, network = ascent.core, ascent.core.network
+    prices = ascent.prices.dearest(network, 0.01)
+    labels, best, best_cost = ascent.labels.copy(), None, PROHIBITIVE / 2
     terms, scratch = _workspace(core, prices, labels)
     moves = int(np.clip(work * 500, 20, 300))
     spent = reported = 0.0
     is_reported = True
-    while spent < work:
-        progress = spent / work
+    while spent < work or (best is None and lane.labels is None and spent < OVERTIME * work):
+        progress = min(spent / work, 1.0)
         width = core.unit * WIDEST * NARROWING**progress
-        temperature = heat * COOLING**progress * core.scale(lane) / len(labels)
+        temperature = HEAT * COOLING**progress * core.scale(lane) / len(labels)
         totals = np.array([network.cost_of(labels, PROHIBITIVE), best_cost])
         state = Walk(labels, labels.copy(), totals, prices.memory.excess(labels), prices.values)
         draws = 1 - lane.random.random((moves, 5))
@@ -77,7 +72,8 @@ def anneal(
         if spent > reported + REPORT_EVERY or spent >= work:
             yield Report(spent - reported, None if is_reported else best)
             reported, is_reported = spent, True
-    return Walked(labels, np.inf, prices) if best is None else Walked(best, best_cost, prices)
+    ascent.prices = prices
+    return [labels if best is None else best]
 
 
 def _workspace(core: Core, prices: Prices, labels: Ints) -> tuple[Terms, Scratch]:

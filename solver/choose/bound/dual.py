@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arrays import Floats
+from meshplan.solver.choose.bound.prices import Prices, prices_of
+from meshplan.solver.choose.bound.slacks import Slacks, slacks_of
 from meshplan.solver.choose.core import Core
 from meshplan.solver.choose.lanes import Lane, Report, Search
-from meshplan.solver.choose.prices import Prices, prices_of
-from meshplan.solver.choose.slacks import Slacks, slacks_of
 
 EPSILON = float(np.finfo(np.float64).eps)
 # Costs are cut off at this many times the scale, lest huge ones drown the rest in rounding.

@@ -1,4 +1,4 @@
-"""Shrinks a network without losing its best labelling."""
+"""Prunes and contracts in turn, and keeps the way back to the first network."""
 
 import time
 from typing import NamedTuple
@@ -7,8 +7,8 @@ import numpy as np
 
 from meshplan.solver.choose.arcs import arcs_of
 from meshplan.solver.choose.arrays import Ints, least_of
-from meshplan.solver.choose.contraction import Contraction, contract, dropping
 from meshplan.solver.choose.network import Network
+from meshplan.solver.choose.reduce.contraction import Contraction, contract, dropping
 
 # Reducing ends with a round that leaves more than this share of the network.
 STALLED = 0.99
@@ -51,8 +51,8 @@ def _plain_step(network: Network) -> Contraction | None:
 
 
 def _strong_step(network: Network, is_contracted: bool) -> Contraction | None:
-    from meshplan.solver.choose.merging import merging
-    from meshplan.solver.choose.pruning import prune
+    from meshplan.solver.choose.reduce.merging import merging
+    from meshplan.solver.choose.reduce.pruning import prune
 
     arcs = arcs_of(network)
     prune(network, arcs, is_contracted)

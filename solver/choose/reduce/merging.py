@@ -4,8 +4,8 @@ import numpy as np
 
 from meshplan.solver.choose.arcs import Arcs
 from meshplan.solver.choose.arrays import Floats, Ints, ranges, starts_of
-from meshplan.solver.choose.contraction import Contraction, dropping, following
 from meshplan.solver.choose.network import Network
+from meshplan.solver.choose.reduce.contraction import Contraction, dropping, following
 from meshplan.solver.kernels import entry
 
 # A follower's tables grow by its leader's number of labels over its own.

@@ -5,8 +5,8 @@ from collections.abc import Generator
 import numpy as np
 
 from meshplan.solver.choose.arrays import best_of, most_of, ranges
+from meshplan.solver.choose.bound.dual import Ascent, Dual
 from meshplan.solver.choose.core import Core
-from meshplan.solver.choose.dual import Ascent, Dual
 from meshplan.solver.choose.lanes import Lane, Report
 
 STAGES = 16

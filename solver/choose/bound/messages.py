@@ -7,7 +7,7 @@ import numpy as np
 
 from meshplan.solver.choose.arcs import Links
 from meshplan.solver.choose.arrays import Floats, Ints
-from meshplan.solver.choose.waves import Sweep
+from meshplan.solver.choose.bound.waves import Sweep
 from meshplan.solver.kernels import entry
 
 # A term of a soft minimum is left out if it is this many temperatures above the least.

@@ -1,0 +1,1 @@
+"""The second stage: a lower bound, from messages between nodes and prices on memory."""

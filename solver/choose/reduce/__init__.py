@@ -1,0 +1,1 @@
+"""The first stage: shrinks a network without losing its best labelling."""
