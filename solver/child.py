@@ -95,6 +95,7 @@ def _run(
         kind, payload = inbox.get()
         task[kind] = payload
         if kind == "graph":  # Read at once, while the parent may still be reading it too.
+            taken_up = time.monotonic()
             try:
                 graph = Graph.from_bytes(task.pop(kind))
                 _ = graph.hash
@@ -111,7 +112,7 @@ def _run(
         Request.from_bytes(task["request"]),
         start=start,
         workers=json.loads(task["workers"]),
-        spent_s=time.monotonic() - json.loads(task["began"]),
+        spent_s=time.monotonic() - (json.loads(task["began"]) or taken_up),
         on_progress=lambda progress: send("progress", progress.model_dump_json().encode()),
         on_plan=lambda incumbent: send("plan", incumbent.to_bytes()),
     )

@@ -162,9 +162,8 @@ class SolverProcess:
 
         The graph and the starting plan come as JSON, gzipped or not, as only the child reads
         them. `should_stop` is asked about ten times a second. The time limit runs from `began`
-        on the monotonic clock, or else from now.
+        on the monotonic clock, or else from when the child, once started, takes up the graph.
         """
-        began = began or time.monotonic()
         self.preload(graph_json)
         child = self._child
         child.graph_json = None
@@ -173,6 +172,7 @@ class SolverProcess:
         child.outbox.put(Message("workers", json.dumps(workers).encode()))
         child.outbox.put(Message("began", json.dumps(began).encode()))
         child.outbox.put(Message("request", request.to_bytes()))
+        began = began or time.monotonic()
         try:
             end, plan_json = self._follow(request, on_progress, should_stop)
         except BaseException:
