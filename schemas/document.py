@@ -125,7 +125,7 @@ def _explain(model: type[BaseModel], content: Any, error: ErrorDetails) -> str:
         place = _place(content, location[:-1])
         cure = suggestion(name, known) or f" The fields are {', '.join(known)}."
         return f"{place}unknown field {name!r}.{cure}"
-    if location == ("format",):
+    if location == ("format",) and error["type"] == "literal_error":
         return f"its format is {error['input']!r}, where {error['ctx']['expected']} is needed."
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "model_type":

@@ -20,8 +20,10 @@ Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Options(Record):
-    mesh: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(
-        None, description="Axis sizes, outermost first. Resolved, it has no axis of size 1."
+    mesh: tuple[Annotated[int, Field(ge=1, le=2**40)], ...] | None = Field(
+        None,
+        max_length=64,
+        description="Axis sizes, outermost first. Resolved, it has no axis of size 1.",
     )
     recipe: str | None = Field(None, description="Plan exactly this recipe, such as fsdp/block.")
     objective: Literal["time", "memory"] = "time"

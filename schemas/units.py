@@ -6,7 +6,8 @@ from decimal import Decimal
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import MAX_BYTES
 
-_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?:([kmgtp])(i)?)?(b|bytes?)?")
+_NUMBER = r"(?:\d{1,40}(?:\.\d{0,40})?|\.\d{1,40})(?:e[+-]?\d{1,3})?"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(i)?)?(b|bytes?)?")
 _PREFIXES = "kmgtp"
 _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
