@@ -1,6 +1,7 @@
 """Who is calling: a token names the project, and with no tokens other sites are kept out."""
 
 import asyncio
+import functools
 import ipaddress
 import math
 import time
@@ -21,8 +22,8 @@ class Access:
         self._tokens = Tokens(engine)
         self._is_exposed = is_exposed
         self._may_be_open = settings.no_auth or not is_exposed
-        self._hosts = {"localhost", *settings.allowed_hosts.lower().replace(",", " ").split()}
-        self._hosts.add(settings.host.lower())
+        names = f"localhost {settings.host} {settings.allowed_hosts}"
+        self._hosts = frozenset(names.lower().replace(",", " ").split())
         self._keyring, self._read_at = Keyring(False, {}), -math.inf
         self._reading: SingleFlight[None, None] = SingleFlight()
 
@@ -54,16 +55,21 @@ class Access:
         is_browser = "origin" in headers or headers.get("user-agent", "").startswith("Mozilla")
         if self._is_exposed and not is_browser:
             return
-        try:
-            name = urlsplit("//" + headers.get("host", "localhost")).hostname or ""
-            if name not in self._hosts:
-                ipaddress.ip_address(name)
-        except ValueError:
+        if not _is_ours(headers.get("host", "localhost"), self._hosts):
             raise ProblemError(
                 "forbidden",
                 "With no tokens, the service answers only to localhost and to IP addresses. "
                 "Create a token, or list this host's name in MESHPLAN_ALLOWED_HOSTS.",
-            ) from None
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _is_ours(host: str, names: frozenset[str]) -> bool:
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return name in names or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False
 
 
 def _check_site(method: str, headers: Headers) -> None:

@@ -24,7 +24,7 @@ from meshplan.service.intake import Reader, read_spooled
 from meshplan.service.limits import Limits
 from meshplan.service.problems import ProblemError
 from meshplan.service.quotas import BUSY_RETRY_S, Allowance
-from meshplan.service.screening import check_size, screen
+from meshplan.service.screening import check_size, is_plainly_within, screen
 
 T = TypeVar("T")
 
@@ -41,13 +41,13 @@ def documented_body(schema_name: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def stored_response(request: Request, content: bytes) -> Response:
+async def stored_response(request: Request, content: bytes) -> Response:
     """Sends stored, gzipped JSON; as it is, if the caller accepts that."""
     headers = {"Vary": "Accept-Encoding"}
     if "gzip" in request.headers.get("Accept-Encoding", ""):
         headers["Content-Encoding"] = "gzip"
     else:
-        content = gzip.decompress(content)
+        content = await anyio.to_thread.run_sync(gzip.decompress, content)
     return Response(content, media_type="application/json", headers=headers)
 
 
@@ -83,7 +83,8 @@ class Bodies:
 
     def _read_in_memory(self, project: str, reader: Reader[Any], body: bytes) -> Any:
         """The project is in the memo's key, so that timing tells none what another has sent."""
-        screen(io.BytesIO(body), self._limits)
+        if not is_plainly_within(body, self._limits):
+            screen(io.BytesIO(body), self._limits)
         return reader(body, self._limits)
 
     async def _read_in_thread(self, project: str, reader: Reader[Any], body: bytes) -> Any:

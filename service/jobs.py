@@ -12,10 +12,9 @@ from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
+from pydantic_core import to_json
 
-from meshplan.schemas.job import OPEN_STATES, Job, JobList, JobState, Problem
-from meshplan.schemas.request import Request
-from meshplan.schemas.summary import Progress, Summary
+from meshplan.schemas.job import OPEN_STATES, Job, JobList, JobState
 from meshplan.service.cache import JobRow, shared_job
 from meshplan.service.database import FAILURES, locked
 from meshplan.service.expiry import is_use_news, record_use
@@ -29,6 +28,7 @@ from meshplan.service.settings import Settings
 from meshplan.service.tables import graphs, jobs
 from meshplan.service.tallies import tally_end
 
+FORMAT = Job.model_fields["format"].default
 Name = tuple[str, str]
 """A project, and a job's id or cache key within it."""
 
@@ -69,14 +69,14 @@ class Jobs:
         rows, next_cursor = read_page(self._engine, query, limit, cursor)
         return JobList(jobs=tuple(map(document, rows)), next_cursor=next_cursor)
 
-    def ready_answer(self, earlier: list[JobRow], asked: Submission) -> Job | None:
+    def ready_answer(self, earlier: list[JobRow], asked: Submission) -> JobRow | None:
         """The earlier job that stands for a request, if giving it out needs no write."""
         row = self._shared(earlier, asked)
         if row is None or _is_outranked(row, asked) or self._is_use_news(row):
             return None
-        return document(row)
+        return row
 
-    def submit(self, project: str, asked: Submission) -> tuple[Job, bool]:
+    def submit(self, project: str, asked: Submission) -> tuple[JobRow, bool]:
         """The job that stands for a request, and whether it is new."""
         row = self._shared(self.with_keys([(project, asked.key)])[project, asked.key], asked)
         if row is None:
@@ -84,12 +84,12 @@ class Jobs:
                 earlier = transaction.execute(_BY_KEY, {"project": project, "names": [asked.key]})
                 row = self._shared(list(earlier), asked)
                 if row is None:
-                    return document(self._create(transaction, project, asked)), True
+                    return self._create(transaction, project, asked), True
         if _is_outranked(row, asked):
             row = self._raise_priority(row, asked.priority)
         elif self._is_use_news(row):
             record_use(self._engine, jobs, project=project, id=row.id)
-        return document(row), False
+        return row, False
 
     def cancel(self, project: str, job_id: str) -> Job | None:
         update = job_update(project, job_id).where(_IS_OPEN).values(**ending("cancelled"))
@@ -178,20 +178,24 @@ def ending(state: JobState) -> dict[str, object]:
     return {"state": state, "finished_at_s": time.time(), "used_at_s": time.time()}
 
 
-def document(row: JobRow) -> Job:
-    return Job(
-        id=row.id,
-        state=row.state,
-        priority=row.priority,
-        request=Request.model_validate_json(row.request),
-        progress=row.progress and Progress.model_validate_json(row.progress),
-        summary=row.summary and Summary.model_validate_json(row.summary),
-        plan_id=row.plan_id,
-        error=row.error and Problem.model_validate_json(row.error),
-        created_at=datetime.fromtimestamp(row.created_at_s, UTC),
-        started_at=row.started_at_s and datetime.fromtimestamp(row.started_at_s, UTC),
-        finished_at=row.finished_at_s and datetime.fromtimestamp(row.finished_at_s, UTC),
+def job_json(row: JobRow) -> bytes:
+    """The `Job` document. Its stored parts are spliced in, which halves the cost of a reply."""
+    moments = {
+        "created_at": row.created_at_s,
+        "started_at": row.started_at_s,
+        "finished_at": row.finished_at_s,
+    }
+    head = {"format": FORMAT, "id": row.id, "state": row.state, "priority": row.priority}
+    tail = {name: at_s and datetime.fromtimestamp(at_s, UTC) for name, at_s in moments.items()}
+    stored = (
+        f',"request":{row.request},"progress":{row.progress or "null"},'
+        f'"summary":{row.summary or "null"},"error":{row.error or "null"},'
     )
+    return to_json(head)[:-1] + stored.encode() + to_json({"plan_id": row.plan_id} | tail)[1:]
+
+
+def document(row: JobRow) -> Job:
+    return Job.model_validate_json(job_json(row))
 
 
 def _is_outranked(row: JobRow, asked: Submission) -> bool:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 _fields: ContextVar[dict[str, object]] = ContextVar("log_fields")
+_ENCODER = json.JSONEncoder(default=str)
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
 
@@ -23,7 +24,7 @@ class _JsonLines(logging.Formatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
+        return _ENCODER.encode(line)
 
 
 def configure(level: str) -> None:
@@ -31,6 +32,9 @@ def configure(level: str) -> None:
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
+    # No line shows these, and finding them is much of a line's cost.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.getLogger("meshplan").setLevel(level.upper())
     # DBOS adds a handler in its own format, unless it finds one.
     queue_log = logging.getLogger("dbos")

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from meshplan.schemas.job import OPEN_STATES, Job
+from meshplan.schemas.job import OPEN_STATES
 from meshplan.service.database import FAILURES
 from meshplan.service.tables import jobs, tallies, workers
 from meshplan.service.tallies import ENDED, GAP, SOLVING, WAITING, Histogram
@@ -40,8 +40,8 @@ class Metrics:
         registry.register(_Fleet(engine))
         prometheus.ProcessCollector(registry=registry)
 
-    def count_submission(self, job: Job, is_new: bool) -> None:
-        (self._misses if is_new else self._hits if job.ended else self._joins).inc()
+    def count_submission(self, has_ended: bool, is_new: bool) -> None:
+        (self._misses if is_new else self._hits if has_ended else self._joins).inc()
 
     def text(self) -> bytes:
         return prometheus.generate_latest(self._registry)

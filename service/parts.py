@@ -2,11 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from meshplan.schemas.job import Job
+import anyio.to_thread
+
 from meshplan.service.access import Access
 from meshplan.service.bodies import Bodies
+from meshplan.service.cache import JobRow
 from meshplan.service.chores import chore
 from meshplan.service.coalescing import Batcher, SingleFlight
 from meshplan.service.database import connect
@@ -18,6 +21,8 @@ from meshplan.service.settings import Settings
 from meshplan.service.store import Store
 from meshplan.service.waiting import Waiting
 
+T = TypeVar("T")
+
 
 class Parts:
     def __init__(self, settings: Settings, is_exposed: bool) -> None:
@@ -28,9 +33,17 @@ class Parts:
         self.store = Store(self.engine, settings)
         self.jobs = Jobs(self.engine, settings)
         self.jobs_by_key = Batcher(self.jobs.with_keys)
-        self.submissions: SingleFlight[object, Job] = SingleFlight()
+        self.submissions: SingleFlight[object, JobRow] = SingleFlight()
+        self._reads: SingleFlight[object, Any] = SingleFlight()
         self.waiting = Waiting(self.jobs, settings)
         self.metrics = Metrics(self.engine)
+
+    async def shared_read(self, read: Callable[[str, str], T], project: str, name: str) -> T:
+        """Reads on a thread, once for all the ranks that ask for one graph or plan at once."""
+        found: T = await self._reads.run(
+            (read, project, name), lambda: anyio.to_thread.run_sync(read, project, name)
+        )
+        return found
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -34,6 +34,15 @@ def screen(body: IO[bytes], limits: Limits) -> None:
         limits.require("max_values", shape.values, "The JSON has {} values or more", "Send less.")
 
 
+def is_plainly_within(body: bytes, limits: Limits) -> bool:
+    """Whether `screen` would pass the body wherever its brackets stand, as for most requests."""
+    return (
+        not body.startswith(GZIP_MAGIC)
+        and len(body) <= min(limits.max_body_bytes, limits.max_values)
+        and body.count(b"[") + body.count(b"{") <= limits.max_depth
+    )
+
+
 def check_size(size_bytes: int, limits: Limits) -> None:
     if size_bytes > limits.max_body_bytes:
         raise ProblemError(

@@ -1,6 +1,7 @@
 """Runs the service: one API process and its workers."""
 
 import contextlib
+import gc
 import ipaddress
 import resource
 import signal
@@ -64,6 +65,7 @@ def serve(settings: Settings, on_listening: Callable[[str], None]) -> None:
                 signal.signal(sig, server.handle_exit)
             host, port = listener.getsockname()[:2]
             on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+            gc.freeze()  # Or each full collection would pause all requests to walk the imports.
             server.run([listener])
 
 

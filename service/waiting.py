@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 
-from meshplan.schemas.job import Job
+from meshplan.service.cache import JobRow
 from meshplan.service.coalescing import Batcher
 from meshplan.service.database import FAILURES
-from meshplan.service.jobs import Jobs, Name, document
+from meshplan.service.jobs import Jobs, Name
 from meshplan.service.limits import Limits
 from meshplan.service.quotas import Allowance
 
@@ -22,7 +22,7 @@ class Waiting:
         self._watcher: asyncio.Task[None] | None = None
         self._is_closed = False
 
-    async def job(self, project: str, job_id: str, wait_s: float) -> Job | None:
+    async def job(self, project: str, job_id: str, wait_s: float) -> JobRow | None:
         """The job when it ends, or as it stands after `wait_s`."""
         name = (project, job_id)
         row = await self._reads.get(name)
@@ -30,7 +30,7 @@ class Waiting:
             with self._allowance.holding(project):
                 await self._until_end(name, wait_s)
             row = await self._reads.get(name)
-        return None if row is None else document(row)
+        return row
 
     def close(self) -> None:
         """Ends every wait, now and from now on, so that a shutdown cuts no reply off."""

@@ -1,7 +1,7 @@
 """Device presets. Each is one file in `device_presets/`, named as the preset is."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
 from pydantic import Field
@@ -39,6 +39,7 @@ def presets() -> dict[str, Preset]:
     return found | {alias: found[name] for alias, name in ALIASES.items()}
 
 
+@lru_cache(maxsize=256)
 def preset_devices(text: str) -> Devices:
     """Reads `h100` (one device), `h100:8` (eight) or `h100:4x8` (four hosts of eight).
 

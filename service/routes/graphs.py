@@ -24,17 +24,17 @@ async def upload_graph(request: Request, service: Service, project: Project) -> 
 
 
 @router.head("/graphs/{hash}", response_class=Response)
-def has_graph(hash: str, service: Service, project: Project) -> Response:
+async def has_graph(hash: str, service: Service, project: Project) -> Response:
     """200 if the graph is stored and 404 if not. Ask this before uploading."""
-    if not service.store.has_graph(project, hash):
+    if not await service.shared_read(service.store.has_graph, project, hash):
         raise unknown_graph(hash)
     return Response(status_code=HTTPStatus.OK)
 
 
 @router.get("/graphs/{hash}", response_model=Graph)
-def get_graph(hash: str, request: Request, service: Service, project: Project) -> Response:
+async def get_graph(hash: str, request: Request, service: Service, project: Project) -> Response:
     """The graph, with the title and metadata of its first upload."""
-    content = service.store.graph(project, hash)
+    content = await service.shared_read(service.store.graph, project, hash)
     if content is None:
         raise unknown_graph(hash)
-    return stored_response(request, content)
+    return await stored_response(request, content)

@@ -1,7 +1,7 @@
 """Jobs: submit, list, wait, cancel."""
 
 from http import HTTPStatus
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import anyio.to_thread
 from fastapi import APIRouter, Query, Request, Response
@@ -9,10 +9,14 @@ from fastapi import APIRouter, Query, Request, Response
 from meshplan.schemas.job import Job, JobList, JobState
 from meshplan.service import logs
 from meshplan.service.bodies import documented_body
+from meshplan.service.cache import JobRow
 from meshplan.service.intake import Submission, read_submission
+from meshplan.service.jobs import job_json
 from meshplan.service.parts import Parts
 from meshplan.service.problems import ProblemError
 from meshplan.service.routes.context import Cursor, PageSize, Project, Service, parts_of, project_of
+
+T = TypeVar("T")
 
 MAX_WAIT_S = 60.0
 
@@ -29,7 +33,7 @@ router = APIRouter(prefix="/v1", tags=["jobs"])
 )
 async def submit_job(request: Request) -> Response:
     """Asks for a plan. Equal requests share one job."""
-    # The busiest route, so it does without FastAPI's dependencies and its check of the reply.
+    # The busiest routes do without FastAPI's dependencies and its check of the reply.
     service, project = parts_of(request), project_of(request)
     asked = await service.bodies.read(request, project, read_submission)
     earlier = await service.jobs_by_key.get((project, asked.key))
@@ -37,10 +41,11 @@ async def submit_job(request: Request) -> Response:
     if job is None:
         job, is_new = await _submit_once(service, project, asked)
     logs.note(job_id=job.id)
-    service.metrics.count_submission(job, is_new)
+    has_ended = job.finished_at_s is not None
+    service.metrics.count_submission(has_ended, is_new)
     return Response(
-        job.model_dump_json(),
-        HTTPStatus.OK if job.ended else HTTPStatus.ACCEPTED,
+        job_json(job),
+        HTTPStatus.OK if has_ended else HTTPStatus.ACCEPTED,
         {"Location": f"/v1/jobs/{job.id}"},
         media_type="application/json",
     )
@@ -58,17 +63,17 @@ def list_jobs(
     return service.jobs.page(project, state, limit, cursor)
 
 
-@router.get("/jobs/{id}")
+@router.get("/jobs/{id}", response_model=Job)
 async def get_job(
     id: str,
-    service: Service,
-    project: Project,
+    request: Request,
     wait: Annotated[
         float, Query(ge=0, description="Seconds to wait for the end; more than 60 counts as 60.")
     ] = 0.0,
-) -> Job:
+) -> Response:
     """The job, as soon as it has ended or the wait is over."""
-    return _found(id, await service.waiting.job(project, id, min(wait, MAX_WAIT_S)))
+    row = await parts_of(request).waiting.job(project_of(request), id, min(wait, MAX_WAIT_S))
+    return Response(job_json(_found(id, row)), media_type="application/json")
 
 
 @router.delete("/jobs/{id}")
@@ -77,11 +82,11 @@ def cancel_job(id: str, service: Service, project: Project) -> Job:
     return _found(id, service.jobs.cancel(project, id))
 
 
-async def _submit_once(service: Parts, project: str, asked: Submission) -> tuple[Job, bool]:
+async def _submit_once(service: Parts, project: str, asked: Submission) -> tuple[JobRow, bool]:
     """Of equal submissions at once, one writes, and only for that one is the job new."""
     is_new = False
 
-    def submit() -> Job:
+    def submit() -> JobRow:
         nonlocal is_new
         if asked.graph is not None:
             service.store.add_graph(project, asked.graph)
@@ -93,8 +98,8 @@ async def _submit_once(service: Parts, project: str, asked: Submission) -> tuple
     return job, is_new
 
 
-def _found(job_id: str, job: Job | None) -> Job:
+def _found(job_id: str, job: T | None) -> T:
     if job is None:
         raise ProblemError("not-found", f"No job has the id {job_id}. Submit the request again.")
-    logs.note(job_id=job.id)
+    logs.note(job_id=job_id)
     return job

@@ -10,7 +10,7 @@ from meshplan.schemas.job import PlanList
 from meshplan.schemas.plan import Plan
 from meshplan.service.bodies import stored_response
 from meshplan.service.problems import ProblemError, unknown_graph
-from meshplan.service.routes.context import Cursor, PageSize, Project, Service
+from meshplan.service.routes.context import Cursor, PageSize, Project, Service, parts_of, project_of
 from meshplan.service.store import PlanFilter
 from meshplan.simulator.presets import preset_devices
 from meshplan.simulator.resolve import resolve_budget
@@ -51,12 +51,13 @@ def list_all_plans(
 
 
 @router.get("/plans/{id}", response_model=Plan)
-def get_plan(id: str, request: Request, service: Service, project: Project) -> Response:
+async def get_plan(id: str, request: Request) -> Response:
     """The plan. An id always names the same plan."""
-    content = service.store.plan(project, id)
+    service = parts_of(request)
+    content = await service.shared_read(service.store.plan, project_of(request), id)
     if content is None:
         raise ProblemError("not-found", f"No plan has the id {id}. Use a job's `plan_id`.")
-    return stored_response(request, content)
+    return await stored_response(request, content)
 
 
 def _filter(graph_hash: str | None, devices: str | None, memory: str | None) -> PlanFilter:

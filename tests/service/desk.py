@@ -6,7 +6,7 @@ from meshplan.service import tables
 from meshplan.service.cache import cache_key
 from meshplan.service.claims import Claims
 from meshplan.service.intake import PackedGraph, Submission
-from meshplan.service.jobs import Jobs
+from meshplan.service.jobs import Jobs, document
 from meshplan.service.queue import Ticket
 from meshplan.service.store import Store
 from meshplan.simulator.resolve import resolve_request
@@ -29,7 +29,8 @@ class Desk:
     def ask(self, limit_s=10, priority=0, project="p", devices="h100", graph=HASH, **arguments):
         self.store.add_graph(project, PackedGraph(graph, b"graph", 1))
         request = resolve_request(graph, devices, time_limit_s=limit_s, **arguments)
-        return self.jobs.submit(project, Submission(request, cache_key(request), priority))[0]
+        row, _ = self.jobs.submit(project, Submission(request, cache_key(request), priority))
+        return document(row)
 
     def row(self, job):
         return self.run(tables.jobs.select().filter_by(id=job.id))[0]

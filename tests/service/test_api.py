@@ -48,7 +48,7 @@ def test_a_job_is_solved_verified_and_then_served_from_the_cache(server):
 
     again = server.http.post("/v1/jobs", content=job_body(graph=graph.hash, memory=7 * 2**30))
     assert (again.status_code, again.json()) == (200, job)
-    assert server.client.cancel_job(job["id"]).state == "succeeded"
+    assert server.http.delete(accepted.headers["Location"]).json() == job
     components = server.http.get("/openapi.json").json()["components"]
     jsonschema.validate(job, {"$ref": "#/components/schemas/Job", "components": components})
 
@@ -158,6 +158,9 @@ ERRORS = {
     "large inside": ("POST /v1/graphs", gzip.compress(b" " * 2**21), 413, "1.00 MiB"),
     "NaN": ("POST /v1/jobs", job_body(time_limit_s=float("nan")), 422, "finite"),
     "surrogate": ("POST /v1/jobs", job_body(devices="\ud800"), 422, "devices"),
+    "odd format": ("POST /v1/jobs", job_body(format="\ud800"), 422, "format"),
+    "long size": ("POST /v1/jobs", job_body(memory="9" * 500_000 + "!"), 422, "not a size"),
+    "vast mesh": ("POST /v1/jobs", job_body(options={"mesh": [10**4000] * 2}), 422, "mesh"),
     "long limit": ("POST /v1/jobs", job_body(time_limit_s=1e6), 422, "at most 3600 s"),
     "path": ("POST /v1/jobs", job_body(devices=str(DEVICES_FILE)), 422, "names no devices"),
     "no graph": ("POST /v1/jobs", job_body(graph=ABSENT), 404, "POST it"),
