@@ -2,17 +2,14 @@
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY . .
-RUN python -m venv /opt/meshplan \
- && /opt/meshplan/bin/pip install --quiet --no-cache-dir --constraint constraints.txt ".[server]" \
- && /opt/meshplan/bin/pip uninstall --quiet --yes pip setuptools \
- && install -m 755 docker/healthcheck.py /opt/meshplan/bin/healthcheck
+RUN pip install --quiet --no-cache-dir --prefix /install --constraint constraints.txt ".[server]" \
+ && install -m 755 docker/healthcheck.py /install/bin/healthcheck
 
 FROM python:3.11-slim
-COPY --from=build /opt/meshplan /opt/meshplan
+COPY --from=build /install /usr/local
 RUN useradd --uid 10001 --no-create-home meshplan \
  && install -d -o meshplan /data /var/cache/meshplan
-ENV PATH=/opt/meshplan/bin:$PATH \
-    MESHPLAN_HOST=0.0.0.0 \
+ENV MESHPLAN_HOST=0.0.0.0 \
     MESHPLAN_DATA=/data \
     MESHPLAN_HEARTBEAT_FILE=/tmp/meshplan-heartbeat \
     NUMBA_CACHE_DIR=/var/cache/meshplan

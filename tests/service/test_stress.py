@@ -1,0 +1,37 @@
+"""Short, seeded runs of what `benchmarks/` does at length."""
+
+import asyncio
+
+import pytest
+
+import meshplan
+from benchmarks.faults import fault_run
+from benchmarks.fuzz import fuzz, parsers, schemathesis
+from benchmarks.service import stampede
+from tests.schemas.examples import mlp
+from tests.service.postgresql import Database
+
+
+def test_512_submissions_at_once_cause_one_solve_and_get_one_plan(server):
+    graph, solves = mlp("stampede"), "meshplan_job_solving_seconds_count"
+    before = server.metric(solves)
+    job_ids, plans = asyncio.run(stampede([server], graph, ranks=512))
+    assert (len(job_ids), len(plans), server.metric(solves) - before) == (1, 1, 1)
+    meshplan.verify(graph, meshplan.Plan.from_bytes(plans.pop()))
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_no_parser_crashes_on_damaged_input(server):
+    for name, parser in parsers(server.client.plan(mlp(), "h100:4", "6.25GiB")).items():
+        assert 0 < fuzz(parser, cases=150, seed=0) < 150, name
+
+
+def test_replies_are_as_the_openapi_document_says(server):
+    assert "passed" in schemathesis(server, examples=3, seed=0, phases="fuzzing")
+
+
+def test_every_job_ends_and_every_plan_verifies_under_each_fault(database, databases, kind):
+    postgresql = databases.postgresql() if kind == "postgresql" else None
+    faults = 4 if postgresql else 3
+    counts = fault_run(Database(database, postgresql), jobs=12, faults=faults, hosts=1, seed=0)
+    assert counts["succeeded"] >= 11  # The killed solver may have had no plan yet.
