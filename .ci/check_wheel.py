@@ -63,6 +63,7 @@ def check_use(wheel: Path, folder: Path) -> None:
     arguments = ("--devices", "h100:4", "--json", "-o", "plan.json")
     summary = json.loads(run(command, "plan", graph, *arguments, cwd=folder))
     run(command, "verify", graph, "plan.json", cwd=folder)
+    run(command, "report", "plan.json", "-o", "plan.html", cwd=folder)
     print(f"{wheel.name} works outside the checkout: the example's plan is {summary['status']}.")
 
 

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from meshplan.report.weights import forward_uses, parameters_behind, scope_of_parameter
 from meshplan.schemas.plan import LayoutText, Plan, Run
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -28,40 +29,45 @@ def fold(scope: str) -> str:
     return _INDEX.sub("*", scope)
 
 
+def split_at_block(scope: str) -> tuple[str, str]:
+    """`layers.12.mlp.up` gives `layers.12` and `mlp.up`. Outside blocks, the first is empty."""
+    index = _INDEX.search(scope)
+    return (scope[: index.end()], scope[index.end() + 1 :]) if index else ("", scope)
+
+
+def scope_of(plan: Plan, tensor: str, behind: dict[str, str]) -> str:
+    is_weight = tensor in behind
+    return scope_of_parameter(plan, behind[tensor]) if is_weight else plan.tensors[tensor].scope
+
+
 def scope_rows(plan: Plan) -> list[ScopeRow]:
     """In the order of the forward pass."""
     rows: dict[str, ScopeRow] = {}
+    behind = parameters_behind(plan)
 
-    def row_of(scope: str) -> ScopeRow:
-        row = rows.setdefault(fold(scope), ScopeRow(fold(scope)))
+    def row_of(tensor: str) -> ScopeRow:
+        scope = scope_of(plan, tensor, behind)
+        pattern = fold(scope)
+        row = rows.get(pattern) or rows.setdefault(pattern, ScopeRow(pattern))
         row.scopes.add(scope)
         return row
 
     def elements(name: str) -> int:
         return math.prod(plan.tensors[name].shape)
 
-    parameters = [name for name in plan.given if plan.tensors[name].role == "parameter"]
-    # A cast or a transpose of a parameter is that parameter to the reader, and no result.
-    weights = {name: plan.tensors[name].scope or name.rpartition(".")[0] for name in parameters}
     runs = [(p.name, step) for p in plan.phases for step in p.steps if isinstance(step, Run)]
     for phase, step in runs:
-        inputs = [plan.values[index] for index in step.inputs]
-        outputs = [plan.values[index] for index in step.outputs]
-        if len(inputs) == 1 and inputs[0].tensor in weights:
-            weights |= {value.tensor: weights[inputs[0].tensor] for value in outputs}
-        elif step.do == "recompute":
-            for scope in {plan.tensors[value.tensor].scope for value in outputs}:
-                row_of(scope).recomputed.add(scope)
-        elif step.do == "compute" and phase == "forward":
-            for value in outputs:
-                row = row_of(plan.tensors[value.tensor].scope)
-                row.result_layouts[value.layout] += elements(value.tensor)
-            for value in (value for value in inputs if value.tensor in weights):
-                row_of(weights[value.tensor]).used_layouts[value.layout] += elements(value.tensor)
-    for name in parameters:
-        layout = plan.values[plan.given[name]].layout
-        row_of(weights[name]).resting_layouts[layout] += elements(name)
+        for value in (plan.values[index] for index in step.outputs):
+            if value.tensor in behind:
+                continue
+            if step.do == "recompute":
+                row_of(value.tensor).recomputed.add(plan.tensors[value.tensor].scope)
+            elif step.do == "compute" and phase == "forward":
+                row_of(value.tensor).result_layouts[value.layout] += elements(value.tensor)
+    for use in forward_uses(plan, behind):
+        row_of(use.parameter).used_layouts[use.value.layout] += elements(use.value.tensor)
+    for name in (name for name in plan.given if name in behind):
+        row_of(name).resting_layouts[plan.values[plan.given[name]].layout] += elements(name)
     for copy in plan.choices.repeated:
-        scope = weights.get(copy.tensor, plan.tensors[copy.tensor].scope)
-        row_of(scope).resent.add(scope)
+        row_of(copy.tensor).resent.add(scope_of(plan, copy.tensor, behind))
     return list(rows.values())

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from meshplan.report.scopes import ScopeRow, scope_rows
+from meshplan.report.words import in_words
 from meshplan.schemas.answer import Answer, explain_no_plan
 from meshplan.schemas.plan import LayoutText, Plan
 from meshplan.schemas.summary import MemoryKind, Peak, Progress, Summary, Throughput
@@ -64,6 +65,9 @@ def _sections(answer: Answer, title: str) -> Iterator[RenderableType]:
     summary, plan = answer.summary, answer.plan
     yield _heading(summary, title)
     yield _figures(summary) if plan else plain(explain_no_plan(summary), "bold")
+    if plan:
+        words = in_words(plan)
+        yield Group(plain(words.headline, "bold"), *map(plain, words.details))
     if summary.baselines:
         yield _recipes(summary)
     if summary.peak:

@@ -69,13 +69,15 @@ class Document(Record):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes JSON, gzipped if the name ends in `.gz`."""
-        data = self.to_bytes()
-        try:
-            Path(path).write_bytes(
-                gzip.compress(data, mtime=0) if str(path).endswith(".gz") else data
-            )
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        write_file(path, self.to_bytes())
+
+
+def write_file(path: str | PathLike[str], data: bytes) -> None:
+    """Gzipped, if the name ends in `.gz`."""
+    try:
+        Path(path).write_bytes(gzip.compress(data, mtime=0) if str(path).endswith(".gz") else data)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def decompress(data: bytes) -> bytes:

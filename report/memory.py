@@ -1,0 +1,74 @@
+"""What a device holds at each step, by kind, read from a plan alone."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import get_args
+
+from meshplan.schemas.graph import Role
+from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start
+from meshplan.schemas.summary import MemoryKind
+
+KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
+_KIND_OF_GIVEN: dict[Role, MemoryKind] = {
+    "input": "inputs",
+    "state": "optimizer_state",
+    "gradient": "gradients",
+}
+
+
+@dataclass
+class Life:
+    """A value that owns memory holds it from step `first` up to, but not at, step `end`."""
+
+    tensor: str
+    size_bytes: int
+    kind: MemoryKind
+    first: int
+    end: int
+
+
+def lives(plan: Plan) -> list[Life]:
+    steps = [step for phase in plan.phases for step in phase.steps]
+    found: list[Life] = []
+    life_of: dict[int, Life] = {}
+
+    def begin(index: int, kind: MemoryKind, at: int) -> None:
+        value = plan.values[index]
+        life_of[index] = Life(value.tensor, value.size_bytes, kind, at, len(plan.memory_bytes))
+        found.append(life_of[index])
+
+    for name, index in plan.given.items():
+        begin(index, _KIND_OF_GIVEN.get(plan.tensors[name].role, "parameters"), 0)
+    for at, step in enumerate(steps):
+        match step:
+            case Run(do="view"):
+                life_of |= dict.fromkeys(step.outputs, life_of[step.inputs[0]])
+            case Run():
+                if step.overwrites is not None:
+                    life_of[step.inputs[step.overwrites]].end = at
+                for index in step.outputs:
+                    begin(index, "activations", at)
+            case Start():
+                begin(step.target, "copies", at)
+            case Free():
+                for index in step.values:
+                    life_of[index].end = at
+            case Deliver():
+                name = plan.values[step.value].tensor
+                if plan.tensors[name].role == "gradient" and name not in plan.given:
+                    life_of[step.value].kind = "gradients"
+    return found
+
+
+def bytes_by_kind(plan: Plan, held: list[Life]) -> dict[MemoryKind, list[int]]:
+    """A figure per step. Workspace is what the values and the reserve leave of the total."""
+    count = len(plan.memory_bytes)
+    changes = {kind: [0] * (count + 1) for kind in KINDS}
+    changes["reserve"][0] = plan.request.devices.reserve_bytes
+    for life in held:
+        changes[life.kind][life.first] += life.size_bytes
+        changes[life.kind][life.end] -= life.size_bytes
+    series = {kind: list(accumulate(changes[kind][:count])) for kind in KINDS}
+    named = map(sum, zip(*series.values(), strict=True))
+    series["workspace"] = [a - b for a, b in zip(plan.memory_bytes, named, strict=True)]
+    return series
