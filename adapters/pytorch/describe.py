@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from meshplan.adapters.pytorch import costs, kernels, rules, variants
+from meshplan.adapters.ops import costs, rules
+from meshplan.adapters.ops.fields import work_fields
+from meshplan.adapters.pytorch import kernels, variants
+from meshplan.adapters.pytorch.entries import entry_for
 from meshplan.adapters.pytorch.optimizers import optimizer_step
 from meshplan.adapters.pytorch.program import Call, Kernel, Program, Value
 from meshplan.adapters.pytorch.settings import Settings
-from meshplan.adapters.pytorch.table import Entry, entry_for
 from meshplan.adapters.pytorch.tracing import find_loss
 from meshplan.adapters.pytorch.user_rules import UserRules
 from meshplan.adapters.pytorch.workspace import workspace_bytes
@@ -135,41 +137,16 @@ def _op(call: Call, settings: Settings) -> dict[str, Any]:
     }
     if call.view:
         return fields | {"view": True}
-    moved_bytes = entry.moved_bytes(call) if entry else costs.operand_bytes(call)
-    is_plain = moved_bytes == sum(value.size_bytes for value in inputs + outputs)
     is_update = call.kernel is kernels.write_back and inputs[0].role != "input"
+    fields |= work_fields(call, entry)
     return fields | {
-        "flops": entry.flops(call) if entry else costs.element_flops(call),
-        "moved_bytes": None if is_plain else moved_bytes,
         "time_s": costs.serial_time_s(call, settings.target),
         "workspace_bytes": workspace_bytes(call, settings),
         "random": call.random,
         "impure": call.impure,
         "updates": [0] if is_update else [],
         "overwrites": [i for i in range(len(inputs)) if in_place_kernel(call, i)],
-        "linear": _linear_sets(call, entry) if entry else [],
-        "addends": _addends(call, entry) if entry else [],
     }
-
-
-def _linear_sets(call: Call, entry: Entry) -> list[list[int]]:
-    is_broadcast_sum = call.kind in ("add", "sub") and len({v.shape for v in call.inputs}) > 1
-    if not entry.linear or is_broadcast_sum or call.get("rounding_mode"):
-        return []
-    sets = []
-    for names in map(str.split, entry.linear):
-        members = {i: (name, v) for i, (name, v) in enumerate(call.operands) if name in names}
-        values = [value for _, value in members.values()] + call.outputs
-        is_all_tensors = {name for name, _ in members.values()} == set(names)
-        if is_all_tensors and all(value.dtype.is_floating_point for value in values):
-            sets.append(list(members))
-    return sets
-
-
-def _addends(call: Call, entry: Entry) -> list[int]:
-    if call.get("accumulate") is False:
-        return []
-    return [index for index, (name, _) in enumerate(call.operands) if name == entry.addend]
 
 
 def _attributes(call: Call) -> dict[str, Any]:

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshplan.adapters.ops.calls import ROUTED_MATMUL, ROUTED_OUTER
 from meshplan.adapters.pytorch.grouped import grouped_matmul
 
-MATMUL, OUTER = "meshplan.routed_matmul", "meshplan.routed_outer"
+MATMUL, OUTER = ROUTED_MATMUL, ROUTED_OUTER
 _Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
 

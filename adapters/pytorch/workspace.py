@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 import torch
 
-from meshplan.adapters.pytorch import routed, rules
+from meshplan.adapters.ops import rules
+from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.convolution_workspace import cpu_convolution_bytes
+from meshplan.adapters.pytorch.entries import entry_for
 from meshplan.adapters.pytorch.kernels import OnCopies
 from meshplan.adapters.pytorch.program import Call, Value
 from meshplan.adapters.pytorch.settings import Cpu, Settings
-from meshplan.adapters.pytorch.table import entry_for
 
 NUMBER_BYTES = 16
 """A CPU kernel holds a Python number as a tensor, and again in its operand's dtype."""

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshplan.adapters.pytorch.entries import entry_for
 from meshplan.adapters.pytorch.grouped import with_aligned_rows
 from meshplan.adapters.pytorch.program import Call
 from meshplan.adapters.pytorch.rewrites import MEAN
-from meshplan.adapters.pytorch.table import entry_for
 from meshplan.runtime.local_call import LocalCall, local_call
 from meshplan.runtime.ranks import experts, vocabulary
 from meshplan.runtime.ranks.position import Position

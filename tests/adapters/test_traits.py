@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from meshplan.adapters.ops.rules import reshape
 from meshplan.adapters.pytorch.program import Call, Value
-from meshplan.adapters.pytorch.rules import reshape
 from meshplan.runtime.local_call import local_call
 from meshplan.runtime.measure import peak_bytes
 from meshplan.schemas.rule import bind

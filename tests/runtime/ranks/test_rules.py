@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from meshplan.adapters.ops.table import TABLE
 from meshplan.adapters.pytorch import routed
-from meshplan.adapters.pytorch.table import TABLE
 from meshplan.runtime.ranks.position import Position, copy_order
 from meshplan.runtime.ranks.shard_call import shard_call
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Shard

@@ -4,7 +4,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from meshplan.adapters.pytorch.program import Call, Value
+from meshplan.adapters.ops.calls import Call, Value
 
 
 class Factor(NamedTuple):

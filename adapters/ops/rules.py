@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import count
 
-import torch
-
-from meshplan.adapters.pytorch.notation import (
+from meshplan.adapters.ops.calls import Call, Value, values_of
+from meshplan.adapters.ops.notation import (
     Dim,
     Dims,
     Factor,
@@ -15,7 +14,6 @@ from meshplan.adapters.pytorch.notation import (
     spell,
     spell_by_name,
 )
-from meshplan.adapters.pytorch.program import Call, Value
 
 Rule = Callable[[Call], str]
 
@@ -56,7 +54,7 @@ def pad(call: Call) -> str:
 
 
 def _passing(call: Call, whole_dims: Sequence[int]) -> str:
-    values = [value for value in call.inputs + call.outputs if value.rank]
+    values = [value for value in values_of(call) if value.rank]
     if len({value.rank for value in values}) != 1:
         return whole(call)
     sizes = zip(*(value.shape for value in values), strict=True)
@@ -136,7 +134,7 @@ def permute(call: Call) -> str:
 
 def select(call: Call) -> str:
     """One side has a dim that the other lacks: `select`, `unbind`, `stack` and their backwards."""
-    rank = max(value.rank for value in call.inputs + call.outputs)
+    rank = max(value.rank for value in values_of(call))
     dims = numbered(rank, [call.get("dim")])
     fewer = [dim for dim in dims if dim]
     sides = (call.inputs, call.outputs)
@@ -290,7 +288,7 @@ def index(call: Call) -> str:
     source, indices = call.get("self"), call.get("indices")
     places = [place for place, given in enumerate(indices) if given is not None]
     tensors = [indices[place] for place in places]
-    if any(tensor.dtype in (torch.bool, torch.uint8) for tensor in tensors):
+    if any(tensor.dtype.itemsize == 1 for tensor in tensors):  # a mask
         return whole(call)
     values = call.get("values")
     depth = max(tensor.rank for tensor in tensors)

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
-from meshplan.adapters.pytorch import costs, routed, rules
-from meshplan.adapters.pytorch.program import Call
-from meshplan.adapters.pytorch.rules import along, elementwise, pattern, reduction, whole
+from meshplan.adapters.ops import costs, rules
+from meshplan.adapters.ops.calls import ROUTED_MATMUL, ROUTED_OUTER, Call
+from meshplan.adapters.ops.rules import along, elementwise, pattern, reduction, whole
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ _ROWS: dict[str, Entry] = {
     "addmv": _matmul("m", "self", self="m", mat="m k", vec="k"),
     "baddbmm": _matmul("b m n", "self", self="b m n", batch1="b m k", batch2="b k n"),
     "_grouped_mm": Entry(rules.grouped_matmul, costs.grouped_matmul_flops),
-    f"{routed.MATMUL} {routed.OUTER}": Entry(rules.routed, costs.routed_flops, on_shards="route"),
+    f"{ROUTED_MATMUL} {ROUTED_OUTER}": Entry(rules.routed, costs.routed_flops, on_shards="route"),
     _with_backward("convolution"): Entry(rules.convolution, costs.convolution_flops, addend="bias"),
     _with_backward("""
         _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
@@ -171,8 +169,3 @@ _ROWS: dict[str, Entry] = {
 }
 
 TABLE: dict[str, Entry] = {name: entry for names, entry in _ROWS.items() for name in names.split()}
-
-
-def entry_for(call: Call) -> Entry | None:
-    is_tagged = call.op is not None and torch.Tag.pointwise in call.op.tags
-    return TABLE.get(call.kind, ELEMENTWISE if is_tagged else None)

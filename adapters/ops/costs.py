@@ -2,7 +2,7 @@
 
 import math
 
-from meshplan.adapters.pytorch.program import Call, Value
+from meshplan.adapters.ops.calls import Call, Value, values_of
 
 _CPU_DRAW_NS = 7.5
 """Measured for dropout's masks on one core of an AMD EPYC."""
@@ -14,7 +14,7 @@ def no_flops(call: Call) -> float:
 
 def element_flops(call: Call) -> float:
     """One per element of the largest operand, which for an elementwise op is the result."""
-    return max((value.elements for value in call.inputs + call.outputs), default=0)
+    return max((value.elements for value in values_of(call)), default=0)
 
 
 def result_flops(call: Call) -> float:
