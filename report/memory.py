@@ -30,6 +30,7 @@ class Life:
 def lives(plan: Plan) -> list[Life]:
     steps = [step for phase in plan.phases for step in phase.steps]
     found: list[Life] = []
+    delivered: list[Life] = []
     life_of: dict[int, Life] = {}
 
     def begin(index: int, kind: MemoryKind, at: int) -> None:
@@ -53,10 +54,11 @@ def lives(plan: Plan) -> list[Life]:
             case Free():
                 for index in step.values:
                     life_of[index].end = at
-            case Deliver():
-                name = plan.values[step.value].tensor
-                if plan.tensors[name].role == "gradient" and name not in plan.given:
-                    life_of[step.value].kind = "gradients"
+            case Deliver() if plan.tensors[plan.values[step.value].tensor].role == "gradient":
+                delivered.append(life_of[step.value])
+    for life in delivered:
+        if life.end == len(plan.memory_bytes):  # One that is freed was only a term of a sum.
+            life.kind = "gradients"
     return found
 
 
