@@ -35,6 +35,15 @@ class Schema(NamedTuple):
     defaults: dict[str, Any]
     written: tuple[str, ...]
     returns_view: bool
+    returns_one_tensor: bool
+
+
+class FakeLayout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
 
 
 def check_version() -> None:
@@ -60,6 +69,7 @@ def schema(op: OpOverload) -> Schema:
         defaults={a.name: a.default_value for a in arguments if a.has_default_value()},
         written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
         returns_view=any(r.alias_info and not r.alias_info.is_write for r in op._schema.returns),
+        returns_one_tensor=[str(r.type) for r in op._schema.returns] == ["Tensor"],
     )
 
 
@@ -78,8 +88,34 @@ def op_name(op: object) -> str | None:
     return schema(op).name if isinstance(op, OpOverload) else None
 
 
-def is_fake(tensor: Tensor) -> bool:
+def is_fake(tensor: object) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def has_known_value(fake: Any) -> bool:
+    return fake.constant is not None
+
+
+def quick_device(tensor: Tensor) -> torch.device:
+    """On a fake tensor, `.device` takes a round through the dispatcher and every mode."""
+    return tensor.fake_device if isinstance(tensor, fake_tensor.FakeTensor) else tensor.device
+
+
+def fake_layout(fake: Any) -> FakeLayout:
+    return FakeLayout(
+        fake.shape, fake.stride(), fake.storage_offset(), fake.dtype, fake.fake_device
+    )
+
+
+def new_fake(layout: FakeLayout, base: Tensor | None) -> Tensor:
+    """A fake tensor made without running an op, in the memory of `base` if that is given."""
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    shape, stride, offset, dtype, device = layout
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        if base is not None:
+            meta.set_(base.untyped_storage(), offset, shape, stride)
+    return fake_tensor.FakeTensor(mode, meta, device)
 
 
 def is_faking() -> bool:

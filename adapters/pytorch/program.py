@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshplan.adapters.pytorch.internals import OpOverload, schema
+from meshplan.adapters.pytorch.internals import OpOverload, quick_device, schema
 from meshplan.schemas.graph import PhaseName, Role
 
 Kernel = Callable[..., Any]
@@ -32,7 +32,7 @@ class Value:
     @classmethod
     def like(cls, tensor: Tensor) -> Value:
         offset = int(tensor.storage_offset())
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, offset)
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, quick_device(tensor), offset)
 
     @property
     def rank(self) -> int:
@@ -111,7 +111,8 @@ class Call:
 
     @property
     def kind(self) -> str:
-        return schema(self.op).name.removesuffix("_") if self.op else self.kernel.__name__
+        op = self.op
+        return self.kernel.__name__ if op is None else schema(op).name.removesuffix("_")
 
     @property
     def random(self) -> bool:

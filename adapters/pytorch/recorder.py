@@ -18,6 +18,7 @@ from meshplan.adapters.pytorch.variants import out_of_place
 from meshplan.schemas.errors import InputError
 
 aten = torch.ops.aten
+_DEVICE = torch.ops.prim.device.default
 _BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
 
 
@@ -51,6 +52,8 @@ class Recorder(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if op is _DEVICE:  # most calls ask only this
+            return internals.quick_device(args[0])
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs or {})
         self.tape.scope = self._scope()

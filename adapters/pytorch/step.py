@@ -1,7 +1,9 @@
 """Captures one step of a model."""
 
+import gc
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -58,8 +60,21 @@ def capture_step(
     forward: Callable[..., Any] | None = None,
 ) -> Step:
     """`forward` is called in place of the model, if its own hooks have run already."""
-    program = trace(model, forward or model, invocation, settings)
-    return Step(describe(program, settings, type(model).__name__), program, settings)
+    with _collector_paused():
+        program = trace(model, forward or model, invocation, settings)
+        return Step(describe(program, settings, type(model).__name__), program, settings)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A capture keeps nearly all that it makes, so searching it for garbage only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def example_call(

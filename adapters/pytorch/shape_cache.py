@@ -1,0 +1,102 @@
+"""Remembers what each ATen op returns for operands of each layout.
+
+Repeated blocks ask the same questions. PyTorch has such a cache too, but it is made for symbolic
+shapes, and its look-ups take half of a trace.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.internals import FakeLayout, OpOverload, schema
+from meshplan.adapters.pytorch.program import flatten
+
+_ANSWERS_KEPT = 50_000
+_PLAIN = (
+    type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format,
+)  # fmt: skip
+
+
+class _Result(NamedTuple):
+    layout: FakeLayout
+    is_view: bool
+    """Of the op's first argument."""
+
+
+class _NotPlainError(Exception):
+    """An argument or a result is more than its layout or its value."""
+
+
+_answers: dict[Hashable, Any] = {}
+
+
+def cached_result(op: OpOverload, arguments: dict[str, Any]) -> Any:
+    """`op(**arguments)` on fake tensors."""
+    if op.namespace != "aten" or schema(op).written:
+        return op(**arguments)
+    try:
+        forms = tuple([(name, _form(given)) for name, given in arguments.items()])
+    except _NotPlainError:
+        return op(**arguments)
+    key, first = (op, torch.get_default_dtype(), forms), next(iter(arguments.values()), None)
+    if key in _answers:
+        return _each(_answers[key], lambda known: _rebuilt(known, first))
+    result = op(**arguments)
+    if _is_plain(result, arguments, first):
+        if len(_answers) >= _ANSWERS_KEPT:
+            _answers.clear()
+        _answers[key] = _each(result, lambda made: _described(made, first))
+    return result
+
+
+def _form(given: Any) -> tuple[Any, ...]:
+    if isinstance(given, _PLAIN):
+        return type(given), given  # 1, 1.0 and True are equal, but promote differently
+    if isinstance(given, list):
+        return tuple([_form(item) for item in given])
+    if _is_only_a_layout(given):
+        return internals.fake_layout(given)
+    raise _NotPlainError
+
+
+def _is_only_a_layout(tensor: Any) -> bool:
+    if not internals.is_fake(tensor) or internals.has_known_value(tensor):
+        return False
+    return tensor.layout == torch.strided and not tensor.is_complex() and not tensor.is_neg()
+
+
+def _is_plain(result: Any, arguments: dict[str, Any], first: Any) -> bool:
+    """Whether each result is a view of the first argument, or starts a memory of its own."""
+    given = [item for item in flatten(list(arguments.values())) if isinstance(item, Tensor)]
+    taken = set(map(internals.storage_id, given))
+    for made in (item for item in flatten(result) if item is not None):
+        if not _is_only_a_layout(made) or made is first:
+            return False
+        if not _is_view(made, first):
+            if made.storage_offset() or internals.storage_id(made) in taken:
+                return False
+            taken.add(internals.storage_id(made))
+    return True
+
+
+def _is_view(made: Tensor, first: Any) -> bool:
+    return isinstance(first, Tensor) and internals.storage_id(made) == internals.storage_id(first)
+
+
+def _described(made: Tensor, first: Any) -> _Result:
+    return _Result(internals.fake_layout(made), _is_view(made, first))
+
+
+def _rebuilt(known: _Result, first: Any) -> Tensor:
+    return internals.new_fake(known.layout, first if known.is_view else None)
+
+
+def _each(result: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(result, Tensor | _Result):
+        return convert(result)
+    if result is None:
+        return None
+    return (list if isinstance(result, list) else tuple)(_each(item, convert) for item in result)
