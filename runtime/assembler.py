@@ -1,6 +1,8 @@
 """Turns each step of a plan into an instruction: a function that changes a frame."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -66,12 +68,15 @@ class Assembler:
             self._views[owner] += step.outputs
         function, inputs, outputs = self.local_call(call, step), step.inputs, step.outputs
         spent = [] if step.overwrites is None else self._sharing(inputs[step.overwrites])
+        fetch, only = _fetcher(inputs), outputs[0] if len(outputs) == 1 else None
 
         def run(frame: Frame) -> None:
             values = frame.values
-            results = function([values[value] for value in inputs])
-            for value, tensor in zip(outputs, results, strict=True):
-                values[value] = tensor
+            if only is not None:
+                (values[only],) = function(fetch(values))
+            else:
+                for value, tensor in zip(outputs, function(fetch(values)), strict=True):
+                    values[value] = tensor
             for value in spent:
                 values[value] = None
 
@@ -115,3 +120,10 @@ class Assembler:
     def _sharing(self, value: int) -> list[int]:
         owner = self.owner(value)
         return [owner, *self._views.pop(owner, ())]
+
+
+def _fetcher(places: Sequence[int]) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
+    """Takes a frame's values at these places, faster than a comprehension does."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

@@ -61,10 +61,13 @@ class Executable:
         return frame
 
     def run(self, instructions: Sequence[Instruction], frame: Frame) -> None:
-        # Autocast's casts were captured as ops, so it must not add more.
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            for instruction in instructions:
-                instruction(frame)
+        if torch.is_grad_enabled() or torch.is_autocast_enabled(self.device.type):
+            # Autocast's casts were captured as ops, so it must not add more.
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                return self.run(instructions, frame)
+        for instruction in instructions:
+            instruction(frame)
+        return None
 
 
 def _sources(program: Program) -> dict[Value, frozenset[str]]:

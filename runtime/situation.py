@@ -13,6 +13,7 @@ from meshplan.adapters.pytorch.invocation import Invocation, LossFunction
 from meshplan.adapters.pytorch.program import Program, Value
 
 _SCALARS = frozenset({bool, int, float, str})
+_UNSEARCHED = frozenset({dict, set, type(None)})
 _MAX_BATCH_FIELDS = 64
 """A longer list that the loss refers to is a data set or a log, and is not searched."""
 
@@ -60,11 +61,14 @@ class Situation:
 
     def _note_module(self, prefix: str, module: nn.Module) -> None:
         for table in internals.own_tensors(module):
-            self.own.update({prefix + name: t for name, t in table.items() if t is not None})
+            for name, tensor in table.items():
+                if tensor is not None:
+                    self.own[prefix + name] = tensor
         for name, attribute in vars(module).items():
-            if type(attribute) is OrderedDict:  # hooks
-                self._facts.append(tuple(attribute))
-            else:
+            if (kind := type(attribute)) is OrderedDict:  # hooks
+                if attribute:
+                    self._facts.append((prefix + name, *attribute))
+            elif kind not in _UNSEARCHED:
                 self._note(prefix + name, attribute)
 
     def _note(self, path: str, leaf: Any) -> None:
