@@ -89,6 +89,7 @@ BUILDERS = {
                 d_kv=16,
                 d_ff=256,
                 num_layers=2,
+                num_decoder_layers=1,
                 num_heads=4,
                 decoder_start_token_id=0,
             )

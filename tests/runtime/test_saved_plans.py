@@ -15,6 +15,7 @@ from meshplan.runtime import solved_plans
 from meshplan.schemas.plan import Free
 from tests.adapters import zoo
 from tests.runtime.checks import assert_same, observe
+from tests.runtime.in_process import solve_in_process
 from tests.runtime.schedules import forced_plan
 
 
@@ -35,13 +36,14 @@ def plan_of(model, **options):
     return forced_plan(meshplan.capture(model, (X,), **options), recompute=True)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def solves(monkeypatch):
-    requests, solve = [], solved_plans.solve_supervised
+    """The requests that reach the solver."""
+    requests = []
 
     def counted(graph, request):
         requests.append(request)
-        return solve(graph, request)
+        return solve_in_process(graph, request)
 
     monkeypatch.setattr(solved_plans, "solve_supervised", counted)
     return requests
@@ -83,7 +85,7 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(plan_cache):
 
 def test_a_budget_that_cannot_be_met_says_what_would_do():
     with pytest.raises(NoPlanError) as refusal:
-        meshplan.optimize(Regression(), (X,), memory="1100B")
+        meshplan.optimize(Regression(), (X,), memory="1100B", time_limit=2)
     assert refusal.value.summary.min_memory_bytes > 1100
 
 

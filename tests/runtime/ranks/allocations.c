@@ -1,10 +1,13 @@
 /* Preloaded, counts the bytes that PyTorch holds on the CPU, whichever thread allocates or frees.
    PyTorch asks posix_memalign for 64-byte alignment. Its profiler sees only the calling thread. */
 
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 void *__libc_memalign(size_t, size_t);
 void *__libc_malloc(size_t);
@@ -23,11 +26,23 @@ static size_t held, peak;
 
 static Block **bucket_of(void *address) { return &buckets[(uintptr_t)address / ALIGNMENT % BUCKETS]; }
 
+/* Other libraries take such blocks too, for their books on a thread that first calls them. */
+static int is_pytorchs(void *caller) {
+    static void *_Atomic known, *_Atomic others[251]; /* dladdr is slow. */
+    Dl_info place;
+    if (caller == known || caller == others[(uintptr_t)caller % 251]) return caller == known;
+    if (dladdr(caller, &place) && strstr(place.dli_fname, "libc10."))
+        known = caller;
+    else
+        others[(uintptr_t)caller % 251] = caller;
+    return caller == known;
+}
+
 int posix_memalign(void **result, size_t alignment, size_t size) {
     void *address = __libc_memalign(alignment, size);
     if (!address) return ENOMEM;
     *result = address;
-    if (alignment != ALIGNMENT) return 0;
+    if (alignment != ALIGNMENT || !is_pytorchs(__builtin_return_address(0))) return 0;
     Block *block = __libc_malloc(sizeof(Block));
     pthread_mutex_lock(&lock);
     *block = (Block){address, size, *bucket_of(address)};

@@ -25,17 +25,29 @@ from torch.distributed.device_mesh import init_device_mesh
 RANKS = 4
 PATIENCE_S = 240
 CAN_MEASURE = platform.libc_ver()[0] == "glibc" and shutil.which("cc") is not None
+_PRELOADED = (
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "meshplan.runtime.api",
+    "meshplan.runtime.ranks.api",
+)
 
 
 class Cluster:
     def __init__(self, folder):
         self._folder, self._starts, self._process = folder, 0, None
-        self._environment = {"OMP_NUM_THREADS": "1", "MESHPLAN_CACHE_DIR": str(folder / "cache")}
+        self._environment = {
+            "OMP_NUM_THREADS": "1",
+            "PYTHONHASHSEED": "7",
+            "MESHPLAN_CACHE_DIR": str(folder / "cache"),
+        }
         if sys.platform == "linux":
             self._environment["GLOO_SOCKET_IFNAME"] = "lo"
         if CAN_MEASURE:
             source, library = Path(__file__).with_name("allocations.c"), folder / "allocations.so"
-            subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+            subprocess.run(
+                ["cc", "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True
+            )
             self._environment["LD_PRELOAD"] = str(library)
 
     def run(self, function, *arguments):
@@ -121,16 +133,33 @@ def _serve(store, rank, line):
             return  # which ends the others' collectives
 
 
-def _main(store, *descriptors):
-    """Importing takes longer than most tests, so the ranks are forked after it."""
+def _prepare():
+    """Does once what each rank would do. Importing takes longer than most tests."""
+    gc.disable()
     import transformers
 
-    for name in ("torch.distributed.checkpoint", "torch._dynamo", "meshplan.runtime.ranks.team"):
+    import meshplan
+    from meshplan.runtime import solved_plans
+    from tests.runtime.in_process import solve_in_process
+    from tests.runtime.ranks import models, test_expert_shards, test_training
+
+    for name in _PRELOADED:
         importlib.import_module(name)
-    assert transformers.GPT2LMHeadModel and transformers.LlamaForCausalLM
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
+    with warnings.catch_warnings(action="ignore"):  # a model's first capture is its slowest
+        test_expert_shards.graph()
+        for name in ("gpt2", "llama"):
+            meshplan.capture(test_training.build(name), (), test_training.batch(0))
+        for name in ("tied", "pictures"):
+            meshplan.capture(models.build(name), (), models.batch(name))
+    solved_plans.solve_supervised = solve_in_process
     gc.freeze()
+    gc.enable()
+
+
+def _main(store, *descriptors):
+    _prepare()
     if sys.platform == "linux":  # gloo spins on a lock whose holder a waking thread has displaced
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     ends = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors]

@@ -1,5 +1,6 @@
 """What a layout means, written with index lists and sharing no code with the runtime."""
 
+from functools import cache
 from itertools import product
 
 import torch
@@ -12,6 +13,7 @@ def places(mesh):
     return list(product(*map(range, mesh)))
 
 
+@cache
 def held_indices(shape, layout, mesh, place):
     """For each dim that is cut, the indices that a rank holds."""
     parts = {}
@@ -26,7 +28,7 @@ def held_indices(shape, layout, mesh, place):
 
 
 def cut(whole, layout, mesh, place):
-    for dim, indices in held_indices(whole.shape, layout, mesh, place).items():
+    for dim, indices in held_indices(whole.shape, layout, tuple(mesh), tuple(place)).items():
         whole = whole.index_select(dim, indices.to(whole.device))
     return whole
 

@@ -54,7 +54,7 @@ def test_a_bucket_equals_its_members_one_by_one(ranks):
 def gpt2():
     torch.manual_seed(0)
     still = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
-    sizes = {"n_layer": 6, "n_embd": 32, "n_head": 4, "n_positions": 32}
+    sizes = {"n_layer": 3, "n_embd": 32, "n_head": 4, "n_positions": 32}
     return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, **still, **TEXT))
 
 

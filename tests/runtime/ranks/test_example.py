@@ -13,7 +13,7 @@ def example(*arguments):
 
 def test_the_example_trains_under_a_plan_from_the_service(ranks, tmp_path):
     with Server(tmp_path) as server:
-        options = ("--steps", "3", "--seq", "16", "--time-limit", "6", "--memory", "1GiB")
+        options = ("--steps", "3", "--seq", "16", "--time-limit", "1", "--memory", "1GiB")
         by_rank = ranks.run(example, "--server", server.url, *options)
     assert all(losses == by_rank[0] for losses in by_rank)
     assert by_rank[0][-1] < by_rank[0][0]

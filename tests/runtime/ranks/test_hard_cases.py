@@ -142,7 +142,7 @@ def disagreements(path, other_path):
         "shapes": refusal(lambda: model(**batch(rows=9 if rank == 3 else 10))),
         "rows": refusal(lambda: planned(path, inputs="local")(**batch(rows=5) if rank else mine)),
         "budget": refusal(
-            lambda: meshplan.optimize(build(), (), batch(), mesh=mesh, memory="1KiB", time_limit=20)
+            lambda: meshplan.optimize(build(), (), batch(), mesh=mesh, memory="1KiB", time_limit=1)
         ),
     }
 

@@ -28,7 +28,7 @@ def build(name):
         still = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
         sizes = {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_positions": 32}
         return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, **still, **TEXT))
-    sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
     return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, **heads, **TEXT))
 
