@@ -1,6 +1,5 @@
 """Several moves as one: each hop is a single collective on a backing buffer."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,9 +8,8 @@ from torch import Tensor
 
 from meshplan.runtime.frame import Frame, Instruction
 from meshplan.runtime.ranks.couriers import Courier
-from meshplan.runtime.ranks.moves import Leg, Move, matching_parts
-from meshplan.runtime.ranks.wire import Wire
-from meshplan.schemas.rule import Shape
+from meshplan.runtime.ranks.moves import Leg, Move
+from meshplan.runtime.ranks.staging import exchange
 
 
 class Bucket:
@@ -82,57 +80,11 @@ def _fill(legs: Sequence[Leg], targets: list[Tensor], sources: list[Tensor]) -> 
             leg.fill(target, source)
         return targets
     wire = legs[0].wire
-    views = [leg.views(target, source) for leg, target, source in members]
+    transfers = [leg.transfer(target, source) for leg, target, source in members]
     if kind == "all_reduce":
-        for new, old in views:
-            new.copy_(old)
+        for transfer in transfers:
+            transfer.new.copy_(transfer.old)
         wire.all_reduce(targets[0].as_strided((sum(map(torch.numel, targets)),), (1,)))
     else:
-        _exchange(wire, kind, [leg for leg, _, _ in members], views)
+        exchange(wire, kind, transfers)
     return targets
-
-
-def _exchange(wire: Wire, kind: str, legs: list[Leg], views: list[tuple[Tensor, Tensor]]) -> None:
-    """Row r of the backing buffer holds every member's piece for, or from, rank r."""
-    shapes = [
-        _piece_shape(leg, new, old, wire.size) for leg, (new, old) in zip(legs, views, strict=True)
-    ]
-    backing = views[0][0].new_empty(wire.size, sum(map(math.prod, shapes)))
-    if kind == "reduce_scatter":
-        backing[-1].zero_()  # the padding of a short last piece is summed too
-    for leg, (_, old), pieces in zip(legs, views, _pieces(backing, shapes), strict=True):
-        if leg.joined is not None:
-            pieces = pieces.narrow(leg.joined + 1, 0, old.shape[leg.joined])
-        if leg.cut is None:
-            pieces[wire.rank].copy_(old)
-        for part, staged in () if leg.cut is None else matching_parts(old, pieces, leg.cut):
-            staged.copy_(part)
-
-    if kind == "all_gather":
-        wire.all_gather(backing, backing[wire.rank])
-    elif kind == "reduce_scatter":
-        wire.reduce_scatter(backing[wire.rank], backing)
-    else:
-        sent, backing = backing, torch.empty_like(backing)
-        wire.all_to_all(backing, sent)
-
-    for leg, (new, _), pieces in zip(legs, views, _pieces(backing, shapes), strict=True):
-        if leg.cut is not None:
-            pieces = pieces.narrow(leg.cut + 1, 0, new.shape[leg.cut])
-        if leg.joined is None:
-            new.copy_(pieces[wire.rank])
-        for part, staged in () if leg.joined is None else matching_parts(new, pieces, leg.joined):
-            part.copy_(staged)
-
-
-def _piece_shape(leg: Leg, new: Tensor, old: Tensor, ranks: int) -> Shape:
-    shape = list(old.shape)
-    for dim, whole in ((leg.joined, new), (leg.cut, old)):
-        if dim is not None:
-            shape[dim] = -(-whole.shape[dim] // ranks)
-    return tuple(shape)
-
-
-def _pieces(backing: Tensor, shapes: list[Shape]) -> list[Tensor]:
-    columns = torch.split(backing, [math.prod(shape) for shape in shapes], dim=1)
-    return [part.view(len(part), *shape) for part, shape in zip(columns, shapes, strict=True)]

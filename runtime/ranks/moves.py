@@ -1,17 +1,16 @@
 """Copies a tensor from one layout to another, by a plan's list of collectives.
 
-The buffers here are the scratch that `Prices.move` counts: change the two together.
+The buffers here and in `staging` are the scratch that `Prices.move` counts.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.program import Value
 from meshplan.runtime.ranks.position import Grid, Position, copy_order
+from meshplan.runtime.ranks.staging import Transfer, exchange
 from meshplan.runtime.ranks.wire import Wire
 from meshplan.schemas.layout import Layout, Shard
 from meshplan.simulator.collectives import Hop
@@ -59,8 +58,7 @@ class Leg:
         self._shape = position.shape(value.shape, hop.after)
         self._grid = Grid(value.shape, self._order, hop.before + hop.after)
         self._before, self._after = position.ranges(hop.before), position.ranges(hop.after)
-        # The dims of the grid along which the hop joins an old cut, and makes a new one.
-        self.joined, self.cut = (
+        self._joined, self._cut = (
             self._grid.dim_of(shard) if isinstance(shard, Shard) else None
             for shard in (hop.before[hop.axis], hop.after[hop.axis])
         )
@@ -69,8 +67,9 @@ class Leg:
     def wire(self) -> Wire:
         return self._wires[self.hop.axis]
 
-    def views(self, target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-        return self._grid.view(target, self._after), self._grid.view(source, self._before)
+    def transfer(self, target: Tensor, source: Tensor) -> Transfer:
+        new, old = self._grid.view(target, self._after), self._grid.view(source, self._before)
+        return Transfer(new, old, self._joined, self._cut)
 
     def blank(self, source: Tensor) -> Tensor:
         return kernels.empty(self._shape, self._order, source.dtype, source.device)
@@ -78,82 +77,15 @@ class Leg:
     def fill(self, target: Tensor, source: Tensor) -> Tensor:
         if not target.numel():
             return target
-        (kind, axis, before, after), grid = self.hop, self._grid
-        new, old = self.views(target, source)
+        kind, transfer = self.hop.kind, self.transfer(target, source)
+        new, old = transfer.new, transfer.old
         match kind:
             case "slice":
-                new.copy_(grid.part(source, self._before, self._after))
+                new.copy_(self._grid.part(source, self._before, self._after))
             case "mask":
-                new.zero_() if self._position.coordinates[axis] else new.copy_(old)
+                new.zero_() if self._position.coordinates[self.hop.axis] else new.copy_(old)
             case "all_reduce":
-                self._wires[axis].all_reduce(new.copy_(old))
-            case "all_gather":
-                _all_gather(self._wires[axis], new, old, grid.dim_of(before[axis]))
-            case "reduce_scatter":
-                _reduce_scatter(self._wires[axis], new, old, grid.dim_of(after[axis]))
-            case "all_to_all":
-                joined, cut = grid.dim_of(before[axis]), grid.dim_of(after[axis])
-                _all_to_all(self._wires[axis], new, old, joined, cut)
+                self.wire.all_reduce(new.copy_(old))
+            case _:
+                exchange(self.wire, kind, [transfer])
         return target
-
-
-def _all_gather(wire: Wire, whole: Tensor, own: Tensor, dim: int) -> None:
-    if _lies_in_pieces(whole, dim, wire.size) and own.is_contiguous():
-        wire.all_gather(whole, own)
-        return
-    pieces = _staging(whole, wire.size, dim)
-    pieces[wire.rank].narrow(dim, 0, own.shape[dim]).copy_(own)
-    wire.all_gather(pieces, pieces[wire.rank])
-    for part, staged in matching_parts(whole, pieces, dim):
-        part.copy_(staged)
-
-
-def _reduce_scatter(wire: Wire, own: Tensor, whole: Tensor, dim: int) -> None:
-    if _lies_in_pieces(whole, dim, wire.size):
-        wire.reduce_scatter(own, whole)
-        return
-    pieces = _staging(whole, wire.size, dim)
-    if whole.shape[dim] % wire.size:
-        pieces[-1].zero_()  # the padding is summed too
-    for part, staged in matching_parts(whole, pieces, dim):
-        staged.copy_(part)
-    padded = pieces[wire.rank]
-    if padded.shape == own.shape:
-        wire.reduce_scatter(own, pieces)
-    else:
-        wire.reduce_scatter(padded, pieces)
-        own.copy_(padded.narrow(dim, 0, own.shape[dim]))
-
-
-def _all_to_all(wire: Wire, new: Tensor, old: Tensor, joined: int, cut: int) -> None:
-    shape = list(old.shape)
-    shape[joined], shape[cut] = (-(-n // wire.size) for n in (new.shape[joined], shape[cut]))
-    sent = old.new_empty(wire.size, *shape)
-    for part, staged in matching_parts(old, sent.narrow(joined + 1, 0, old.shape[joined]), cut):
-        staged.copy_(part)
-    received = torch.empty_like(sent)
-    wire.all_to_all(received, sent)
-    for part, staged in matching_parts(new, received.narrow(cut + 1, 0, new.shape[cut]), joined):
-        part.copy_(staged)
-
-
-def _lies_in_pieces(whole: Tensor, dim: int, ranks: int) -> bool:
-    """Whether the ranks' pieces are equal and follow each other in memory, as on the wire."""
-    is_outermost = math.prod(whole.shape[:dim]) == 1
-    return is_outermost and whole.shape[dim] % ranks == 0 and whole.is_contiguous()
-
-
-def _staging(whole: Tensor, ranks: int, dim: int) -> Tensor:
-    shape = list(whole.shape)
-    shape[dim] = -(-shape[dim] // ranks)
-    return whole.new_empty(ranks, *shape)
-
-
-def matching_parts(whole: Tensor, pieces: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of the same elements: of all the full pieces at once, and of a short last one."""
-    length = pieces.shape[dim + 1]
-    full, rest = divmod(whole.shape[dim], length)
-    leading = torch.unflatten(whole.narrow(dim, 0, full * length), dim, (full, length))
-    yield leading.movedim(dim, 0), pieces[:full]
-    if rest:
-        yield whole.narrow(dim, full * length, rest), pieces[full].narrow(dim, 0, rest)
