@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-NAMES = ("passes", "peers", "llama", "service", "faults", "fuzz", "public", "cuda")
+NAMES = ("passes", "peers", "llama", "service", "faults", "fuzz", "public", "accuracy", "cuda")
 
 
 def main() -> None:
