@@ -100,7 +100,7 @@ def plan(
     if compare and pins is None:
         raise InputError("--compare shows what pins cost. Give them with --pins FILE.")
     options = {
-        "mesh": None if mesh is None else _read_mesh(mesh),
+        "mesh": None if mesh is None else read_mesh(mesh),
         "recipe": recipe,
         "accumulate": accumulate,
         "objective": objective,
@@ -118,7 +118,7 @@ def plan(
         "seed": seed,
         "work_limit": work_limit,
     }
-    chosen = DEFAULT_DEVICES[graph.target] if devices is None else _read_devices(devices)
+    chosen = DEFAULT_DEVICES[graph.target] if devices is None else read_devices(devices)
     asked = JobRequest.of(graph, chosen, memory, time_limit, options)
     answer = planner.solve(graph, asked)
 
@@ -141,7 +141,7 @@ def plan(
         say(f"\nWrote {output}." if output else "\nAdd -o FILE to save the plan.")
 
 
-def _read_devices(text: str) -> str | Devices:
+def read_devices(text: str) -> str | Devices:
     is_file = os.path.isfile(text) or os.sep in text or Path(text).suffix
     return Devices.load(text) if is_file else text
 
@@ -151,7 +151,7 @@ def _read_kinds(text: str) -> list[str]:
     return [] if kinds == ["none"] else kinds
 
 
-def _read_mesh(text: str) -> list[int]:
+def read_mesh(text: str) -> list[int]:
     if not re.fullmatch(r" *[0-9]{1,9}( *[xX,] *[0-9]{1,9})* *", text):
         raise InputError(f"{text!r} is no mesh. Write axis sizes, outermost first, as in 8x4.")
     return [int(size) for size in re.findall("[0-9]+", text)]

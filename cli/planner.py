@@ -21,12 +21,13 @@ if TYPE_CHECKING:
 class Planner(ExitStack):
     """The first request's time limit runs from `began`, on the monotonic clock."""
 
-    def __init__(self, server: str | None, began: float) -> None:
+    def __init__(self, server: str | None, began: float | None) -> None:
         super().__init__()
         self._server = server
         self._began: float | None = began
         self._process: SolverProcess | None = None
         self._graph_json: bytes | None = None
+        self.was_interrupted = False
 
     def preload(self, graph_json: bytes) -> None:
         """Lets the solver start, and read the graph, while the command reads it too."""
@@ -46,13 +47,15 @@ class Planner(ExitStack):
         if late := too_late(graph, request, time.monotonic() - began):
             return Answer(late, None)
         with noting_interrupts() as stop, live_status("Solving") as show:
-            return self._solver().solve(
+            answer = self._solver().solve(
                 self._graph_json or graph.to_bytes(),
                 request,
                 began=began,
                 on_progress=lambda progress: show(f"Solving: {progress_line(progress)}"),
                 should_stop=stop.is_set,
             )
+        self.was_interrupted = stop.is_set()
+        return answer
 
     def _solver(self) -> SolverProcess:
         try:

@@ -14,12 +14,14 @@ from meshplan.schemas.devices import Devices
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import GraphReceipt, Job, JobList, JobRequest, JobState, PlanList
 from meshplan.schemas.plan import Plan
+from meshplan.schemas.setups import SetupAnswer, SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
 
 Page = TypeVar("Page", JobList, PlanList)
 
 QUIET_WAIT_S = 30.0
 WATCHED_WAIT_S = 0.5
+SEARCH_WAIT_S = 2.0
 FRESH_STARTS = 2
 
 
@@ -79,13 +81,30 @@ class Client:
                     raise
         return self._solve(asked, on_update)
 
+    def search(
+        self, asked: SetupRequest, on_update: Callable[[SetupSearch], None] | None = None
+    ) -> SetupAnswer:
+        """Takes a search over set-ups to its end, and fetches the best one's graph and plan."""
+        while not (search := self.search_setups(asked)).ended:
+            if on_update:
+                on_update(search)
+            jobs = tuple(setup.job_id for setup in search.setups if setup.job_id)
+            asked = asked.model_copy(update={"graph": asked.graph_hash, "jobs": jobs})
+            solving = next(setup for setup in search.setups if setup.state == "solving")
+            self.get_job(solving.job_id or "", wait_s=SEARCH_WAIT_S)
+        summary = search.best.summary if search.best else None
+        if summary is None or summary.plan_id is None:
+            return SetupAnswer(search)
+        graph, plan = self.get_graph(summary.graph_hash), self.get_plan(summary.plan_id)
+        return SetupAnswer(search, graph, plan)
+
+    def search_setups(self, asked: SetupRequest) -> SetupSearch:
+        """One turn of a search: starts the set-ups that are due, and says how all stand."""
+        return self._service.call(SetupSearch, "POST", "/v1/setups", self._by_hash(asked))
+
     def submit_job(self, asked: JobRequest) -> Job:
         """Starts or joins a job. The graph is uploaded only if the service lacks its hash."""
-        graph_hash = asked.graph_hash
-        if isinstance(asked.graph, Graph) and not self.has_graph(graph_hash):
-            graph_hash = self.upload_graph(asked.graph)
-        by_hash = asked.model_copy(update={"graph": graph_hash})
-        return self._service.call(Job, "POST", "/v1/jobs", by_hash)
+        return self._service.call(Job, "POST", "/v1/jobs", self._by_hash(asked))
 
     def get_job(self, job_id: str, wait_s: float = 0.0) -> Job:
         """The job, once it has ended or `wait_s` has passed."""
@@ -128,6 +147,12 @@ class Client:
         path = "/v1/plans" if graph_hash is None else _path("graphs", graph_hash) + "/plans"
         for page in self._pages(PlanList, path, devices=devices, memory=memory):
             yield from page.plans
+
+    def _by_hash(self, asked: JobRequest) -> JobRequest:
+        graph_hash = asked.graph_hash
+        if isinstance(asked.graph, Graph) and not self.has_graph(graph_hash):
+            graph_hash = self.upload_graph(asked.graph)
+        return asked.model_copy(update={"graph": graph_hash})
 
     def _solve(self, asked: JobRequest, on_update: Callable[[Job], None] | None) -> Answer:
         job = self.submit_job(asked)

@@ -136,7 +136,7 @@ def _count(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
-def _table(*columns: str, left: tuple[int, ...] = (0,)) -> Table:
+def table_of(*columns: str, left: tuple[int, ...] = (0,)) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(columns):
         table.add_column(plain(name), justify="left" if index in left else "right", overflow="fold")
@@ -149,7 +149,7 @@ def _recipes(summary: Summary) -> Table:
     others = sorted((b for b in summary.baselines if not b.fits), key=lambda b: b.peak_bytes)
     shown = fitting[: RECIPES_SHOWN - min(len(others), 2)]
     shown += others[: RECIPES_SHOWN - len(shown)]
-    table = _table("Recipe", "Step time", "Peak", "", left=(0, 3))
+    table = table_of("Recipe", "Step time", "Peak", "", left=(0, 3))
     time_s = summary.step_time_s
     if time_s is not None:
         peak = format_bytes(summary.peak_bytes or 0)
@@ -178,7 +178,7 @@ def _against(recipe_s: float, plan_s: float | None) -> str:
 
 def _peak(peak: Peak, lead: str) -> Group:
     total_bytes = sum(peak.bytes_by_kind.values())
-    table = _table("Held on one device", "Size", "", left=(0, 2))
+    table = table_of("Held on one device", "Size", "", left=(0, 2))
     for kind in get_args(MemoryKind):
         size_bytes = peak.bytes_by_kind.get(kind, 0)
         if size_bytes or kind in KINDS_ALWAYS_SHOWN:
@@ -189,7 +189,7 @@ def _peak(peak: Peak, lead: str) -> Group:
 
 
 def _largest(peak: Peak) -> Table:
-    table = _table("Largest there", "Scope", "Kind", "Size", left=(0, 1, 2))
+    table = table_of("Largest there", "Scope", "Kind", "Size", left=(0, 1, 2))
     for tensor in peak.largest[:TENSORS_SHOWN]:
         kind, size = tensor.kind.replace("_", " "), format_bytes(tensor.size_bytes)
         table.add_row(plain(tensor.name), plain(tensor.scope), kind, size)
@@ -217,7 +217,7 @@ def _scopes(plan: Plan) -> RenderableType:
     if not rows:
         return counts
     layouts = ("Parameters", "Results", "Resent") if sharded else ()
-    table = _table("Scope", *layouts, "Recomputed", left=(0, 1, 2) if sharded else (0,))
+    table = table_of("Scope", *layouts, "Recomputed", left=(0, 1, 2) if sharded else (0,))
     shown = rows[:SCOPES_SHOWN]
     for row, name in zip(shown, _short_names(shown), strict=True):
         cells = [_parameters(row), _layouts(row.result_layouts), _share(row.resent, row)]

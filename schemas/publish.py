@@ -10,6 +10,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
+from meshplan.schemas.setups import SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
 
 DOCUMENTS: dict[str, type[Document]] = {
@@ -20,6 +21,8 @@ DOCUMENTS: dict[str, type[Document]] = {
     "summary": Summary,
     "job-request": JobRequest,
     "job": Job,
+    "setup-request": SetupRequest,
+    "setup-search": SetupSearch,
 }
 
 

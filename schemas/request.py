@@ -10,6 +10,7 @@ from meshplan.schemas.graph import Count
 from meshplan.schemas.pins import MOST_PINS, Pin
 
 DEFAULT_TIME_LIMIT_S = 60.0
+MOST_PASSES = 2**20
 SHARDING_RECIPES = ("ddp", "zero2", "fsdp", "hsdp", "fsdp+tp")
 CHECKPOINT_RECIPES = ("none", "selective", "half", "block")
 
@@ -27,7 +28,7 @@ class Options(Record):
     )
     recipe: str | None = Field(None, description="Plan exactly this recipe, such as fsdp/block.")
     objective: Literal["time", "memory"] = "time"
-    accumulate: int = Field(1, ge=1, le=2**20, description="Passes per optimizer step.")
+    accumulate: int = Field(1, ge=1, le=MOST_PASSES, description="Passes per optimizer step.")
     inputs: Literal["whole", "local"] = Field(
         "whole", description="Whether a rank is given the whole batch or only its own rows."
     )

@@ -9,10 +9,11 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from meshplan.schemas.job import JobRequest, Problem
+from meshplan.schemas.setups import SetupRequest
 from meshplan.service.gate import GUARDED_PREFIX, Gate
 from meshplan.service.parts import Parts
 from meshplan.service.replies import PROBLEM_JSON, error_reply
-from meshplan.service.routes import graphs, jobs, operations, plans
+from meshplan.service.routes import graphs, jobs, operations, plans, setups
 
 SCHEMAS = "#/components/schemas/"
 
@@ -22,7 +23,7 @@ class _Api(FastAPI):
         """Adds what FastAPI cannot see: routes read their own bodies, and the gate the token."""
         if self.openapi_schema is None:
             _, extra = models_json_schema(
-                [(JobRequest, "validation"), (Problem, "validation")],
+                [(model, "validation") for model in (JobRequest, SetupRequest, Problem)],
                 ref_template=SCHEMAS + "{model}",
             )
             document = super().openapi()
@@ -50,7 +51,7 @@ def create_app(parts: Parts) -> FastAPI:
         redoc_url=None,
     )
     app.state.parts = parts
-    for routes in (jobs, graphs, plans, operations):
+    for routes in (jobs, graphs, plans, setups, operations):
         app.include_router(routes.router)
     app.add_route("/", lambda _: RedirectResponse("docs"), include_in_schema=False)
     for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these itself.

@@ -81,6 +81,13 @@ class Bodies:
             result = await self._read_large(project, reader, head, chunks)
         return result
 
+    async def read_stored(self, project: str, reader: Reader[T], content: bytes) -> T:
+        """Passes what the store holds to a function, in a process and under a body's limits."""
+        with tempfile.NamedTemporaryFile(prefix="meshplan-") as spool:
+            spool.write(content)
+            spool.flush()
+            return await self._read_in_process(project, reader, spool)
+
     def _read_in_memory(self, project: str, reader: Reader[Any], body: bytes) -> Any:
         """The project is in the memo's key, so that timing tells none what another has sent."""
         if not is_plainly_within(body, self._limits):

@@ -15,6 +15,7 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.request import Request
+from meshplan.schemas.setups import SetupRequest
 from meshplan.service.cache import cache_key
 from meshplan.service.limits import Limits, check_graph_content, check_request, most_strategies
 from meshplan.simulator.resolve import resolve_job_request
@@ -36,24 +37,42 @@ class Submission(NamedTuple):
     graph: PackedGraph | None = None
 
 
+class Turn(NamedTuple):
+    """One request of a search over set-ups. `asked` names its graph by hash."""
+
+    asked: SetupRequest
+    key: str
+    graph: PackedGraph | None
+
+
 def read_graph(body: bytes, limits: Limits) -> PackedGraph:
     content = decode_json(body)
     check_graph_content(content, limits)
     with _whole_characters():
-        return _pack(Graph.parse(content))
+        return pack(Graph.parse(content))
 
 
 def read_submission(body: bytes, limits: Limits) -> Submission:
-    content = decode_json(body)
-    check_graph_content(content.get("graph") if isinstance(content, dict) else None, limits)
     with _whole_characters():
-        asked = JobRequest.parse(content)
-        request = resolve_job_request(asked)
-        check_request(request, limits)
-        if "\0" in request.devices.name:  # PostgreSQL's text cannot hold one.
-            raise InputError("The devices' name has a NUL character. Remove it.")
-        graph = _pack(asked.graph) if isinstance(asked.graph, Graph) else None
-        return Submission(request, cache_key(request), asked.priority, graph)
+        return submission_of(JobRequest.parse(_decode_request(body, limits)), limits)
+
+
+def read_turn(body: bytes, limits: Limits) -> Turn:
+    with _whole_characters():
+        asked = SetupRequest.parse(_decode_request(body, limits))
+        solves = max(asked.max_solves, len(asked.jobs))
+        limits.require("max_search_solves", solves, "The search asks for {} solves", "Allow fewer.")
+        whole = submission_of(asked, limits)
+        return Turn(asked.model_copy(update={"graph": asked.graph_hash}), whole.key, whole.graph)
+
+
+def submission_of(asked: JobRequest, limits: Limits) -> Submission:
+    request = resolve_job_request(asked)
+    check_request(request, limits)
+    if "\0" in request.devices.name:  # PostgreSQL's text cannot hold one.
+        raise InputError("The devices' name has a NUL character. Remove it.")
+    graph = pack(asked.graph) if isinstance(asked.graph, Graph) else None
+    return Submission(request, cache_key(request), asked.priority, graph)
 
 
 def read_spooled(reader: Reader[T], path: str, limits: Limits) -> T:
@@ -64,9 +83,15 @@ def read_spooled(reader: Reader[T], path: str, limits: Limits) -> T:
     return reader(Path(path).read_bytes(), limits)
 
 
-def _pack(graph: Graph) -> PackedGraph:
+def pack(graph: Graph) -> PackedGraph:
     content = gzip.compress(graph.to_bytes(), compresslevel=6)
     return PackedGraph(graph.hash, content, most_strategies(graph))
+
+
+def _decode_request(body: bytes, limits: Limits) -> object:
+    content = decode_json(body)
+    check_graph_content(content.get("graph") if isinstance(content, dict) else None, limits)
+    return content
 
 
 @contextlib.contextmanager

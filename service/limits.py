@@ -27,6 +27,7 @@ class Limits(BaseModel):
     max_mesh_axes: int = Field(6, ge=1)
     max_layout_pairs: int = Field(10**9, ge=1)
     max_time_limit_s: float = Field(3600.0, gt=0)
+    max_search_solves: int = Field(64, ge=1)
 
     max_open_waits: int = Field(16_384, ge=0)
     max_upload_bytes: int = Field(4 * 2**30, ge=1)

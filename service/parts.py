@@ -18,6 +18,7 @@ from meshplan.service.jobs import Jobs
 from meshplan.service.liveness import Sweeper
 from meshplan.service.metrics import Metrics
 from meshplan.service.settings import Settings
+from meshplan.service.setups import SetupSearches
 from meshplan.service.store import Store
 from meshplan.service.waiting import Waiting
 
@@ -35,6 +36,7 @@ class Parts:
         self.jobs_by_key = Batcher(self.jobs.with_keys)
         self.submissions: SingleFlight[object, JobRow] = SingleFlight()
         self._reads: SingleFlight[object, Any] = SingleFlight()
+        self.setups = SetupSearches(self.engine, settings, self.bodies, self.store, self.jobs)
         self.waiting = Waiting(self.jobs, settings)
         self.metrics = Metrics(self.engine)
 

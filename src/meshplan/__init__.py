@@ -20,6 +20,7 @@ from meshplan.schemas.extras import Extra, require_extra
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
+from meshplan.schemas.setups import DEFAULT_MAX_SOLVES, SetupAnswer, SetupRequest
 from meshplan.schemas.summary import Summary
 
 if TYPE_CHECKING:
@@ -42,12 +43,15 @@ __all__ = [
     "NoPlanError",
     "Plan",
     "ServiceError",
+    "SetupAnswer",
+    "SetupRequest",
     "SolverError",
     "Summary",
     "apply",
     "capture",
     "optimize",
     "plan",
+    "search",
     "verify",
 ]
 
@@ -78,11 +82,7 @@ def plan(
     of `schemas.request.Options`, such as `mesh=(2, 4)` and `recipe="fsdp/block"`. Without a
     plan, raises `NoPlanError`, whose `summary` gives the least memory that would do.
     """
-    if not isinstance(graph, Graph):
-        raise InputError(
-            f"plan() takes a Graph, not a {type(graph).__name__}. "
-            "Make one with meshplan.capture(model, args) or meshplan.Graph.load(path)."
-        )
+    _require_graph(graph, "plan")
     asked = JobRequest.of(graph, devices, memory, time_limit, options)
     if server is not None:
         from meshplan.client import Client
@@ -94,6 +94,48 @@ def plan(
     from meshplan.solver.supervisor import solve_supervised
 
     return solve_supervised(graph, resolve_job_request(asked)).require_plan()
+
+
+def search(
+    graph: Graph,
+    devices: str | Devices,
+    memory: str | int | float | None = None,
+    *,
+    global_batch: int,
+    time_limit: float | None = None,
+    max_solves: int = DEFAULT_MAX_SOLVES,
+    server: str | None = None,
+    **options: Any,
+) -> SetupAnswer:
+    """Tries meshes and batches per pass for `global_batch` rows per step, each as `plan` would.
+
+    The answer has the best `plan` and its `graph`, or None for both, and every set-up in `search`.
+    """
+    _require_graph(graph, "search")
+    job = JobRequest.of(graph, devices, memory, time_limit, options)
+    asked = SetupRequest.around(job, global_batch, max_solves)
+    if server is not None:
+        from meshplan.client import Client
+
+        with Client(server) as client:
+            return client.search(asked)
+
+    from meshplan.simulator.resolve import resolve_job_request
+    from meshplan.solver.setups.search import search_here
+    from meshplan.solver.supervisor import SolverProcess
+
+    with SolverProcess() as solver:
+        return search_here(
+            graph, asked, lambda at, job: solver.solve(at.to_bytes(), resolve_job_request(job))
+        )
+
+
+def _require_graph(graph: object, function: str) -> None:
+    if not isinstance(graph, Graph):
+        raise InputError(
+            f"{function}() takes a Graph, not a {type(graph).__name__}. "
+            "Make one with meshplan.capture(model, args) or meshplan.Graph.load(path)."
+        )
 
 
 if not TYPE_CHECKING:  # Type checkers would take it to mean that any name exists.

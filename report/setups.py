@@ -1,0 +1,50 @@
+"""A search over set-ups as a table, for Rich."""
+
+from collections import Counter
+
+from rich.console import Group, RenderableType
+
+from meshplan.report.text import plain, table_of
+from meshplan.schemas.setups import Setup, SetupSearch
+from meshplan.schemas.units import format_bytes, format_seconds
+
+_UNSOLVED = {
+    "slower": "cannot be faster, by their bounds",
+    "too_large": "cannot fit",
+    "untried": "might be faster but were not tried; allow more solves",
+}
+
+
+def render_setups(search: SetupSearch) -> RenderableType:
+    """The solved set-ups, best first, and how many were left out for each reason."""
+    columns = ("Mesh", "Rows per pass", "Passes", "Step time", "Gap", "Peak", "")
+    table, best = table_of(*columns, left=(0, 6)), search.best
+    notes = []
+    for setup in search.setups:
+        if setup.state in ("solved", "failed"):
+            cells = (mesh_name(setup), f"{setup.batch:,}", f"{setup.accumulate:,}")
+            style = "bold green" if setup is best else None
+            table.add_row(*cells, *_outcome(setup, best), style=style)
+        if setup.error:
+            notes.append(f"Failed: {setup.error}")
+    counts = Counter[str](setup.state for setup in search.setups)
+    notes += [f"Set-ups that {why}: {counts[s]}." for s, why in _UNSOLVED.items() if counts[s]]
+    heading = plain(f"Set-ups for {search.global_batch:,} rows per step, predicted", "bold")
+    tables = [table] if table.row_count else []
+    return Group(heading, *tables, *(plain(note, "dim") for note in dict.fromkeys(notes)))
+
+
+def mesh_name(setup: Setup) -> str:
+    return "x".join(map(str, setup.mesh)) or "1"
+
+
+def _outcome(setup: Setup, best: Setup | None) -> tuple[str, ...]:
+    summary, time_s = setup.summary, setup.step_time_s
+    if summary is None:
+        return "", "", "", "failed"
+    if time_s is None:
+        return "", "", "", "does not fit" if summary.status == "infeasible" else "no plan in time"
+    best_s = best and best.step_time_s
+    verdict = f"takes {time_s / best_s - 1:.1%} longer" if best_s and setup is not best else "best"
+    gap, peak = f"{summary.gap or 0:.2%}", format_bytes(summary.peak_bytes or 0)
+    return format_seconds(time_s), gap, peak, verdict
