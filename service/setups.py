@@ -83,8 +83,8 @@ class SetupSearches:
             setup = setups[places[0]]
             try:
                 self._store.add_graph(project, found.graphs[setup.batch])
-                job, _ = self._jobs.submit(project, submission(setup))
-                setups[places[0]] = _as_its_job_stands(setup, job)
+                row, _ = self._jobs.submit(project, submission(setup))
+                setups[places[0]] = _as_its_job_stands(setup, document(row))
             except InputError as error:  # This mesh is past a limit.
                 failure = {"state": "failed", "error": str(error)}
                 setups[places[0]] = setup.model_copy(update=failure)

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from meshplan import InputError
 from meshplan.adapters.pytorch import capture, capture_source
+from meshplan.solver.rebatch import rebatch
 from tests.adapters import zoo
 
 MODELS = Path(__file__).parents[2] / "examples/models"
@@ -59,6 +60,17 @@ def test_dense_flops_equal_pytorchs_count(name):
         model(**kwargs)["loss"].backward()
     dense = [op for op in graph_of(name).ops if op.kind.endswith("mm") or "convolution" in op.kind]
     assert sum(op.flops for op in dense) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
+def test_a_graph_rewritten_for_a_batch_has_the_shapes_and_rules_of_its_capture(name):
+    model, kwargs = zoo.build(name)
+    captured = capture(model, (), {key: rows[:3].clone() for key, rows in kwargs.items()})
+    rewritten = rebatch(graph_of(name), 3)
+    assert rewritten.tensors == captured.tensors
+    assert [op.rule for op in rewritten.ops] == [op.rule for op in captured.ops]
+    flops = [sum(op.flops for op in graph.ops) for graph in (rewritten, captured)]
+    assert flops[0] == pytest.approx(flops[1], rel=1e-3)
 
 
 def test_experts_and_fused_attention_have_flops():
