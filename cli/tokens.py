@@ -26,7 +26,8 @@ def create(
     """Print a new token. From the first one on, the service needs a token on every call."""
     with _tokens(data, database) as tokens:
         print(tokens.create(project))
-    say("Keep it now, as only its hash is stored. Clients read MESHPLAN_TOKEN.", stderr=True)
+    place = settings_of(data, database).database_name
+    say(f"Keep it now: {place} holds only its hash. Clients read MESHPLAN_TOKEN.", stderr=True)
 
 
 @app.command("list")

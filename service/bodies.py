@@ -65,7 +65,7 @@ class Bodies:
     async def read(self, request: Request, project: str, reader: Reader[T]) -> T:
         """Passes the body to a function of `intake`. Equal bodies at once are read once."""
         check_size(int(request.headers.get("content-length", 0)), self._limits)
-        chunks, head = request.stream(), b""
+        chunks, head = self._pieces(request), b""
         async for chunk in chunks:
             head += chunk
             if len(head) > LARGEST_IN_THREAD_BYTES:
@@ -87,6 +87,20 @@ class Bodies:
             spool.write(content)
             spool.flush()
             return await self._read_in_process(project, reader, spool)
+
+    async def _pieces(self, request: Request) -> AsyncIterator[bytes]:
+        """A host that dies in mid-upload closes nothing, and would hold its allowance for ever."""
+        stream = request.stream()
+        while True:
+            try:
+                async with asyncio.timeout(self._limits.max_read_s):
+                    piece = await anext(stream, None)
+            except TimeoutError:
+                cure = f"Send it again. {self._limits.advice('max_read_s')}"
+                raise InputError(f"The body stopped arriving. {cure}") from None
+            if piece is None:
+                return
+            yield piece
 
     def _read_in_memory(self, project: str, reader: Reader[Any], body: bytes) -> Any:
         """The project is in the memo's key, so that timing tells none what another has sent."""

@@ -32,6 +32,8 @@ def screen(body: IO[bytes], limits: Limits) -> None:
             "max_depth", shape.deepest, "The JSON is nested {} or more deep", "Flatten it."
         )
         limits.require("max_values", shape.values, "The JSON has {} values or more", "Send less.")
+    if size_bytes > PIECE_BYTES and not shape.deepest:  # Not worth the memory to read it.
+        raise InputError("This is not JSON: the body has no object, in braces.")
 
 
 def is_plainly_within(body: bytes, limits: Limits) -> bool:

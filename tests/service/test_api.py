@@ -156,6 +156,7 @@ ERRORS = {
     "gzip twice": ("POST /v1/graphs", gzip.compress(gzip.compress(b"{}")), 422, "twice"),
     "large": ("POST /v1/graphs", b" " * (2**20 + 1), 413, "1.00 MiB"),
     "large inside": ("POST /v1/graphs", gzip.compress(b" " * 2**21), 413, "1.00 MiB"),
+    "filler": ("POST /v1/graphs", gzip.compress(bytes(2**20)), 422, "no object"),
     "NaN": ("POST /v1/jobs", job_body(time_limit_s=float("nan")), 422, "finite"),
     "surrogate": ("POST /v1/jobs", job_body(devices="\ud800"), 422, "devices"),
     "odd format": ("POST /v1/jobs", job_body(format="\ud800"), 422, "format"),

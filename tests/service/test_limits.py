@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import io
 import json
@@ -6,11 +7,15 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fastapi import Request
 
 from meshplan import MeshplanError
+from meshplan.service.bodies import Bodies
+from meshplan.service.intake import read_graph
 from meshplan.service.limits import Limits
 from meshplan.service.screening import JsonShape, screen
-from tests.schemas.examples import mlp
+from meshplan.service.settings import Settings
+from tests.schemas.examples import ROOT, mlp
 from tests.service.running import eventually
 
 PINS = [{"op": f"op{index}", "preserve": True} for index in range(50)]
@@ -60,6 +65,24 @@ def test_open_waits_are_limited_and_end_with_their_job(inside):
     served, refused = sorted((wait.result() for wait in waits), key=lambda r: r.status_code)
     assert (served.json()["state"], refused.status_code) == ("cancelled", 429)
     assert refused.headers["Retry-After"]
+
+
+def test_an_upload_that_stalls_gives_its_allowance_back():
+    bodies = Bodies(Limits(max_read_s=0.01, max_upload_bytes=60_000))
+
+    async def stall():
+        pieces = asyncio.Queue()
+        pieces.put_nowait({"type": "http.request", "body": b" " * 50_000, "more_body": True})
+        await bodies.read(Request({"type": "http", "headers": []}, pieces.get), "p", read_graph)
+
+    for _ in range(2):
+        with pytest.raises(MeshplanError, match="stopped arriving"):
+            asyncio.run(stall())
+
+
+def test_the_manual_has_every_setting():
+    manual = (ROOT / "docs/operations.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name.upper()}`" not in manual] == []
 
 
 @pytest.mark.parametrize("filling", [b" ", b"[", b"[],", b'"'])
