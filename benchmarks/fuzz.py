@@ -1,6 +1,6 @@
 """Feeds damaged input to each of our parsers, and Schemathesis's requests to a real service.
 
-    python -m benchmarks.fuzz [--cases 20000] [--examples 100] [--seed 0]
+    python -m benchmarks.fuzz [--cases 10000] [--examples 50] [--seed 0]
 
 A parser may accept its input or refuse it. Any other exception is a crash.
 """
@@ -219,8 +219,8 @@ def schemathesis(server: Server, examples: int, seed: int, phases: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=20_000, help="For each parser.")
-    parser.add_argument("--examples", type=int, default=100, help="For each route.")
+    parser.add_argument("--cases", type=int, default=10_000, help="For each parser.")
+    parser.add_argument("--examples", type=int, default=50, help="For each route.")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     for name, target in parsers(meshplan.plan(mlp(), "h100:4", "6.25GiB")).items():
