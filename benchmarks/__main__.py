@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-NAMES = ("passes", "peers", "llama", "service", "faults", "fuzz", "public", "accuracy", "cuda")
+NAMES = ("targets", "passes", "accuracy", "peers", "service", "faults", "fuzz", "cuda")
 
 
 def main() -> None:

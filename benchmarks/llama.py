@@ -1,129 +1,183 @@
-"""Llama-3-8B from capture to cached plan, through a real service.
+"""Large language models through the real command, against the targets for gap, time and memory.
 
-    python -m benchmarks.llama
+    python -m benchmarks.llama [8b 8b-hosts 70b mixtral 405b 320-layers] [--baseline]
 
-Times are from the POST to the answer. Step times and peaks are predicted.
+Seconds run from the start of the command to its end, with the graph already captured. Memory is
+that of the command and its solver together. Step times are predicted.
 """
 
 import argparse
-import os
-import socket
+import contextlib
+import json
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import httpx
+import psutil
 
-import meshplan
-from meshplan.schemas.job import Job
+from benchmarks.public import BASELINE_GRACE_S, DEFAULT_DATA, ROOT, Row, table
+from meshplan.schemas.summary import Summary
 
-CONFIG = Path(__file__).parents[1] / "examples/models/llama-3-8b.json"
 COMMAND = [sys.executable, "-m", "meshplan.cli"]
 GIB = 2**30
+MOST_GROWTH = 15
 
 
-class Problem(NamedTuple):
+class Step(NamedTuple):
+    title: str
+    config: str
     batch: int
     seq: int
+    layers: int | None = None
+
+
+class Case(NamedTuple):
+    """`grows_from` is a case of whose time and memory this one may take `MOST_GROWTH` times."""
+
+    name: str
+    step: Step
     devices: str
-    gibibytes: int
-    time_limit_s: float
+    budget_gib: int | None
     gap: float
+    seconds: float
+    most_gib: int | None = None
+    grows_from: "Case | None" = None
+
+    @property
+    def title(self) -> str:
+        budget = f", {self.budget_gib} GiB" if self.budget_gib else ""
+        return f"{self.step.title}, {self.step.batch} x {self.step.seq}, `{self.devices}`{budget}"
 
 
-PROBLEMS = [
-    *(Problem(8, 8192, "h100:8", gibibytes, 25, 0.01) for gibibytes in (70, 40, 32)),
-    Problem(64, 4096, "h100:8x8", 20, 60, 0.02),
+class Run(NamedTuple):
+    summary: Summary
+    seconds: float
+    used_gib: float
+
+
+EIGHT = Step("Llama-3-8B", "llama-3-8b", 8, 8192)
+DEEP = EIGHT._replace(title="Llama-3-8B with 320 layers", layers=320)
+FIRST = {gib: Case("8b", EIGHT, "h100:8", gib, 0.005, 5) for gib in (32, 40, 50, 60, 70)}
+CASES = [
+    *FIRST.values(),
+    Case("8b-hosts", EIGHT._replace(batch=64, seq=4096), "h100:8x8", 20, 0.01, 30),
+    Case("70b", Step("Llama-3-70B", "llama-3-70b", 256, 8192), "h100:32x8", None, 0.02, 60),
+    Case("mixtral", Step("Mixtral", "mixtral-8x7b", 64, 4096), "h100:8x8", None, 0.02, 60),
+    Case(
+        "405b", Step("Llama-3-405B", "llama-3-405b", 1024, 8192), "h100:128x8", None, 0.03, 120, 4
+    ),
+    Case("320-layers", DEEP, "h100:8", 400, 0.005, 50, grows_from=FIRST[40]),
 ]
+NAMES = list(dict.fromkeys(case.name for case in CASES))
 
 
-def capture(folder: Path, batch: int, seq: int) -> meshplan.Graph:
-    path = folder / f"{batch}x{seq}.json"
-    sizes = ["--batch", str(batch), "--seq", str(seq)]
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        [*COMMAND, "capture", f"hf:{CONFIG}", *sizes, "-o", str(path)], stdout=subprocess.DEVNULL
-    )
-    _, _, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - start
-    print(f"Captured {batch} x {seq} in {seconds:.1f} s and {usage.ru_maxrss / 2**20:.2f} GiB.")
-    return meshplan.Graph.load(path)
+def rows(
+    data: Path = DEFAULT_DATA,
+    only: Sequence[str] = (),
+    *,
+    graphs: Path | None = None,
+    baseline: bool = False,
+    baseline_s: float | None = None,
+) -> Iterator[Row]:
+    """`graphs` is a folder that keeps the captures. `baseline_s` caps the baseline's limit."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, runs = graphs or Path(scratch), {}
+
+        def run(case: Case) -> Run:
+            if case not in runs:
+                runs[case] = _plan(case, _captured(case.step, data, folder), Path(scratch))
+            return runs[case]
+
+        for case in (case for case in CASES if not only or case.name in only):
+            row = _row(case, run(case), case.grows_from and run(case.grows_from))
+            if baseline:
+                seconds = min(case.seconds, baseline_s or case.seconds)
+                graph = _captured(case.step, data, folder)
+                row = row._replace(baseline=_baseline(case, graph, seconds))
+            yield row
 
 
-@contextmanager
-def service(folder: Path) -> Iterator[meshplan.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    options = ["--port", str(port), "--data", str(folder / "data"), "--workers", "1"]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen([*COMMAND, "serve", *options], stdout=quiet, stderr=quiet) as process:
-        try:
-            with httpx.Client(transport=httpx.HTTPTransport(retries=8)) as probe:
-                probe.get(f"{url}/healthz").raise_for_status()
-            with meshplan.Client(url) as client:
-                yield client
-        finally:
-            process.terminate()
+def _captured(step: Step, data: Path, folder: Path) -> Path:
+    graph = folder / f"{step.config}-{step.layers or 'all'}-{step.batch}x{step.seq}.json"
+    if not graph.exists():
+        content = json.loads((data / f"models/{step.config}.json").read_text())
+        config = graph.with_suffix(".config.json")
+        config.write_text(
+            json.dumps(content | ({"num_hidden_layers": step.layers} if step.layers else {}))
+        )
+        flags = ["--batch", str(step.batch), "--seq", str(step.seq), "-o", graph]
+        subprocess.run(
+            [*COMMAND, "capture", f"hf:{config}", *flags], check=True, capture_output=True
+        )
+    return graph
 
 
-def ask(
-    client: meshplan.Client, graph: meshplan.Graph, problem: Problem
-) -> tuple[meshplan.Summary, float, float | None, bool]:
-    """The summary, its seconds, the seconds until the gap was met, and whether it was cached."""
-    memory = problem.gibibytes * GIB
-    asked = meshplan.JobRequest.of(graph, problem.devices, memory, problem.time_limit_s, {})
-    updates: list[tuple[float, Job]] = []
-    start = time.perf_counter()
-    answer = client.solve(asked, lambda job: updates.append((time.perf_counter() - start, job)))
-    seconds = time.perf_counter() - start
-    gaps = [(at, (job.summary or job.progress)) for at, job in updates]
-    met = (at for at, seen in gaps if seen and seen.gap is not None and seen.gap <= problem.gap)
-    return answer.summary, seconds, next(met, None), updates[0][1].ended
+def _plan(case: Case, graph: Path, scratch: Path) -> Run:
+    flags = ["--devices", case.devices, "--time-limit", str(case.seconds), "--json"]
+    flags += ["--memory", f"{case.budget_gib}GiB"] if case.budget_gib else []
+    command = [*COMMAND, "plan", graph, *flags, "-o", scratch / "plan.json"]
+    start, used_bytes = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                printed, _ = process.communicate(timeout=0.1)
+                break
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = [process, *process.children()]
+                used_bytes = max(used_bytes, sum(each.memory_info().rss for each in family))
+    return Run(Summary.from_bytes(printed), time.perf_counter() - start, used_bytes / GIB)
 
 
-def print_row(
-    problem: Problem, summary: meshplan.Summary, seconds: float, met_s: float | None
-) -> None:
-    recipe = min((b for b in summary.baselines if b.fits), key=lambda b: b.step_time_s)
-    met = "missed" if met_s is None else f"{met_s:.1f}"
-    print(
-        f"| {problem.batch} x {problem.seq}, `{problem.devices}` | {problem.gibibytes} "
-        f"| {summary.step_time_s * 1e3:.1f} | {summary.gap:.2%} | {problem.gap:.0%}: {met} "
-        f"| {seconds:.1f} | `{recipe.name}`, {recipe.step_time_s / summary.step_time_s - 1:+.1%} "
-        f"| {summary.arena_peak_bytes / summary.peak_bytes:.4f} |",
-        flush=True,
-    )
+def _row(case: Case, run: Run, smaller: Run | None) -> Row:
+    summary, seconds, most_gib = run.summary, case.seconds, case.most_gib
+    target = f"gap {case.gap:.1%} in {seconds} s" + (f" and {most_gib} GiB" if most_gib else "")
+    if summary.gap is None:
+        return Row(case.title, target, f"{summary.status} after {run.seconds:.1f} s", False)
+    result = f"gap {summary.gap:.2%} in {run.seconds:.1f} s and {run.used_gib:.1f} GiB"
+    if smaller:
+        seconds, most_gib = MOST_GROWTH * smaller.seconds, MOST_GROWTH * smaller.used_gib
+        target = f"gap {case.gap:.1%} in {MOST_GROWTH} times the time and memory of 32 layers"
+        growth = (run.seconds / smaller.seconds, run.used_gib / smaller.used_gib)
+        result += " ({:.1f} and {:.1f} times)".format(*growth)
+    result += f"; step {summary.step_time_s * 1e3:,.0f} ms"
+    if fitting := [recipe for recipe in summary.baselines if recipe.fits]:
+        recipe = min(fitting, key=lambda recipe: recipe.step_time_s)
+        result += f"; `{recipe.name}` {recipe.step_time_s / summary.step_time_s - 1:+.1%}"
+    result += f"; arena {summary.arena_peak_bytes / summary.peak_bytes - 1:+.2%}"
+    is_within = run.seconds <= seconds and run.used_gib <= (most_gib or run.used_gib)
+    return Row(case.title, target, result, is_within and summary.gap <= case.gap)
+
+
+def _baseline(case: Case, graph: Path, seconds: float) -> str:
+    command = [sys.executable, "-m", "benchmarks.plain_joint", graph, case.devices, str(seconds)]
+    command += [f"{case.budget_gib}GiB"] if case.budget_gib else []
+    try:
+        limit_s = seconds + min(seconds, BASELINE_GRACE_S)
+        run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=limit_s)
+    except subprocess.TimeoutExpired:
+        return f"no answer in {seconds:g} s"
+    if run.returncode:
+        return f"failed with status {run.returncode}"
+    return run.stdout.strip() or f"no answer in {seconds:g} s"
 
 
 def main(arguments: list[str] | None = None) -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args(arguments)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        graphs = {size: capture(folder, *size) for size in dict.fromkeys(p[:2] for p in PROBLEMS)}
-        print(
-            "\n| problem | GiB | step ms | gap | s to a gap of | s in all | best recipe | arena |"
-        )
-        print("|---|---|---|---|---|---|---|---|")
-        plan_ids = []
-        with service(folder) as client:
-            for problem in PROBLEMS:
-                summary, seconds, met_s, _ = ask(client, graphs[problem[:2]], problem)
-                print_row(problem, summary, seconds, met_s)
-                plan_ids.append(summary.plan_id)
-        with service(folder) as client:
-            again = [ask(client, graphs[problem[:2]], problem) for problem in PROBLEMS]
-        hits = sum(
-            is_cached and summary.plan_id == plan_id
-            for (summary, _, _, is_cached), plan_id in zip(again, plan_ids, strict=True)
-        )
-        slowest_s = max(seconds for _, seconds, _, _ in again)
-        print(f"\nAfter a restart, {hits} of {len(again)} were cached; slowest {slowest_s:.1f} s.")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("only", nargs="*", metavar="NAME", help="default: all")
+    parser.add_argument("--data", type=Path, default=DEFAULT_DATA, help="default: ../shared/data")
+    parser.add_argument("--graphs", type=Path, help="a folder that keeps the captured graphs")
+    parser.add_argument("--baseline", action="store_true", help="also run plain CP-SAT")
+    asked = parser.parse_args(arguments)
+    for name in set(asked.only).difference(NAMES):
+        parser.error(f"there is no case {name!r}; choose from {', '.join(NAMES)}")
+    for line in table(rows(asked.data, asked.only, graphs=asked.graphs, baseline=asked.baseline)):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

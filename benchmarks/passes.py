@@ -23,6 +23,7 @@ from meshplan.schemas.request import Request
 from meshplan.simulator.presets import preset_devices
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
+from meshplan.solver.clock import Clock
 from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
 from meshplan.solver.space.space import Space
 from meshplan.solver.starts import Recipes
@@ -105,7 +106,8 @@ def has_usual_order(plan: Plan | None) -> TypeGuard[Plan]:
 
 
 def recipe_labels(graph: Graph, request: Request) -> dict[str, Labels]:
-    recipes = Recipes(Incumbents(Space(graph, request), math.inf, 2, lambda: None))
+    clock = Clock(request.model_copy(update={"time_limit_s": math.inf}))
+    recipes = Recipes(Incumbents(Space(graph, request), clock, 2, lambda: None))
     recipes.price_all()
     return {name: schedule.decisions.labels for name, schedule in recipes.schedules.items()}
 

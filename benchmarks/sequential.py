@@ -95,9 +95,9 @@ class Passes:
     def _search_thresholds(self, state: State) -> list[State]:
         """All that the search for the smallest peak tries, and no split at all."""
         flow = self._spaces[state.reuses].flow
-        costs = self._layouts(state.labels, state.reuses).costs
+        layouts = self._layouts(state.labels, state.reuses)
         sizes = {
-            node: 0 if node.is_weight else sum(costs[node].output_bytes)
+            node: 0 if node.is_weight else sum(layouts.cost(node).output_bytes)
             for node in flow.nodes[: flow.backward_start]
         }
         # An op that an earlier pass made overwrite its input may not run twice.

@@ -12,6 +12,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.clock import too_late
+from meshplan.solver.collector import patient_collector
 from meshplan.solver.supervisor import SolverProcess
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Planner(ExitStack):
 
     def __init__(self, server: str | None, began: float | None) -> None:
         super().__init__()
+        self.enter_context(patient_collector())
         self._server = server
         self._began: float | None = began
         self._process: SolverProcess | None = None

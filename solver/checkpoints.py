@@ -1,7 +1,7 @@
 """Fixed ways to choose what is recomputed: the usual recipes, and shrinking segments."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import accumulate
 
 from meshplan.solver.layouts import Layouts
@@ -26,7 +26,7 @@ def checkpointed(space: Space) -> dict[str, set[Node]]:
     }
 
 
-def interior(regions: dict[Node, Hashable]) -> set[Node]:
+def interior(regions: Mapping[Node, Hashable]) -> set[Node]:
     """The repeatable nodes whose results the forward pass reads within their region only."""
     return {
         node

@@ -23,13 +23,10 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
+from meshplan.solver.collector import PATIENT_THRESHOLDS
 
 if TYPE_CHECKING:
     from meshplan.solver.search import Outcome
-
-
-# A solve makes millions of small objects; at the usual rate, collecting doubles its time.
-PATIENT_COLLECTOR = (2_000_000, 5, 5)
 
 
 class Message(NamedTuple):
@@ -66,7 +63,7 @@ def serve(load_solver: Callable[[], Callable[..., "Outcome"]]) -> None:
     solve = load_solver()
     send("ready")
     gc.freeze()
-    gc.set_threshold(*PATIENT_COLLECTOR)
+    gc.set_threshold(*PATIENT_THRESHOLDS)
     while True:
         try:
             _run(solve, inbox, send)

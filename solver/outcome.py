@@ -1,5 +1,6 @@
 """States what a search found: a verified plan with its summary, or a refusal."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -64,13 +65,13 @@ class Reporter:
         return plan.model_copy(update={"summary": summary.model_copy(update=stamp)})
 
     def refusal(self, leanest: Schedule) -> Summary:
-        """The least memory that it states is that of a plan which the verifier has replayed."""
+        """The least memory that it states holds a plan which the verifier has replayed."""
         state = self._state
         found = replay(self._space.graph, draft_plan(leanest, self._summary(status="unknown")))
         return self._summary(
             status="infeasible" if state.bound_bytes > state.budget_bytes else "unknown",
             peak=found.peak,
-            **self._least_memory(leanest.needed_bytes),
+            **self._least_memory(within_reach(leanest.needed_bytes, state.bound_bytes)),
         )
 
     def _replay(self, schedule: Schedule, budget_bytes: int) -> tuple[Plan, Replay]:
@@ -97,6 +98,18 @@ class Reporter:
             planner_version=PLANNER_VERSION,
             **figures,
         )
+
+
+def within_reach(found_bytes: int, bound_bytes: int) -> int:
+    """A budget at which another search should find a plan, though it takes another path.
+
+    A search that has closed its gap will do so again. Any other gets what slack a proof allows.
+    """
+    if bound_bytes >= found_bytes * (1 - OPTIMAL_GAP):
+        return found_bytes
+    proved_bytes = math.ceil(bound_bytes / (1 - PROVED_MEMORY_GAP)) - 2
+    slack_bytes = math.ceil(found_bytes * (1 + PROVED_MEMORY_GAP))
+    return proved_bytes if proved_bytes >= found_bytes else slack_bytes
 
 
 def _gap(time_s: float, bound_s: float) -> float:

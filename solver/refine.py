@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from itertools import compress, cycle
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -17,9 +18,11 @@ from meshplan.solver.repair import repair
 from meshplan.solver.schedule import Schedule
 
 ROWS_PER_ROUND = 6
+ROWS_PER_KIND = 1
 SOLUTIONS_REPLAYED = 3
 FIRST_SLICE_S = 1.0
 WIDE_VARIABLES = 2000
+FIRST_WIDE_ROWS = 2
 SMALL_VARIABLES = 6000
 MOST_BRANCHES = 24
 IN_SUPPORT = 0.01
@@ -35,7 +38,6 @@ class Refinement:
 
     def __init__(self, goal: Goal, scope: Scope, seconds: float, is_whole: bool) -> None:
         self._goal, self._state, self._is_whole = goal, goal.state, is_whole
-        self._deadline = min(self._state.clock.now + seconds, self._state.deadline)
         self.model = goal.model(scope)
         self._objective = goal.objective(self.model)
         self._margin_bytes = 0
@@ -43,11 +45,25 @@ class Refinement:
         self.relaxed: Relaxed | None = None
         self._relaxation: Relaxation | None = None
         self._leaves: list[Relaxed] = []
-        # A row over many layouts is large, so a wide model starts with the few that matter.
+        self._rows_by_kind: Counter[Hashable] = Counter()
         self._is_wide = scope.bands is not None and len(self.model.program.upper) > WIDE_VARIABLES
-        for moment in (self._is_wide and self._state.binding) or self._state.crowded:
-            if self._seconds_left > 0:
+        for moment in self._first_moments():
+            if self._state.seconds_left > 0:
                 self.model.watch(moment)
+        self._deadline = min(self._state.clock.now + seconds, self._state.deadline)
+        log.debug(
+            "model of %d labels, %s: %d variables; %.1f s for it", sum(map(len, scope.domains)),
+            "counted" if scope.bands else "exact", len(self.model.program.upper), seconds,
+        )  # fmt: skip
+
+    def _first_moments(self) -> list[Moment]:
+        """A row over many layouts or blocks is slow to write, so few are watched from the start."""
+        dearest, crowded = list(self._state.binding), list(self._state.crowded)
+        if self._is_wide:
+            return (dearest or crowded)[:FIRST_WIDE_ROWS]
+        if self.model.scope.bands or len(self.model.program.upper) > SMALL_VARIABLES:
+            return list(dict.fromkeys(dearest + crowded))[:ROWS_PER_ROUND]
+        return crowded
 
     @property
     def _seconds_left(self) -> float:
@@ -79,8 +95,10 @@ class Refinement:
                 return
             self.relaxed = relaxed
             self._prove(relaxed.bound)
-            if any(relaxed.binds):
-                self._state.binding = dict.fromkeys(compress(model.held, relaxed.binds))
+            log.debug("relaxation with %d rows: bound %.6g", len(model.held), relaxed.bound)
+            prices = dict(zip(model.held, relaxed.prices, strict=False))
+            if binding := sorted(filter(prices.get, prices), key=prices.__getitem__):
+                self._state.binding = dict.fromkeys(binding)
 
     def _watch_relaxed(self, relaxed: Relaxed) -> bool:
         """Adds the rows that other models have found binding since, or else those it breaks."""
@@ -193,10 +211,18 @@ class Refinement:
         for moment in crests(schedule.loads, limit_bytes):
             if added == (1 if self._is_wide else ROWS_PER_ROUND) or self._seconds_left <= 0:
                 break
-            if self.model.watch(moment):
+            kind = self._kind_of(moment)
+            if self._rows_by_kind[kind] < ROWS_PER_KIND and self.model.watch(moment):
+                self._rows_by_kind[kind] += 1
                 self._state.crowded[moment] = None
                 added += 1
         return added > 0
+
+    def _kind_of(self, moment: Moment) -> Hashable:
+        """Counts cannot tell the blocks of a band apart, so its like rows say much the same."""
+        space, bands = self._state.space, self.model.scope.bands or {}
+        node = space.flow.nodes[moment[0]]
+        return (bands[node], space.blocks.part_of[node]) if node in bands else moment
 
     def _log(self, event: str, schedule: Schedule) -> None:
         program = self.model.program

@@ -26,12 +26,12 @@ Limits = dict[int, tuple[int, int]]
 
 
 class Relaxed(NamedTuple):
-    """`binds` says of each extra row whether it holds the bound up."""
+    """`prices` are those of the extra rows: negative where a row holds the bound up."""
 
     bound: float
     point: list[float]
     reduced_costs: Vector
-    binds: list[bool]
+    prices: list[float]
 
     def limits(self, upper: Sequence[int], worst: float) -> list[tuple[int, int]]:
         """The range of each variable among the solutions whose objective is at most `worst`."""
@@ -113,5 +113,5 @@ class Relaxation:
             float(self._offset + parts.sum() - SAFETY * np.abs(parts).sum()),
             (np.array(response.variable_value) * self._column_scale).tolist(),
             reduced,
-            (prices[self._first_extra :] != 0).tolist(),
+            prices[self._first_extra :].tolist(),
         )

@@ -1,6 +1,5 @@
 """A request in, a verified plan out."""
 
-import gc
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,11 +7,14 @@ from typing import NamedTuple
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph, Op
 from meshplan.schemas.plan import Plan
+from meshplan.schemas.public import MOST_TOTAL_BYTES
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Baseline, Progress, Summary
+from meshplan.schemas.units import format_bytes
 from meshplan.solver import starts
-from meshplan.solver.child import PATIENT_COLLECTOR
 from meshplan.solver.clock import Clock, first_plan_s, too_late
+from meshplan.solver.collector import patient_collector
+from meshplan.solver.events import MOST_NODES
 from meshplan.solver.goals import LeastMemory, LeastTime
 from meshplan.solver.incumbents import Incumbents
 from meshplan.solver.nested import nest
@@ -53,12 +55,11 @@ def solve(
     """
     if request.graph_hash != graph.hash:
         raise InputError("The request is for another graph. Build it from this graph's hash.")
+    _check_size(graph)
     if late := too_late(graph, request, spent_s):
         return Outcome(late, None)
     workers = workers or len(os.sched_getaffinity(0))
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*PATIENT_COLLECTOR)
-    try:
+    with patient_collector():
         setting = _Setting(graph, request, workers, Clock(request, spent_s), on_progress, on_plan)
         search = _Search(setting)
         outcome = search.run(start)
@@ -67,8 +68,16 @@ def solve(
         quiet = setting._replace(on_plan=None) if outcome.plan else setting
         second = _Search(quiet, search.other_order, outcome.summary.baselines).run(None)
         return _better(outcome, second)
-    finally:
-        gc.set_threshold(*thresholds)
+
+
+def _check_size(graph: Graph) -> None:
+    """Schedules count bytes and moments in 64 bits."""
+    size_bytes = sum(tensor.size_bytes for tensor in graph.tensors)
+    if size_bytes > MOST_TOTAL_BYTES or len(graph.ops) + len(graph.tensors) > MOST_NODES:
+        raise InputError(
+            f"A graph may have {MOST_NODES:,} ops and tensors, of {format_bytes(MOST_TOTAL_BYTES)} "
+            "in all. This one has more; check its shapes, or plan a part of the model."
+        )
 
 
 def _better(first: Outcome, second: Outcome) -> Outcome:

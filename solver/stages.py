@@ -1,10 +1,13 @@
 """The order in which models of the space are solved: coarse and wide first, exact last."""
 
 from meshplan.schemas.layout import Layout
-from meshplan.solver.checkpoints import interior
-from meshplan.solver.goals import Goal
+from meshplan.solver import pairwise
+from meshplan.solver.checkpoints import checkpointed, interior
+from meshplan.solver.goals import Goal, LeastTime
+from meshplan.solver.layouts import Layouts
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.refine import Refinement
+from meshplan.solver.rounds import LEAST_SECONDS_TO_COMPILE
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.labels import Label
 from meshplan.solver.space.space import Space
@@ -20,6 +23,10 @@ FEW_LABELS = 200
 # With few layouts open, a choice per block is affordable for this many repeatable nodes.
 MOST_UNCOUNTED_NODES = 400
 LATER_BUILDS = 8
+# Building and relaxing a model takes at least this long for each pair of layouts; and past so
+# many pairs, longer in proportion.
+LEAST_S_PER_PAIR, EASY_PAIRS = 6e-5, 60_000
+LONG_CHAIN_FACTOR = 8
 
 
 def pursue(goal: Goal) -> None:
@@ -33,13 +40,16 @@ class _Stages:
         space = self._space
         self._whole = Scope.everything(space)
         self._counted = self._whole._replace(bands=dict.fromkeys(space.blocks.part_of, 0) or None)
-        is_small = len(self._whole.repeatable) <= MOST_UNCOUNTED_NODES
-        self._narrow = self._whole if is_small else self._counted
+        # Most peaks lie in the first or the last block, where only a block's own choices see them.
+        self._banded = self._whole._replace(bands=_ends_apart(space) or None)
+        self._is_small = len(self._whole.repeatable) <= MOST_UNCOUNTED_NODES
+        self._narrow = self._whole if self._is_small else self._banded
         # Keeping the tensors between blocks keeps each recompute, and so each row, local.
-        self._local = frozenset(
-            interior({n: space.blocks.block_of.get(n) for n in space.flow.nodes})
-        )
+        regions = {node: space.blocks.block_of.get(node) for node in space.flow.nodes}
+        has_blocks = bool(space.blocks.part_of)
+        self._local = frozenset(interior(regions) if has_blocks else checkpointed(space)["block"])
         self._wide_build_s = 0.0
+        self._tried: list[list[list[int]]] = []
         self._has_layouts = any(len(group.labels) > 1 for group in space.groups)
 
     @property
@@ -51,17 +61,17 @@ class _Stages:
             return
         self._state.crowded.setdefault(self._goal.best.peak_moment)
         is_counted = self._counted.bands is not None
-        if is_counted:
+        if is_counted or not self._is_small:
             self._solve(self._as_best(self._narrow), 0.1)
         size = sum(len(costs.runs) for costs in self._space.costs.values())
         if self._has_layouts and size > FEW_LABELS and self._is_open:
-            for axis in reversed(range(len(self._space.mesh))) if len(self._space.mesh) > 1 else ():
-                self._choose_along(axis)
-            if self._is_open:
-                self._choose_layouts()
+            has_gained = self._sweep_axes()
+            if self._is_open and not self._choose_layouts():
+                while has_gained:
+                    has_gained = self._sweep_axes()
         if is_counted:
             self._solve(self._as_best(self._whole), 0.3)
-            self._solve(self._whole._replace(bands=_ends_apart(self._space)), 0.4, is_whole=True)
+            self._solve(self._banded, 0.4, is_whole=True)
         if is_counted and self._has_layouts:
             self._solve(self._whole.with_labels(self._goal.best.decisions.labels), 0.5)
         if not is_counted or size <= MOST_EXACT_LABELS:
@@ -72,6 +82,13 @@ class _Stages:
         decisions = self._goal.best.decisions
         repeatable = self._local if scope.bands else self._local | decisions.recomputed
         return scope.with_labels(decisions.labels)._replace(repeatable=repeatable)
+
+    def _sweep_axes(self) -> bool:
+        """Improves the layouts an axis at a time, fastest first. Says whether they changed."""
+        axes, before = len(self._space.mesh), self._goal.best.layouts.labels
+        for axis in reversed(range(axes)) if axes > 1 else ():
+            self._choose_along(axis)
+        return self._goal.best.layouts.labels != before
 
     def _choose_along(self, axis: int) -> None:
         """Keeps the best layouts on the other axes: a model that is small, and soon pays off."""
@@ -92,49 +109,82 @@ class _Stages:
             )
         ]
         scope = self._counted._replace(domains=domains)
+        if self._has_long_chains(scope):
+            scope = scope._replace(repeatable=self._local)
+        if not self._is_affordable(scope):
+            return self._choose_pairwise(scope, 0.25)
         along = Refinement(self._goal, scope, 0.25 * self._state.seconds_left, is_whole=False)
         along.relax(2)
-        if along.relaxed:
-            self._solve_on(along.support(), 0.05)
+        self._follow(along, 0.05)
+
+    def _choose_pairwise(self, scope: Scope, share: float) -> None:
+        state = self._state
+        if isinstance(self._goal, LeastTime) and state.seconds_left >= LEAST_SECONDS_TO_COMPILE:
+            for labels in pairwise.candidates(state, scope.domains, share * state.seconds_left):
+                self._solve_with(labels, 0.1)
+
+    def _is_affordable(self, scope: Scope) -> bool:
+        """Building a model cannot be interrupted, so one that would take too long is not begun."""
+        count = pairwise.pair_count(self._space, scope.domains)
+        count *= LONG_CHAIN_FACTOR if self._has_long_chains(scope) else 1
+        return LEAST_S_PER_PAIR * count * max(1, count / EASY_PAIRS) <= self._state.seconds_left
+
+    def _has_long_chains(self, scope: Scope) -> bool:
+        """Whether a memory row has to follow recomputes, one by one, through the whole model."""
+        return scope.bands is None and not self._is_small and scope.repeatable != self._local
+
+    def _follow(self, refinement: Refinement, share: float) -> None:
+        """Solves on the labels that a relaxation prefers, and then on all that it uses."""
+        if refinement.relaxed:
+            self._solve_with(refinement.model.round(refinement.relaxed.point).labels, share / 2)
+            self._solve_on(refinement.support(), share)
+
+    def _solve_with(self, labels: tuple[int, ...], share: float) -> None:
+        if Layouts(self._space, labels).is_legal:
+            self._solve_on([[label] for label in labels], share)
 
     def _solve_on(self, domains: list[list[int]], share: float) -> None:
-        repeatable = self._local if self._counted.bands else self._whole.repeatable
+        if domains in self._tried:
+            return
+        self._tried.append(domains)
+        is_local = self._counted.bands or not self._is_small
+        repeatable = self._local if is_local else self._whole.repeatable
         self._solve(self._narrow._replace(domains=domains, repeatable=repeatable), share)
 
-    def _choose_layouts(self) -> None:
-        """The relaxation of the whole space gives the bound, and the few labels worth trying."""
+    def _choose_layouts(self) -> bool:
+        """The relaxation of the whole space gives the bound, and the few labels worth trying.
+
+        Says whether there was time for it.
+        """
+        if not self._is_affordable(self._counted):
+            self._choose_pairwise(self._counted, 0.4)
+            return False
         before_s = self._state.seconds_left
         wide = Refinement(self._goal, self._counted, 0.7 * before_s, is_whole=True)
         self._wide_build_s = before_s - self._state.seconds_left
-        tried: list[list[list[int]]] = []
-
-        def try_support() -> None:
-            if wide.relaxed and (support := wide.support()) not in tried:
-                tried.append(support)
-                self._solve_on(support, 0.15)
-
         for _ in range(WIDE_RELAXATION_ROUNDS):
             wide.relax(1)
-            try_support()
+            self._follow(wide, 0.15)
             if wide.relaxed is None or (
                 wide.is_weak and self._state.binding.keys() <= wide.model.held.keys()
             ):
                 break
         if self._counted.bands:
             wide.branch(until_gap=COUNTING_GAP)
-            try_support()
+            self._follow(wide, 0.15)
+        return wide.relaxed is not None
 
     def _solve(self, scope: Scope, share: float, is_whole: bool = False) -> None:
         # Building cannot be interrupted, and each later model of all layouts is larger.
         is_too_late = is_whole and self._state.seconds_left < LATER_BUILDS * self._wide_build_s
-        if self._is_open and not is_too_late:
+        if self._is_open and not is_too_late and self._is_affordable(scope):
             refinement = Refinement(self._goal, scope, share * self._state.seconds_left, is_whole)
             refinement.relax(RELAXATION_ROUNDS)
             refinement.solve()
 
 
 def _ends_apart(space: Space) -> dict[Node, int]:
-    """Gives the first and the last block their own choices: most peaks lie in one of them."""
+    """The first block, the last, and all between."""
     blocks = {node: space.blocks.block_of[node] for node in space.blocks.part_of}
     numbers: dict[str, set[int]] = {}
     for family, number in blocks.values():

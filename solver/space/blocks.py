@@ -4,19 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Hashable
 from functools import cache
-from typing import NamedTuple
 
 from meshplan.solver.space.flow import FORWARD, OPTIMIZER, Flow, Node
+from meshplan.solver.space.periods import LEAST_DENSE_PER_BLOCK, Block, periodic_blocks
 
 # Below this many nodes the whole model is small enough to solve with nothing tied.
 MIN_NODES_TO_TIE = 300
+LEAST_TIED_SHARE = 0.4
+
+Places = dict[Node, tuple[Block, str | None]]
+"""Each node's block, and its scope within that."""
 
 _NUMBERED = re.compile(r"((?:[^.]*\.)*?)([0-9]{1,9})(?:\.(.*))?", re.DOTALL)
-
-
-class Block(NamedTuple):
-    family: str
-    number: int
 
 
 def _place_of(scope: str) -> tuple[Block, str | None] | None:
@@ -25,39 +24,39 @@ def _place_of(scope: str) -> tuple[Block, str | None] | None:
 
 
 class Blocks:
-    """Blocks are the numbered scopes, such as `model.layers.3`."""
+    """Blocks are the numbered scopes, such as `model.layers.3`, or else runs of like ops."""
 
     def __init__(self, flow: Flow) -> None:
-        self.block_of: dict[Node, Block] = {}
-        self.part_of: dict[Node, Hashable] = {}
-        parts: dict[Node, Hashable] = {}
-        seen: Counter[Hashable] = Counter()
-        tensors = flow.graph.tensor_by_name
         place_of = cache(_place_of)
-        for node in flow.nodes:
-            op = node.op
-            if op is None or not (place := place_of(op.scope)):
-                continue
-            block, within = place
-            self.block_of[node] = block
-            dtypes = tuple([tensors[name].dtype for name in op.inputs + op.outputs])
-            likeness = (op.phase, within, op.kind, flow.shardings[op.name], dtypes)
+        places = {n: place for n in flow.nodes if n.op and (place := place_of(n.op.scope))}
+        self.part_of: dict[Node, Hashable] = {}
+        if len(flow.nodes) >= MIN_NODES_TO_TIE:
+            self.part_of = _tied(flow, places)
+            # Numbers may also name something small inside each block, or nothing that repeats.
+            if len(self.part_of) < LEAST_TIED_SHARE * len(flow.nodes):
+                periodic: Places = {n: (block, None) for n, block in periodic_blocks(flow).items()}
+                if len(part_of := _tied(flow, periodic)) > len(self.part_of):
+                    places, self.part_of = periodic, part_of
+        self.block_of = {node: block for node, (block, _) in places.items()}
+
+
+def _tied(flow: Flow, places: Places) -> dict[Node, Hashable]:
+    """A number for each part that is played in more than one block."""
+    # Blocks of one matmul stay apart: tensor parallelism needs neighbours to differ.
+    dense = Counter(block for n, (block, _) in places.items() if n.is_dense and n.phase == FORWARD)
+    parts: dict[Node, Hashable] = {}
+    seen: Counter[Hashable] = Counter()
+    tensors = flow.graph.tensor_by_name
+    for node, (block, within) in places.items():
+        op = node.op
+        if op is None or dense[block] < LEAST_DENSE_PER_BLOCK or node.phase == OPTIMIZER:
+            continue
+        dtypes = tuple([tensors[name].dtype for name in op.inputs + op.outputs])
+        likeness = (op.phase, within, op.kind, flow.shardings[op.name], dtypes)
+        if not any(read.is_update for read in node.reads):
             pins = tuple(map(flow.pinned.layouts.get, op.outputs))
             parts[node] = (block.family, likeness, seen[block, likeness], pins)
-            seen[block, likeness] += 1
-        if len(flow.nodes) >= MIN_NODES_TO_TIE:
-            self._tie(parts)
-
-    def _tie(self, parts: dict[Node, Hashable]) -> None:
-        # Blocks of one matmul stay apart: tensor parallelism needs neighbours to differ.
-        dense = Counter(self.block_of[n] for n in parts if n.is_dense and n.phase == FORWARD)
-        tied = {
-            node: part
-            for node, part in parts.items()
-            if dense[self.block_of[node]] >= 2
-            and node.phase != OPTIMIZER
-            and not any(read.is_update for read in node.reads)
-        }
-        counts = Counter(tied.values())
-        numbers = {part: number for number, part in enumerate(counts)}
-        self.part_of = {node: numbers[part] for node, part in tied.items() if counts[part] > 1}
+        seen[block, likeness] += 1
+    counts = Counter(parts.values())
+    numbers = {part: number for number, part in enumerate(counts)}
+    return {node: numbers[part] for node, part in parts.items() if counts[part] > 1}
