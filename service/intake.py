@@ -20,7 +20,7 @@ from meshplan.schemas.setups import SetupRequest
 from meshplan.service.cache import cache_key
 from meshplan.service.limits import Limits, check_graph_content, check_request, most_strategies
 from meshplan.simulator.resolve import resolve_job_request
-from meshplan.solver.child import PATIENT_COLLECTOR
+from meshplan.solver.collector import PATIENT_THRESHOLDS
 
 T = TypeVar("T")
 Reader = Callable[[bytes, Limits], T]
@@ -82,7 +82,7 @@ def read_spooled(reader: Reader[T], path: str, limits: Limits) -> T:
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     with contextlib.suppress(ValueError):  # A lower cap is in force already.
         resource.setrlimit(resource.RLIMIT_DATA, (limits.max_read_bytes, ceiling))
-    gc.set_threshold(*PATIENT_COLLECTOR)
+    gc.set_threshold(*PATIENT_THRESHOLDS)
     return reader(Path(path).read_bytes(), limits)
 
 

@@ -18,7 +18,7 @@ from meshplan.service.chores import chore
 from meshplan.service.database import FAILURES, connect
 from meshplan.service.runner import Runner
 from meshplan.service.settings import Settings
-from meshplan.solver.child import PATIENT_COLLECTOR
+from meshplan.solver.collector import PATIENT_THRESHOLDS
 from meshplan.solver.supervisor import SolverProcess
 
 log = logging.getLogger("meshplan.worker")
@@ -81,7 +81,7 @@ class Worker:
 def main() -> None:
     settings = Settings.model_validate_json(sys.stdin.readline())
     logs.configure(settings.log_level)
-    gc.set_threshold(*PATIENT_COLLECTOR)  # Reading a large plan must not hold up the heartbeat.
+    gc.set_threshold(*PATIENT_THRESHOLDS)  # Reading a large plan must not hold up the heartbeat.
     with SolverProcess(
         memory_cap_bytes=settings.bytes_per_solve, grace_s=settings.solver_grace_s
     ) as solver:
