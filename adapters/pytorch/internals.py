@@ -161,6 +161,11 @@ def running_autograd_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def after_backward(action: Callable[[], None]) -> None:
+    """Runs once the backward pass that is under way has added all its gradients to `.grad`."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
 def allocations(profiler: Any) -> list[int]:
     """The bytes of each allocation, and negated of each release, in order."""
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]

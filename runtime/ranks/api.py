@@ -19,10 +19,6 @@ from meshplan.runtime.solved_plans import SolvedPlans
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan
 
-_HELD_GRADIENTS = (
-    "The plan reduces gradients once per step, which apply cannot run. Plan with "
-    "hold_gradients=False, or --no-hold-gradients."
-)
 _OTHER_STATE = (
     "The model on {} differs from that on rank 0 in its buffers, in which parameters are frozen, "
     "or in which are on the meta device. Build it alike on every rank."
@@ -42,8 +38,6 @@ def applied(
     team.require_same(inputs, "inputs= is not the same on {} as on rank 0. Give all the same.")
     with team.together():
         team.require_fit(plan.request)
-        if any("P" in plan.values[value].layout for value in plan.given.values()):
-            raise InputError(_HELD_GRADIENTS)
         plans = GivenPlan(model, plan, loss_fn, rules, team.device)
     _require_same_state(model, team)
     distribute(model, plan, team)
@@ -63,7 +57,7 @@ def optimized(
     _require_same_state(model, team)
     # The ops must not change when the model reaches its GPU, or it would be planned twice.
     settings = replace(asked.settings, portable=device_of(model).type != team.device.type == "cuda")
-    options = asked.options | {"mesh": tuple(team.mesh.shape), "hold_gradients": False}
+    options = asked.options | {"mesh": tuple(team.mesh.shape)}
     plans = SharedPlans(
         settings, asked.devices, asked.memory, asked.time_limit_s, asked.server, options, team=team
     )

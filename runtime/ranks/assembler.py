@@ -20,17 +20,20 @@ from meshplan.runtime.ranks.couriers import courier_for
 from meshplan.runtime.ranks.held_back import HeldBack, Unreduced, final_reductions
 from meshplan.runtime.ranks.moves import Move, cut_out
 from meshplan.runtime.ranks.shard_call import shard_call
+from meshplan.runtime.ranks.standing_sums import StandingSum, StandingSums
 from meshplan.runtime.ranks.team import Team
-from meshplan.schemas.layout import REPLICATED, Layout, Shard, parse_layout
+from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Shard, parse_layout
 from meshplan.schemas.plan import Deliver, Plan, Run, Start, Step, Wait
 from meshplan.simulator.collectives import Hop
 from meshplan.simulator.layouts import can_rest, replicated
 
 
 class RankAssembler(Assembler):
-    def __init__(self, program: Program, plan: Plan, team: Team, held_back: HeldBack) -> None:
+    def __init__(
+        self, program: Program, plan: Plan, team: Team, held_back: HeldBack, sums: StandingSums
+    ) -> None:
         super().__init__(program, plan, team.device)
-        self.team, self._held_back = team, held_back
+        self.team, self._held_back, self._sums = team, held_back, sums
         self._courier = courier_for(team.device)
         self._traced = {v.name: v for call in program.calls for v in call.inputs + call.outputs}
         self._numbers = {call.name: number for number, call in enumerate(program.calls)}
@@ -46,6 +49,14 @@ class RankAssembler(Assembler):
             for target, reduction in final_reductions(plan).items()
             if self._whole(reduction.delivered).role == "gradient"
         }
+        last = (step for phase in plan.phases if phase.name == "optimizer" for step in phase.steps)
+        self._standing = [
+            self._standing_sum(step)
+            for step in last
+            if isinstance(step, Start)
+            and step.source == plan.given.get(plan.values[step.source].tensor)
+            and PARTIAL in self._layout(step.source)
+        ]
 
     def instruction(self, step: Step) -> Instruction:
         match step:
@@ -60,7 +71,14 @@ class RankAssembler(Assembler):
         return shard_call(call, self.arguments(call), step.overwrites, strategy, self.team.position)
 
     def begin_backward(self, frame: Frame) -> None:
+        self._sums.switch_to(self._standing)
         self._held_back.begin(self.plan, self._final_reductions.values())
+        self._sums.begin_backward(self.plan.phases[0].repeat)
+
+    def _standing_sum(self, step: Start) -> StandingSum:
+        gradient = self._whole(step.source)
+        layouts = self._layout(step.source), self._layout(step.target)
+        return StandingSum(self._leaves[gradient].name, gradient, *layouts, self._move(step))
 
     def _whole(self, value: int) -> Value:
         return self._traced[self.plan.values[value].tensor]
@@ -85,16 +103,18 @@ class RankAssembler(Assembler):
 
         return draw
 
-    def _start(self, step: Start) -> Instruction:
+    def _move(self, step: Start) -> Move:
         whole, layout, hops = self._whole(step.source), self._layout(step.source), []
         for collective in step.collectives:
             after = parse_layout(collective.layout, whole.shape)
             hops.append(Hop(collective.kind, collective.axis, layout, after))
             layout = after
-        source, target, is_background = step.source, step.target, step.background
-        wires = self.team.background_wires if is_background else self.team.wires
-        move, courier = Move(whole, hops, self.team.position, wires), self._courier
+        wires = self.team.background_wires if step.background else self.team.wires
+        return Move(whole, hops, self.team.position, wires)
 
+    def _start(self, step: Start) -> Instruction:
+        source, target, is_background = step.source, step.target, step.background
+        move, courier = self._move(step), self._courier
         parcel = self._parcels.get(target) if is_background else None
 
         def send(frame: Frame, tensor: Tensor) -> None:
@@ -160,7 +180,8 @@ class RankAssembler(Assembler):
 
     def _deliver(self, step: Deliver) -> Instruction:
         team, whole, layout = self.team, self._whole(step.value), self._layout(step.value)
-        nearest, gather = self._nearest(whole, layout), None
+        nearest = layout if whole.role == "gradient" else self._nearest(whole, layout)
+        gather = None
         if nearest != layout:
             gather = Move(whole, _gathers(layout), team.position, team.wires)
         is_plain = whole not in self._leaves and not any(isinstance(p, Shard) for p in nearest)

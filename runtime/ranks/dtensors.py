@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from meshplan.adapters.pytorch.program import Value
 from meshplan.runtime.ranks.team import Team
-from meshplan.schemas.layout import Layout, Shard, parse_layout
+from meshplan.schemas.layout import PARTIAL, Layout, Shard, parse_layout
 from meshplan.schemas.plan import Plan
 
 
@@ -17,12 +17,15 @@ def layout_of(plan: Plan, value: int) -> Layout:
 
 
 def placements(team: Team, layout: Layout) -> tuple[dt.Placement, ...]:
-    """The layout must be one in which a parameter could rest."""
+    """The layout must be one in which a parameter could rest, or its gradient's sum."""
     cuts = dict(zip(team.axes, layout, strict=True))
-    return tuple(
-        dt.Shard(cut.dim) if isinstance(cut := cuts.get(axis), Shard) else dt.Replicate()
-        for axis in range(team.mesh.ndim)
-    )
+    return tuple(_placement(cuts.get(axis)) for axis in range(team.mesh.ndim))
+
+
+def _placement(cut: object) -> dt.Placement:
+    if isinstance(cut, Shard):
+        return dt.Shard(cut.dim)
+    return dt.Partial() if cut == PARTIAL else dt.Replicate()
 
 
 def wrapped(team: Team, local: Tensor, whole: Value, layout: Layout) -> DTensor:

@@ -19,6 +19,7 @@ from meshplan.runtime.ranks.couriers import courier_for
 from meshplan.runtime.ranks.gathering import Gathering
 from meshplan.runtime.ranks.held_back import HeldBack
 from meshplan.runtime.ranks.parameters import align_replicas, warn_of_equal_shards
+from meshplan.runtime.ranks.standing_sums import StandingSums
 from meshplan.runtime.ranks.team import Team, digest, require_equal
 from meshplan.runtime.runner import Plans, Prepared, Runner
 from meshplan.runtime.situation import Situation
@@ -41,6 +42,7 @@ class RankRunner(Runner):
         super().__init__(model, plans)
         self._team, self._has_own_rows = team, has_own_rows
         self._held_back = HeldBack(model)
+        self._sums = StandingSums(model, team)
         self._was_meta = any(parameter.is_meta for parameter in model.parameters())
 
     def copy_for(self, model: nn.Module) -> Runner:
@@ -48,6 +50,7 @@ class RankRunner(Runner):
 
     def hold_back_gradients(self, is_holding: bool) -> None:
         self._held_back.is_holding = is_holding
+        self._sums.ends_step = not is_holding
 
     def whole_call(self, invocation: Invocation) -> Invocation:
         return batches.joined(invocation, self._team) if self._has_own_rows else invocation
@@ -80,7 +83,7 @@ class RankRunner(Runner):
             return super()._without_plan(invocation)
 
     def _executable(self, program: Program, plan: Plan, device: torch.device) -> Executable:
-        return RankExecutable(RankAssembler(program, plan, self._team, self._held_back))
+        return RankExecutable(RankAssembler(program, plan, self._team, self._held_back, self._sums))
 
     def _begin(self) -> None:
         courier_for(self._team.device).settle()
@@ -105,7 +108,7 @@ class RankRunner(Runner):
             for path, leaf in invocation.leaves()
         ]
         calls, ready, plans, seeds = self._team.exchange(
-            digest((call, self.model.training, self._held_back.is_holding)),
+            digest((call, self.model.training, self._held_back.is_holding, self._sums.ends_step)),
             situation.key in self._prepared,
             digest(executable and executable.plan.id),
             _new_seed() if executable and executable.draws else 0,

@@ -99,6 +99,12 @@ def mesh_of(*shape):
     return init_device_mesh("cpu", shape)
 
 
+@functools.cache
+def pair():
+    """A mesh of this rank and one other."""
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("pairs", "pair"))["pair"]
+
+
 def held_bytes(collect=True):
     if collect:
         gc.collect()

@@ -1,5 +1,6 @@
 """Plans for four ranks that need no search: a recipe's, or one of choices made at random."""
 
+import math
 import random
 
 from meshplan.schemas.plan import Start
@@ -16,7 +17,9 @@ KINDS = {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "slice", "m
 
 
 def request_for(graph, mesh, **options):
-    return resolve_request(graph.hash, "cpu:4", None, 20, Options(mesh=mesh, **options))
+    return resolve_request(
+        graph.hash, f"cpu:{math.prod(mesh)}", None, 20, Options(mesh=mesh, **options)
+    )
 
 
 def recipe_plan(graph, mesh, recipe, **options):

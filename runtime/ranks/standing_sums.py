@@ -1,0 +1,103 @@
+"""Gradients that a plan sums on each rank over a step's passes, and then reduces once.
+
+Until then `.grad` is a partial DTensor. It has the true value for whatever reads it early, autograd
+adds to it with no communication, and `zero_grad()` drops it.
+"""
+
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.program import Value
+from meshplan.runtime.ranks import dtensors
+from meshplan.runtime.ranks.moves import Move
+from meshplan.runtime.ranks.team import Team
+from meshplan.schemas.layout import PARTIAL, Layout
+
+
+class StandingSum(NamedTuple):
+    parameter: str
+    gradient: Value
+    layout: Layout
+    reduced_layout: Layout
+    reduce: Move
+
+
+class StandingSums:
+    def __init__(self, model: nn.Module, team: Team) -> None:
+        self.ends_step: bool | None = None
+        """Whether the next pass is its step's last, if the user has said so."""
+        self._model, self._team = model, team
+        self._sums: list[StandingSum] = []
+        self._passes = 0
+        hook = register_optimizer_step_pre_hook(partial(_before_step, weakref.ref(self)))
+        weakref.finalize(self, hook.remove)
+
+    def switch_to(self, sums: list[StandingSum]) -> None:
+        """Sums in another plan's layouts cannot wait any longer."""
+        if sums is not self._sums:
+            self.reduce()
+            self._sums = sums
+
+    def begin_backward(self, passes_per_step: int) -> None:
+        found = [(own, self._model.get_parameter(own.parameter)) for own in self._sums]
+        is_under_way = any(_is_unreduced(parameter) for _, parameter in found)
+        self._passes = self._passes + 1 if is_under_way else 1
+        for own, parameter in found:
+            if isinstance(parameter.grad, DTensor) and self._rests_as_planned(parameter, own):
+                parameter.grad = self._as_term(parameter.grad, own)
+        is_last = self._passes >= passes_per_step if self.ends_step is None else self.ends_step
+        if self.ends_step:
+            self.ends_step = None
+        if is_last and found:
+            internals.after_backward(self.reduce)
+
+    @torch.no_grad()
+    def reduce(self, only: Iterable[Tensor] | None = None) -> None:
+        wanted = None if only is None or not self._sums else set(map(id, only))
+        for own in self._sums:
+            parameter = self._model.get_parameter(own.parameter)
+            if _is_unreduced(parameter) and (wanted is None or id(parameter) in wanted):
+                parameter.grad = self._reduced(parameter, own)
+
+    def _reduced(self, parameter: Tensor, own: StandingSum) -> DTensor:
+        total, team = parameter.grad, self._team
+        assert isinstance(parameter, DTensor) and isinstance(total, DTensor)
+        if total.placements == dtensors.placements(team, own.layout):
+            local = own.reduce(dtensors.local_part(total))
+            total = dtensors.wrapped(team, local, own.gradient, own.reduced_layout)
+        return total.redistribute(placements=parameter.placements)
+
+    def _rests_as_planned(self, parameter: Tensor, own: StandingSum) -> bool:
+        assert isinstance(parameter, DTensor)
+        return parameter.placements == dtensors.placements(self._team, own.reduced_layout)
+
+    def _as_term(self, gradient: DTensor, own: StandingSum) -> DTensor:
+        """A reduced gradient, as `zero_grad(set_to_none=False)` leaves, goes to the first rank."""
+        placements = dtensors.placements(self._team, own.layout)
+        if gradient.placements == placements:
+            return gradient
+        whole = [Replicate() if placement.is_partial() else placement for placement in placements]
+        local = dtensors.local_part(gradient.redistribute(placements=whole))
+        along_axes = zip(own.layout, self._team.position.coordinates, strict=True)
+        if any(placement == PARTIAL and coordinate for placement, coordinate in along_axes):
+            local.zero_()
+        return dtensors.wrapped(self._team, local, own.gradient, own.layout)
+
+
+def _is_unreduced(parameter: Tensor) -> bool:
+    gradient = parameter.grad
+    return isinstance(gradient, DTensor) and any(p.is_partial() for p in gradient.placements)
+
+
+def _before_step(reference: weakref.ref[StandingSums], optimizer: Optimizer, *_: object) -> None:
+    """A step may come after fewer passes than planned, as at the end of an epoch."""
+    if (sums := reference()) is not None:
+        sums.reduce(parameter for group in optimizer.param_groups for parameter in group["params"])
