@@ -1,11 +1,12 @@
 """Recognises an input file by its content, whatever its name."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from meshplan.adapters.buffer_list import read_buffer_list
 from meshplan.adapters.node_link import is_node_link, read_node_link
+from meshplan.adapters.onnx import is_onnx, parse_dims, read_onnx
 from meshplan.adapters.xla import decode_sharing_rows, is_xla, read_xla
 from meshplan.schemas.document import decompress
 from meshplan.schemas.errors import InputError
@@ -17,15 +18,32 @@ JSON_START = re.compile(rb"^[^!-~]*\[?\s*\{", re.MULTILINE)
 
 
 def read_input(
-    path: Path, on_graph: Callable[[bytes], None] | None = None
+    path: Path,
+    on_graph: Callable[[bytes], None] | None = None,
+    dims: Sequence[str] | None = None,
 ) -> Graph | PublicProblem:
-    """`on_graph` gets the JSON of a graph before that is checked, which takes a while."""
+    """`on_graph` gets the JSON of a graph before that is checked, which takes a while.
+
+    `dims` sets an ONNX model's named dimensions, each as `NAME=SIZE`.
+    """
     try:
-        return _read(decompress(path.read_bytes()), on_graph)
+        data = decompress(path.read_bytes())
+        if is_onnx(data):
+            return read_onnx(data, parse_dims(dims or ()), path.name.partition(".")[0])
+        if dims:
+            raise InputError("--dim is for ONNX models, and this file is none. Leave it out.")
+        return _read(data, on_graph)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def read_graph(path: Path, dims: Sequence[str] | None = None) -> Graph:
+    found = read_input(path, dims=dims)
+    if not isinstance(found, Graph):
+        raise InputError(f"{path} is a public problem and no graph. Give it to `meshplan plan`.")
+    return found
 
 
 def _read(data: bytes, on_graph: Callable[[bytes], None] | None) -> Graph | PublicProblem:

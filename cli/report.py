@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from meshplan.cli.terminal import check_writable, say
+from meshplan.adapters.formats import read_graph
+from meshplan.cli.terminal import Dims, check_writable, say
 from meshplan.schemas.document import write_file
 from meshplan.schemas.errors import InvalidPlanError
-from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
 
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="From `meshplan plan -o`.")]
@@ -31,13 +31,14 @@ def timeline(
     graph_file: Annotated[Path, typer.Argument(metavar="GRAPH")],
     plan_file: PlanFile,
     output: Annotated[Path, typer.Option("--output", "-o", help="Gzipped if it ends in .gz.")],
+    dim: Dims = None,
 ) -> None:
     """Write a plan's predicted timeline in the Chrome trace format, for Perfetto."""
     from meshplan.report.trace import chrome_trace
     from meshplan.simulator.timeline import timeline as lay_out
 
     check_writable(output, graph_file, plan_file)
-    graph, plan = Graph.load(graph_file), Plan.load(plan_file)
+    graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
     try:
         write_file(output, chrome_trace(plan, lay_out(graph, plan)))
     except InvalidPlanError as error:

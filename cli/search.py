@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
+from meshplan.adapters.formats import read_graph
 from meshplan.cli.plan import read_devices, read_mesh
 from meshplan.cli.planner import Planner
-from meshplan.cli.terminal import EXIT_STATUSES, check_writable, live_status, say
+from meshplan.cli.terminal import EXIT_STATUSES, Dims, check_writable, live_status, say
 from meshplan.report import render
 from meshplan.report.setups import render_setups
 from meshplan.schemas.answer import Answer
@@ -39,6 +40,7 @@ def search(
     inputs: Annotated[
         Literal["whole", "local"], typer.Option(help="A rank gets the whole batch, or its rows.")
     ] = "whole",
+    dim: Dims = None,
     server: Annotated[str | None, typer.Option(help="Solve on the service at this URL.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save the best plan.")
@@ -57,7 +59,7 @@ def search(
         check_writable(path, *sources)
     if output and graph_output and output.resolve() == graph_output.resolve():
         raise InputError("The plan and the graph would be one file. Give each its own.")
-    graph = Graph.load(graph_file)
+    graph = read_graph(graph_file, dim)
     options = {
         "mesh": None if mesh is None else read_mesh(mesh),
         "recipe": recipe,

@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from pathlib import Path
+from typing import Annotated
 
+import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -17,6 +19,11 @@ from meshplan.schemas.errors import InputError, InvalidPlanError, MeshplanError,
 
 LOG_INTERVAL_S = 2.0
 MOST_STARTUP_S = 1.5
+
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=SIZE", help="Sets a named dimension of an ONNX model; repeatable."),
+]
 
 
 class ExitStatus(IntEnum):

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from meshplan import simulator
-from meshplan.cli.terminal import say
+from meshplan.adapters.formats import read_graph
+from meshplan.cli.terminal import Dims, say
 from meshplan.schemas.errors import InvalidPlanError
-from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.units import format_bytes, format_seconds
 
@@ -16,9 +16,10 @@ from meshplan.schemas.units import format_bytes, format_seconds
 def verify(
     graph_file: Annotated[Path, typer.Argument(metavar="GRAPH")],
     plan_file: Annotated[Path, typer.Argument(metavar="PLAN")],
+    dim: Dims = None,
 ) -> None:
     """Replay a plan against its graph, and recompute its time and peak. Needs no solver."""
-    graph, plan = Graph.load(graph_file), Plan.load(plan_file)
+    graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
     try:
         replay = simulator.verify(graph, plan)
     except InvalidPlanError as error:

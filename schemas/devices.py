@@ -1,7 +1,7 @@
 """The devices: what one can do, and the network between them."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -22,6 +22,8 @@ class Level(Record):
 
 
 class Devices(Document):
+    may_be_yaml: ClassVar[bool] = True
+
     format: Literal["meshplan.devices/1"] = "meshplan.devices/1"
     name: str = ""
     memory_bytes: Count

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
@@ -30,6 +30,8 @@ class Record(BaseModel):
 class Document(Record):
     """A record that is saved or sent on its own."""
 
+    may_be_yaml: ClassVar[bool] = False
+
     @classmethod
     def parse(cls, content: object) -> Self:
         """Validates decoded JSON, or raises an `InputError` that says what to change."""
@@ -49,11 +51,11 @@ class Document(Record):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        return cls.parse(decode_json(data))
+        return cls.parse(decode_json_or_yaml(data) if cls.may_be_yaml else decode_json(data))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        """Reads a JSON file, gzipped or not."""
+        """Reads a file, gzipped or not, whatever its name."""
         try:
             return cls.from_bytes(Path(path).read_bytes())
         except OSError as error:
@@ -94,8 +96,22 @@ def decode_json(data: bytes) -> Any:
         return json.loads(decompress(data))
     except RecursionError:
         raise InputError("The JSON is nested too deeply to be a meshplan document.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"This is not JSON: line {line} is not UTF-8. Save it so.") from None
     except ValueError as error:
         raise InputError(f"This is not JSON: {error}.") from None
+
+
+def decode_json_or_yaml(data: bytes) -> Any:
+    """JSON comes first, since YAML refuses some of it, such as lines indented with tabs."""
+    data = decompress(data)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        from meshplan.schemas.yaml_files import decode_yaml
+
+        return decode_yaml(data)
 
 
 def content_hash(content: object) -> str:

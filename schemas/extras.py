@@ -5,7 +5,7 @@ from typing import Literal
 
 from meshplan.schemas.errors import MissingExtraError
 
-Extra = Literal["solver", "server", "torch"]
+Extra = Literal["solver", "server", "torch", "onnx"]
 
 _SOLVER_MODULES = ("ortools", "psutil")
 _SERVER_MODULES = (
@@ -15,10 +15,12 @@ _SERVER_MODULES = (
     "alembic",
     "pydantic_settings",
     "prometheus_client",
+    "python_multipart",
 )
 _NEEDS: dict[Extra, tuple[str, tuple[str, ...]]] = {
     "solver": ("Solving on this machine", _SOLVER_MODULES),
     "server": ("The service", (*_SERVER_MODULES, *_SOLVER_MODULES)),
+    "onnx": ("Reading an ONNX model", ("onnx",)),
     "torch": ("Capturing or running a PyTorch model", ("torch",)),
 }
 

@@ -1,7 +1,7 @@
 """Pins: choices that the user makes for the solver."""
 
 import json
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -50,6 +50,8 @@ class Pin(Record):
 
 class Pins(Document):
     """A file of pins."""
+
+    may_be_yaml: ClassVar[bool] = True
 
     format: Literal["meshplan.pins/1"] = "meshplan.pins/1"
     pins: tuple[Pin, ...] = Field(max_length=MOST_PINS)

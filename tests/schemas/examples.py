@@ -7,6 +7,7 @@ from meshplan import Graph
 
 ROOT = Path(__file__).parents[2]
 MLP_FILE = ROOT / "examples/mlp.json"
+SMALL_MLP_FILE = ROOT / "examples/small_mlp.json"
 DEVICES_FILE = ROOT / "examples/devices.json"
 
 

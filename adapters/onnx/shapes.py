@@ -1,0 +1,209 @@
+"""Finds every tensor's shape, node by node.
+
+Exporters compute shapes with ops, such as Shape, Gather and Concat before a Reshape. With the
+dimensions set these are small constants, so they are folded and leave the graph.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, inliner, numpy_helper, shape_inference
+from onnx.reference import ReferenceEvaluator
+
+from meshplan.adapters.onnx import declared
+from meshplan.adapters.onnx.model import Model, Node, Value
+from meshplan.adapters.onnx.scopes import scope_of
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Role
+
+MOST_FOLDED_ELEMENTS = 1024
+# A stored tensor with more elements than a shape or a list of scales has is a weight.
+MOST_SETTING_ELEMENTS = 8
+# The only ops that are ever computed. Their work is bounded by their operands' sizes.
+_FOLDED = frozenset({
+    "Abs", "Add", "And", "Cast", "Ceil", "Clip", "Concat", "Constant", "ConstantOfShape", "Div",
+    "Equal", "Expand", "Flatten", "Floor", "Gather", "Greater", "GreaterOrEqual", "Identity",
+    "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "Range",
+    "Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Reshape", "Round",
+    "ScatterND", "Slice", "Split", "Sqrt", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze",
+    "Where",
+})  # fmt: skip
+# Ops of ONNX Runtime that ONNX cannot infer: their first result is like their first input.
+_LIKE_FIRST_INPUT = frozenset({
+    "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding", "SimplifiedLayerNormalization",
+    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
+})  # fmt: skip
+_FAULTS = (
+    onnx.checker.ValidationError, shape_inference.InferenceError, ArithmeticError, AssertionError,
+    LookupError, RuntimeError, TypeError, ValueError,
+)  # fmt: skip
+
+
+def read_model(data: bytes, dims: Mapping[str, int]) -> Model:
+    try:
+        model = onnx.load_model_from_string(data)
+        model = inliner.inline_local_functions(model) if model.functions else model
+        return _Walk(model, dims).run()
+    except (DecodeError, *_FAULTS) as error:
+        raise InputError(f"The ONNX model is damaged ({error}). Export or copy it again.") from None
+
+
+class _Walk:
+    def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int]) -> None:
+        self._model, self._dims = model, dims
+        self._versions = {_domain(opset.domain): opset.version for opset in model.opset_import}
+        self._values: dict[str, Value] = {}
+        self._types: dict[str, onnx.TypeProto] = {}
+        self._data: dict[str, onnx.TensorProto] = {}
+        self._declared: dict[str, onnx.ValueInfoProto] = {}
+        self._nodes: list[Node] = []
+
+    def run(self) -> Model:
+        graph = self._model.graph
+        stored = {tensor.name for tensor in graph.initializer}
+        infos = [info for info in graph.input if info.name not in stored]
+        declared.check_dims(graph, infos, self._dims)
+        inputs = [self._declare(info, "input") for info in infos]
+        self._walk(graph)
+        for info in graph.output:
+            if self._value(info.name).role == "activation":
+                self._value(info.name).role = "output"
+        producer = f"{self._model.producer_name} {self._model.producer_version}".strip()
+        return Model(inputs, self._nodes, declared.batch_dims(infos), producer)
+
+    def _walk(self, graph: onnx.GraphProto) -> None:
+        self._declared |= {info.name: info for info in (*graph.value_info, *graph.output)}
+        for tensor in graph.initializer:
+            self._store(tensor.name, tensor)
+        for node in graph.node:
+            try:
+                self._visit(node)
+            except _FAULTS as error:
+                raise InputError(
+                    f"{_subject(node)} does not work on its inputs: {str(error).strip()}. "
+                    "Check the sizes of the dimensions, or export the model again."
+                ) from None
+
+    def _visit(self, node: onnx.NodeProto) -> None:
+        inputs = [self._value(name) if name else None for name in node.input]
+        attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+        first = inputs[0] if inputs else None
+        if node.op_type == "CastLike":  # Its second input lends only its type.
+            to = self._types[node.input[1]].tensor_type.elem_type
+            node = helper.make_node("Cast", node.input[:1], node.output, node.name, to=to)
+            return self._visit(node)
+        if node.op_type == "Constant" and "value" in attributes:
+            return self._store(node.output[0], attributes["value"])
+        if node.op_type in ("Shape", "Size") and first:
+            sizes = first.shape[attributes.get("start", 0) : attributes.get("end")]
+            found = np.array(sizes if node.op_type == "Shape" else first.elements, np.int64)
+            return self._store(node.output[0], numpy_helper.from_array(found), is_folded=True)
+        if node.op_type == "If" and first and first.known:
+            branch = attributes["then_branch" if first.known[0] else "else_branch"]
+            self._walk(branch)
+            for source, name in zip(branch.output, node.output, strict=True):
+                self._visit(helper.make_node("Identity", [source.name], [name], node.name))
+            return None
+        if any(item.HasField("g") for item in node.attribute):
+            raise InputError(
+                f"{_subject(node)} is control flow that depends on data, and a plan is for fixed "
+                "steps. Export one path through the model, such as a decoder without its cache."
+            )
+        types = self._infer(node)
+        results = [self._result(node, name, types) if name else None for name in node.output]
+        if not self._fold(node, inputs, results):
+            version = self._versions.get(_domain(node.domain), 1)
+            name = node.name or f"{node.op_type}_{len(self._nodes)}"
+            op_type = ".".join(filter(None, (_domain(node.domain), node.op_type)))
+            self._nodes.append(
+                Node(name, op_type, version, scope_of(node), inputs, results, attributes)
+            )
+        return None
+
+    def _infer(self, node: onnx.NodeProto) -> dict[str, onnx.TypeProto]:
+        domain, names = _domain(node.domain), list(filter(None, node.input))
+        version = self._versions.get(domain, 1)
+        if not onnx.defs.has(node.op_type, version, domain):
+            is_alike = node.op_type in _LIKE_FIRST_INPUT
+            alike = (*node.output[:1], *node.output[3:]) if is_alike else ()
+            return dict.fromkeys(alike, self._types[names[0]]) if alike else {}
+        return shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, version, domain),
+            node,
+            {name: self._types[name] for name in names},
+            {name: self._data[name] for name in names if name in self._data},
+            opset_imports=list(self._model.opset_import),
+        )
+
+    def _result(self, node: onnx.NodeProto, name: str, types: dict[str, Any]) -> Value:
+        inferred = helper.make_value_info(name, types.get(name, onnx.TypeProto()))
+        for info in filter(None, (inferred, self._declared.get(name))):
+            if declared.shape_of(info, self._dims) is not None:
+                return self._declare(info, "activation")
+        sizes = declared.sizes_or_names(self._declared.get(name, inferred)) or ()
+        cure = "Export the model without that op, or with the shapes of its results."
+        for size in (size for size in sizes if isinstance(size, str) and size not in self._dims):
+            cure = f"Set the most that it can be as a dimension: {size}=SIZE."
+        raise InputError(
+            f"{_subject(node)} makes {name!r}, whose shape does not follow from the inputs'. {cure}"
+        )
+
+    def _fold(
+        self, node: onnx.NodeProto, inputs: list[Value | None], results: list[Value | None]
+    ) -> bool:
+        is_known = all(value.known is not None for value in filter(None, inputs))
+        is_small = all(_is_small(value.shape) for value in filter(None, results))
+        if node.op_type not in _FOLDED or _domain(node.domain) or not (is_known and is_small):
+            return False
+        arrays = {v.name: numpy_helper.to_array(self._data[v.name]) for v in filter(None, inputs)}
+        alone = helper.make_graph([node], "fold", _untyped(arrays), _untyped(node.output))
+        with np.errstate(all="ignore"):
+            found = ReferenceEvaluator(alone, opsets=self._versions).run(None, arrays)
+        for name, array in zip(node.output, found, strict=True):
+            self._store(name, numpy_helper.from_array(np.asarray(array)), is_folded=True)
+        return True
+
+    def _store(self, name: str, tensor: onnx.TensorProto, is_folded: bool = False) -> None:
+        """Reads only small tensors, and only those that lie in the model itself."""
+        value = self._define(name, tensor.data_type, tuple(tensor.dims), "buffer")
+        may_be_weight = value.dtype.is_floating_point or value.dtype.name in ("int8", "uint8")
+        is_setting = value.elements <= (MOST_SETTING_ELEMENTS if value.rank < 2 else 1)
+        if may_be_weight and not (is_setting or is_folded):
+            value.role = "parameter"
+        elif _is_small(value.shape) and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            self._data[name] = tensor
+            value.known = numpy_helper.to_array(tensor).ravel().tolist()
+
+    def _declare(self, info: onnx.ValueInfoProto, role: Role) -> Value:
+        shape = declared.shape_of(info, self._dims) or ()
+        return self._define(info.name, info.type.tensor_type.elem_type, shape, role)
+
+    def _define(self, name: str, data_type: int, shape: tuple[int, ...], role: Role) -> Value:
+        self._types[name] = helper.make_tensor_type_proto(data_type, shape)
+        self._values[name] = Value(name, shape, declared.element_type(data_type, name), role)
+        return self._values[name]
+
+    def _value(self, name: str) -> Value:
+        if name not in self._values:
+            raise InputError(f"{name!r} is read before a node makes it. Sort the model's nodes.")
+        return self._values[name]
+
+
+def _is_small(shape: tuple[int, ...]) -> bool:
+    return math.prod(max(size, 1) for size in shape) <= MOST_FOLDED_ELEMENTS
+
+
+def _untyped(names: Iterable[str]) -> list[onnx.ValueInfoProto]:
+    return [helper.make_empty_tensor_value_info(name) for name in names]
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _subject(node: onnx.NodeProto) -> str:
+    return f"The {node.op_type} node {node.name or ''.join(node.output[:1])!r}"

@@ -1,0 +1,54 @@
+"""YAML, in which people write devices and pins."""
+
+import re
+from typing import Any
+
+import yaml
+
+from meshplan.schemas.errors import InputError
+
+MOST_BYTES = 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    """Counts what aliases expand to, since a few lines of them can stand for gigabytes."""
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._size = 0
+        self._sizes: dict[int, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        before, is_alias = self._size, self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if is_alias:
+            self._size += self._sizes.get(id(node), MOST_BYTES)
+        else:
+            self._size += 1 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+            self._sizes[id(node)] = self._size - before
+        if self._size > MOST_BYTES:
+            raise InputError("The YAML's aliases expand to over 1 MiB. Use fewer of them.")
+        return node
+
+
+# YAML 1.1 reads 80e9 as a string.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[0-9][0-9_]*(\.[0-9]*)?[eE][-+]?[0-9]+$"), "0123456789"
+)
+
+
+def decode_yaml(data: bytes) -> Any:
+    if len(data) > MOST_BYTES:
+        raise InputError("YAML is read up to 1 MiB. Write this much as JSON.")
+    try:
+        return yaml.load(data, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        cure = " Put a pattern that begins with * in quotes." if "alias" in str(error) else ""
+        raise InputError(f"This is neither JSON nor YAML: {place}{error.problem}.{cure}") from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise InputError(f"Line {line} is not text ({error.reason}). Save it as UTF-8.") from None
+    except (RecursionError, ValueError, LookupError, AttributeError) as error:
+        raise InputError(f"The YAML cannot be read ({error}). Write plain values.") from None
