@@ -27,7 +27,7 @@ from meshplan.schemas.job import OPEN_STATES
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.pins import Pins
 from meshplan.schemas.rule import bind, normalise
-from meshplan.service.intake import read_graph, read_submission
+from meshplan.service.intake import GraphReader, read_submission
 from meshplan.service.limits import Limits
 from meshplan.service.screening import screen
 from meshplan.simulator.presets import preset_devices
@@ -152,7 +152,7 @@ def parsers(plan: meshplan.Plan) -> dict[str, Parser]:
         "links": [{"source": "a", "target": 1}, {"source": 1, "target": "c"}],
     }
     return {
-        "graph": Parser(_as_a_body(read_graph), graphs),
+        "graph": Parser(_as_a_body(GraphReader()), graphs),
         "request": Parser(
             _as_a_body(read_submission),
             [request | {"options": options}, request | {"devices": devices}],

@@ -10,6 +10,7 @@ from meshplan import __version__
 from meshplan.cli import jobs, plans, tokens
 from meshplan.cli.backup import backup, restore
 from meshplan.cli.capture import capture
+from meshplan.cli.frontier import frontier
 from meshplan.cli.plan import plan
 from meshplan.cli.report import report, timeline
 from meshplan.cli.search import search
@@ -19,7 +20,19 @@ from meshplan.cli.verify import verify
 from meshplan.schemas.errors import MeshplanError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (capture, plan, search, report, timeline, verify, serve, worker, backup, restore):
+for command in (
+    capture,
+    plan,
+    search,
+    frontier,
+    report,
+    timeline,
+    verify,
+    serve,
+    worker,
+    backup,
+    restore,
+):
     app.command()(command)
 for group in (jobs.app, plans.app, tokens.app):
     app.add_typer(group)

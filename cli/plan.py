@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,9 +11,8 @@ from rich.console import Console
 
 from meshplan.adapters.formats import read_input
 from meshplan.cli.planner import Planner
-from meshplan.cli.terminal import EXIT_STATUSES, check_writable, command_start, say
+from meshplan.cli.terminal import EXIT_STATUSES, Dims, check_writable, command_start, say
 from meshplan.report import cost_of_pins, render
-from meshplan.schemas.answer import explain_no_plan
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
@@ -30,7 +30,7 @@ def _runtime(text: str) -> Any:
 def plan(
     context: typer.Context,
     graph_file: Annotated[
-        Path, typer.Argument(metavar="GRAPH", help="A graph or a public problem, gzipped or not.")
+        Path, typer.Argument(metavar="GRAPH", help="A graph, an ONNX model or a public problem.")
     ],
     devices: Annotated[
         str | None,
@@ -60,6 +60,15 @@ def plan(
     compare: Annotated[
         bool, typer.Option("--compare", help="Also solve without the pins, to show their cost.")
     ] = False,
+    what_fits: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            help="Without a plan: seconds to try other devices, batches and pins; 0 skips that.",
+            show_default="what is left of the time limit",
+        ),
+    ] = None,
+    dim: Dims = None,
     deep: Annotated[bool, typer.Option(help="Repeat or reorder ops if nothing else fits.")] = True,
     collectives: Annotated[str, _runtime("The collectives that it has, or none.")] = ALL_KINDS,
     bucketed: Annotated[str, _runtime("Those that it can merge into buckets.")] = ALL_KINDS,
@@ -89,7 +98,7 @@ def plan(
     if answer_file:
         check_writable(answer_file, graph_file)
     planner = context.with_resource(Planner(server, started))
-    graph = read_input(graph_file, on_graph=planner.preload)
+    graph = read_input(graph_file, planner.preload, dim)
     if not isinstance(graph, Graph):
         from meshplan.cli.public import Flags, plan_problem
 
@@ -126,16 +135,19 @@ def plan(
         if output and answer.plan:
             answer.plan.save(output)
     finally:  # The figures are worth having even if the disk is full.
-        if as_json:
-            print(answer.summary.model_dump_json(indent=2))
-        else:
+        if not as_json:
             Console().print(render(answer, graph.title))
+        elif answer.plan:
+            print(answer.summary.model_dump_json(indent=2))
     if compare:
         unpinned = JobRequest.of(graph, chosen, memory, time_limit, options | {"pins": ()})
         say(cost_of_pins(answer.summary, planner.solve(graph, unpinned).summary), stderr=as_json)
     if answer.plan is None:
-        if as_json:
-            say(explain_no_plan(answer.summary), stderr=True)
+        from meshplan.cli.refusal import refuse
+
+        limit_s = answer.summary.request.time_limit_s
+        deadline = started + limit_s if what_fits is None else time.monotonic() + what_fits
+        refuse(planner, graph, answer.summary, None if what_fits == 0 else deadline, as_json)
         raise typer.Exit(EXIT_STATUSES[answer.summary.status])
     if not as_json:
         say(f"\nWrote {output}." if output else "\nAdd -o FILE to save the plan.")

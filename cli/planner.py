@@ -10,6 +10,7 @@ from meshplan.schemas.answer import Answer
 from meshplan.schemas.errors import MissingExtraError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
+from meshplan.schemas.plan import Plan
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.clock import too_late
 from meshplan.solver.collector import patient_collector
@@ -29,6 +30,7 @@ class Planner(ExitStack):
         self._began: float | None = began
         self._process: SolverProcess | None = None
         self._graph_json: bytes | None = None
+        self._preloaded: Graph | None = None
         self.was_interrupted = False
 
     def preload(self, graph_json: bytes) -> None:
@@ -37,8 +39,8 @@ class Planner(ExitStack):
             self._graph_json = graph_json
             self._solver().preload(graph_json)
 
-    def solve(self, graph: Graph, asked: JobRequest) -> Answer:
-        """Here, Ctrl-C ends the search and keeps its best plan."""
+    def solve(self, graph: Graph, asked: JobRequest, start: Plan | None = None) -> Answer:
+        """Here, Ctrl-C ends the search and keeps its best plan. A service finds its own start."""
         if self._server is not None:
             from meshplan.client import Client
 
@@ -48,10 +50,12 @@ class Planner(ExitStack):
         request = resolve_job_request(asked)
         if late := too_late(graph, request, time.monotonic() - began):
             return Answer(late, None)
+        self._preloaded = self._preloaded or graph
         with noting_interrupts() as stop, live_status("Solving") as show:
             answer = self._solver().solve(
-                self._graph_json or graph.to_bytes(),
+                (graph is self._preloaded and self._graph_json) or graph.to_bytes(),
                 request,
+                start_json=start.to_bytes() if start else None,
                 began=began,
                 on_progress=lambda progress: show(f"Solving: {progress_line(progress)}"),
                 should_stop=stop.is_set,

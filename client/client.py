@@ -11,6 +11,7 @@ import httpx
 from meshplan.client.connection import Connection, ServiceError, error_of
 from meshplan.schemas.answer import Answer
 from meshplan.schemas.devices import Devices
+from meshplan.schemas.frontier import Frontier, FrontierRequest
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import GraphReceipt, Job, JobList, JobRequest, JobState, PlanList
 from meshplan.schemas.plan import Plan
@@ -101,6 +102,10 @@ class Client:
     def search_setups(self, asked: SetupRequest) -> SetupSearch:
         """One turn of a search: starts the set-ups that are due, and says how all stand."""
         return self._service.call(SetupSearch, "POST", "/v1/setups", self._by_hash(asked))
+
+    def trace_frontier(self, asked: FrontierRequest) -> Frontier:
+        """One turn of a frontier. Until it has ended, wait for its last job and ask with `jobs`."""
+        return self._service.call(Frontier, "POST", "/v1/frontier", self._by_hash(asked))
 
     def submit_job(self, asked: JobRequest) -> Job:
         """Starts or joins a job. The graph is uploaded only if the service lacks its hash."""

@@ -7,11 +7,13 @@ from typing import Any
 import jinja2
 
 from meshplan.report import charts
+from meshplan.report.frontier import ends, frontier_chart
 from meshplan.report.memory import lives
 from meshplan.report.memory_chart import STACK, memory_chart
 from meshplan.report.tables import recipe_grid, scope_table, traffic_table
 from meshplan.report.words import in_words
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.frontier import Frontier
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import CHECKPOINT_RECIPES
 from meshplan.schemas.units import format_bytes, format_seconds
@@ -44,6 +46,8 @@ def templates() -> jinja2.Environment:
     }
     environment.globals |= {
         "frame": charts,
+        "frontier_chart": frontier_chart,
+        "frontier_ends": ends,
         "recipe_grid": recipe_grid,
         "CHECKPOINT_RECIPES": CHECKPOINT_RECIPES,
         "ABBREVIATIONS": ABBREVIATIONS,
@@ -60,6 +64,11 @@ def report_page(plan: Plan, title: str = "") -> bytes:
             f"The plan contradicts itself ({type(error).__name__}: {error}). "
             "`meshplan verify GRAPH PLAN` says where."
         ) from error
+    return page.encode(errors="backslashreplace")
+
+
+def frontier_page(frontier: Frontier, title: str = "") -> bytes:
+    page = templates().get_template("frontier.html").render(frontier=frontier, title=title)
     return page.encode(errors="backslashreplace")
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from meshplan.report.words import where
 from meshplan.schemas.graph import DTYPE_BYTES
 from meshplan.schemas.plan import LayoutText, Plan, Start
 from meshplan.schemas.request import CHECKPOINT_RECIPES, NETWORK_KINDS, SHARDING_RECIPES
-from meshplan.schemas.summary import Baseline, Summary
+from meshplan.schemas.summary import Baseline
 
 LAYOUTS_SHOWN = 2
 
@@ -47,9 +47,9 @@ class Traffic:
     size_bytes: int = 0
 
 
-def recipe_grid(summary: Summary) -> dict[str, list[Baseline | None]]:
+def recipe_grid(baselines: Sequence[Baseline]) -> dict[str, list[Baseline | None]]:
     """A row per way of sharding, and a column per way of checkpointing."""
-    named = {baseline.name: baseline for baseline in summary.baselines}
+    named = {baseline.name: baseline for baseline in baselines}
     rows = {
         sharding: [named.get(f"{sharding}/{policy}") for policy in CHECKPOINT_RECIPES]
         for sharding in SHARDING_RECIPES

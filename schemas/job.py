@@ -76,6 +76,13 @@ class JobRequest(Document):
         fields = {"graph": graph, "devices": devices, "memory": memory, "options": options}
         return cls.parse(fields | {"time_limit_s": time_limit_s, "priority": priority})
 
+    @classmethod
+    def for_request(cls, graph: Graph, request: Request) -> Self:
+        """Asks for just this resolved request."""
+        memory = f"{request.memory_budget_bytes}B"
+        same = {name: getattr(request, name) for name in ("devices", "time_limit_s", "options")}
+        return cls.parse({"graph": graph, "memory": memory, **same})
+
     @property
     def graph_hash(self) -> str:
         return self.graph if isinstance(self.graph, str) else self.graph.hash

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import Document
+from meshplan.schemas.frontier import Frontier, FrontierRequest
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
 from meshplan.schemas.plan import Plan
@@ -21,6 +22,8 @@ DOCUMENTS: dict[str, type[Document]] = {
     "summary": Summary,
     "job-request": JobRequest,
     "job": Job,
+    "frontier-request": FrontierRequest,
+    "frontier": Frontier,
     "setup-request": SetupRequest,
     "setup-search": SetupSearch,
 }

@@ -12,6 +12,7 @@ MemoryKind = Literal[
     "parameters", "gradients", "optimizer_state", "inputs", "activations", "copies",
     "workspace", "reserve",
 ]  # fmt: skip
+RemedyKind = Literal["devices", "batch", "pins", "recipe"]
 
 
 class HeldTensor(Record):
@@ -59,11 +60,24 @@ class Baseline(Record):
     settings: str = Field(description="How to get this recipe from FSDP2 or torchtitan.")
 
 
-class Progress(Record):
+class Remedy(Record):
+    """A change with which a solve found a plan."""
+
+    kind: RemedyKind
+    change: str
+    step_time_s: float
+    peak_bytes: int
+
+
+class Standing(Record):
     elapsed_s: float
     step_time_s: float | None = None
     lower_bound_s: float | None = None
+
+
+class Progress(Standing):
     gap: float | None = None
+    earlier: tuple[Standing, ...] = Field((), description="Of a job: how it came to this.")
 
 
 class Summary(Document):
@@ -83,6 +97,7 @@ class Summary(Document):
     baselines: tuple[Baseline, ...] = ()
     min_memory_bytes: int | None = Field(None, description="A budget at which a plan exists.")
     min_memory_proved: bool | None = Field(None, description="No plan exists 1% lower.")
+    remedies: tuple[Remedy, ...] = Field((), description="What else fits; from the command only.")
     peak: Peak | None = Field(None, description="Of the plan; without one, at the least memory.")
     time: TimeSplit | None = None
     throughput: Throughput | None = None

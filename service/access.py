@@ -15,6 +15,13 @@ from meshplan.service.problems import ProblemError
 from meshplan.service.settings import DEFAULT_PROJECT, Settings
 from meshplan.service.tokens import REFRESH_S, Keyring, Tokens
 
+TOKEN_COOKIE = "meshplan_token"
+SIGN_IN_PATH = "/ui/sign-in"
+
+
+def is_page(path: str) -> bool:
+    return path == "/" or path.startswith("/ui/")
+
 
 class Access:
     def __init__(self, engine: sa.Engine, settings: Settings, is_exposed: bool) -> None:
@@ -27,15 +34,18 @@ class Access:
         self._keyring, self._read_at = Keyring(False, {}), -math.inf
         self._reading: SingleFlight[None, None] = SingleFlight()
 
-    async def project(self, method: str, headers: Headers) -> str:
-        if time.monotonic() > self._read_at + REFRESH_S:
-            await self._reading.run(None, self._read_keyring)
+    async def project(self, method: str, headers: Headers, cookie: str | None = None) -> str:
+        """`cookie` is the token of a browser that has signed in."""
+        await self._refresh()
         if self._keyring.is_empty and self._may_be_open:
             self._check_host(headers)
             _check_site(method, headers)
             return DEFAULT_PROJECT
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
+        if scheme.lower() != "bearer" and cookie:
+            check_own_page(method, headers)
+            token = cookie
+        elif scheme.lower() != "bearer":
             raise ProblemError(
                 "unauthorized",
                 "This service needs a token. Set MESHPLAN_TOKEN, or send the header "
@@ -44,6 +54,14 @@ class Access:
         if (project := self._keyring.project_of(token.strip())) is None:
             raise ProblemError("unauthorized", "The token is unknown or revoked. Get a new one.")
         return project
+
+    async def project_of(self, token: str) -> str | None:
+        await self._refresh()
+        return self._keyring.project_of(token)
+
+    async def _refresh(self) -> None:
+        if time.monotonic() > self._read_at + REFRESH_S:
+            await self._reading.run(None, self._read_keyring)
 
     async def _read_keyring(self) -> None:
         began = time.monotonic()
@@ -72,6 +90,13 @@ def _is_ours(host: str, names: frozenset[str]) -> bool:
         return False
 
 
+def check_own_page(method: str, headers: Headers) -> None:
+    """A browser sends its cookie whoever asks, so a change must be seen to come from our page."""
+    _check_site(method, headers)
+    if method not in ("GET", "HEAD") and "origin" not in headers:
+        raise ProblemError("forbidden", "Only the service's own pages may do this. Send a token.")
+
+
 def _check_site(method: str, headers: Headers) -> None:
     origin = headers.get("origin")
     is_foreign = origin is not None and origin.partition("://")[2] != headers.get("host")
@@ -79,5 +104,5 @@ def _check_site(method: str, headers: Headers) -> None:
     is_embedded = headers.get("sec-fetch-site") in ("cross-site", "same-site")
     if is_foreign or (is_embedded and not is_followed_link):
         raise ProblemError(
-            "forbidden", "A page on another site may not call this service while it has no tokens."
+            "forbidden", "A page on another site may not call this service without a token."
         )

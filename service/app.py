@@ -4,16 +4,25 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import RedirectResponse
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from meshplan.schemas.frontier import FrontierRequest
 from meshplan.schemas.job import JobRequest, Problem
 from meshplan.schemas.setups import SetupRequest
 from meshplan.service.gate import GUARDED_PREFIX, Gate
 from meshplan.service.parts import Parts
 from meshplan.service.replies import PROBLEM_JSON, error_reply
-from meshplan.service.routes import graphs, jobs, operations, plans, setups
+from meshplan.service.routes import (
+    frontier,
+    graphs,
+    jobs,
+    operations,
+    pages,
+    plans,
+    sessions,
+    setups,
+)
 
 SCHEMAS = "#/components/schemas/"
 
@@ -23,7 +32,10 @@ class _Api(FastAPI):
         """Adds what FastAPI cannot see: routes read their own bodies, and the gate the token."""
         if self.openapi_schema is None:
             _, extra = models_json_schema(
-                [(model, "validation") for model in (JobRequest, SetupRequest, Problem)],
+                [
+                    (model, "validation")
+                    for model in (JobRequest, SetupRequest, FrontierRequest, Problem)
+                ],
                 ref_template=SCHEMAS + "{model}",
             )
             document = super().openapi()
@@ -51,9 +63,8 @@ def create_app(parts: Parts) -> FastAPI:
         redoc_url=None,
     )
     app.state.parts = parts
-    for routes in (jobs, graphs, plans, setups, operations):
+    for routes in (jobs, graphs, plans, setups, frontier, operations, pages, sessions):
         app.include_router(routes.router)
-    app.add_route("/", lambda _: RedirectResponse("docs"), include_in_schema=False)
     for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these itself.
         app.add_exception_handler(kind, error_reply)
     app.add_middleware(Gate, parts=parts)

@@ -17,10 +17,11 @@ import anyio.to_process
 import anyio.to_thread
 from fastapi import Request, Response
 
+from meshplan.adapters.onnx import is_onnx
 from meshplan.schemas.document import GZIP_MAGIC
 from meshplan.schemas.errors import InputError
 from meshplan.service.coalescing import SingleFlight
-from meshplan.service.intake import Reader, read_spooled
+from meshplan.service.intake import Reader, YamlReader, read_spooled
 from meshplan.service.limits import Limits
 from meshplan.service.problems import ProblemError
 from meshplan.service.quotas import BUSY_RETRY_S, Allowance
@@ -65,7 +66,19 @@ class Bodies:
     async def read(self, request: Request, project: str, reader: Reader[T]) -> T:
         """Passes the body to a function of `intake`. Equal bodies at once are read once."""
         check_size(int(request.headers.get("content-length", 0)), self._limits)
-        chunks, head = self._pieces(request), b""
+        if request.headers.get("content-type", "").partition(";")[0].endswith("yaml"):
+            reader = YamlReader(reader)
+        return await self.read_stream(self._pieces(request), project, reader)
+
+    def receiving(self, request: Request, project: str) -> contextlib.AbstractContextManager[None]:
+        """Holds a body that another library reads, as a form is, to the limits of uploads."""
+        if "content-length" not in request.headers or "transfer-encoding" in request.headers:
+            raise InputError("A form needs a Content-Length. Send it from the page.")
+        check_size(size_bytes := int(request.headers["content-length"]), self._limits)
+        return self._uploads.holding(project, size_bytes)
+
+    async def read_stream(self, chunks: AsyncIterator[bytes], project: str, reader: Reader[T]) -> T:
+        head = b""
         async for chunk in chunks:
             head += chunk
             if len(head) > LARGEST_IN_THREAD_BYTES:
@@ -153,10 +166,13 @@ class Bodies:
 
 
 def _is_within(body: bytes, size_bytes: int) -> bool:
-    """Whether the body is this small both before and after gzip. Damaged gzip data is not."""
-    if len(body) > size_bytes or not body.startswith(GZIP_MAGIC):
-        return len(body) <= size_bytes
-    try:
-        return len(gzip.GzipFile(fileobj=io.BytesIO(body)).read(size_bytes + 1)) <= size_bytes
-    except (OSError, EOFError, zlib.error):
-        return False
+    """Whether the body is this small both before and after gzip. Damaged gzip data is not.
+
+    Nor is ONNX, in which a few bytes of functions can stand for any number of nodes.
+    """
+    if len(body) <= size_bytes and body.startswith(GZIP_MAGIC):
+        try:
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(size_bytes + 1)
+        except (OSError, EOFError, zlib.error):
+            return False
+    return len(body) <= size_bytes and not is_onnx(body)

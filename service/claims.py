@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from meshplan.schemas.job import JobState, Problem
 from meshplan.schemas.request import Request
-from meshplan.schemas.summary import Progress
+from meshplan.schemas.summary import Progress, Standing
 from meshplan.service.cache import JobRow, cache_key, cached_job, what_it_answers
 from meshplan.service.jobs import Jobs, ending, job_update
 from meshplan.service.queue import Ticket
@@ -61,13 +61,16 @@ class Claims:
         """Records progress. Returns whether the claim still holds."""
         return self._apply(_held(claim).values(progress=progress.model_dump_json())) is not None
 
-    def succeed(self, claim: Claim, answer: SupervisedAnswer) -> None:
+    def succeed(
+        self, claim: Claim, answer: SupervisedAnswer, course: tuple[Standing, ...] = ()
+    ) -> None:
         summary = answer.summary
         progress = Progress(
             elapsed_s=summary.solve_time_s,
             step_time_s=summary.step_time_s,
             lower_bound_s=summary.lower_bound_s,
             gap=summary.gap,
+            earlier=course,
         )
         # In an upgrade, the key may name another version of the planner than the one that solved.
         is_true_to_key = claim.key == cache_key(claim.request)

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from meshplan.schemas.errors import InputError
 from meshplan.service import logs
+from meshplan.service.access import SIGN_IN_PATH, TOKEN_COOKIE, is_page
 from meshplan.service.parts import Parts
 from meshplan.service.replies import error_reply
 
@@ -42,7 +43,8 @@ class Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
-        is_guarded = scope["path"].startswith(GUARDED_PREFIX)
+        path = scope["path"]
+        is_guarded = path.startswith(GUARDED_PREFIX) or (is_page(path) and path != SIGN_IN_PATH)
         with logs.context(request_id=request_id):
             try:
                 if is_guarded:
@@ -56,7 +58,8 @@ class Gate:
                 self._record(scope, status, time.perf_counter() - began)
 
     async def _admit(self, request: Request) -> None:
-        project = await self._parts.access.project(request.method, request.headers)
+        cookie = request.cookies.get(TOKEN_COOKIE)
+        project = await self._parts.access.project(request.method, request.headers, cookie)
         request.state.project = project
         logs.note(project=project)
         # PostgreSQL's text cannot hold one, so it would fail the query that it reached.

@@ -4,23 +4,30 @@ module imports little, and its functions return only small records and bytes."""
 import contextlib
 import gc
 import gzip
+import io
+import json
 import resource
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import PydanticSerializationError
 
-from meshplan.schemas.document import decode_json
+from meshplan.adapters.onnx import is_onnx, parse_dims, read_onnx
+from meshplan.schemas.document import decode_json, decode_json_or_yaml, decompress
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.frontier import FrontierRequest
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.request import Request
 from meshplan.schemas.setups import SetupRequest
 from meshplan.service.cache import cache_key
 from meshplan.service.limits import Limits, check_graph_content, check_request, most_strategies
+from meshplan.service.screening import screen
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import PATIENT_THRESHOLDS
+from meshplan.solver.frontier import first_request
 
 T = TypeVar("T")
 Reader = Callable[[bytes, Limits], T]
@@ -47,11 +54,55 @@ class Turn(NamedTuple):
     graph: PackedGraph | None
 
 
-def read_graph(body: bytes, limits: Limits) -> PackedGraph:
-    content = decode_json(body)
-    check_graph_content(content, limits)
+class FrontierTurn(NamedTuple):
+    first: Submission
+    solves: int
+    jobs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GraphReader:
+    """Reads a graph or an ONNX model. Equal readers are equal, so they share their work."""
+
+    dims: tuple[str, ...] = ()
+
+    def __call__(self, body: bytes, limits: Limits) -> PackedGraph:
+        body, dims = decompress(body), parse_dims(self.dims)
+        if is_onnx(body):
+            graph = read_onnx(body, dims)
+            check_graph_content(graph.model_dump(mode="json", include={"ops", "tensors"}), limits)
+            return pack(graph)
+        if dims:
+            raise InputError("Dimensions are for ONNX models, and this is none. Leave them out.")
+        content = decode_json(body)
+        check_graph_content(content, limits)
+        with _whole_characters():
+            return pack(Graph.parse(content))
+
+
+@dataclass(frozen=True)
+class YamlReader:
+    reader: Reader[Any]
+
+    def __call__(self, body: bytes, limits: Limits) -> Any:
+        try:
+            as_json = json.dumps(decode_json_or_yaml(body), default=str).encode()
+        except TypeError:
+            raise InputError("A key in the YAML is no name. Put it in quotes.") from None
+        screen(io.BytesIO(as_json), limits)
+        return self.reader(as_json, limits)
+
+
+def read_frontier_turn(body: bytes, limits: Limits) -> FrontierTurn:
     with _whole_characters():
-        return pack(Graph.parse(content))
+        asked = FrontierRequest.parse(_decode_request(body, limits))
+        limits.require(
+            "max_search_solves", asked.solves, "The frontier has {} solves", "Use fewer."
+        )
+        first = first_request(asked)
+        limited = {"memory": f"{first.memory_budget_bytes}B", "time_limit_s": first.time_limit_s}
+        whole = submission_of(asked.model_copy(update=limited), limits)
+        return FrontierTurn(whole, asked.solves, asked.jobs)
 
 
 def read_submission(body: bytes, limits: Limits) -> Submission:

@@ -17,6 +17,7 @@ from meshplan.service.expiry import expire, expiry_interval_s
 from meshplan.service.jobs import Jobs
 from meshplan.service.liveness import Sweeper
 from meshplan.service.metrics import Metrics
+from meshplan.service.reports import Reports
 from meshplan.service.settings import Settings
 from meshplan.service.setups import SetupSearches
 from meshplan.service.store import Store
@@ -37,6 +38,7 @@ class Parts:
         self.submissions: SingleFlight[object, JobRow] = SingleFlight()
         self._reads: SingleFlight[object, Any] = SingleFlight()
         self.setups = SetupSearches(self.engine, settings, self.bodies, self.store, self.jobs)
+        self.reports = Reports(self.bodies)
         self.waiting = Waiting(self.jobs, settings)
         self.metrics = Metrics(self.engine)
 

@@ -1,17 +1,21 @@
-"""Turns each kind of error into its reply, a problem document."""
+"""Turns each kind of error into its reply, a problem document, or for a browser a page."""
 
 import logging
 from http import HTTPStatus
+from urllib.parse import urlencode
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import Problem
+from meshplan.service.access import SIGN_IN_PATH, is_page
 from meshplan.service.database import FAILURES, cause_of, is_disk_failure
 from meshplan.service.problems import DISK_FAILURE, ProblemError
+from meshplan.service.views import page
 
 PROBLEM_JSON = "application/problem+json"
 
@@ -27,7 +31,19 @@ async def error_reply(request: Request, error: Exception) -> Response:
     else:
         known = _as_problem_error(error)
         body, headers = known.problem, known.headers
+    if is_page(request.scope["path"]) or request.headers.get("sec-fetch-dest") == "document":
+        return _error_page(request, body)
     return Response(body.model_dump_json(), body.status, headers, media_type=PROBLEM_JSON)
+
+
+def _error_page(request: Request, body: Problem) -> Response:
+    if body.status == HTTPStatus.UNAUTHORIZED:
+        query = request.scope["query_string"].decode("latin-1")
+        wanted = f"{request.scope['path']}?{query}".rstrip("?") if request.method == "GET" else "/"
+        return RedirectResponse(
+            f"{SIGN_IN_PATH}?{urlencode({'next': wanted})}", HTTPStatus.SEE_OTHER
+        )
+    return page(request, "error.html", body.status, heading=body.title, error=body.detail)
 
 
 def _as_problem_error(error: Exception) -> ProblemError:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import Problem
 from meshplan.schemas.plan import Plan
-from meshplan.schemas.summary import Progress, Summary
+from meshplan.schemas.summary import Progress, Standing, Summary
 from meshplan.service.claims import Claim, Claims
 from meshplan.service.database import FAILURES, cause_of, is_disk_failure
 from meshplan.service.head_start import no_worse_than
@@ -24,6 +24,7 @@ from meshplan.solver.supervisor import SolverError, SolverProcess, SupervisedAns
 T = TypeVar("T")
 
 MAX_RUNS = 3
+MOST_STANDINGS = 24
 REPORT_INTERVAL_S = 0.25
 
 log = logging.getLogger("meshplan.worker")
@@ -38,16 +39,27 @@ class _Reporter:
         self._stopping = stopping
         self._began = self._reported = time.monotonic()
         self._progress = Progress(elapsed_s=0.0)
+        self._course: list[Standing] = []
+
+    @property
+    def course(self) -> tuple[Standing, ...]:
+        return tuple(self._course)
 
     def note(self, progress: Progress) -> None:
-        self._progress = progress
+        before, self._progress = self._progress, progress
+        figures = progress.model_dump(include={"step_time_s", "lower_bound_s"})
+        if figures != before.model_dump(include=set(figures)):
+            if len(self._course) >= MOST_STANDINGS:
+                del self._course[1::2]
+            self._course.append(Standing(elapsed_s=progress.elapsed_s, **figures))
 
     def should_stop(self) -> bool:
         now = time.monotonic()
         if self._stopping.is_set() or now < self._reported + REPORT_INTERVAL_S:
             return self._stopping.is_set()
         self._reported = now
-        progress = self._progress.model_copy(update={"elapsed_s": now - self._began})
+        update = {"elapsed_s": now - self._began, "earlier": self.course}
+        progress = self._progress.model_copy(update=update)
         try:
             return not self._claims.report(self._claim, progress)
         except FAILURES:  # The database may well be back before the solve ends.
@@ -90,23 +102,23 @@ class Runner:
             )
         if self._patiently(lambda: self._claims.answer_from_cache(claim)):
             return log.info("The job is answered from the cache.")
-        answer = self._solve(claim)
+        reporter = _Reporter(self._claims, claim, self.stopping)
+        answer = self._solve(claim, reporter)
         if (plan := answer.plan) is not None:
             self._patiently(lambda: self._store_plan(claim.ticket.project, plan))
         if answer.interrupted and self.stopping.is_set():
             log.info("The job goes back to the queue.")
             return self._claims.release(claim)
-        self._patiently(lambda: self._claims.succeed(claim, answer))
+        self._patiently(lambda: self._claims.succeed(claim, answer, reporter.course))
         figures = answer.summary.model_dump(include={"status", "plan_id", "gap", "solve_time_s"})
         log.info("The solve has ended.", extra=figures)
 
-    def _solve(self, claim: Claim) -> SupervisedAnswer:
+    def _solve(self, claim: Claim, reporter: _Reporter) -> SupervisedAnswer:
         project, request = claim.ticket.project, claim.request
         graph_json = self._patiently(lambda: self._store.graph(project, request.graph_hash))
         if graph_json is None:
             raise unknown_graph(request.graph_hash)
         start = self._patiently(lambda: self._store.best_plan(project, request))
-        reporter = _Reporter(self._claims, claim, self.stopping)
         try:
             answer = self._solver.solve(
                 graph_json,

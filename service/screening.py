@@ -7,6 +7,7 @@ from typing import IO
 
 import numpy as np
 
+from meshplan.adapters.onnx import is_onnx
 from meshplan.schemas.document import GZIP_MAGIC
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.units import format_bytes
@@ -20,13 +21,16 @@ _DEPTH_STEPS = bytes.maketrans(b'[{]},"', b"\x01\x01\xff\xff\0\0")
 
 
 def screen(body: IO[bytes], limits: Limits) -> None:
-    """Checks the size after gzip, the nesting and the count of values."""
-    size_bytes, shape = 0, JsonShape()
+    """Checks the size after gzip and, but for ONNX, the nesting and the count of values."""
+    size_bytes, shape, is_model = 0, JsonShape(), False
     for piece in _plain_pieces(body):
         if not size_bytes and piece.startswith(GZIP_MAGIC):  # Readers gunzip with no limit.
             raise InputError("The body is gzipped twice. Compress it once.")
+        is_model = is_model if size_bytes else is_onnx(piece)
         size_bytes += len(piece)
         check_size(size_bytes, limits)
+        if is_model:
+            continue
         shape.read(piece)
         limits.require(
             "max_depth", shape.deepest, "The JSON is nested {} or more deep", "Flatten it."

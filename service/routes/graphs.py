@@ -1,14 +1,15 @@
 """Graphs, by hash."""
 
 from http import HTTPStatus
+from typing import Annotated
 
 import anyio.to_thread
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import GraphReceipt
 from meshplan.service.bodies import documented_body, stored_response
-from meshplan.service.intake import read_graph
+from meshplan.service.intake import GraphReader
 from meshplan.service.problems import unknown_graph
 from meshplan.service.routes.context import Project, Service
 
@@ -16,9 +17,16 @@ router = APIRouter(prefix="/v1", tags=["graphs"])
 
 
 @router.post("/graphs", openapi_extra=documented_body("Graph"))
-async def upload_graph(request: Request, service: Service, project: Project) -> GraphReceipt:
-    """Checks and stores a graph, sent as JSON or gzipped JSON. A repeat changes nothing."""
-    graph = await service.bodies.read(request, project, read_graph)
+async def upload_graph(
+    request: Request,
+    service: Service,
+    project: Project,
+    dim: Annotated[
+        tuple[str, ...], Query(description="NAME=SIZE, for each open dimension of an ONNX model.")
+    ] = (),
+) -> GraphReceipt:
+    """Checks and stores a graph or an ONNX model, gzipped or not. A repeat changes nothing."""
+    graph = await service.bodies.read(request, project, GraphReader(dim))
     await anyio.to_thread.run_sync(service.store.add_graph, project, graph)
     return GraphReceipt(hash=graph.hash)
 

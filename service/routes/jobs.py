@@ -73,13 +73,13 @@ async def get_job(
 ) -> Response:
     """The job, as soon as it has ended or the wait is over."""
     row = await parts_of(request).waiting.job(project_of(request), id, min(wait, MAX_WAIT_S))
-    return Response(job_json(_found(id, row)), media_type="application/json")
+    return Response(job_json(found_job(id, row)), media_type="application/json")
 
 
 @router.delete("/jobs/{id}")
 def cancel_job(id: str, service: Service, project: Project) -> Job:
     """Cancels the job for all who share it. A job that has ended stays as it is."""
-    return _found(id, service.jobs.cancel(project, id))
+    return found_job(id, service.jobs.cancel(project, id))
 
 
 async def _submit_once(service: Parts, project: str, asked: Submission) -> tuple[JobRow, bool]:
@@ -98,7 +98,7 @@ async def _submit_once(service: Parts, project: str, asked: Submission) -> tuple
     return job, is_new
 
 
-def _found(job_id: str, job: T | None) -> T:
+def found_job(job_id: str, job: T | None) -> T:
     if job is None:
         raise ProblemError("not-found", f"No job has the id {job_id}. Submit the request again.")
     logs.note(job_id=job_id)

@@ -4,14 +4,17 @@ import contextlib
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import HTMLResponse
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import PlanList
 from meshplan.schemas.plan import Plan
 from meshplan.service.bodies import stored_response
+from meshplan.service.parts import Parts
 from meshplan.service.problems import ProblemError, unknown_graph
 from meshplan.service.routes.context import Cursor, PageSize, Project, Service, parts_of, project_of
 from meshplan.service.store import PlanFilter
+from meshplan.service.views import html
 from meshplan.simulator.presets import preset_devices
 from meshplan.simulator.resolve import resolve_budget
 
@@ -53,11 +56,22 @@ def list_all_plans(
 @router.get("/plans/{id}", response_model=Plan)
 async def get_plan(id: str, request: Request) -> Response:
     """The plan. An id always names the same plan."""
-    service = parts_of(request)
-    content = await service.shared_read(service.store.plan, project_of(request), id)
-    if content is None:
-        raise ProblemError("not-found", f"No plan has the id {id}. Use a job's `plan_id`.")
+    content = await _stored(parts_of(request), project_of(request), id)
     return await stored_response(request, content)
+
+
+@router.get("/plans/{id}/report", response_class=HTMLResponse)
+async def get_report(id: str, service: Service, project: Project) -> Response:
+    """The plan as one HTML page."""
+    content = await _stored(service, project, id)
+    return html(await service.reports.page(project, id, content))
+
+
+async def _stored(service: Parts, project: str, plan_id: str) -> bytes:
+    content = await service.shared_read(service.store.plan, project, plan_id)
+    if content is None:
+        raise ProblemError("not-found", f"No plan has the id {plan_id}. Use a job's `plan_id`.")
+    return content
 
 
 def _filter(graph_hash: str | None, devices: str | None, memory: str | None) -> PlanFilter:

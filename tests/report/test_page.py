@@ -65,6 +65,15 @@ def test_the_page_gives_the_verdict_first_and_loads_nothing():
     assert [value for name, value in page.attributes if name in ("src", "href")] == ["data:,"]
 
 
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_plan_may_have_no_recipe_that_fits(count):
+    _, plan = by_recipe("fsdp/half", 4)
+    too_large = [b.model_copy(update={"fits": False}) for b in plan.summary.baselines[:count]]
+    summary = plan.summary.model_copy(update={"baselines": too_large})
+    text = Page(report_page(plan.model_copy(update={"summary": summary}))).text
+    assert (text.count("does not fit"), "fits none" in text) == (count, count > 0)
+
+
 def test_a_thinned_chart_keeps_the_peak(monkeypatch):
     monkeypatch.setattr(memory_chart, "MOST_COLUMNS", 7)
     _, plan = by_recipe("fsdp/half", 4)

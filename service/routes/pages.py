@@ -1,0 +1,107 @@
+"""The pages for people: ask for a plan, watch its job, and browse what is stored."""
+
+from http import HTTPStatus
+from typing import Annotated
+from urllib.parse import urlencode
+
+import anyio.to_thread
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from meshplan.report.frontier import frontier_csv
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.frontier import DEFAULT_SOLVES, MOST_SOLVES
+from meshplan.service import forms
+from meshplan.service.cache import cache_key
+from meshplan.service.frontiers import advance
+from meshplan.service.intake import Submission, read_frontier_turn, read_submission
+from meshplan.service.limits import Limits
+from meshplan.service.routes.context import Cursor, Project, Service
+from meshplan.service.routes.jobs import found_job
+from meshplan.service.store import PlanFilter
+from meshplan.service.views import convergence, page
+from meshplan.simulator.presets import presets
+
+RECENT_ROWS, PAGE_ROWS = 6, 40
+MOST_FILES, MOST_FIELDS = 3, 12
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+def home_page(request: Request, service: Service, project: Project) -> Response:
+    """The query can fill the form in."""
+    jobs = service.jobs.page(project, None, RECENT_ROWS, None)
+    plans = service.store.list_plans(project, PlanFilter(), RECENT_ROWS, None)
+    given = dict(request.query_params)
+    return page(request, "home.html", given=given, presets=presets(), jobs=jobs, plans=plans)
+
+
+@router.get("/ui/jobs")
+def jobs_page(
+    request: Request, service: Service, project: Project, cursor: Cursor = None
+) -> Response:
+    return page(request, "list.html", jobs=service.jobs.page(project, None, PAGE_ROWS, cursor))
+
+
+@router.get("/ui/plans")
+def plans_page(
+    request: Request, service: Service, project: Project, cursor: Cursor = None
+) -> Response:
+    plans = service.store.list_plans(project, PlanFilter(), PAGE_ROWS, cursor)
+    return page(request, "list.html", plans=plans)
+
+
+@router.post("/ui/jobs")
+async def submit_form(request: Request, service: Service, project: Project) -> Response:
+    with service.bodies.receiving(request, project):
+        async with request.form(max_files=MOST_FILES, max_fields=MOST_FIELDS) as form:
+            try:
+                body = await forms.job_body(form, service, project)
+                is_frontier = forms.text(form, "do") == "frontier"
+                read = _first_of_frontier if is_frontier else read_submission
+                asked = await anyio.to_thread.run_sync(read, body, service.settings)
+                job, is_new = await anyio.to_thread.run_sync(service.jobs.submit, project, asked)
+            except InputError as error:
+                given = {name: forms.text(form, name) for name in form}
+                status = HTTPStatus.UNPROCESSABLE_ENTITY
+                return page(
+                    request, "home.html", status, given=given, presets=presets(), error=error
+                )
+    service.metrics.count_submission(job.finished_at_s is not None, is_new)
+    address = f"/ui/frontier?job={job.id}" if is_frontier else f"/ui/jobs/{job.id}"
+    return RedirectResponse(address, HTTPStatus.SEE_OTHER)
+
+
+@router.get("/ui/jobs/{id}")
+def job_page(id: str, request: Request, service: Service, project: Project) -> Response:
+    job = found_job(id, service.jobs.get(project, id))
+    return page(request, "job.html", job=job, chart=convergence(job))
+
+
+@router.post("/ui/jobs/{id}/cancel")
+def cancel_form(id: str, service: Service, project: Project) -> Response:
+    job = found_job(id, service.jobs.cancel(project, id))
+    return RedirectResponse(f"/ui/jobs/{job.id}", HTTPStatus.SEE_OTHER)
+
+
+@router.get("/ui/frontier")
+def frontier_page(
+    request: Request,
+    service: Service,
+    project: Project,
+    job: Annotated[list[str], Query(max_length=MOST_SOLVES)],
+    csv: bool = False,
+) -> Response:
+    """Each load starts the next solve. Another site cannot ask for that without a job's id."""
+    first = found_job(job[0], service.jobs.get(project, job[0])).request
+    found = advance(service.jobs, project, Submission(first, cache_key(first)), DEFAULT_SOLVES, job)
+    if csv:
+        headers = {"Content-Disposition": 'attachment; filename="frontier.csv"'}
+        return Response(frontier_csv(found), headers=headers, media_type="text/csv")
+    address = "/ui/frontier?" + urlencode({"job": found.jobs}, doseq=True)
+    return page(request, "tracing.html", frontier=found, address=address, solves=DEFAULT_SOLVES)
+
+
+def _first_of_frontier(body: bytes, limits: Limits) -> Submission:
+    return read_frontier_turn(body, limits).first
