@@ -9,13 +9,15 @@ import io
 import tempfile
 import zlib
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import IO, Any, TypeVar
 
 import anyio
 import anyio.to_process
 import anyio.to_thread
 from fastapi import Request, Response
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
 
 from meshplan.adapters.onnx import is_onnx
 from meshplan.schemas.document import GZIP_MAGIC
@@ -33,6 +35,7 @@ T = TypeVar("T")
 LARGEST_ON_LOOP_BYTES = 4 * 1024
 LARGEST_IN_THREAD_BYTES = 32 * 1024
 READER_PROCESSES = 2
+MOST_FILES, MOST_FIELDS = 3, 12
 REMEMBERED_BODIES = 1024
 
 
@@ -70,12 +73,24 @@ class Bodies:
             reader = YamlReader(reader)
         return await self.read_stream(self._pieces(request), project, reader)
 
-    def receiving(self, request: Request, project: str) -> contextlib.AbstractContextManager[None]:
-        """Holds a body that another library reads, as a form is, to the limits of uploads."""
+    @contextlib.asynccontextmanager
+    async def form(self, request: Request, project: str) -> AsyncIterator[FormData]:
+        """A page's form, under the limits of any other body. Its files are spooled."""
         if "content-length" not in request.headers or "transfer-encoding" in request.headers:
             raise InputError("A form needs a Content-Length. Send it from the page.")
         check_size(size_bytes := int(request.headers["content-length"]), self._limits)
-        return self._uploads.holding(project, size_bytes)
+        parser = MultiPartParser(
+            request.headers, self._pieces(request), max_files=MOST_FILES, max_fields=MOST_FIELDS
+        )
+        with self._uploads.holding(project, size_bytes):
+            try:
+                form = await parser.parse()
+            except (MultiPartException, KeyError, ValueError) as error:
+                raise InputError(f"The form is damaged ({error}). Send it from the page.") from None
+            try:
+                yield form
+            finally:
+                await form.close()
 
     async def read_stream(self, chunks: AsyncIterator[bytes], project: str, reader: Reader[T]) -> T:
         head = b""
@@ -101,7 +116,7 @@ class Bodies:
             spool.flush()
             return await self._read_in_process(project, reader, spool)
 
-    async def _pieces(self, request: Request) -> AsyncIterator[bytes]:
+    async def _pieces(self, request: Request) -> AsyncGenerator[bytes, None]:
         """A host that dies in mid-upload closes nothing, and would hold its allowance for ever."""
         stream = request.stream()
         while True:

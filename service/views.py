@@ -12,6 +12,7 @@ from meshplan.schemas.answer import explain_no_plan
 from meshplan.schemas.job import Job
 from meshplan.schemas.summary import Standing
 from meshplan.service.access import TOKEN_COOKIE
+from meshplan.solver.frontier import UNLIMITED_BYTES
 
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
@@ -60,5 +61,8 @@ def convergence(job: Job) -> Convergence | None:
 def _templates() -> jinja2.Environment:
     loaders = [jinja2.PackageLoader(f"meshplan.{name}") for name in ("service", "report")]
     environment = templates().overlay(loader=jinja2.ChoiceLoader(loaders))
-    environment.globals = environment.globals | {"explain_no_plan": explain_no_plan}
+    environment.globals = environment.globals | {
+        "explain_no_plan": explain_no_plan,
+        "UNLIMITED_BYTES": UNLIMITED_BYTES,
+    }
     return environment

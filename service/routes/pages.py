@@ -23,7 +23,6 @@ from meshplan.service.views import convergence, page
 from meshplan.simulator.presets import presets
 
 RECENT_ROWS, PAGE_ROWS = 6, 40
-MOST_FILES, MOST_FIELDS = 3, 12
 
 router = APIRouter(include_in_schema=False)
 
@@ -54,20 +53,17 @@ def plans_page(
 
 @router.post("/ui/jobs")
 async def submit_form(request: Request, service: Service, project: Project) -> Response:
-    with service.bodies.receiving(request, project):
-        async with request.form(max_files=MOST_FILES, max_fields=MOST_FIELDS) as form:
-            try:
-                body = await forms.job_body(form, service, project)
-                is_frontier = forms.text(form, "do") == "frontier"
-                read = _first_of_frontier if is_frontier else read_submission
-                asked = await anyio.to_thread.run_sync(read, body, service.settings)
-                job, is_new = await anyio.to_thread.run_sync(service.jobs.submit, project, asked)
-            except InputError as error:
-                given = {name: forms.text(form, name) for name in form}
-                status = HTTPStatus.UNPROCESSABLE_ENTITY
-                return page(
-                    request, "home.html", status, given=given, presets=presets(), error=error
-                )
+    async with service.bodies.form(request, project) as form:
+        try:
+            body = await forms.job_body(form, service, project)
+            is_frontier = forms.text(form, "do") == "frontier"
+            read = _first_of_frontier if is_frontier else read_submission
+            asked = await anyio.to_thread.run_sync(read, body, service.settings)
+            job, is_new = await anyio.to_thread.run_sync(service.jobs.submit, project, asked)
+        except InputError as error:
+            given = {name: forms.text(form, name) for name in form}
+            status = HTTPStatus.UNPROCESSABLE_ENTITY
+            return page(request, "home.html", status, given=given, presets=presets(), error=error)
     service.metrics.count_submission(job.finished_at_s is not None, is_new)
     address = f"/ui/frontier?job={job.id}" if is_frontier else f"/ui/jobs/{job.id}"
     return RedirectResponse(address, HTTPStatus.SEE_OTHER)

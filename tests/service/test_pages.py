@@ -99,6 +99,8 @@ def test_the_form_takes_yaml_and_explains_bad_input(api):
     assert (reply.status_code, "is not a size" in reply.text) == (422, True)
     assert 'value="&lt;b&gt;lots"' in reply.text and "<b>lots" not in reply.text
     assert send_form(api, files={"graph": ("g", b" " * 2**21)}).status_code == 413
+    for headers in ({}, {"Content-Type": "multipart/form-data; boundary=x"}):
+        assert api.post("/ui/jobs", content=b"no form", headers=OWN | headers).status_code == 422
 
 
 def test_a_job_may_be_asked_for_in_yaml(api):
