@@ -207,9 +207,10 @@ class Refinement:
             self._goal.prove(self.model, bound)
 
     def _watch(self, schedule: Schedule, limit_bytes: int) -> bool:
-        added = 0
+        """Writing rows may take half the time that is left; solving with them needs the rest."""
+        added, kept_s = 0, max(self._seconds_left / 2, 0)
         for moment in crests(schedule.loads, limit_bytes):
-            if added == (1 if self._is_wide else ROWS_PER_ROUND) or self._seconds_left <= 0:
+            if added == (1 if self._is_wide else ROWS_PER_ROUND) or self._seconds_left <= kept_s:
                 break
             kind = self._kind_of(moment)
             if self._rows_by_kind[kind] < ROWS_PER_KIND and self.model.watch(moment):

@@ -12,7 +12,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Baseline, Progress, Summary
 from meshplan.schemas.units import format_bytes
 from meshplan.solver import starts
-from meshplan.solver.clock import Clock, first_plan_s, too_late
+from meshplan.solver.clock import PARDONED_S, Clock, first_plan_s, too_late
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.events import MOST_NODES
 from meshplan.solver.goals import LeastMemory, LeastTime
@@ -26,6 +26,8 @@ from meshplan.solver.stages import pursue
 
 # Writing, verifying and sending the plan takes about this many times as long as building the space.
 FINISHING_RATIO = 6
+# Many layouts slow the building alone. Even a busy machine finishes within this many first plans.
+SLOWEST_FINISH = 3
 # Plans for `on_plan` may take this share of the time.
 STREAMING_SHARE = 0.1
 # None is sent with less time left than this many take: the final plan is near.
@@ -118,7 +120,8 @@ class _Search:
         began_s = self._elapsed_s
         space = Space(graph, request, order)
         building_s = self._elapsed_s - began_s
-        self._finishing_s = min(FINISHING_RATIO * building_s, request.time_limit_s / 3)
+        longest_s = min(SLOWEST_FINISH * first_plan_s(graph) + PARDONED_S, request.time_limit_s / 3)
+        self._finishing_s = min(FINISHING_RATIO * building_s, longest_s)
         self._clock.keep_back(self._finishing_s)
         self._state = Incumbents(space, self._clock, workers, self._announce)
         self._recipes = starts.Recipes(self._state)
