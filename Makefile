@@ -48,4 +48,5 @@ $(BIN)/python:
 $(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing meshplan[$*] into $(VENV) ..."
 	$(INSTALL) --editable '.[$*]'
+	$(BIN)/python -m meshplan.solver.precompile
 	@touch $@

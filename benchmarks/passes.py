@@ -1,6 +1,6 @@
 """One joint solve beside the methods of compiler passes, all under one cost model.
 
-    python -m benchmarks.passes [--models gpt2 llama] [--devices h100:8] [--time-limit 5]
+    python -m benchmarks.passes [--models gpt2 llama] [--devices h100:8] [--time-limit 10]
 
 docs/baselines.md gives the method. Every time and size is predicted, so no GPU is needed.
 """
@@ -8,11 +8,14 @@ docs/baselines.md gives the method. Every time and size is predicted, so no GPU 
 import argparse
 import json
 import math
+import multiprocessing
+import os
 import re
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from itertools import permutations
+from concurrent.futures import Executor, ProcessPoolExecutor
+from itertools import permutations, product, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -160,45 +163,56 @@ def report(cases: list[Case]) -> None:
     )
 
 
-def retry_losses(cases: list[Case], time_limit_s: float) -> None:
+def cases_on(model: str, devices: str, time_limit_s: float) -> list[Case]:
+    graph = capture(MODELS[model], preset_devices(devices).count)
+    unlimited = resolve_request(graph.hash, devices, UNLIMITED_BYTES, time_limit_s)
+    return list(cases_of(f"{model} on {devices}", graph, unlimited))
+
+
+def retried(case: Case, time_limit_s: float) -> Case:
     """Tells a search that ran out of time from one that cannot find the plan."""
-    lost = [case for case in cases if case.is_lost_to(BEST)]
-    if lost:
-        print(f"\nThe lost cases, with {time_limit_s:g} s:\n\n{CASE_HEADER}")
-    for case in lost:
-        plan = solve(
-            case.graph, case.request.model_copy(update={"time_limit_s": time_limit_s})
-        ).plan
-        print(case_row(case._replace(plan=plan)), flush=True)
+    request = case.request.model_copy(update={"time_limit_s": time_limit_s})
+    return case._replace(plan=solve(case.graph, request).plan)
+
+
+def one_process_per_core() -> Executor:
+    context = multiprocessing.get_context("spawn")
+    cores, free = os.sched_getaffinity(0), context.Queue()
+    for core in cores:
+        free.put(core)
+    return ProcessPoolExecutor(len(cores), context, _take_core, (free,))
+
+
+def _take_core(free: "multiprocessing.Queue[int]") -> None:
+    os.sched_setaffinity(0, {free.get()})
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Compare with the methods of compiler passes.")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--devices", nargs="+", default=DEVICES)
-    parser.add_argument("--time-limit", type=float, default=5, help="Seconds per solve.")
-    parser.add_argument("--retry", type=float, help="Seconds for a second try at each lost case.")
+    parser.add_argument("--time-limit", type=float, default=10, help="Seconds per solve.")
+    parser.add_argument("--retry", type=float, default=60, help="Seconds to retry a lost case.")
     parser.add_argument("--losses", type=Path, help="A folder for the cases that we lose.")
     options = parser.parse_args(arguments)
     print(CASE_HEADER)
     cases: list[Case] = []
-    for model in options.models:
-        graphs: dict[int, Graph] = {}
-        for devices in options.devices:
-            count = preset_devices(devices).count
-            graph = graphs[count] = graphs.get(count) or capture(MODELS[model], count)
-            unlimited = resolve_request(graph.hash, devices, UNLIMITED_BYTES, options.time_limit)
-            for case in cases_of(f"{model} on {devices}", graph, unlimited):
-                cases.append(case)
+    with one_process_per_core() as pool:
+        models, meshes = zip(*product(options.models, options.devices), strict=True)
+        for found in pool.map(cases_on, models, meshes, repeat(options.time_limit)):
+            cases += found
+            print(*map(case_row, found), sep="\n", flush=True)
+        report(cases)
+        lost = [case for case in cases if case.is_lost_to(BEST)]
+        for case in lost if options.losses else ():
+            stem = options.losses / re.sub(r"\W+", "-", case.name).strip("-")
+            options.losses.mkdir(parents=True, exist_ok=True)
+            case.graph.save(f"{stem}.graph.json.gz")
+            case.request.save(f"{stem}.request.json")
+        if lost and options.retry:
+            print(f"\nThe lost cases, with {options.retry:g} s:\n\n{CASE_HEADER}")
+            for case in pool.map(retried, lost, repeat(options.retry)):
                 print(case_row(case), flush=True)
-                if options.losses and case.is_lost_to(BEST):
-                    stem = options.losses / re.sub(r"\W+", "-", case.name).strip("-")
-                    options.losses.mkdir(parents=True, exist_ok=True)
-                    graph.save(f"{stem}.graph.json.gz")
-                    case.request.save(f"{stem}.request.json")
-    report(cases)
-    if options.retry:
-        retry_losses(cases, options.retry)
 
 
 if __name__ == "__main__":

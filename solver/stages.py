@@ -48,6 +48,7 @@ class _Stages:
         regions = {node: space.blocks.block_of.get(node) for node in space.flow.nodes}
         has_blocks = bool(space.blocks.part_of)
         self._local = frozenset(interior(regions) if has_blocks else checkpointed(space)["block"])
+        self._is_for_time = isinstance(goal, LeastTime)
         self._wide_build_s = 0.0
         self._tried: list[list[list[int]]] = []
         self._has_layouts = any(len(group.labels) > 1 for group in space.groups)
@@ -62,7 +63,8 @@ class _Stages:
         self._state.crowded.setdefault(self._goal.best.peak_moment)
         is_counted = self._counted.bands is not None
         if is_counted or not self._is_small:
-            self._solve(self._as_best(self._narrow), 0.1)
+            # For the least memory this is the main hope: there the wide relaxation is weak.
+            self._solve(self._as_best(self._narrow), 0.1 if self._is_for_time else 0.35)
         size = sum(len(costs.runs) for costs in self._space.costs.values())
         if self._has_layouts and size > FEW_LABELS and self._is_open:
             has_gained = self._sweep_axes()
@@ -119,7 +121,7 @@ class _Stages:
 
     def _choose_pairwise(self, scope: Scope, share: float) -> None:
         state = self._state
-        if isinstance(self._goal, LeastTime) and state.seconds_left >= LEAST_SECONDS_TO_COMPILE:
+        if self._is_for_time and state.seconds_left >= LEAST_SECONDS_TO_COMPILE:
             for labels in pairwise.candidates(state, scope.domains, share * state.seconds_left):
                 self._solve_with(labels, 0.1)
 
