@@ -14,7 +14,8 @@ from meshplan.schemas.plan import Plan, Run, Start, Value
 from meshplan.schemas.request import Request
 
 # A way of sharding is named if it covers this share of the parameters.
-NOTABLE_SHARE = 0.01
+NOTABLE_SHARE = 0.05
+NEGLIGIBLE_SHARE = 0.005
 PARTS_NAMED = 3
 _PART_NAMES = {
     "norm": re.compile(r"norm|^ln(_|\d|$)", re.IGNORECASE),
@@ -173,9 +174,9 @@ def _gathers(plan: Plan, behind: dict[str, str]) -> str:
     if not forward or all(phase.name != "backward" for phase in plan.phases):
         return ""
     share = elements(gathered["forward"] & gathered["backward"]) / forward
-    if share < NOTABLE_SHARE:
+    if share < NEGLIGIBLE_SHARE:
         return "Gathered parameters are kept for backward, as in ZeRO-2."
-    if share > 1 - NOTABLE_SHARE:
+    if share > 1 - NEGLIGIBLE_SHARE:
         return "Parameters are gathered again in backward, as in ZeRO-3."
     return (
         f"{share:.0%} of the gathered parameters are gathered again in backward, as in ZeRO-3, "
