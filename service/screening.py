@@ -36,7 +36,7 @@ def screen(body: IO[bytes], limits: Limits) -> None:
             "max_depth", shape.deepest, "The JSON is nested {} or more deep", "Flatten it."
         )
         limits.require("max_values", shape.values, "The JSON has {} values or more", "Send less.")
-    if size_bytes > PIECE_BYTES and not shape.deepest:  # Not worth the memory to read it.
+    if size_bytes > PIECE_BYTES and not (shape.deepest or is_model):  # Not worth reading.
         raise InputError("This is not JSON: the body has no object, in braces.")
 
 

@@ -11,7 +11,7 @@ from fastapi import Request
 
 from meshplan import MeshplanError
 from meshplan.service.bodies import Bodies
-from meshplan.service.intake import read_graph
+from meshplan.service.intake import GraphReader
 from meshplan.service.limits import Limits
 from meshplan.service.screening import JsonShape, screen
 from meshplan.service.settings import Settings
@@ -73,7 +73,7 @@ def test_an_upload_that_stalls_gives_its_allowance_back():
     async def stall():
         pieces = asyncio.Queue()
         pieces.put_nowait({"type": "http.request", "body": b" " * 50_000, "more_body": True})
-        await bodies.read(Request({"type": "http", "headers": []}, pieces.get), "p", read_graph)
+        await bodies.read(Request({"type": "http", "headers": []}, pieces.get), "p", GraphReader())
 
     for _ in range(2):
         with pytest.raises(MeshplanError, match="stopped arriving"):

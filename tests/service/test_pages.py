@@ -113,7 +113,9 @@ def test_a_job_may_be_asked_for_in_yaml(api):
 
 
 def test_an_onnx_model_is_stored_as_its_graph(api):
-    data = convnet().SerializeToString()
+    made = convnet()
+    made.doc_string = "As large as one with weights. " * 2**14
+    data = made.SerializeToString()
     expected = read_onnx(data, {"batch": 8, "side": 32}).hash
     for body in (data, gzip.compress(data)):
         reply = api.post("/v1/graphs?dim=batch=8&dim=side=32", content=body)
