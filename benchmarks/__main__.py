@@ -4,7 +4,18 @@ import argparse
 import importlib
 import sys
 
-NAMES = ("targets", "passes", "accuracy", "peers", "service", "faults", "fuzz", "cuda")
+NAMES = (
+    "targets",
+    "passes",
+    "accuracy",
+    "this_machine",
+    "peers",
+    "compiled",
+    "service",
+    "faults",
+    "fuzz",
+    "cuda",
+)
 
 
 def main() -> None:

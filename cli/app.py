@@ -12,6 +12,7 @@ from meshplan.cli.backup import backup, restore
 from meshplan.cli.capture import capture
 from meshplan.cli.frontier import frontier
 from meshplan.cli.plan import plan
+from meshplan.cli.profile import profile
 from meshplan.cli.report import report, timeline
 from meshplan.cli.search import search
 from meshplan.cli.serve import serve, worker
@@ -22,6 +23,7 @@ from meshplan.schemas.errors import MeshplanError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     capture,
+    profile,
     plan,
     search,
     frontier,

@@ -31,6 +31,9 @@ def capture(
     target: Annotated[
         Literal["cuda", "cpu"], typer.Option(help="Whose kernels to assume; no GPU is needed.")
     ] = "cuda",
+    time_ops: Annotated[
+        bool, typer.Option("--time-ops", help="Time each distinct op on this machine's target.")
+    ] = False,
 ) -> None:
     """Trace one step of a PyTorch model into a graph, with no weights and no GPU."""
     require_extra("torch")
@@ -46,6 +49,7 @@ def capture(
             optimizer=optimizer,
             mode=mode,
             target=target,
+            time_ops=time_ops,
         )
         graph.save(output)
     parameters = [tensor for tensor in graph.tensors if tensor.role == "parameter"]

@@ -31,6 +31,7 @@ def apply(
     inputs: Literal["whole", "local"] | None = None,
     loss_fn: LossFunction | None = None,
     rules: Mapping[Any, Any] | None = None,
+    compile: bool = False,
 ) -> Model:
     """A model with the same parameters, whose forward and backward passes follow the plan.
 
@@ -40,6 +41,8 @@ def apply(
 
     With a `mesh`, every rank calls this, and the parameters become DTensors. `inputs` says whether
     a rank is given the whole batch or its own rows; the default is what the plan was made for.
+
+    With `compile`, Inductor fuses chains of light ops. Plan with `fused=True` for that.
     """
     if not isinstance(plan, Plan):
         raise InputError(
@@ -52,13 +55,13 @@ def apply(
     device = device_of(plain)
     if mesh is None:
         require_one_device(plan.request.devices)
-        return cast(
-            Model, planned_model(Runner(plain, GivenPlan(plain, plan, loss_fn, rules, device)))
-        )
+        plans = GivenPlan(plain, plan, loss_fn, rules, device)
+        return cast(Model, planned_model(Runner(plain, plans, compile)))
     from meshplan.runtime.ranks import api as ranks  # DTensor is slow to import
 
     inputs = inputs or plan.request.options.inputs
-    return cast(Model, planned_model(ranks.applied(plain, plan, mesh, inputs, loss_fn, rules)))
+    runner = ranks.applied(plain, plan, mesh, inputs, loss_fn, rules, compile)
+    return cast(Model, planned_model(runner))
 
 
 def optimize(
@@ -77,6 +80,7 @@ def optimize(
     precision: str | None = None,
     mode: str = "train",
     target: str | None = None,
+    compile: bool = False,
     **options: Any,
 ) -> Model:
     """`capture`, `plan` and `apply` in one call, with their arguments; `.plan` is the plan.
@@ -85,6 +89,8 @@ def optimize(
     cached on disk. Raises `NoPlanError` if nothing fits in `memory`.
 
     With a `mesh`, every rank calls this: the first obtains the plan and sends it to the others.
+
+    With `compile`, the plan is made with `fused=True`, and Inductor fuses chains of light ops.
     """
     plain = original(model)
     invocation, own_target = example_call(plain, args, kwargs, loss_fn)
@@ -96,14 +102,16 @@ def optimize(
         cpu=Cpu.in_use(),
         **choices,
     )
+    options = {"fused": True} | options if compile else options
     plans = SolvedPlans(settings, devices, memory, time_limit, server, options)
     if mesh is not None:
         from meshplan.runtime.ranks import api as ranks  # DTensor is slow to import
 
-        return cast(Model, planned_model(ranks.optimized(plain, invocation, plans, mesh, target)))
+        on_ranks = ranks.optimized(plain, invocation, plans, mesh, target, compile)
+        return cast(Model, planned_model(on_ranks))
     if settings.target != own_target and device_of(plain).type != "meta":
         raise InputError(f"The model is on {own_target!r}. Move it to {target!r}, or drop target=.")
-    runner = Runner(plain, plans)
+    runner = Runner(plain, plans, compile)
     prepared = runner.prepare(invocation, Situation(plain, invocation, loss_fn))
     assert prepared is not None, "there is a plan or an error"
     prepared.step.warn()

@@ -67,7 +67,7 @@ class Assembler:
             self._owners.update(dict.fromkeys(step.outputs, owner))
             self._views[owner] += step.outputs
         function, inputs, outputs = self.local_call(call, step), step.inputs, step.outputs
-        spent = [] if step.overwrites is None else self._sharing(inputs[step.overwrites])
+        spent = [] if step.overwrites is None else self.sharing(inputs[step.overwrites])
         fetch, only = _fetcher(inputs), outputs[0] if len(outputs) == 1 else None
 
         def run(frame: Frame) -> None:
@@ -109,7 +109,7 @@ class Assembler:
         return deliver
 
     def _free(self, step: Free) -> Instruction:
-        spent = [value for owner in step.values for value in self._sharing(owner)]
+        spent = [value for owner in step.values for value in self.sharing(owner)]
 
         def free(frame: Frame) -> None:
             for value in spent:
@@ -117,9 +117,10 @@ class Assembler:
 
         return free
 
-    def _sharing(self, value: int) -> list[int]:
+    def sharing(self, value: int) -> list[int]:
+        """The values in the same memory as this one, among the steps so far."""
         owner = self.owner(value)
-        return [owner, *self._views.pop(owner, ())]
+        return [owner, *self._views.get(owner, ())]
 
 
 def _fetcher(places: Sequence[int]) -> Callable[[list[Any]], Sequence[torch.Tensor]]:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from meshplan.adapters.pytorch.program import Program, Value
 from meshplan.runtime.assembler import Assembler
+from meshplan.runtime.chains import Assembled
 from meshplan.runtime.frame import Frame, Instruction
+from meshplan.runtime.fusing import Fuse
 from meshplan.schemas.plan import Deliver, Run, Start
 
 
@@ -27,28 +29,31 @@ class Segment:
 class Executable:
     """The optimizer's phase is left out: the user's own optimizer runs it."""
 
-    def __init__(self, assembler: Assembler) -> None:
+    def __init__(self, assembler: Assembler, fuse: Fuse | None = None) -> None:
         self.program, self.plan, self.device = assembler.program, assembler.plan, assembler.device
         steps = {phase.name: phase.steps for phase in self.plan.phases}
-        self.forward = [assembler.instruction(step) for step in steps.get("forward", ())]
+        passes = [*steps.get("forward", ()), *steps.get("backward", ())]
+        assembled = [Assembled(n, s, assembler.instruction(s)) for n, s in enumerate(passes)]
+        fuse = fuse or _one_by_one
+        done = len(steps.get("forward", ()))
+        self.forward = fuse(assembled[:done])
         self.backward: list[Segment] = []
         leaves = {gradient.name: leaf for leaf, gradient in self.program.gradients.items()}
         sources = _sources(self.program)
-        segment, read = Segment(), set[int]()
-        for step in steps.get("backward", ()):
-            segment.instructions.append(assembler.instruction(step))
+        read = set[int]()
+        for number, step, _ in assembled[done:]:
             if isinstance(step, Run):
                 read.update(map(assembler.owner, step.inputs))
             elif isinstance(step, Start):
                 read.add(assembler.owner(step.source))
             elif isinstance(step, Deliver):
+                segment, done = Segment(fuse(assembled[done : number + 1])), number + 1
                 segment.gradient = self.plan.values[step.value].tensor
                 segment.leaf = leaves[segment.gradient]
                 segment.outputs = sources[self.program.gradients[segment.leaf]]
                 self.backward.append(segment)
-                segment = Segment()
         if self.backward:
-            self.backward[-1].instructions += segment.instructions
+            self.backward[-1].instructions += fuse(assembled[done:])
         delivered = [s.value for s in steps.get("forward", ()) if isinstance(s, Deliver)]
         shared = [*self.plan.given.values(), *delivered]
         self.watched = [value for value in shared if assembler.owner(value) in read]
@@ -68,6 +73,10 @@ class Executable:
         for instruction in instructions:
             instruction(frame)
         return None
+
+
+def _one_by_one(steps: Sequence[Assembled]) -> list[Instruction]:
+    return [step.instruction for step in steps]
 
 
 def _sources(program: Program) -> dict[Value, frozenset[str]]:

@@ -18,6 +18,7 @@ from meshplan.adapters.pytorch.step import Step, capture_step
 from meshplan.runtime.assembler import Assembler
 from meshplan.runtime.autograd import run_pass
 from meshplan.runtime.executable import Executable
+from meshplan.runtime.fusing import Fuse, fusing
 from meshplan.runtime.given_plan import Capture
 from meshplan.runtime.situation import Situation
 from meshplan.schemas.errors import InputError
@@ -44,8 +45,8 @@ class Prepared(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: nn.Module, plans: Plans) -> None:
-        self.model, self.plans = model, plans
+    def __init__(self, model: nn.Module, plans: Plans, compiles: bool = False) -> None:
+        self.model, self.plans, self.compiles = model, plans, compiles
         self._forward: Callable[..., Any] = model.forward
         self._binder = Binder(model, plans.settings.loss_fn)
         self._prepared: OrderedDict[Hashable, Prepared | None] = OrderedDict()
@@ -64,7 +65,7 @@ class Runner:
         return self._with_plan(invocation)
 
     def copy_for(self, model: nn.Module) -> "Runner":
-        return Runner(model, copy.copy(self.plans))
+        return Runner(model, copy.copy(self.plans), self.compiles)
 
     def hold_back_gradients(self, is_holding: bool) -> None:
         """One device has no reduction to hold back."""
@@ -106,11 +107,16 @@ class Runner:
                 )
         if program.device != device:  # traced as on a machine without this GPU
             program.constants = {v: t.to(device) for v, t in program.constants.items()}
-        executable = self._executable(program, plan, device)
+        assembler = self._assembler(program, plan, device)
+        fuse = fusing(assembler, step.graph) if self.compiles else None
+        executable = self._executable(assembler, fuse)
         return Prepared(step, executable, situation.constant_paths(program))
 
-    def _executable(self, program: Program, plan: Plan, device: torch.device) -> Executable:
-        return Executable(Assembler(program, plan, device))
+    def _assembler(self, program: Program, plan: Plan, device: torch.device) -> Assembler:
+        return Assembler(program, plan, device)
+
+    def _executable(self, assembler: Assembler, fuse: Fuse | None) -> Executable:
+        return Executable(assembler, fuse)
 
     def _check(self, executable: Executable, given: dict[Value, Tensor]) -> None:
         if executable.device.type == "meta":

@@ -9,6 +9,7 @@ from meshplan.adapters.pytorch import sources
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import Settings
 from meshplan.adapters.pytorch.step import capture_step, example_call, remember
+from meshplan.adapters.pytorch.timing import with_timed_ops
 from meshplan.schemas.graph import Graph
 
 
@@ -23,6 +24,7 @@ def capture(
     precision: str | None = None,
     mode: str = "train",
     target: str | None = None,
+    time_ops: bool = False,
 ) -> Graph:
     """Traces `model(*args, **kwargs)` and its backward pass. Only the inputs' shapes are read.
 
@@ -34,11 +36,13 @@ def capture(
         precision: `fp32`, `bf16` or `bf16-mixed`. Default: the model's dtypes and any autocast.
         mode: `train` or `infer`.
         target: `cuda` or `cpu`. Default: the model's device, and `cuda` for the meta device.
+        time_ops: Run each distinct op on this machine, and price it by its time.
     """
     invocation, own_target = example_call(model, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
     settings = Settings(optimizer=optimizer, precision=precision, loss_fn=loss_fn, **choices)
     step = capture_step(model, invocation, settings)
+    step = with_timed_ops(step) if time_ops else step
     step.warn()
     remember(model, step)
     return step.graph
@@ -53,6 +57,7 @@ def capture_source(
     optimizer: str = "adamw",
     mode: str = "train",
     target: str = "cuda",
+    time_ops: bool = False,
 ) -> Graph:
     """Captures `hf:NAME_OR_CONFIG.json` or `py:MODULE:FACTORY`. The latter runs the user's code."""
     choices: dict[str, Any] = {"target": target, "mode": mode}
@@ -61,5 +66,6 @@ def capture_source(
     example = sources.load(source, batch, seq, settings)
     invocation, _ = example_call(example.model, example.args, example.kwargs, None)
     step = capture_step(example.model, invocation, settings)
+    step = with_timed_ops(step) if time_ops else step
     step.warn(loss_cure="Have the factory return a model that computes its loss.")
     return step.graph.model_copy(update={"title": example.title})

@@ -142,6 +142,26 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def compiler_fakes() -> Iterator[fake_tensor.FakeTensorMode]:
+    """A mode in which to trace for Inductor, whose cache on disk needs the shape environment."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = fake_tensor.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        yield mode
+
+
+@contextmanager
+def generated_code() -> Iterator[list[str]]:
+    """The source of each module that Inductor generates, or finds in its cache."""
+    from torch._inductor.graph import GraphLowering
+
+    sources: list[str] = []
+    with patch.object(GraphLowering, "save_output_code", sources.append):
+        yield sources
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

@@ -32,6 +32,7 @@ def applied(
     inputs: str,
     loss_fn: LossFunction | None,
     rules: Mapping[Any, Any] | None,
+    compiles: bool,
 ) -> RankRunner:
     team = Team(mesh)
     team.require_same(plan.id, OTHER_PLANS)
@@ -41,7 +42,7 @@ def applied(
         plans = GivenPlan(model, plan, loss_fn, rules, team.device)
     _require_same_state(model, team)
     distribute(model, plan, team)
-    return RankRunner(model, plans, team, inputs == "local")
+    return RankRunner(model, plans, team, inputs == "local", compiles)
 
 
 def optimized(
@@ -50,6 +51,7 @@ def optimized(
     asked: SolvedPlans,
     mesh: DeviceMesh,
     target: str | None,
+    compiles: bool,
 ) -> RankRunner:
     team = Team(mesh)
     if target not in (None, team.device.type):
@@ -61,7 +63,7 @@ def optimized(
     plans = SharedPlans(
         settings, asked.devices, asked.memory, asked.time_limit_s, asked.server, options, team=team
     )
-    runner = RankRunner(model, plans, team, options.get("inputs") == "local")
+    runner = RankRunner(model, plans, team, options.get("inputs") == "local", compiles)
     whole = runner.whole_call(invocation)
     with team.together():
         prepared = runner.prepare(whole, Situation(model, whole, settings.loss_fn))

@@ -13,6 +13,7 @@ from meshplan.runtime import randomness
 from meshplan.runtime.assembler import Assembler
 from meshplan.runtime.executable import Executable
 from meshplan.runtime.frame import Frame, Instruction
+from meshplan.runtime.fusing import Fuse
 from meshplan.runtime.local_call import LocalCall
 from meshplan.runtime.ranks import dtensors
 from meshplan.runtime.ranks.buckets import Parcel
@@ -204,8 +205,8 @@ class RankAssembler(Assembler):
 
 
 class RankExecutable(Executable):
-    def __init__(self, assembler: RankAssembler) -> None:
-        super().__init__(assembler)
+    def __init__(self, assembler: RankAssembler, fuse: Fuse | None = None) -> None:
+        super().__init__(assembler, fuse)
         if self.backward:
             self.backward[0].instructions.insert(0, assembler.begin_backward)
         self.draws = any(map(randomness.may_draw, self.program.calls))

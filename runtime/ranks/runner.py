@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.invocation import Invocation
 from meshplan.adapters.pytorch.program import Program, Value
+from meshplan.runtime.assembler import Assembler
 from meshplan.runtime.autograd import run_pass
 from meshplan.runtime.executable import Executable
+from meshplan.runtime.fusing import Fuse
 from meshplan.runtime.ranks import batches, dtensors
 from meshplan.runtime.ranks.assembler import RankAssembler, RankExecutable
 from meshplan.runtime.ranks.couriers import courier_for
@@ -38,15 +40,19 @@ _OTHER_CALLS = (
 
 
 class RankRunner(Runner):
-    def __init__(self, model: nn.Module, plans: Plans, team: Team, has_own_rows: bool) -> None:
-        super().__init__(model, plans)
+    def __init__(
+        self, model: nn.Module, plans: Plans, team: Team, has_own_rows: bool, compiles: bool
+    ) -> None:
+        super().__init__(model, plans, compiles)
         self._team, self._has_own_rows = team, has_own_rows
         self._held_back = HeldBack(model)
         self._sums = StandingSums(model, team)
         self._was_meta = any(parameter.is_meta for parameter in model.parameters())
 
     def copy_for(self, model: nn.Module) -> Runner:
-        return RankRunner(model, copy.copy(self.plans), self._team, self._has_own_rows)
+        return RankRunner(
+            model, copy.copy(self.plans), self._team, self._has_own_rows, self.compiles
+        )
 
     def hold_back_gradients(self, is_holding: bool) -> None:
         self._held_back.is_holding = is_holding
@@ -82,8 +88,12 @@ class RankRunner(Runner):
         with Gathering(self._has_own_rows):
             return super()._without_plan(invocation)
 
-    def _executable(self, program: Program, plan: Plan, device: torch.device) -> Executable:
-        return RankExecutable(RankAssembler(program, plan, self._team, self._held_back, self._sums))
+    def _assembler(self, program: Program, plan: Plan, device: torch.device) -> Assembler:
+        return RankAssembler(program, plan, self._team, self._held_back, self._sums)
+
+    def _executable(self, assembler: Assembler, fuse: Fuse | None) -> Executable:
+        assert isinstance(assembler, RankAssembler)
+        return RankExecutable(assembler, fuse)
 
     def _begin(self) -> None:
         courier_for(self._team.device).settle()

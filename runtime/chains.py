@@ -1,0 +1,98 @@
+"""Finds the runs of a plan's steps that may become one kernel without passing the plan's peak.
+
+A chain ends at every heavy op, random draw, collective and delivery, so those stay where they are.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from meshplan.runtime import randomness
+from meshplan.runtime.assembler import Assembler
+from meshplan.runtime.frame import Instruction
+from meshplan.schemas.plan import Free, Run, Step
+
+MOST_STEPS = 256
+LEAST_BYTES = 2**14
+"""Smaller results would never repay the seconds that compiling takes."""
+LEEWAY = 0.01
+"""Over the plan's peak and within its budget, for such things as a row's sum."""
+_OPAQUE_WORDS = ("embedding", "strided", "convolution")
+
+
+class Assembled(NamedTuple):
+    number: int
+    step: Step
+    instruction: Instruction
+
+
+@dataclass
+class Chain:
+    steps: Sequence[Assembled]
+    room_bytes: int
+    """What it may allocate while all that it found is still held."""
+    results: dict[int, int | None]
+    """Those that outlive it, each with the earlier value that the plan writes it over."""
+    ended: list[int]
+    """The values that it frees or overwrites."""
+
+    @property
+    def runs(self) -> list[Run]:
+        return [own.step for own in self.steps if isinstance(own.step, Run)]
+
+
+class Chains:
+    def __init__(self, assembler: Assembler, fusing: Container[str]) -> None:
+        self._assembler, self._plan, self._fusing = assembler, assembler.plan, fusing
+        summary = self._plan.summary
+        allowed_bytes = int(max(self._plan.memory_bytes) * (1 + LEEWAY))
+        self._limit_bytes = min(allowed_bytes, summary.memory_budget_bytes)
+
+    def among(self, steps: Sequence[Assembled]) -> Iterator[Chain | Assembled]:
+        for may_join, group in groupby(steps, lambda own: self._may_join(own.step)):
+            rest = list(group)
+            while rest:
+                chain = self._longest(rest) if may_join and _computes(rest[0].step) else None
+                yield chain or rest[0]
+                del rest[: len(chain.steps) if chain else 1]
+
+    def _may_join(self, step: Step) -> bool:
+        if not isinstance(step, Run):
+            return isinstance(step, Free)
+        call = self._assembler.calls[step.op]
+        if randomness.may_draw(call) or any(word in call.kind for word in _OPAQUE_WORDS):
+            return False
+        is_on_device = all(v.device == self._assembler.program.device for v in call.inputs)
+        is_received = call.kind == "incoming_gradient"
+        return is_on_device and not is_received and (call.view or step.op in self._fusing)
+
+    def _longest(self, steps: Sequence[Assembled]) -> Chain | None:
+        first, values = steps[0], self._plan.values
+        assert isinstance(first.step, Run)
+        made = first.step.outputs[first.step.overwrites is not None :]
+        held_bytes = self._plan.memory_bytes[first.number] - sum(values[v].size_bytes for v in made)
+        room_bytes = self._limit_bytes - held_bytes
+        results: dict[int, int | None] = {}
+        ended: list[int] = []
+        best, computed = None, 0
+        for length, (_, step, _) in enumerate(steps[:MOST_STEPS], 1):
+            if isinstance(step, Free):
+                for owner in map(self._assembler.owner, step.values):
+                    results.pop(owner, None)
+                    ended.append(owner)
+            elif isinstance(step, Run) and _computes(step):
+                computed += any(values[v].size_bytes >= LEAST_BYTES for v in step.outputs)
+                results.update(dict.fromkeys(step.outputs))
+                if step.overwrites is not None:
+                    donor = step.inputs[step.overwrites]
+                    ended.append(owner := self._assembler.owner(donor))
+                    results[step.outputs[0]] = results.pop(owner, owner)
+            new_bytes = sum(values[v].size_bytes for v, donor in results.items() if donor is None)
+            if computed > 1 and results and new_bytes <= room_bytes:
+                best = Chain(steps[:length], room_bytes, dict(results), list(ended))
+        return best
+
+
+def _computes(step: Step) -> bool:
+    return isinstance(step, Run) and step.do != "view"

@@ -1,0 +1,1 @@
+"""Measures this machine, for a devices file."""
