@@ -33,8 +33,8 @@ warm_solver = warm.warm_solver
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|python|json)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DEFAULT_URL = "http://127.0.0.1:8000"
-# A synopsis, a service, and a database that is not there.
-ONLY_PARSED = re.compile(r"\[--|\b(ID|FILE|PROJECT|serve|worker)\b|postgresql://")
+# A synopsis, a service, a measurement, and a database that is not there.
+ONLY_PARSED = re.compile(r"\[--|\b(ID|FILE|PROJECT|serve|worker|profile)\b|postgresql://")
 SMALL_LLAMA = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 NODES = [{"cost_cpu": 1, "cost_ram": 1}] * 2
 SHARDING = {
@@ -124,6 +124,8 @@ class Reader:
                 assert end.value.code == (int(status[1]) if status else 0), line
             case ["python", "-m", module, *arguments]:
                 check_script(module.replace(".", "/"), arguments)
+            case ["torchrun", _, _, "--no-python", "meshplan", *arguments]:
+                check_options(arguments)
             case ["torchrun", _, _, _, script, *arguments]:  # The tests of ranks run it.
                 check_script(script, arguments)
             case ["python", *arguments]:
