@@ -40,6 +40,7 @@ class Cluster:
             "OMP_NUM_THREADS": "1",
             "PYTHONHASHSEED": "7",
             "MESHPLAN_CACHE_DIR": str(folder / "cache"),
+            "TORCHINDUCTOR_VEC_ISA_OK": "1",  # spares a trial build for each instruction set
         }
         if sys.platform == "linux":
             self._environment["GLOO_SOCKET_IFNAME"] = "lo"

@@ -98,7 +98,6 @@ def test_gradients_budget_and_collectives_are_kept(ranks, saved, name, count):
     plan = tight_plan(graph, count, recipe="fsdp/block")
     assert any(step.do == "recompute" for step in plan.phases[1].steps)
     for found in ranks.run(stepping, name, saved(plan), count)[:count]:
-        print(name, count, found, plan.summary.memory_budget_bytes)
         assert found["runs"] >= 2
         assert found["collectives"] == planned_collectives(plan, "forward", "backward")
         assert not CAN_MEASURE or found["peak_bytes"] <= plan.summary.memory_budget_bytes
