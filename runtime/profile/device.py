@@ -66,7 +66,7 @@ def _attention_flops_per_s(dtype: torch.dtype, device: torch.device) -> float:
         torch.autograd.grad(result, operands, query)
 
     flops = (FORWARD_PRODUCTS + BACKWARD_PRODUCTS) * operands[0].numel() * shape[2]
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         return flops / median_time_s(attend, device)
 
 
