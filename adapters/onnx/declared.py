@@ -41,13 +41,21 @@ def shape_of(info: onnx.ValueInfoProto, dims: Mapping[str, int]) -> tuple[int, .
     return tuple(dims[size] if isinstance(size, str) else size for size in declared)
 
 
+def is_switch(info: onnx.ValueInfoProto) -> bool:
+    """One whole number or truth value, such as a merged decoder's `use_cache_branch`."""
+    name = _TYPE_NAMES.get(info.type.tensor_type.elem_type)
+    return name in ("BOOL", "INT32", "INT64") and sizes_or_names(info) in ([], [1])
+
+
 def check_dims(
     graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto], dims: Mapping[str, int]
 ) -> None:
     for info in (info for info in inputs if sizes_or_names(info) is None):
         raise InputError(f"Input {info.name!r} is no tensor of known rank. Export it with a shape.")
     needed, known = _names(inputs), _names([*inputs, *graph.value_info, *graph.output])
-    for name in sorted(dims.keys() - set(known)):
+    known += [info.name for info in inputs if is_switch(info)]
+    results = {name for node in graph.node for name in node.output}
+    for name in sorted(n for n in dims if n not in known and n.rpartition(":")[0] not in results):
         cure = f" Its inputs have {', '.join(needed) or 'no open dimension'}."
         raise InputError(f"The model has no dimension {name!r}.{suggestion(name, known) or cure}")
     if missing := [name for name in needed if name not in dims]:

@@ -5,7 +5,7 @@ dimensions set these are small constants, so they are folded and leave the graph
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from onnx.reference import ReferenceEvaluator
 
 from meshplan.adapters.onnx import declared
 from meshplan.adapters.onnx.model import Model, Node, Value
+from meshplan.adapters.onnx.runtime_shapes import RESULTS
 from meshplan.adapters.onnx.scopes import scope_of
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Role
@@ -31,11 +32,6 @@ _FOLDED = frozenset({
     "Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Reshape", "Round",
     "ScatterND", "Slice", "Split", "Sqrt", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze",
     "Where",
-})  # fmt: skip
-# Ops of ONNX Runtime that ONNX cannot infer: their first result is like their first input.
-_LIKE_FIRST_INPUT = frozenset({
-    "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding", "SimplifiedLayerNormalization",
-    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
 })  # fmt: skip
 _FAULTS = (
     onnx.checker.ValidationError, shape_inference.InferenceError, ArithmeticError, AssertionError,
@@ -61,12 +57,18 @@ class _Walk:
         self._data: dict[str, onnx.TensorProto] = {}
         self._declared: dict[str, onnx.ValueInfoProto] = {}
         self._nodes: list[Node] = []
+        self._read = set(_names_read(model.graph))
 
     def run(self) -> Model:
         graph = self._model.graph
         stored = {tensor.name for tensor in graph.initializer}
         infos = [info for info in graph.input if info.name not in stored]
         declared.check_dims(graph, infos, self._dims)
+        switches = [info for info in infos if info.name in self._dims and declared.is_switch(info)]
+        for info in switches:
+            kind, shape = info.type.tensor_type.elem_type, declared.shape_of(info, {}) or ()
+            self._store(info.name, helper.make_tensor("", kind, shape, [self._dims[info.name]]))
+        infos = [info for info in infos if info not in switches]
         inputs = [self._declare(info, "input") for info in infos]
         self._walk(graph)
         for info in graph.output:
@@ -109,30 +111,46 @@ class _Walk:
                 self._visit(helper.make_node("Identity", [source.name], [name], node.name))
             return None
         if any(item.HasField("g") for item in node.attribute):
+            cure = "Export one path through the model."
+            if node.op_type == "If" and first and first.role == "input":
+                cure = f"Choose a branch as you would set a dimension: {first.name}=0 or 1."
             raise InputError(
                 f"{_subject(node)} is control flow that depends on data, and a plan is for fixed "
-                "steps. Export one path through the model, such as a decoder without its cache."
+                f"steps. {cure}"
             )
-        types = self._infer(node)
-        results = [self._result(node, name, types) if name else None for name in node.output]
-        if not self._fold(node, inputs, results):
-            version = self._versions.get(_domain(node.domain), 1)
-            name = node.name or f"{node.op_type}_{len(self._nodes)}"
-            op_type = ".".join(filter(None, (_domain(node.domain), node.op_type)))
-            self._nodes.append(
-                Node(name, op_type, version, scope_of(node), inputs, results, attributes)
-            )
+        domain = _domain(node.domain)
+        op_type, version = f"{domain}.{node.op_type}".lstrip("."), self._versions.get(domain, 1)
+        name = node.name or f"{node.op_type}_{len(self._nodes)}"
+        read = Node(name, op_type, version, scope_of(node), inputs, [], attributes)
+        types = self._infer(node, read)
+        for place, name in enumerate(node.output):
+            # A runtime does not make the likes of Dropout's mask if nothing reads them.
+            is_optional = place and (node.op_type == "Dropout" or not _has_shape(types.get(name)))
+            is_made = name and (name in self._read or not is_optional)
+            read.results.append(self._result(node, name, types) if is_made else None)
+        if not self._fold(node, inputs, read.results):
+            self._nodes.append(read)
         return None
 
-    def _infer(self, node: onnx.NodeProto) -> dict[str, onnx.TypeProto]:
+    def _infer(self, node: onnx.NodeProto, read: Node) -> dict[str, onnx.TypeProto]:
+        if read.op_type in RESULTS:
+            return {
+                name: helper.make_tensor_type_proto(
+                    self._types[node.input[result.typed_like]].tensor_type.elem_type, result.shape
+                )
+                for name, result in zip(node.output, RESULTS[read.op_type](read), strict=False)
+                if result
+            }
         domain, names = _domain(node.domain), list(filter(None, node.input))
-        version = self._versions.get(domain, 1)
-        if not onnx.defs.has(node.op_type, version, domain):
-            is_alike = node.op_type in _LIKE_FIRST_INPUT
-            alike = (*node.output[:1], *node.output[3:]) if is_alike else ()
-            return dict.fromkeys(alike, self._types[names[0]]) if alike else {}
+        if not onnx.defs.has(node.op_type, read.version, domain):
+            return {}
+        schema = onnx.defs.get_schema(node.op_type, read.version, domain)
+        if not schema.has_type_and_shape_inference_function:  # A later version may have one.
+            newest = onnx.defs.get_schema(node.op_type, domain=domain)
+            if all(item.name in newest.attributes for item in node.attribute):
+                schema = newest
         return shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.op_type, version, domain),
+            schema,
             node,
             {name: self._types[name] for name in names},
             {name: self._data[name] for name in names if name in self._data},
@@ -144,10 +162,12 @@ class _Walk:
         for info in filter(None, (inferred, self._declared.get(name))):
             if declared.shape_of(info, self._dims) is not None:
                 return self._declare(info, "activation")
-        sizes = declared.sizes_or_names(self._declared.get(name, inferred)) or ()
+        named = declared.sizes_or_names(self._declared.get(name, inferred))
+        sizes = named or declared.sizes_or_names(inferred) or ()
         cure = "Export the model without that op, or with the shapes of its results."
-        for size in (size for size in sizes if isinstance(size, str) and size not in self._dims):
-            cure = f"Set the most that it can be as a dimension: {size}=SIZE."
+        if missing := [size for size in sizes if isinstance(size, str) and size not in self._dims]:
+            settings = ", ".join(f"{size}=SIZE" for size in missing)
+            cure = f"Set the most that it can be as a dimension: {settings}."
         raise InputError(
             f"{_subject(node)} makes {name!r}, whose shape does not follow from the inputs'. {cure}"
         )
@@ -191,6 +211,18 @@ class _Walk:
         if name not in self._values:
             raise InputError(f"{name!r} is read before a node makes it. Sort the model's nodes.")
         return self._values[name]
+
+
+def _names_read(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from (info.name for info in graph.output)
+    for node in graph.node:
+        yield from node.input
+        for branch in (item.g for item in node.attribute if item.HasField("g")):
+            yield from _names_read(branch)
+
+
+def _has_shape(found: onnx.TypeProto | None) -> bool:
+    return found is not None and found.tensor_type.HasField("shape")
 
 
 def _is_small(shape: tuple[int, ...]) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from meshplan.adapters.onnx.model import Node
 from meshplan.adapters.ops import costs, rules
+from meshplan.adapters.ops.calls import Call, Value
+from meshplan.adapters.ops.notation import Dims, Factor, numbered, spell
 from meshplan.adapters.ops.rules import along, pattern
 from meshplan.adapters.ops.table import ELEMENTWISE, TABLE, Entry
 
@@ -74,7 +76,7 @@ def _matmul(inputs: str) -> Reader:
         # Sums that are rounded to 8 bits cannot be added up afterwards.
         k = "_" if node.op_type == "QLinearMatMul" else "k"
         patterns = {"a": f"... {m} {k}", "b": f"... {k} {n}", "row": m or "_", "column": n or "_"}
-        return _product(left[-1], f"... {m} {n}", inputs, **patterns)
+        return _product(left[-1], f"... {m} {n}", inputs, bias=n or "_", **patterns)
 
     return read
 
@@ -83,6 +85,47 @@ def _gemm(node: Node) -> Reading:
     flips_a, flips_b = (bool(node.attributes.get(name)) for name in ("transA", "transB"))
     patterns = {"a": "k m" if flips_a else "m k", "b": "n k" if flips_b else "k n", "bias": "m n"}
     return _product(node.shape(0)[not flips_a], "m n", "a b bias", **patterns)
+
+
+def _closed_gemm(inputs: str) -> Reader:
+    """An activation or a rounding follows the sums, so they are not split."""
+
+    def read(node: Node) -> Reading:
+        flips_a, flips_b = (bool(node.attributes.get(name)) for name in ("transA", "transB"))
+        patterns = {"a": "_ m" if flips_a else "m _", "b": "n _" if flips_b else "_ n"}
+        return _product(node.shape(0)[not flips_a], "m n", inputs, added="m n", **patterns)
+
+    return read
+
+
+def _fused_matmul(node: Node) -> Reading:
+    patterns = {"a": ["...", "m", "k"], "b": ["...", "k", "n"]}
+    for name, words in patterns.items():
+        if node.attributes.get(f"trans{name.upper()}"):
+            words[1:] = words[:0:-1]
+        if node.attributes.get(f"transBatch{name.upper()}"):
+            words[:2] = words[1::-1]
+    depth = node.shape(0)[{0: 0, 1: -2, 2: -1}[patterns["a"].index("k")]]
+    return _product(depth, "... m n", "a b", **{k: " ".join(v) for k, v in patterns.items()})
+
+
+def _packed_matmul(node: Node) -> Reading:
+    """Weights and scales hold a run of bytes for each column of the result, often flattened."""
+    columns = node.attributes["N"]
+
+    def rule(call: Call) -> str:
+        rows = numbered(call.inputs[0].rank, [-1])
+
+        def dims(name: str, value: Value) -> Dims | None:
+            if name != "column" or not value.rank or value.shape[0] % columns:
+                return rows if name == "a" else None
+            first = (Factor("n", columns), Factor(None, value.shape[0] // columns))
+            return [first, *[None] * (value.rank - 1)]
+
+        return spell(call, [dims(*operand) for operand in call.operands], [[*rows[:-1], "n"]])
+
+    entry = Entry(rule, lambda call: 2 * node.attributes["K"] * call.outputs[0].elements)
+    return _own(entry, "a column column column order column")
 
 
 def _einsum(node: Node) -> Reading:
@@ -171,6 +214,37 @@ def _attention(node: Node) -> Reading:
     return _own(Entry(rule, lambda call: flops), "self self self mask self*")
 
 
+def _runtime_attention(inputs: str, past: int) -> Reader:
+    """By batch only. `cache` has keys and values stacked, and `weight` projects the input first."""
+
+    def read(node: Node) -> Reading:
+        is_stacked = "weight" in inputs
+        keys = node.shape(0) if is_stacked else node.shape(1) or node.shape(0)
+        length = keys[2 if len(keys) == 4 else 1] + sum(node.shape(past)[-2:-1])
+        projection = 2 * math.prod(node.shape(0)) * node.shape(1)[-1] if is_stacked else 0
+        results = "b *, _ b *" if is_stacked else "b *, b *, b *, b *"
+        # A mask may also be a list of starts and ends, which is longer than the batch.
+        rows = node.shape(0)[0]
+        named = zip(inputs.split(), node.inputs, strict=False)
+        is_even = all(v.shape[0] in (1, rows) for name, v in named if name == "rows" and v)
+        rule = pattern(results, rows="b *", cache="_ b *") if is_even else rules.whole
+        return _own(
+            Entry(rule, lambda call: projection + 4 * length * call.outputs[0].elements), inputs
+        )
+
+    return read
+
+
+def _by_batch(inputs: str, flops: Callable[[Call], float] = costs.element_flops) -> Reader:
+    return lambda node: _own(Entry(pattern("b *, b *, b *", rows="b *"), flops), inputs)
+
+
+def _fused_convolution(node: Node) -> Reading:
+    rule = pattern("n *", input="n *", added="n *")
+    reading = _own(Entry(rule, costs.convolution_flops), "input weight bias added")
+    return reading._replace(kind="convolution")
+
+
 def _recurrent(node: Node) -> Reading:
     is_batch_first = node.attributes.get("layout")
     rows, steps = ("b *", "b *") if is_batch_first else ("_ b _", "_ _ b _")
@@ -199,7 +273,6 @@ _ELEMENTWISE = """
     HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Not Or PRelu Pow
     Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sum Swish Tan
     Tanh ThresholdedRelu Where Xor Bernoulli RandomNormalLike RandomUniformLike
-    com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu
 """
 _WHOLE = """
     AffineGrid BlackmanWindow CenterCropPad Col2Im Compress DFT Det DynamicQuantizeLinear EyeLike
@@ -254,17 +327,12 @@ _ROWS: dict[str, Reader] = {
     "QLinearConv": _convolution("input scale scale weight scale*"),
     "Attention": _attention,
     "RNN GRU LSTM": _recurrent,
-    "com.microsoft.RotaryEmbedding": lambda node: _own(
-        Entry(pattern("b *", self="b *", rows="b _")), "self rows table*"
-    ),
     "RotaryEmbedding": lambda node: _own(
         Entry(pattern("b *", self="b *", rows="b *")),
         "self table table rows" if node.input(3) else "self rows*",
     ),
     # Normalisation
     "LayerNormalization RMSNormalization SimplifiedLayerNormalization": _layer_norm,
-    "com.microsoft.SkipLayerNormalization": _skip_norm,
-    "com.microsoft.SkipSimplifiedLayerNormalization": _skip_norm,
     "BatchNormalization": lambda node: _like(
         "native_batch_norm", "input weight*", training=any(node.results[1:])
     ),
@@ -284,5 +352,50 @@ _ROWS: dict[str, Reader] = {
         "input weight rows bias rows",
     )._replace(kind="convolution"),
 }
+# ONNX Runtime's own ops. `runtime_shapes.py` gives their results.
+_RUNTIME_ROWS: dict[str, Reader] = {
+    "BiasGelu FastGelu Gelu QuickGelu": lambda node: _own(ELEMENTWISE, "self*"),
+    "QLinearAdd QLinearMul QLinearLeakyRelu QLinearSigmoid": lambda node: _own(
+        ELEMENTWISE, "self*"
+    ),
+    "QLinearSoftmax": lambda node: _along(list(_from_axis(node, _axis(node, -1))), "self*"),
+    "QLinearConcat": lambda node: _along(_axis(node), "self*"),
+    "QLinearAveragePool QLinearGlobalAveragePool": _by_batch("rows scale*"),
+    "SkipLayerNormalization SkipSimplifiedLayerNormalization": _skip_norm,
+    "RotaryEmbedding": lambda node: _own(
+        Entry(pattern("b *", self="b *", rows="b _")), "self rows table*"
+    ),
+    "FusedConv": _fused_convolution,
+    "FusedGemm": _closed_gemm("a b added"),
+    "QGemm": _closed_gemm("a added added b added added added y*"),
+    "FusedMatMul": _fused_matmul,
+    "MatMulIntegerToFloat": _matmul("a b row column row column bias"),
+    "MatMulNBits MatMulBnb4": _packed_matmul,
+    "GatherBlockQuantized": lambda node: _own(
+        Entry(
+            rules.whole if node.attributes.get("gather_axis") else pattern("... _", indices="..."),
+            costs.result_flops,
+            costs.lookup_bytes,
+        ),
+        "table indices table*",
+    ),
+    "EmbedLayerNormalization": _by_batch("rows rows table table table table table rows rows"),
+    "Attention": _runtime_attention("rows weight bias rows cache rows length", past=4),
+    "QAttention": _runtime_attention("rows weight bias scale scale rows zero zero cache", past=8),
+    "MultiHeadAttention": _runtime_attention("rows rows rows bias rows rows rows rows other*", 6),
+    "GroupQueryAttention": _runtime_attention(
+        "rows rows rows rows rows rows length table table rows rows other*", past=3
+    ),
+    # These round by the range of their whole input.
+    "DynamicQuantizeMatMul": lambda node: _product(node.shape(0)[-1], "* n", "a b*", b="* n"),
+    "DynamicQuantizeLSTM": lambda node: _own(
+        replace(_recurrent(node).entry, rule=rules.whole), "self*"
+    ),
+}
 
-READERS: dict[str, Reader] = {name: row for names, row in _ROWS.items() for name in names.split()}
+READERS: dict[str, Reader] = {
+    domain + name: row
+    for domain, rows in (("", _ROWS), ("com.microsoft.", _RUNTIME_ROWS))
+    for names, row in rows.items()
+    for name in names.split()
+}

@@ -31,9 +31,10 @@ def pattern(results: str, **inputs: str) -> Rule:
     """A pattern per result, joined by commas, and per argument; see `notation.expand`."""
 
     def rule(call: Call) -> str:
-        given = {name: expand(inputs[name], v.rank) for name, v in call.operands if name in inputs}
-        pairs = zip(results.split(","), call.results, strict=False)
-        return spell_by_name(call, given, [expand(t, v.rank) if v else None for t, v in pairs])
+        given = [expand(inputs.get(name, "*"), value.rank) for name, value in call.operands]
+        texts = results.split(",") + ["*"] * len(call.results)
+        pairs = zip(texts, call.results, strict=False)
+        return spell(call, given, [expand(text, value.rank) for text, value in pairs if value])
 
     return rule
 

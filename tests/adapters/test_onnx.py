@@ -75,6 +75,11 @@ NODES = [
     (IMAGE, "y = Resize (x, , scales)", 2),
     (IMAGE, "y = SpaceToDepth <blocksize=2> (x)", 1),
     ("float[2,4,6,8] x, float[2,2,6,8] z", "y = Attention (x, z, z)", 3),
+    (
+        f"{X}, float[4,2,3,4] p",
+        "y, u, v = Attention <q_num_heads=2, kv_num_heads=2> (x, x, x, , p, p)",
+        1,
+    ),
     (f"{X}, float[1,8,8] w, float[1,8,2] r", "y, v = LSTM <hidden_size=2> (x, w, r)", 1),
 ]
 
@@ -154,6 +159,28 @@ def test_functions_and_branches_on_shapes_are_followed():
     assert [read(model(text), n=n).ops[0].kind for n in (2, 3)] == ["Neg", "Add"]
 
 
+def test_a_switch_among_the_inputs_chooses_a_branch():
+    text = """g (float[2] x, bool[1] cached) => (float[] y) { y = If (cached) <
+        then_branch = a () => (float[] p) { p = Abs (x) },
+        else_branch = b () => (float[] q) { q = Neg (x) } > }"""
+    assert [read(model(text), cached=n).ops[0].kind for n in (0, 1)] == ["Neg", "Abs"]
+
+
+def test_a_size_that_depends_on_data_can_be_given_without_a_name():
+    made = model("g (float[4] x) => (int64[] y) { z = NonZero (x) y = Neg (z) }")
+    with pytest.raises(InputError, match="z:1=SIZE"):
+        read(made)
+    assert read(made, **{"z:1": 3}).tensor_by_name["y"].shape == (1, 3)
+
+
+@pytest.mark.parametrize("opset", range(7, 24))
+def test_every_version_of_an_op_is_read(opset):
+    compare = "GreaterOrEqual" if opset >= 12 else "Greater"
+    text = f"g (float[4,2] x) => (bool[] y) {{ z, mask = Dropout (x) y = {compare} (z, x) }}"
+    graph = read(model(text, opset))
+    assert (graph.ops[0].view, graph.tensor_by_name["y"].shape) == (True, (4, 2))
+
+
 def test_an_unknown_op_has_its_declared_shape_and_no_rule():
     text = "g (float[n] x) => (float[n, 2] y) { z = com.microsoft.FastGelu (x) y = mine.Pair (z) }"
     graph = read(model(text), n=6)
@@ -175,7 +202,7 @@ def test_an_unknown_op_has_its_declared_shape_and_no_rule():
             """(bool c) => (bool y) { y = If (c) <then_branch = a () => (bool p) { p = Not (c) },
             else_branch = b () => (bool q) { q = Not (c) }> }""",
             {},
-            "control flow that depends on data",
+            "control flow that depends on data.* c=0 or 1",
         ),
     ],
 )
