@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.public import MOST_TOTAL_BYTES, Buffer, BufferList
+from meshplan.schemas.spreadsheets import text_cell
 
 COLUMNS = Buffer._fields
 SEPARATORS = ",;\t|"
@@ -19,7 +20,6 @@ MOST_TITLE_ROWS = 20
 UNSUPPORTED_COLUMNS = ("alignment", "gaps", "offset")
 # Three digits after a point or a comma could be a group of thousands.
 NUMBER = re.compile(r"[+-]?[0-9]{1,18}(?![.,][0-9]{3}$)([.,][0-9]+)?([eE][+-]?[0-9]{1,2})?")
-FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![0-9.]*$))")
 
 
 class _Row(NamedTuple):
@@ -70,14 +70,11 @@ def read_buffer_list(data: bytes) -> BufferList:
 
 
 def write_offsets(problem: BufferList, offsets: Sequence[int]) -> str:
-    """Ids are written exactly as they were read, since programs match the rows by them."""
-    if any(FORMULA.match(buffer.id) for buffer in problem.buffers):
-        warnings.warn(
-            "A spreadsheet would take some ids for formulas. Import that column as text.",
-            stacklevel=2,
-        )
-    text = io.StringIO()
-    rows = ((*buffer, offset) for buffer, offset in zip(problem.buffers, offsets, strict=True))
+    """In the order in which the rows were read."""
+    if any(text_cell(buffer.id) != buffer.id for buffer in problem.buffers):
+        warnings.warn("Ids that begin like a formula are saved after an apostrophe.", stacklevel=2)
+    text, pairs = io.StringIO(), zip(problem.buffers, offsets, strict=True)
+    rows = ((text_cell(buffer.id), *buffer[1:], offset) for buffer, offset in pairs)
     csv.writer(text, lineterminator="\n").writerows([(*COLUMNS, "offset"), *rows])
     return text.getvalue()
 

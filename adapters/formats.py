@@ -15,6 +15,7 @@ from meshplan.schemas.public import PublicProblem
 
 # A line that opens an object, perhaps after a byte order mark.
 JSON_START = re.compile(rb"^[^!-~]*\[?\s*\{", re.MULTILINE)
+GIT_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_input(
@@ -28,6 +29,10 @@ def read_input(
     """
     try:
         data = decompress(path.read_bytes())
+        if not data or data.isspace():
+            raise InputError("It is empty. Save it again, with its content.")
+        if data.startswith(GIT_LFS_POINTER):
+            raise InputError("This is a pointer of Git LFS. Fetch the file with `git lfs pull`.")
         if is_onnx(data):
             return read_onnx(data, parse_dims(dims or ()), path.name.partition(".")[0])
         if dims:

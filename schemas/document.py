@@ -111,7 +111,9 @@ def decode_json_or_yaml(data: bytes) -> Any:
     except (ValueError, RecursionError):
         from meshplan.schemas.yaml_files import decode_yaml
 
-        return decode_yaml(data)
+    if (content := decode_yaml(data)) is None:
+        raise InputError("It is empty. Save it again, with its content.")
+    return content
 
 
 def content_hash(content: object) -> str:

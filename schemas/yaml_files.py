@@ -28,7 +28,21 @@ class _Loader(yaml.SafeLoader):
             self._sizes[id(node)] = self._size - before
         if self._size > MOST_BYTES:
             raise InputError("The YAML's aliases expand to over 1 MiB. Use fewer of them.")
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeated_keys(node)
         return node
+
+
+def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
+    """PyYAML would keep the last, so two pins with a dash between them missing would be one."""
+    seen = set()
+    for key, _ in (pair for pair in mapping.value if isinstance(pair[0], yaml.ScalarNode)):
+        if key.value in seen:
+            raise InputError(
+                f"Line {key.start_mark.line + 1} gives {key.value!r:.40} a second time. "
+                "Keep one, or begin a new item with a dash."
+            )
+        seen.add(key.value)
 
 
 # YAML 1.1 reads 80e9 as a string.
@@ -46,6 +60,7 @@ def decode_yaml(data: bytes) -> Any:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         cure = " Put a pattern that begins with * in quotes." if "alias" in str(error) else ""
+        cure += " Indent with spaces." if "'\\t'" in str(error.problem) else ""
         raise InputError(f"This is neither JSON nor YAML: {place}{error.problem}.{cure}") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1

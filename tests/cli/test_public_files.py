@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from meshplan.adapters.buffer_list import write_offsets
 from meshplan.adapters.formats import read_input
 from meshplan.schemas.errors import InputError, InvalidPlanError
 from meshplan.schemas.public import Buffer, BufferList, RematGraph, RematNode
@@ -65,7 +66,7 @@ def test_the_stated_order_is_the_graphs_order(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "not JSON, nor a buffer list"),
+        ("Notes", "not JSON, nor a buffer list"),
         ('{"nodes": [', "not JSON: Expecting value"),
         (HEADER.encode() + b"n\xe9,0,1,1", "line 2 is not UTF-8"),
         (HEADER, "line 1: no rows follow"),
@@ -103,6 +104,14 @@ def test_a_bad_file_is_refused_with_its_cause(read, content, message):
 def test_a_column_that_would_change_the_problem_is_not_ignored_silently(read):
     with pytest.warns(UserWarning, match="'alignment' is ignored"):
         read("id,lower,upper,size,alignment\na,0,1,1,64")
+
+
+def test_ids_stay_text_in_a_spreadsheet():
+    ids = ["=1+1", " @a", "-a", "+1+1", "-1", "a=b"]
+    problem = BufferList(tuple(Buffer(name, 0, 1, 1) for name in ids))
+    with pytest.warns(UserWarning, match="apostrophe"):
+        rows = write_offsets(problem, range(len(ids))).splitlines()[1:]
+    assert [row.split(",")[0] for row in rows] == ["'=1+1", "' @a", "'-a", "'+1+1", "-1", "a=b"]
 
 
 def test_the_checkers_reject_broken_answers():

@@ -50,15 +50,16 @@ def test_how_a_file_is_saved_does_not_matter(tmp_path, saving):
     [
         (b"- op: a\n  recompute: never\n- op: *.mlp\n", "line 3.*in quotes"),
         (b'[{"op": "a"\n "recompute": "never"}]', "line 2"),
-        (b"- op: a\n\trecompute: never", "line 2"),
+        (b"- op: a\n\trecompute: never", "line 2.*with spaces"),
+        (b"- op: a\n  recompute: never\n  op: b\n", "Line 3 gives 'op' a second time"),
         (PINS_YAML.encode("cp1252"), "Line 3.*UTF-8"),
         (b"- op: !!python/name:os.system\n", "line 1.*constructor"),
         (b"- op: 2026-13-01\n", "cannot be read"),
         (b"&a [*a]", "aliases expand"),
         (b"- " * 5000, "cannot be read"),
-        (b"", "should be an object"),
+        (b"# No pins yet.\n", "is empty"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_unclear_is_refused_with_its_place(data, message):
     with pytest.raises(InputError, match=message):
@@ -74,4 +75,14 @@ def test_aliases_cannot_multiply_a_file():
 def test_a_graph_in_another_encoding_is_refused_with_its_line(tmp_path):
     (path := tmp_path / "graph.json").write_bytes('{\n"title": "é"}'.encode("cp1252"))
     with pytest.raises(InputError, match="line 2 is not UTF-8"):
+        read_graph(path)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"\r\n", "is empty"), (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull")],
+)
+def test_a_file_without_its_content_is_called_so(tmp_path, data, message):
+    (path := tmp_path / "model.onnx").write_bytes(data)
+    with pytest.raises(InputError, match=message):
         read_graph(path)
