@@ -33,10 +33,10 @@ def is_dense(graph: Graph, op: Op) -> bool:
 
 
 def attention_of(op: Op) -> Attention | None:
-    if "attention" not in op.kind or not (op.flops and op.inputs):
+    if "attention" not in op.kind.lower() or not (op.flops and op.inputs):
         return None
     products = BACKWARD_PRODUCTS if op.phase == "backward" else FORWARD_PRODUCTS
-    return Attention(products, op.attributes.get("is_causal") is True)
+    return Attention(products, op.attributes.get("is_causal") == 1)
 
 
 @lru_cache(maxsize=8192)

@@ -90,4 +90,4 @@ def _can_fuse(graph: Graph, op: Op) -> bool:
     is_opaque = op.rule is None or op.time_s is not None or op.impure or op.updates
     if is_opaque or op.phase == "optimizer" or is_dense(graph, op):
         return False
-    return matmul_of(graph.rule_of(op)) is None and "attention" not in op.kind
+    return matmul_of(graph.rule_of(op)) is None and "attention" not in op.kind.lower()

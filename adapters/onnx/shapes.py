@@ -142,13 +142,8 @@ class _Walk:
                 if result
             }
         domain, names = _domain(node.domain), list(filter(None, node.input))
-        if not onnx.defs.has(node.op_type, read.version, domain):
+        if (schema := _schema(node, read.version, domain)) is None:
             return {}
-        schema = onnx.defs.get_schema(node.op_type, read.version, domain)
-        if not schema.has_type_and_shape_inference_function:  # A later version may have one.
-            newest = onnx.defs.get_schema(node.op_type, domain=domain)
-            if all(item.name in newest.attributes for item in node.attribute):
-                schema = newest
         return shape_inference.infer_node_outputs(
             schema,
             node,
@@ -211,6 +206,19 @@ class _Walk:
         if name not in self._values:
             raise InputError(f"{name!r} is read before a node makes it. Sort the model's nodes.")
         return self._values[name]
+
+
+def _schema(node: onnx.NodeProto, version: int, domain: str) -> onnx.defs.OpSchema | None:
+    """The newest stands in where the model's version infers nothing, or lacks an op that ONNX
+    Runtime had earlier, such as LayerNormalization."""
+    if onnx.defs.has(node.op_type, version, domain):
+        schema = onnx.defs.get_schema(node.op_type, version, domain)
+        if schema.has_type_and_shape_inference_function:
+            return schema
+    if not onnx.defs.has(node.op_type, domain):
+        return None
+    newest = onnx.defs.get_schema(node.op_type, domain=domain)
+    return newest if all(item.name in newest.attributes for item in node.attribute) else None
 
 
 def _names_read(graph: onnx.GraphProto) -> Iterator[str]:

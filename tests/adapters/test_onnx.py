@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from meshplan.adapters.onnx import is_onnx, parse_dims, read_onnx
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import PARTIAL, REPLICATED
+from meshplan.simulator.dense import attention_of
 from meshplan.simulator.strategies import Split, sharding_of
 from tests.adapters.onnx_models import convnet, model
 
@@ -159,6 +160,11 @@ def test_functions_and_branches_on_shapes_are_followed():
     assert [read(model(text), n=n).ops[0].kind for n in (2, 3)] == ["Neg", "Add"]
 
 
+def test_attention_is_priced_as_attention():
+    text = "g (float[2,4,6,8] x) => (float[] y) { y = Attention <is_causal=1> (x, x, x) }"
+    assert attention_of(read(model(text, 23)).ops[0]).is_causal
+
+
 def test_a_switch_among_the_inputs_chooses_a_branch():
     text = """g (float[2] x, bool[1] cached) => (float[] y) { y = If (cached) <
         then_branch = a () => (float[] p) { p = Abs (x) },
@@ -176,8 +182,8 @@ def test_a_size_that_depends_on_data_can_be_given_without_a_name():
 @pytest.mark.parametrize("opset", range(7, 24))
 def test_every_version_of_an_op_is_read(opset):
     compare = "GreaterOrEqual" if opset >= 12 else "Greater"
-    text = f"g (float[4,2] x) => (bool[] y) {{ z, mask = Dropout (x) y = {compare} (z, x) }}"
-    graph = read(model(text, opset))
+    nodes = f"z, mask = Dropout (x) v = LayerNormalization (z, w) y = {compare} (v, x)"
+    graph = read(model(f"g (float[4,2] x) => (bool[] y) {{ {nodes} }}", opset, w=(2,)))
     assert (graph.ops[0].view, graph.tensor_by_name["y"].shape) == (True, (4, 2))
 
 
