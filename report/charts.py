@@ -54,6 +54,19 @@ class Axis:
         return [Tick(at, label) for label, at in at_label.items()]
 
 
+class DoublingAxis(Axis):
+    """A logarithmic axis of sizes."""
+
+    def __call__(self, figure: float) -> float:
+        share = math.log(figure / self.low, self.high / self.low)
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def byte_ticks(self) -> list[Tick]:
+        powers = range(math.ceil(math.log2(self.low)), math.floor(math.log2(self.high)) + 1)
+        sizes = (2**power for power in powers[:: len(powers) // (2 * MOST_TICKS) + 1])
+        return [Tick(self(size), _trimmed(format_bytes(size))) for size in sizes]
+
+
 def padded(figures: Iterable[float]) -> tuple[float, float]:
     """A range with room around the figures, even if they are all one."""
     low, high = min(figures := list(figures)), max(figures)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from typing import NamedTuple
 
 from rich import box
@@ -9,16 +10,18 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from meshplan.report.charts import Axis, Tick, padded, path, stairs
+from meshplan.report.charts import LEFT, WIDTH, Axis, DoublingAxis, Tick, padded, path, stairs
 from meshplan.report.text import plain
 from meshplan.schemas.frontier import Frontier, Point
+from meshplan.schemas.spreadsheets import text_cell
 from meshplan.schemas.summary import Baseline
 from meshplan.schemas.units import format_bytes, format_seconds
 
 BAR_CELLS = 20
 # The chart leaves out recipes that are this many times beyond the frontier's own range.
 FARTHEST_RECIPE = 1.6
-LABEL_WIDTH, LABEL_HEIGHT = 105, 14
+WIDEST_LINEAR_RANGE = 6
+LETTER_WIDTH, LINE_HEIGHT, DOT_RADIUS = 7.5, 14, 5
 _CSV_COLUMNS = (
     "kind", "name", "memory_budget_bytes", "peak_bytes", "step_time_s", "lower_bound_s", "plan_id",
     "peak_at",
@@ -29,7 +32,19 @@ class Dot(NamedTuple):
     x: float
     y: float
     note: str
-    label: str = ""
+
+
+class Label(NamedTuple):
+    text: str
+    left: float
+    top: float
+
+    @property
+    def right(self) -> float:
+        return self.left + LETTER_WIDTH * len(self.text)
+
+    def touches(self, left: float, right: float, top: float, height: float) -> bool:
+        return left < self.right and self.left < right and -height < top - self.top < LINE_HEIGHT
 
 
 class FrontierChart(NamedTuple):
@@ -38,6 +53,7 @@ class FrontierChart(NamedTuple):
     line: str
     points: list[Dot]
     recipes: list[Dot]
+    labels: list[Label]
     device_x: float | None
 
 
@@ -80,7 +96,8 @@ def ends(frontier: Frontier) -> str:
         cap = format_bytes(frontier.request.memory_budget_bytes)
         return f"No plan within {cap} was found. The step fits in {least} ({proof})."
     most = format_bytes(frontier.points[-1].memory_budget_bytes, round_up=True)
-    return f"The step fits in {least} ({proof}). No solve gained from more than {most}."
+    more = "more" if most == least else f"more than {most}"
+    return f"The step fits in {least} ({proof}). No solve gained from {more}."
 
 
 def leading(recipes: tuple[Baseline, ...]) -> list[Baseline]:
@@ -98,7 +115,7 @@ def frontier_csv(frontier: Frontier) -> bytes:
     recipes = tuple(map(Point.of_recipe, frontier.baselines))
     for kind, points in (("frontier", frontier.points), ("recipe", recipes)):
         for point in points:
-            texts = {"name": _as_text(point.recipe or ""), "peak_at": _as_text(point.peak_at)}
+            texts = {"name": text_cell(point.recipe or ""), "peak_at": text_cell(point.peak_at)}
             writer.writerow(point.model_dump() | texts | {"kind": kind})
     return sheet.getvalue().encode(errors="backslashreplace")
 
@@ -109,7 +126,10 @@ def frontier_chart(frontier: Frontier) -> FrontierChart:
     most_s = FARTHEST_RECIPE * points[0].step_time_s
     near = (r for r in frontier.baselines if r.peak_bytes <= most_bytes and r.step_time_s <= most_s)
     recipes = [Point.of_recipe(recipe) for recipe in sorted(near, key=lambda r: r.step_time_s)]
-    x = Axis.across(*padded(point.memory_budget_bytes for point in (*points, *recipes)))
+    sizes = sorted(point.memory_budget_bytes for point in (*points, *recipes))
+    x = Axis.across(*padded(sizes))
+    if sizes[-1] > WIDEST_LINEAR_RANGE * sizes[0] > 0:
+        x = DoublingAxis.across(sizes[0] / 1.1, sizes[-1] * 1.1)
     y = Axis.upward(*padded(point.step_time_s for point in (*points, *recipes)))
 
     def dot(point: Point) -> Dot:
@@ -117,21 +137,27 @@ def frontier_chart(frontier: Frontier) -> FrontierChart:
         note = f"{point.recipe or 'plan'}: {figures}"
         return Dot(x(point.memory_budget_bytes), y(point.step_time_s), note)
 
-    dots, marks = list(map(dot, points)), list[Dot]()
-    for recipe, mark in zip(recipes, map(dot, recipes), strict=True):
-        is_crowded = any(
-            other.label
-            and abs(other.x - mark.x) < LABEL_WIDTH
-            and abs(other.y - mark.y) < LABEL_HEIGHT
-            for other in marks
-        )
-        marks.append(mark._replace(label="" if is_crowded else recipe.recipe or ""))
+    dots, marks = list(map(dot, points)), list(map(dot, recipes))
+    labels: list[Label] = []
+    for place, (recipe, mark) in enumerate(zip(recipes, marks, strict=True)):
+        if all(math.dist(mark[:2], earlier[:2]) > DOT_RADIUS for earlier in marks[:place]):
+            labels += _free_places(recipe.recipe or "", mark, dots + marks, labels)[:1]
     line = path(stairs([*(dot.x for dot in dots), x.end], [dot.y for dot in dots]))
     device_bytes = frontier.request.devices.memory_bytes
     device_x = x(device_bytes) if x.low < device_bytes < x.high else None
-    return FrontierChart(x.byte_ticks(), y.time_ticks(), line, dots, marks, device_x)
+    return FrontierChart(x.byte_ticks(), y.time_ticks(), line, dots, marks, labels, device_x)
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def _free_places(text: str, mark: Dot, dots: list[Dot], labels: list[Label]) -> list[Label]:
+    """Beside its dot, where a label covers nothing and cannot be taken for another dot's."""
+    lefts = (mark.x + DOT_RADIUS + 2, mark.x - DOT_RADIUS - 2 - LETTER_WIDTH * len(text))
+    tops = (mark.y - LINE_HEIGHT - 1, mark.y + 2)
+    reach = DOT_RADIUS + 2
+    others = (dot for dot in dots if math.dist(dot[:2], mark[:2]) > DOT_RADIUS)
+    taken = [(dot.x - reach, dot.x + reach, dot.y - reach, 2 * reach) for dot in others]
+    taken += [(label.left, label.right, label.top, LINE_HEIGHT) for label in labels]
+    return [
+        label
+        for label in (Label(text, left, top) for top in tops for left in lefts)
+        if label.left > LEFT and label.right < WIDTH and not any(label.touches(*t) for t in taken)
+    ]

@@ -10,7 +10,7 @@ from meshplan.report import charts
 from meshplan.report.frontier import ends, frontier_chart
 from meshplan.report.memory import lives
 from meshplan.report.memory_chart import STACK, memory_chart
-from meshplan.report.tables import recipe_grid, scope_table, traffic_table
+from meshplan.report.tables import largest_at_peak, recipe_grid, scope_table, traffic_table
 from meshplan.report.words import in_words
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.frontier import Frontier
@@ -84,6 +84,7 @@ def _parts(plan: Plan) -> dict[str, Any]:
         "inputs": inputs[:INPUTS_SHOWN],
         "words": in_words(plan),
         "memory": memory_chart(plan, held),
+        "largest": largest_at_peak(plan, held),
         "scopes": scope_table(plan, held),
         "traffic": traffic_table(plan),
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from meshplan.report.weights import forward_uses, parameters_behind, scope_of_parameter
 from meshplan.schemas.plan import LayoutText, Plan, Run
 
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_INDEX = re.compile(r"(?<![^.])\d+(?![^./])")
 
 
 @dataclass

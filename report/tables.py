@@ -14,7 +14,7 @@ from meshplan.report.words import where
 from meshplan.schemas.graph import DTYPE_BYTES
 from meshplan.schemas.plan import LayoutText, Plan, Start
 from meshplan.schemas.request import CHECKPOINT_RECIPES, NETWORK_KINDS, SHARDING_RECIPES
-from meshplan.schemas.summary import Baseline
+from meshplan.schemas.summary import Baseline, MemoryKind
 
 LAYOUTS_SHOWN = 2
 
@@ -32,6 +32,15 @@ class Scope(NamedTuple):
     kept_bytes: int
     recomputed: list[bool]
     """Per block, in the order of their numbers."""
+
+
+class Held(NamedTuple):
+    """A tensor, or its like in several blocks."""
+
+    name: str
+    kind: MemoryKind
+    blocks: int
+    size_bytes: int
 
 
 @dataclass
@@ -70,6 +79,18 @@ def scope_table(plan: Plan, held: list[Life]) -> list[Scope]:
             if life.kind in ("activations", "copies") and life.first < turn < life.end:
                 kept[fold(scope_of(plan, life.tensor, behind))] += life.size_bytes
     return [_scope(row, collectives[row.pattern], kept[row.pattern]) for row in scope_rows(plan)]
+
+
+def largest_at_peak(plan: Plan, held: list[Life]) -> list[Held]:
+    step = plan.memory_bytes.index(max(plan.memory_bytes))
+    alike: dict[tuple[str, MemoryKind], list[Life]] = defaultdict(list)
+    for life in (life for life in held if life.first <= step < life.end):
+        alike[fold(life.tensor), life.kind].append(life)
+    rows = []
+    for (pattern, kind), found in alike.items():
+        blocks, size_bytes = len({v.tensor for v in found}), sum(v.size_bytes for v in found)
+        rows.append(Held(pattern if blocks > 1 else found[0].tensor, kind, blocks, size_bytes))
+    return sorted(rows, key=lambda row: -row.size_bytes)
 
 
 def traffic_table(plan: Plan) -> list[Traffic]:

@@ -198,7 +198,10 @@ def _cost_of_repeats(plan: Plan, repeats: list[Run], uses: list[Use]) -> str:
     if parts:
         count = repeated.total() or "none"
         sentence += f" and repeats {count} of the {len(parts):,} ops that read a weight matrix"
-    if places := [f"{n} in {part}" for part, n in repeated.most_common(PARTS_NAMED) if part]:
+    named = (
+        (part, n if len(repeated) > 1 else "all") for part, n in repeated.most_common(PARTS_NAMED)
+    )
+    if places := [f"{n} in {part}" for part, n in named if part]:
         sentence += f" ({', '.join(places)})"
     return sentence + ("; checkpoints are nested." if len(repeats) > len(again) else ".")
 

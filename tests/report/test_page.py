@@ -1,15 +1,19 @@
+import random
 import re
 from collections import Counter
 from html.parser import HTMLParser
+from itertools import combinations, count, product
 
 import pytest
 
 from meshplan.report import memory_chart
 from meshplan.report.charts import Axis
-from meshplan.report.memory import bytes_by_kind, lives
+from meshplan.report.frontier import frontier_chart
+from meshplan.report.memory import Life, bytes_by_kind, lives
 from meshplan.report.page import report_page
-from meshplan.report.tables import scope_table, traffic_table
+from meshplan.report.tables import largest_at_peak, scope_table, traffic_table
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.frontier import Frontier, Point
 from meshplan.schemas.units import format_bytes, format_seconds
 from meshplan.simulator.machine import Machine
 from tests.report.plans import HOSTILE_NAMES, by_recipe, named, planned
@@ -92,6 +96,37 @@ def test_scopes_count_what_is_moved_kept_and_recomputed():
     assert dict(plain.collectives) == {"all_gather": 16, "reduce_scatter": 8}
     assert halved.recomputed in ([True, False] * 2, [False, True] * 2)
     assert halved.kept_bytes < plain.kept_bytes
+
+
+def test_the_largest_tensors_are_folded_over_blocks_and_sum_to_the_peak():
+    plan = by_recipe("fsdp/none", 4)[1]
+    rows, by_kind = largest_at_peak(plan, lives(plan)), plan.summary.peak.bytes_by_kind
+    for kind in ("parameters", "activations"):
+        assert sum(row.size_bytes for row in rows if row.kind == kind) == by_kind[kind]
+    sizes = {"head": 9, "layers.0/mm": 4, "layers.1/mm": 4, "layers.10/mm": 4, "layers.1/mm#2": 1}
+    held = [Life(name, size, "activations", 0, 10**9) for name, size in sizes.items()]
+    found = [(row.name, row.blocks) for row in largest_at_peak(plan, held)]
+    assert found == [("layers.*/mm", 3), ("head", 1), ("layers.1/mm#2", 1)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_frontiers_labels_cover_nothing_and_its_small_budgets_have_room(seed):
+    summary, rng = by_recipe("fsdp/none", 4)[1].summary, random.Random(seed)
+    figures = (
+        {"peak_bytes": rng.randint(20, 400), "step_time_s": rng.uniform(9, 12)} for _ in count()
+    )
+    recipes = [recipe.model_copy(update=next(figures)) for recipe in summary.baselines]
+    ends = ((20, 12), (40, 10), (400, 9))
+    points = [Point(memory_budget_bytes=n, peak_bytes=n, step_time_s=s) for n, s in ends]
+    chart = frontier_chart(
+        Frontier(request=summary.request, ended=True, points=points, baselines=recipes)
+    )
+    assert len(chart.labels) > len(recipes) / 2
+    for label, dot in product(chart.labels, chart.points + chart.recipes):
+        assert not (label.left < dot.x < label.right and 0 < dot.y - label.top < 14)
+    for one, other in combinations(chart.labels, 2):
+        assert one.right <= other.left or other.right <= one.left or abs(one.top - other.top) >= 14
+    assert chart.points[1].x - chart.points[0].x > 150
 
 
 def test_data_parallel_traffic_is_one_reduction_of_each_gradient():
