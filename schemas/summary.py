@@ -67,6 +67,7 @@ class Remedy(Record):
     change: str
     step_time_s: float
     peak_bytes: int
+    plan_id: Hash | None = None
 
 
 class Standing(Record):

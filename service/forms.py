@@ -30,7 +30,7 @@ async def job_body(form: FormData, service: Parts, project: str) -> bytes:
         devices = await service.bodies.read_stream(_pieces(described), project, _read_devices)
     graph_hash = text(form, "graph_hash")
     if upload := _file(form, "graph"):
-        reader = GraphReader((text(form, "dims"),))
+        reader = GraphReader((text(form, "dims"),), upload.filename or "")
         graph = await service.bodies.read_stream(_pieces(upload), project, reader)
         await anyio.to_thread.run_sync(service.store.add_graph, project, graph)
         graph_hash = graph.hash

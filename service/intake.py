@@ -29,6 +29,7 @@ from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import PATIENT_THRESHOLDS
 from meshplan.solver.frontier import first_request
 
+LONGEST_TITLE = 120
 T = TypeVar("T")
 Reader = Callable[[bytes, Limits], T]
 
@@ -37,6 +38,7 @@ class PackedGraph(NamedTuple):
     hash: str
     content: bytes
     strategies: int
+    title: str = ""
 
 
 class Submission(NamedTuple):
@@ -65,11 +67,12 @@ class GraphReader:
     """Reads a graph or an ONNX model. Equal readers are equal, so they share their work."""
 
     dims: tuple[str, ...] = ()
+    file_name: str = ""
 
     def __call__(self, body: bytes, limits: Limits) -> PackedGraph:
         body, dims = decompress(body), parse_dims(self.dims)
         if is_onnx(body):
-            graph = read_onnx(body, dims)
+            graph = read_onnx(body, dims, self.file_name.partition(".")[0])
             check_graph_content(graph.model_dump(mode="json", include={"ops", "tensors"}), limits)
             return pack(graph)
         if dims:
@@ -139,7 +142,8 @@ def read_spooled(reader: Reader[T], path: str, limits: Limits) -> T:
 
 def pack(graph: Graph) -> PackedGraph:
     content = gzip.compress(graph.to_bytes(), compresslevel=6)
-    return PackedGraph(graph.hash, content, most_strategies(graph))
+    title = "".join(filter(str.isprintable, graph.title[:LONGEST_TITLE]))
+    return PackedGraph(graph.hash, content, most_strategies(graph), title)
 
 
 def _decode_request(body: bytes, limits: Limits) -> object:

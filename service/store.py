@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import logging
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -51,7 +52,8 @@ class Store:
     def add_graph(self, project: str, graph: PackedGraph) -> None:
         if self.has_graph(project, graph.hash):
             return
-        row = _content_columns(graph.hash, graph.content) | {"strategies": graph.strategies}
+        row = _content_columns(graph.hash, graph.content)
+        row |= {"strategies": graph.strategies, "title": graph.title}
         with locked(self._engine, project) as transaction:
             key = {"project": project, "hash": graph.hash}
             if transaction.scalar(sa.select(graphs.c.hash).filter_by(**key)) is None:
@@ -67,6 +69,20 @@ class Store:
             self._drop(graphs.delete().filter_by(project=project, hash=graph_hash))
             raise _damaged(f"graph {graph_hash}", "POST it to /v1/graphs again.")
         return row.content if row else None
+
+    def titles(self, project: str, graph_hashes: Iterable[str]) -> dict[str, str]:
+        query = sa.select(graphs.c.hash, graphs.c.title).filter_by(project=project)
+        with self._engine.connect() as connection:
+            rows = connection.execute(query.where(graphs.c.hash.in_(set(graph_hashes))))
+            return {row.hash: row.title for row in rows}
+
+    def title_of_plan(self, project: str, plan_id: str) -> str:
+        graph_hash = sa.select(plans.c.graph_hash).filter_by(project=project, id=plan_id)
+        query = sa.select(graphs.c.title).filter_by(
+            project=project, hash=graph_hash.scalar_subquery()
+        )
+        with self._engine.connect() as connection:
+            return connection.scalar(query) or ""
 
     def add_plan(self, project: str, plan: Plan) -> None:
         """No quota applies, as the job that made the plan was accepted."""

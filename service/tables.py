@@ -28,6 +28,7 @@ graphs = sa.Table(
     sa.Column("checksum", sa.Text, nullable=False),
     # The most that any op has along one mesh axis.
     sa.Column("strategies", sa.BigInteger, nullable=False),
+    sa.Column("title", sa.Text, nullable=False, server_default=""),
     *_upkeep("graphs"),
 )
 

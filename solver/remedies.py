@@ -90,7 +90,7 @@ def _check(
         return None
     if summary.step_time_s is None or summary.peak_bytes is None:
         return None
-    figures = {"step_time_s": summary.step_time_s, "peak_bytes": summary.peak_bytes}
+    figures = summary.model_dump(include={"step_time_s", "peak_bytes", "plan_id"})
     return Remedy.model_validate({"kind": kind, "change": trial.change, **figures})
 
 

@@ -1,7 +1,8 @@
 """The pages for people: ask for a plan, watch its job, and browse what is stored."""
 
+from collections.abc import Iterable
 from http import HTTPStatus
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlencode
 
 import anyio.to_thread
@@ -10,14 +11,17 @@ from fastapi.responses import RedirectResponse
 
 from meshplan.report.frontier import frontier_csv
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.frontier import DEFAULT_SOLVES, MOST_SOLVES
-from meshplan.service import forms
+from meshplan.schemas.frontier import DEFAULT_SOLVES, MOST_SOLVES, Frontier
+from meshplan.schemas.job import Job
+from meshplan.schemas.summary import Summary
+from meshplan.service import forms, remedies
 from meshplan.service.cache import cache_key
 from meshplan.service.frontiers import advance
 from meshplan.service.intake import Submission, read_frontier_turn, read_submission
+from meshplan.service.jobs import document
 from meshplan.service.limits import Limits
 from meshplan.service.routes.context import Cursor, Project, Service
-from meshplan.service.routes.jobs import found_job
+from meshplan.service.routes.jobs import MAX_WAIT_S, found_job
 from meshplan.service.store import PlanFilter
 from meshplan.service.views import convergence, page
 from meshplan.simulator.presets import presets
@@ -32,15 +36,17 @@ def home_page(request: Request, service: Service, project: Project) -> Response:
     """The query can fill the form in."""
     jobs = service.jobs.page(project, None, RECENT_ROWS, None)
     plans = service.store.list_plans(project, PlanFilter(), RECENT_ROWS, None)
-    given = dict(request.query_params)
-    return page(request, "home.html", given=given, presets=presets(), jobs=jobs, plans=plans)
+    titles = _titles(service, project, [*jobs.jobs, *plans.plans])
+    form: dict[str, Any] = {"given": dict(request.query_params), "presets": presets()}
+    return page(request, "home.html", **form, jobs=jobs, plans=plans, titles=titles)
 
 
 @router.get("/ui/jobs")
 def jobs_page(
     request: Request, service: Service, project: Project, cursor: Cursor = None
 ) -> Response:
-    return page(request, "list.html", jobs=service.jobs.page(project, None, PAGE_ROWS, cursor))
+    jobs = service.jobs.page(project, None, PAGE_ROWS, cursor)
+    return page(request, "list.html", jobs=jobs, titles=_titles(service, project, jobs.jobs))
 
 
 @router.get("/ui/plans")
@@ -48,7 +54,7 @@ def plans_page(
     request: Request, service: Service, project: Project, cursor: Cursor = None
 ) -> Response:
     plans = service.store.list_plans(project, PlanFilter(), PAGE_ROWS, cursor)
-    return page(request, "list.html", plans=plans)
+    return page(request, "list.html", plans=plans, titles=_titles(service, project, plans.plans))
 
 
 @router.post("/ui/jobs")
@@ -72,7 +78,28 @@ async def submit_form(request: Request, service: Service, project: Project) -> R
 @router.get("/ui/jobs/{id}")
 def job_page(id: str, request: Request, service: Service, project: Project) -> Response:
     job = found_job(id, service.jobs.get(project, id))
-    return page(request, "job.html", job=job, chart=convergence(job))
+    titles = _titles(service, project, [job])
+    return page(request, "job.html", job=job, chart=convergence(job), titles=titles)
+
+
+@router.get("/ui/jobs/{id}/what-fits")
+async def remedies_page(
+    id: str,
+    request: Request,
+    service: Service,
+    project: Project,
+    check: Annotated[tuple[str, ...], Query(max_length=MOST_SOLVES)] = (),
+) -> Response:
+    """Each load waits for the last check, and starts the next."""
+    job = document(found_job(id, await service.waiting.job(project, id, 0)))
+    if job.summary is None or job.plan_id:
+        return RedirectResponse(f"/ui/jobs/{job.id}", HTTPStatus.SEE_OTHER)
+    if check:
+        await service.waiting.job(project, check[-1], MAX_WAIT_S)
+    search = await remedies.advance(service, project, job.request, check)
+    address = f"/ui/jobs/{job.id}/what-fits?" + urlencode({"check": search.jobs}, doseq=True)
+    titles = await anyio.to_thread.run_sync(_titles, service, project, [job])
+    return page(request, "remedies.html", job=job, search=search, address=address, titles=titles)
 
 
 @router.post("/ui/jobs/{id}/cancel")
@@ -96,7 +123,21 @@ def frontier_page(
         headers = {"Content-Disposition": 'attachment; filename="frontier.csv"'}
         return Response(frontier_csv(found), headers=headers, media_type="text/csv")
     address = "/ui/frontier?" + urlencode({"job": found.jobs}, doseq=True)
-    return page(request, "tracing.html", frontier=found, address=address, solves=DEFAULT_SOLVES)
+    titles = _titles(service, project, [found])
+    return page(
+        request,
+        "tracing.html",
+        frontier=found,
+        address=address,
+        solves=DEFAULT_SOLVES,
+        titles=titles,
+    )
+
+
+def _titles(
+    service: Service, project: str, shown: Iterable[Job | Summary | Frontier]
+) -> dict[str, str]:
+    return service.store.titles(project, (each.request.graph_hash for each in shown))
 
 
 def _first_of_frontier(body: bytes, limits: Limits) -> Submission:

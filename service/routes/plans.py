@@ -64,7 +64,8 @@ async def get_plan(id: str, request: Request) -> Response:
 async def get_report(id: str, service: Service, project: Project) -> Response:
     """The plan as one HTML page."""
     content = await _stored(service, project, id)
-    return html(await service.reports.page(project, id, content))
+    title = await service.shared_read(service.store.title_of_plan, project, id)
+    return html(await service.reports.page(project, id, title, content))
 
 
 async def _stored(service: Parts, project: str, plan_id: str) -> bytes:

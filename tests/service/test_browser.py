@@ -73,6 +73,7 @@ def test_from_upload_to_report(page, site):
     assert page.locator("#convergence polyline.best").get_attribute("points")
     page.get_by_role("link", name="Open the report").click()
     assert "fits in 6.25 GiB" in page.inner_text("#verdict")
+    assert page.inner_text("h1") == f"{name} on h100:4"
     assert name in page.inner_text("#scopes") and name in page.inner_text("#largest")
     report = page.url
 

@@ -1,13 +1,19 @@
 """The pages' guards, and the routes for frontiers, ONNX and YAML, with no browser or worker."""
 
 import gzip
+import html
+import re
 
 import pytest
 
 from meshplan.adapters.onnx import read_onnx
+from meshplan.schemas.graph import Graph
 from meshplan.service import access, tokens
 from meshplan.service.tokens import Tokens
+from meshplan.solver.rebatch import batch_of
 from tests.adapters.onnx_models import convnet
+from tests.report.plans import HOSTILE_NAMES, named
+from tests.report.test_page import Page
 from tests.schemas.examples import MLP_FILE, mlp
 from tests.schemas.test_saved_files import DEVICES_YAML
 
@@ -82,7 +88,12 @@ def test_the_pages_keep_projects_apart(api):
     plan_id = api.desk.finish(api.desk.jobs.get("p", job_id), "optimal").plan_id
     assert job_id in api.get("/ui/jobs").text and plan_id in api.get("/ui/plans").text
     sign_in(api, "q")
-    for path in (f"/ui/jobs/{job_id}", f"/ui/frontier?job={job_id}", f"/v1/plans/{plan_id}/report"):
+    for path in (
+        f"/ui/jobs/{job_id}",
+        f"/ui/jobs/{job_id}/what-fits",
+        f"/ui/frontier?job={job_id}",
+        f"/v1/plans/{plan_id}/report",
+    ):
         assert api.get(path).status_code == 404
     assert api.post(f"/ui/jobs/{job_id}/cancel", headers=OWN).status_code == 404
     lists = "".join(api.get(path).text for path in ("/", "/ui/jobs", "/ui/plans"))
@@ -121,6 +132,39 @@ def test_an_onnx_model_is_stored_as_its_graph(api):
         reply = api.post("/v1/graphs?dim=batch=8&dim=side=32", content=body)
         assert reply.json() == {"hash": expected}
     assert "?dim=side=SIZE" in api.post("/v1/graphs?dim=batch=8", content=data).json()["detail"]
+
+
+@pytest.mark.parametrize("name", [*HOSTILE_NAMES, "a\0b"])
+def test_the_pages_call_a_graph_by_its_title_which_stays_text(api, name):
+    files = {"graph": ("g", named(name).to_bytes())}
+    job = send_form(api, files=files).headers["Location"]
+    frontier = send_form(api, files=files, do="frontier").headers["Location"]
+    api.desk.finish(api.desk.jobs.get("default", job.rpartition("/")[2]), "optimal")
+    for path in ("/", "/ui/jobs", "/ui/plans", job, frontier):
+        page = Page(api.get(path).content)
+        assert (name.replace("\0", "") in page.text, "script" in page.tags) == (True, False), path
+
+
+def test_what_would_fit_is_a_series_of_jobs_of_which_some_may_fail(api):
+    refused = send_form(api, devices="h100:2", memory="5GiB").headers["Location"]
+    assert api.get(f"{refused}/what-fits").headers["Location"] == refused
+    api.desk.finish(api.desk.jobs.get("default", refused.rpartition("/")[2]), "infeasible")
+    page = api.get(f"{refused}/what-fits").text
+    while address := re.search(r'content="0; url=(.*?)"', page):
+        check = api.desk.jobs.get("default", address[1].rpartition("=")[2])
+        count, graph = (
+            check.request.devices.count,
+            api.get(f"/v1/graphs/{check.request.graph_hash}"),
+        )
+        if count == 4:
+            api.delete(f"/v1/jobs/{check.id}")
+        else:
+            fits = count >= 6 or batch_of(Graph.from_bytes(graph.content)) <= 2**15
+            api.desk.finish(check, "feasible" if fits else "infeasible")
+        page = api.get(html.unescape(address[1])).text
+    text = Page(page.encode()).text
+    assert "devices h100:6 " in text and "a batch of 32,768, from 65,536" in text
+    assert page.count("/report") == 2
 
 
 def test_a_frontier_is_a_series_of_jobs(api):
