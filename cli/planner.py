@@ -48,9 +48,9 @@ class Planner(ExitStack):
                 return solve_on(client, asked)
         began, self._began = self._began or time.monotonic(), None
         request = resolve_job_request(asked)
+        self._preloaded = self._preloaded or graph
         if late := too_late(graph, request, time.monotonic() - began):
             return Answer(late, None)
-        self._preloaded = self._preloaded or graph
         with noting_interrupts() as stop, live_status("Solving") as show:
             answer = self._solver().solve(
                 (graph is self._preloaded and self._graph_json) or graph.to_bytes(),

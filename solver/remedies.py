@@ -54,11 +54,13 @@ def find_remedies(
 ) -> Remedies:
     """Starts no check that could end after `deadline`, on the monotonic clock."""
     request = refused.model_copy(update={"time_limit_s": check_s(graph)})
+    # Deep plans come from a heuristic, so at the very edge another solve might not find one again.
+    shallow = _with_options(request, deep=False)
     searches: dict[RemedyKind, Search] = {
         "recipe": _no_recipe(graph, request),
         "pins": _fewer_pins(graph, request),
-        "devices": _more_devices(graph, request),
-        "batch": _smaller_batch(graph, request),
+        "devices": _more_devices(graph, shallow),
+        "batch": _smaller_batch(graph, shallow),
     }
     found: dict[RemedyKind, Remedy] = {}
     waiting: deque[tuple[RemedyKind, Trial]] = deque()

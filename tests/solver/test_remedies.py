@@ -52,6 +52,11 @@ def test_the_largest_batch_that_fits_is_found(most, found):
     assert change.startswith(f"a batch of {found}, from 65,536")
 
 
+def test_no_size_is_advised_that_only_a_deep_plan_reaches():
+    found = changes(lambda _, asked: asked.options.deep or asked.devices.count >= 6)
+    assert found == {"devices": "h100:6"}
+
+
 def test_only_the_pins_in_the_way_are_dropped():
     pins = [{"op": name, "recompute": "never"} for name in "abcd"]
     found = changes(lambda _, asked: {p.op for p in asked.options.pins} <= {"a", "c"}, pins=pins)
