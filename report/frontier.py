@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 from rich import box
@@ -141,20 +142,23 @@ def frontier_chart(frontier: Frontier) -> FrontierChart:
     labels: list[Label] = []
     for place, (recipe, mark) in enumerate(zip(recipes, marks, strict=True)):
         if all(math.dist(mark[:2], earlier[:2]) > DOT_RADIUS for earlier in marks[:place]):
-            labels += _free_places(recipe.recipe or "", mark, dots + marks, labels)[:1]
+            labels += _free_places(recipe.recipe or "", mark, dots, marks, labels)[:1]
     line = path(stairs([*(dot.x for dot in dots), x.end], [dot.y for dot in dots]))
     device_bytes = frontier.request.devices.memory_bytes
     device_x = x(device_bytes) if x.low < device_bytes < x.high else None
     return FrontierChart(x.byte_ticks(), y.time_ticks(), line, dots, marks, labels, device_x)
 
 
-def _free_places(text: str, mark: Dot, dots: list[Dot], labels: list[Label]) -> list[Label]:
+def _free_places(
+    text: str, mark: Dot, dots: list[Dot], marks: list[Dot], labels: list[Label]
+) -> list[Label]:
     """Beside its dot, where a label covers nothing and cannot be taken for another dot's."""
     lefts = (mark.x + DOT_RADIUS + 2, mark.x - DOT_RADIUS - 2 - LETTER_WIDTH * len(text))
     tops = (mark.y - LINE_HEIGHT - 1, mark.y + 2)
     reach = DOT_RADIUS + 2
-    others = (dot for dot in dots if math.dist(dot[:2], mark[:2]) > DOT_RADIUS)
+    others = (dot for dot in dots + marks if math.dist(dot[:2], mark[:2]) > DOT_RADIUS)
     taken = [(dot.x - reach, dot.x + reach, dot.y - reach, 2 * reach) for dot in others]
+    taken += [(dot.x, after.x, dot.y, 0) for dot, after in pairwise(dots)]
     taken += [(label.left, label.right, label.top, LINE_HEIGHT) for label in labels]
     return [
         label

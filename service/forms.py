@@ -18,8 +18,20 @@ from meshplan.service.parts import Parts
 PIECE_BYTES = 2**16
 
 
-async def job_body(form: FormData, service: Parts, project: str) -> bytes:
-    """Stores the form's graph, and gives the JSON that asks for its plan."""
+async def store_graph(form: FormData, service: Parts, project: str) -> str:
+    """Gives the hash of the form's file, or else that of the stored graph which it names."""
+    if upload := _file(form, "graph"):
+        reader = GraphReader((text(form, "dims"),), upload.filename or "")
+        graph = await service.bodies.read_stream(_pieces(upload), project, reader)
+        await anyio.to_thread.run_sync(service.store.add_graph, project, graph)
+        return graph.hash
+    if graph_hash := text(form, "graph_hash"):
+        return graph_hash
+    raise InputError("There is no graph. Choose a graph's file, or an ONNX model.")
+
+
+async def job_body(form: FormData, graph_hash: str, service: Parts, project: str) -> bytes:
+    """The JSON that asks for the graph's plan."""
     options: dict[str, Any] = {}
     if mesh := text(form, "mesh"):
         options["mesh"] = re.split(r"\s*[x×,]\s*", mesh.lower())  # noqa: RUF001
@@ -28,14 +40,6 @@ async def job_body(form: FormData, service: Parts, project: str) -> bytes:
     devices: object = text(form, "devices")
     if described := _file(form, "devices_file"):
         devices = await service.bodies.read_stream(_pieces(described), project, _read_devices)
-    graph_hash = text(form, "graph_hash")
-    if upload := _file(form, "graph"):
-        reader = GraphReader((text(form, "dims"),), upload.filename or "")
-        graph = await service.bodies.read_stream(_pieces(upload), project, reader)
-        await anyio.to_thread.run_sync(service.store.add_graph, project, graph)
-        graph_hash = graph.hash
-    if not graph_hash:
-        raise InputError("There is no graph. Choose a graph's file, or an ONNX model.")
     limits = {name: text(form, name) or None for name in ("memory", "time_limit_s")}
     return json.dumps(
         {"graph": graph_hash, "devices": devices, "options": options} | limits

@@ -1,27 +1,30 @@
 """The pages for people: ask for a plan, watch its job, and browse what is stored."""
 
+import contextlib
 from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
 import anyio.to_thread
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, BackgroundTasks, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from meshplan.report.frontier import frontier_csv
-from meshplan.schemas.errors import InputError
+from meshplan.schemas.errors import InputError, MeshplanError
 from meshplan.schemas.frontier import DEFAULT_SOLVES, MOST_SOLVES, Frontier
 from meshplan.schemas.job import Job
 from meshplan.schemas.summary import Summary
 from meshplan.service import forms, remedies
 from meshplan.service.cache import cache_key
+from meshplan.service.database import FAILURES
 from meshplan.service.frontiers import advance
 from meshplan.service.intake import Submission, read_frontier_turn, read_submission
 from meshplan.service.jobs import document
 from meshplan.service.limits import Limits
 from meshplan.service.routes.context import Cursor, Project, Service
 from meshplan.service.routes.jobs import MAX_WAIT_S, found_job
+from meshplan.service.routes.plans import get_report
 from meshplan.service.store import PlanFilter
 from meshplan.service.views import convergence, page
 from meshplan.simulator.presets import presets
@@ -60,14 +63,16 @@ def plans_page(
 @router.post("/ui/jobs")
 async def submit_form(request: Request, service: Service, project: Project) -> Response:
     async with service.bodies.form(request, project) as form:
+        given = {name: forms.text(form, name) for name in form}
         try:
-            body = await forms.job_body(form, service, project)
+            # After a mistake in another field, the graph need not be uploaded again.
+            given["graph_hash"] = await forms.store_graph(form, service, project)
+            body = await forms.job_body(form, given["graph_hash"], service, project)
             is_frontier = forms.text(form, "do") == "frontier"
             read = _first_of_frontier if is_frontier else read_submission
             asked = await anyio.to_thread.run_sync(read, body, service.settings)
             job, is_new = await anyio.to_thread.run_sync(service.jobs.submit, project, asked)
         except InputError as error:
-            given = {name: forms.text(form, name) for name in form}
             status = HTTPStatus.UNPROCESSABLE_ENTITY
             return page(request, "home.html", status, given=given, presets=presets(), error=error)
     service.metrics.count_submission(job.finished_at_s is not None, is_new)
@@ -76,8 +81,12 @@ async def submit_form(request: Request, service: Service, project: Project) -> R
 
 
 @router.get("/ui/jobs/{id}")
-def job_page(id: str, request: Request, service: Service, project: Project) -> Response:
+def job_page(
+    id: str, request: Request, service: Service, project: Project, afterwards: BackgroundTasks
+) -> Response:
     job = found_job(id, service.jobs.get(project, id))
+    if job.plan_id:
+        afterwards.add_task(_prepare_report, job.plan_id, service, project)
     titles = _titles(service, project, [job])
     return page(request, "job.html", job=job, chart=convergence(job), titles=titles)
 
@@ -132,6 +141,12 @@ def frontier_page(
         solves=DEFAULT_SOLVES,
         titles=titles,
     )
+
+
+async def _prepare_report(plan_id: str, service: Service, project: str) -> None:
+    """So that the link to a large plan's report opens at once. Following it tells of any fault."""
+    with contextlib.suppress(MeshplanError, *FAILURES):
+        await get_report(plan_id, service, project)
 
 
 def _titles(

@@ -2,7 +2,7 @@ import random
 import re
 from collections import Counter
 from html.parser import HTMLParser
-from itertools import combinations, count, product
+from itertools import combinations, count, pairwise, product
 
 import pytest
 
@@ -124,6 +124,8 @@ def test_a_frontiers_labels_cover_nothing_and_its_small_budgets_have_room(seed):
     assert len(chart.labels) > len(recipes) / 2
     for label, dot in product(chart.labels, chart.points + chart.recipes):
         assert not (label.left < dot.x < label.right and 0 < dot.y - label.top < 14)
+    for label, (dot, after) in product(chart.labels, pairwise(chart.points)):
+        assert not (dot.x < label.right and label.left < after.x and 0 < dot.y - label.top < 14)
     for one, other in combinations(chart.labels, 2):
         assert one.right <= other.left or other.right <= one.left or abs(one.top - other.top) >= 14
     assert chart.points[1].x - chart.points[0].x > 150

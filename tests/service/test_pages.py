@@ -108,6 +108,7 @@ def test_the_form_takes_yaml_and_explains_bad_input(api):
     assert request["options"]["pins"][0]["op"] == "up"
     reply = send_form(api, memory="<b>lots")
     assert (reply.status_code, "is not a size" in reply.text) == (422, True)
+    assert f'name="graph_hash" value="{mlp().hash}"' in reply.text
     assert 'value="&lt;b&gt;lots"' in reply.text and "<b>lots" not in reply.text
     assert send_form(api, files={"graph": ("g", b" " * 2**21)}).status_code == 413
     for headers in ({}, {"Content-Type": "multipart/form-data; boundary=x"}):
