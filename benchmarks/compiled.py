@@ -3,10 +3,12 @@
     python -m benchmarks.compiled [--models gpt2 llama] [--layers 2] [--device cuda]
 
 The method is that of `benchmarks.peers`: the peer's measured peak is meshplan's budget, and the two
-take turns. The gradient error is the largest of any parameter, relative to the norm of eager's.
+take turns. The time ratio is the median over those pairs of steps, which cancels a machine's slow
+spells. The gradient error is the largest of any parameter, relative to the norm of eager's.
 """
 
 import argparse
+import statistics
 
 import torch
 import torch._functorch.config
@@ -14,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 
 import meshplan
-from benchmarks.peers import CONFIGS, MIB, LanguageModelLoss, median_times_s, step_of
+from benchmarks.peers import CONFIGS, MIB, LanguageModelLoss, step_of, times_in_turns_s
 from meshplan.runtime.measure import peak_bytes
 from meshplan.runtime.profile.machine import profile
 
@@ -61,9 +63,11 @@ def compare(name: str, devices: meshplan.Devices, options: argparse.Namespace) -
         own_bytes = measured_peak_bytes(ours, tokens)
         pairs = zip(gradients(ours, tokens), expected, strict=True)
         error = max(float((found - wanted).norm() / wanted.norm()) for found, wanted in pairs)
-        peer_s, own_s = median_times_s([step_of(m, tokens) for m in (peer, ours)], options.rounds)
+        times_s = times_in_turns_s([step_of(m, tokens) for m in (peer, ours)], options.rounds)
+        peer_s, own_s = map(statistics.median, times_s)
+        ratio = statistics.median(own / other for other, own in zip(*times_s, strict=True))
         cells = f"{peer_s * 1e3:.0f} | {own_bytes / MIB:.1f} | {own_s * 1e3:.0f}"
-        print(f"{row} {cells} | {own_s / peer_s:.2f} | {error:.0e} |", flush=True)
+        print(f"{row} {cells} | {ratio:.2f} | {error:.0e} |", flush=True)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -75,7 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seq", type=int, default=256)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--time-limit", type=float, default=5, help="Seconds per solve.")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)

@@ -115,13 +115,17 @@ def matmul_flops(step: Step, is_compiled: bool) -> int:
 
 
 def median_times_s(steps: list[Step], rounds: int) -> list[float]:
+    return [statistics.median(own) for own in times_in_turns_s(steps, rounds)]
+
+
+def times_in_turns_s(steps: list[Step], rounds: int) -> list[list[float]]:
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(rounds):
         for step, own in zip(steps, times, strict=True):
             start = time.perf_counter()
             step()
             own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
+    return times
 
 
 def compare(name: str, options: argparse.Namespace) -> None:

@@ -1,14 +1,16 @@
 """Step times predicted from a profile of this machine, against the same plans really run.
 
-    python -m benchmarks.this_machine [--threads 1] [--rounds 5]
+    python -m benchmarks.this_machine [--threads 1] [--rounds 9] [--chart FILE.svg]
 
 A step is forward, backward and AdamW, in float32 on the CPU. Each plan is priced twice: from the
-profile alone, and with the ops that capture timed. Nothing is fitted to the steps.
+profile alone, and with the ops that capture timed. All plans take turns, so that a slow spell of
+the machine slows them alike.
 """
 
 import argparse
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +35,9 @@ MODELS = {
 BATCHES = ((2, 128), (3, 256))
 
 
-class Row(NamedTuple):
+class Case(NamedTuple):
     name: str
-    measured_s: float
+    step: Step
     profiled_s: float
     timed_s: float
 
@@ -49,9 +51,7 @@ def training_step(model: nn.Module, tokens: Tensor, optimizer: torch.optim.Optim
     return step
 
 
-def rows_of(
-    name: str, batch: tuple[int, int], devices: meshplan.Devices, rounds: int
-) -> Iterator[Row]:
+def cases_of(name: str, batch: tuple[int, int], devices: meshplan.Devices) -> Iterator[Case]:
     torch.manual_seed(0)
     model = LanguageModelLoss(MODELS[name]).train()
     tokens = torch.randint(MODELS[name]["vocab_size"], batch)
@@ -64,11 +64,11 @@ def rows_of(
         if all(plan.phases != other.phases for other in plans.values()):
             plans[recipe] = plan
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    steps = [training_step(meshplan.apply(model, p), tokens, optimizer) for p in plans.values()]
-    median_times_s(steps, 1)
-    for (recipe, plan), time_s in zip(plans.items(), median_times_s(steps, rounds), strict=True):
+    for recipe, plan in plans.items():
+        step = training_step(meshplan.apply(model, plan), tokens, optimizer)
+        step()
         label = f"{name}, {batch[0]} x {batch[1]}, {recipe}"
-        yield Row(label, time_s, replay(graph, plan).step_time_s, priced_s(timed, plan))
+        yield Case(label, step, replay(graph, plan).step_time_s, priced_s(timed, plan))
 
 
 def priced_s(graph: meshplan.Graph, plan: meshplan.Plan) -> float:
@@ -87,25 +87,47 @@ def verdict(measured_s: list[float], predicted_s: list[float]) -> str:
     )
 
 
+def draw(measured_s: list[float], series: dict[str, list[float]], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    ends = np.array([0, 1.1e3 * np.max([measured_s, *series.values()])])
+    for axes, (title, predicted_s) in zip(figure.subplots(1, 2), series.items(), strict=True):
+        axes.fill_between(ends, 0.85 * ends, 1.15 * ends, color="0.92", label="within 15%")
+        axes.plot(ends, ends, color="0.5", linewidth=0.8)
+        axes.plot(*np.array([measured_s, predicted_s]) * 1e3, "o", ms=4, label="a plan")
+        axes.set(xlim=ends, ylim=ends, xlabel="measured ms", ylabel="predicted ms", title=title)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, loc="upper left")
+    with rc_context({"svg.hashsalt": "meshplan"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Hold a profile's predictions against real steps.")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--chart", type=Path, help="where to draw predicted against measured")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     transformers.logging.set_verbosity_error()
-    devices, rows = profile("cpu").devices, []
-    print(devices.to_bytes().decode())
+    devices = profile("cpu").devices
+    print(devices.to_bytes().decode(), flush=True)
+    cases = [c for name in MODELS for batch in BATCHES for c in cases_of(name, batch, devices)]
+    measured_s = median_times_s([case.step for case in cases], options.rounds)
     print("\n| plan | measured ms | from the profile | with timed ops |\n|---|---|---|---|")
-    for name in MODELS:
-        for batch in BATCHES:
-            for row in rows_of(name, batch, devices, options.rounds):
-                rows.append(row)
-                times = " | ".join(f"{time_s * 1e3:.0f}" for time_s in row[1:])
-                print(f"| {row.name} | {times} |", flush=True)
-    measured_s = [row.measured_s for row in rows]
-    print(f"\nFrom the profile: {verdict(measured_s, [row.profiled_s for row in rows])}")
-    print(f"With timed ops: {verdict(measured_s, [row.timed_s for row in rows])}")
+    for case, time_s in zip(cases, measured_s, strict=True):
+        times = " | ".join(f"{s * 1e3:.0f}" for s in (time_s, case.profiled_s, case.timed_s))
+        print(f"| {case.name} | {times} |")
+    series = {
+        "From the profile": [case.profiled_s for case in cases],
+        "With timed ops": [case.timed_s for case in cases],
+    }
+    for title, predicted_s in series.items():
+        print(f"\n{title}: {verdict(measured_s, predicted_s)}")
+    if options.chart:
+        draw(measured_s, series, options.chart)
 
 
 if __name__ == "__main__":

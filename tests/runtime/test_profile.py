@@ -17,8 +17,13 @@ from tests.runtime.schedules import forced_plan
 
 def test_the_command_writes_the_rates_that_its_times_imply(tmp_path):
     path = tmp_path / "devices.json"
+
+    def clock(run, *_):
+        run()
+        return 0.5
+
     with (
-        patch.object(device, "median_time_s", lambda run, _: (run(), 0.5)[1]),
+        patch.multiple(device, median_time_s=clock, mean_time_s=clock, SWEEPS=2),
         patch.dict(device.ATTENTION_SHAPES, cpu=(2, 4, 32, 16)),
     ):
         result = CliRunner().invoke(app, ["profile", "--target", "cpu", "-o", str(path)])
