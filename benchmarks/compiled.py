@@ -16,11 +16,13 @@ import transformers
 from torch import Tensor, nn
 
 import meshplan
-from benchmarks.peers import CONFIGS, MIB, LanguageModelLoss, step_of, times_in_turns_s
+from benchmarks.peers import CONFIGS, MIB, LanguageModelLoss, Step, step_of, times_in_turns_s
 from meshplan.runtime.measure import peak_bytes
 from meshplan.runtime.profile.machine import profile
 
 DEPTH = {"gpt2": "n_layer", "llama": "num_hidden_layers"}
+LEAST_ROUNDS = 10
+CLOSE = 0.1
 
 
 def measured_peak_bytes(model: nn.Module, tokens: Tensor) -> int:
@@ -32,6 +34,17 @@ def measured_peak_bytes(model: nn.Module, tokens: Tensor) -> int:
 def gradients(model: nn.Module, tokens: Tensor) -> tuple[Tensor, ...]:
     torch.manual_seed(1)
     return torch.autograd.grad(model(tokens), list(model.parameters()))
+
+
+def race(peer: Step, ours: Step, most_rounds: int) -> tuple[float, float, float]:
+    """Both times and their ratio. A close race goes on, as noise could decide a short one."""
+    pairs: list[tuple[float, float]] = []
+    while True:
+        pairs += zip(*times_in_turns_s([peer, ours], LEAST_ROUNDS), strict=True)
+        ratio = statistics.median(own_s / peer_s for peer_s, own_s in pairs)
+        if len(pairs) >= most_rounds or abs(ratio - 1) > CLOSE:
+            peer_s, own_s = map(statistics.median, zip(*pairs, strict=True))
+            return peer_s, own_s, ratio
 
 
 def compare(name: str, devices: meshplan.Devices, options: argparse.Namespace) -> None:
@@ -63,9 +76,7 @@ def compare(name: str, devices: meshplan.Devices, options: argparse.Namespace) -
         own_bytes = measured_peak_bytes(ours, tokens)
         pairs = zip(gradients(ours, tokens), expected, strict=True)
         error = max(float((found - wanted).norm() / wanted.norm()) for found, wanted in pairs)
-        times_s = times_in_turns_s([step_of(m, tokens) for m in (peer, ours)], options.rounds)
-        peer_s, own_s = map(statistics.median, times_s)
-        ratio = statistics.median(own / other for other, own in zip(*times_s, strict=True))
+        peer_s, own_s, ratio = race(step_of(peer, tokens), step_of(ours, tokens), options.rounds)
         cells = f"{peer_s * 1e3:.0f} | {own_bytes / MIB:.1f} | {own_s * 1e3:.0f}"
         print(f"{row} {cells} | {ratio:.2f} | {error:.0e} |", flush=True)
 
@@ -79,7 +90,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seq", type=int, default=256)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=60, help="The most, in a close race.")
     parser.add_argument("--time-limit", type=float, default=5, help="Seconds per solve.")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)

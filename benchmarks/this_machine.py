@@ -1,10 +1,10 @@
 """Step times predicted from a profile of this machine, against the same plans really run.
 
-    python -m benchmarks.this_machine [--threads 1] [--rounds 9] [--chart FILE.svg]
+    python -m benchmarks.this_machine [--threads 1] [--profiles 5] [--rounds 2] [--chart FILE.svg]
 
 A step is forward, backward and AdamW, in float32 on the CPU. Each plan is priced twice: from the
-profile alone, and with the ops that capture timed. All plans take turns, so that a slow spell of
-the machine slows them alike.
+profile alone, and with the ops that capture timed. A shared machine has slow spells, so profiles
+and rounds of all the plans take turns, and both times of a plan are medians.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import transformers
 from torch import Tensor, nn
 
 import meshplan
-from benchmarks.peers import CONFIGS, LanguageModelLoss, Step, median_times_s
+from benchmarks.peers import CONFIGS, LanguageModelLoss, Step, times_in_turns_s
 from meshplan.runtime.profile.machine import profile
 from meshplan.schemas.request import CHECKPOINT_RECIPES, Options
 from meshplan.simulator.resolve import resolve_request
@@ -38,8 +38,9 @@ BATCHES = ((2, 128), (3, 256))
 class Case(NamedTuple):
     name: str
     step: Step
-    profiled_s: float
-    timed_s: float
+    plan: meshplan.Plan
+    graph: meshplan.Graph
+    timed_graph: meshplan.Graph
 
 
 def training_step(model: nn.Module, tokens: Tensor, optimizer: torch.optim.Optimizer) -> Step:
@@ -51,14 +52,14 @@ def training_step(model: nn.Module, tokens: Tensor, optimizer: torch.optim.Optim
     return step
 
 
-def cases_of(name: str, batch: tuple[int, int], devices: meshplan.Devices) -> Iterator[Case]:
+def cases_of(name: str, batch: tuple[int, int]) -> Iterator[Case]:
     torch.manual_seed(0)
     model = LanguageModelLoss(MODELS[name]).train()
     tokens = torch.randint(MODELS[name]["vocab_size"], batch)
     graph, timed = (meshplan.capture(model, tokens, time_ops=times) for times in (False, True))
     plans: dict[str, meshplan.Plan] = {}
     for recipe in CHECKPOINT_RECIPES:
-        request = resolve_request(graph.hash, devices, None, 60, Options(recipe=f"ddp/{recipe}"))
+        request = resolve_request(graph.hash, "cpu", None, 60, Options(recipe=f"ddp/{recipe}"))
         plan = solve(graph, request).plan
         assert plan is not None
         if all(plan.phases != other.phases for other in plans.values()):
@@ -68,12 +69,12 @@ def cases_of(name: str, batch: tuple[int, int], devices: meshplan.Devices) -> It
         step = training_step(meshplan.apply(model, plan), tokens, optimizer)
         step()
         label = f"{name}, {batch[0]} x {batch[1]}, {recipe}"
-        yield Case(label, step, replay(graph, plan).step_time_s, priced_s(timed, plan))
+        yield Case(label, step, plan, graph, timed)
 
 
-def priced_s(graph: meshplan.Graph, plan: meshplan.Plan) -> float:
-    """The plan's time on a graph that differs from its own in prices only."""
-    request = plan.request.model_copy(update={"graph_hash": graph.hash})
+def priced_s(graph: meshplan.Graph, plan: meshplan.Plan, devices: meshplan.Devices) -> float:
+    """The plan's time with a graph and devices that differ from its own in prices only."""
+    request = plan.request.model_copy(update={"graph_hash": graph.hash, "devices": devices})
     summary = plan.summary.model_copy(update={"graph_hash": graph.hash, "request": request})
     return replay(graph, plan.model_copy(update={"summary": summary})).step_time_s
 
@@ -107,25 +108,36 @@ def draw(measured_s: list[float], series: dict[str, list[float]], path: Path) ->
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Hold a profile's predictions against real steps.")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--profiles", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=2, help="Steps of each plan per profile.")
     parser.add_argument("--chart", type=Path, help="where to draw predicted against measured")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     transformers.logging.set_verbosity_error()
-    devices = profile("cpu").devices
-    print(devices.to_bytes().decode(), flush=True)
-    cases = [c for name in MODELS for batch in BATCHES for c in cases_of(name, batch, devices)]
-    measured_s = median_times_s([case.step for case in cases], options.rounds)
-    print("\n| plan | measured ms | from the profile | with timed ops |\n|---|---|---|---|")
-    for case, time_s in zip(cases, measured_s, strict=True):
-        times = " | ".join(f"{s * 1e3:.0f}" for s in (time_s, case.profiled_s, case.timed_s))
-        print(f"| {case.name} | {times} |")
+    cases = [case for name in MODELS for batch in BATCHES for case in cases_of(name, batch)]
+    profiles, times_s = [], []
+    for _ in range(options.profiles):
+        profiles.append(profile("cpu").devices)
+        print(profiles[-1].to_bytes().decode(), flush=True)
+        times_s.append(times_in_turns_s([case.step for case in cases], options.rounds))
+    measured_s = np.median(times_s, axis=(0, 2)).tolist()
+
+    def median_s(graph: meshplan.Graph, plan: meshplan.Plan) -> float:
+        return statistics.median(priced_s(graph, plan, devices) for devices in profiles)
+
     series = {
-        "From the profile": [case.profiled_s for case in cases],
-        "With timed ops": [case.timed_s for case in cases],
+        "From the profile": [median_s(case.graph, case.plan) for case in cases],
+        "With timed ops": [median_s(case.timed_graph, case.plan) for case in cases],
     }
+    print("\n| plan | measured ms | from the profile | with timed ops |\n|---|---|---|---|")
+    for case, *own_s in zip(cases, measured_s, *series.values(), strict=True):
+        print(f"| {case.name} | {' | '.join(f'{time_s * 1e3:.0f}' for time_s in own_s)} |")
+    print()
     for title, predicted_s in series.items():
-        print(f"\n{title}: {verdict(measured_s, predicted_s)}")
+        print(f"{title}: {verdict(measured_s, predicted_s)}")
+    for number, devices in enumerate(profiles, 1):
+        alone_s = [priced_s(case.graph, case.plan, devices) for case in cases]
+        print(f"Profile {number} alone: {verdict(measured_s, alone_s)}")
     if options.chart:
         draw(measured_s, series, options.chart)
 

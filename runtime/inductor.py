@@ -5,6 +5,7 @@ The function is traced, so the generated code holds ATen's ops and their numbers
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -31,7 +32,6 @@ _compiled: dict[Hashable, Compiled] = {}
 
 def compiled(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Compiled:
     """For inputs that lie as these do. Like functions, as of like layers, are compiled once."""
-    from torch._inductor import compile  # which takes seconds to import
     from torch.fx.experimental.proxy_tensor import make_fx
 
     layouts = tuple((tuple(t.shape), t.stride(), t.dtype, t.device) for t in inputs)
@@ -41,10 +41,25 @@ def compiled(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
             traced = make_fx(function)(*fakes)
         key = (traced.code, layouts, torch.get_num_threads())
         if key not in _compiled:
-            with internals.generated_code() as sources:
-                run = compile(traced, list(fakes), _OPTIONS)
-            _compiled[key] = Compiled(run, _allocated_bytes(sources))
+            _compiled[key] = _compile(traced, fakes)
     return _compiled[key]
+
+
+def _compile(traced: torch.fx.GraphModule, fakes: Sequence[Tensor]) -> Compiled:
+    from torch._inductor import compile  # which takes seconds to import
+
+    try:
+        with internals.generated_code() as sources:
+            run = compile(traced, list(fakes), _OPTIONS)
+    except Exception as error:  # Inductor has faults of its own, and raises them as many types.
+        cause = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"Inductor failed on a chain of ops ({cause}), so they run one by one. The results "
+            "and the budget are unchanged.",
+            stacklevel=2,
+        )
+        return Compiled(traced, math.inf)
+    return Compiled(run, _allocated_bytes(sources))
 
 
 def _allocated_bytes(sources: Sequence[str]) -> float:

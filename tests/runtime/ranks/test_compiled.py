@@ -127,13 +127,21 @@ def gated():
     assert 0 < len(inductor._compiled) - known < runs
     assert_same(observe(model, (x,)), observe(eager, (x,)), rtol=1e-4, atol=1e-4)
 
-    real = inductor.compiled
-    with patch.object(inductor, "compiled", lambda *a: real(*a)._replace(allocated_bytes=2**40)):
+    def assert_unfused():
         unfused = meshplan.apply(copy.deepcopy(eager), plan, compile=True)
         assert_same(observe(unfused, (x,)), observe(eager, (x,)))
 
+    with patch.object(inductor, "compiled", lambda *_: inductor.Compiled(None, 2**40)):
+        assert_unfused()
+    with (
+        patch.dict(inductor._compiled, clear=True),
+        patch("torch._inductor.compile", side_effect=RuntimeError("no C++ compiler")),
+        pytest.warns(UserWarning, match=r"no C\+\+ compiler.*one by one"),
+    ):
+        assert_unfused()
 
-def test_like_chains_compile_once_dropout_is_eagers_and_large_code_is_not_run(ranks):
+
+def test_like_chains_compile_once_dropout_is_eagers_and_large_or_failed_code_is_not_run(ranks):
     ranks.run(gated)
 
 
