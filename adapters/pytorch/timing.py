@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,14 +47,18 @@ def with_timed_ops(step: Step) -> Step:
     """Each distinct op runs alone, on made-up values. The user's generators are left as found."""
     traced, device = step.program.device, present_device(step.settings.target)
     device = traced if traced.type == device.type else device
-    by_likeness: dict[Hashable, float | None] = {}
-    times_s = {}
+    likenesses = {call.name: _likeness(call) for call in filter(_can_time, step.program.calls)}
+    distinct = {likenesses[c.name]: c for c in step.program.calls if c.name in likenesses}
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        for call in filter(_can_time, step.program.calls):
-            if (likeness := _likeness(call)) not in by_likeness:
-                by_likeness[likeness] = _call_time_s(call, traced, device)
-            times_s[call.name] = by_likeness[likeness]
+        rounds = [
+            {likeness: _call_time_s(call, traced, device) for likeness, call in distinct.items()}
+            for _ in range(1 if gpus else ROUNDS)
+        ]
+    times_s = {
+        name: statistics.median(own[likeness] or 0 for own in rounds)
+        for name, likeness in likenesses.items()
+    }
     ops = tuple(
         op.model_copy(update={"time_s": times_s.get(op.name) or op.time_s}) for op in step.graph.ops
     )
@@ -81,7 +86,9 @@ def _call_time_s(call: Call, traced: torch.device, device: torch.device) -> floa
             arguments["device"] = device
         if "generator" in arguments:
             arguments["generator"] = None
-        return median_time_s(lambda: call.kernel(**arguments), device)
+        run = partial(call.kernel, **arguments)
+        # A CPU that repeated the op would find it all in its caches, which a step does not.
+        return mean_time_s(run, device, 1) if device.type == "cpu" else median_time_s(run, device)
     except torch.OutOfMemoryError:
         raise InputError(
             f"The op {call.name!r} does not fit on one device, so it cannot be timed. Capture a "

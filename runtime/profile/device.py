@@ -18,8 +18,9 @@ from meshplan.simulator.dense import BACKWARD_PRODUCTS, FORWARD_PRODUCTS
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MATMUL_SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)
 LONG_ENOUGH_S = 0.01
-STREAM_BYTES = {"cpu": 2**21, "cuda": 2**27}
-STREAM_RESULTS = 8
+STREAM_BYTES = 2**27
+"""Of each operand: more than a cache holds."""
+CORE_CACHE_BYTES = 2**21
 ATTENTION_SHAPES = {"cpu": (2, 4, 256, 64), "cuda": (4, 16, 4096, 128)}
 SWEEPS = 11
 WINDOW_S = 0.1
@@ -88,11 +89,9 @@ def _attention(dtype: torch.dtype, device: torch.device) -> Probe:
 
 
 def _stream(device: torch.device) -> Probe:
-    """Each result is newly allocated and kept, as those of a forward pass are."""
-    size_bytes = STREAM_BYTES[device.type]
-    operands = torch.rand(STREAM_RESULTS, 2, size_bytes // 4, device=device)
-    moved_bytes = 3 * STREAM_RESULTS * size_bytes
-    return _rate(moved_bytes, lambda: [left + right for left, right in operands], device)
+    """Into a result that exists: whether a new one costs page faults is up to malloc."""
+    left, right, result = torch.ones(3, STREAM_BYTES // 4, device=device)
+    return _rate(3 * STREAM_BYTES, partial(torch.add, left, right, out=result), device)
 
 
 def _launch(device: torch.device) -> Probe:
@@ -101,10 +100,10 @@ def _launch(device: torch.device) -> Probe:
     launch = partial(torch.ops.aten.add.Tensor, one, one)
     if device.type == "cuda":
         return partial(median_time_s, launch, device)
-    large = torch.rand(STREAM_BYTES["cpu"] // 4)
+    large = torch.rand(CORE_CACHE_BYTES // 4)
 
     def after_a_kernel_s() -> float:
-        large.neg()
+        large.neg_()
         return mean_time_s(launch, device, 1)
 
     return lambda: statistics.median(after_a_kernel_s() for _ in range(LAUNCHES))

@@ -23,7 +23,7 @@ def test_the_command_writes_the_rates_that_its_times_imply(tmp_path):
         return 0.5
 
     with (
-        patch.multiple(device, median_time_s=clock, mean_time_s=clock, SWEEPS=2),
+        patch.multiple(device, median_time_s=clock, mean_time_s=clock, STREAM_BYTES=4000),
         patch.dict(device.ATTENTION_SHAPES, cpu=(2, 4, 32, 16)),
     ):
         result = CliRunner().invoke(app, ["profile", "--target", "cpu", "-o", str(path)])
@@ -31,7 +31,7 @@ def test_the_command_writes_the_rates_that_its_times_imply(tmp_path):
     devices = meshplan.Devices.load(path)
     assert (devices.count, devices.launch_s) == (1, 0.5)
     assert devices.flops_per_s["float32"] == 2 * 128**3 / 0.5
-    assert devices.memory_bandwidth_bytes_per_s == 8 * 3 * 2**21 / 0.5
+    assert devices.memory_bandwidth_bytes_per_s == 3 * 4000 / 0.5
     attention_flops = 7 * 2 * (2 * 4) * (32 * 32 / 2) * 16
     assert devices.attention_efficiency == attention_flops / (2 * 128**3)
 
@@ -56,15 +56,15 @@ class Layers(nn.Module):
         return self.body(self.table(ids // (ids + 1))).sum()
 
 
-def test_capture_times_each_distinct_op_once_and_the_plan_applies():
+def test_capture_times_like_ops_as_one_and_the_plan_applies():
     ids, counts = torch.ones(4, 3).long(), []
     for model in (Layers(2), Layers(5)):
         state = torch.get_rng_state()
-        with patch.object(timing, "median_time_s", wraps=timing.median_time_s) as timer:
+        with patch.object(timing, "mean_time_s", wraps=timing.mean_time_s) as timer:
             graph = meshplan.capture(model, ids, time_ops=True)
         counts.append(timer.call_count)
         assert torch.equal(torch.get_rng_state(), state)
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1] > 0
     untimed = {op.kind for op in graph.ops if not (op.time_s or op.view)}
     assert untimed == {"floor_divide", "incoming_gradient", "adamw"}
     assert graph.hash != meshplan.capture(model, ids).hash

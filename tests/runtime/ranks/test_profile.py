@@ -20,7 +20,7 @@ def profiling():
 
     found = []
     with (
-        patch.multiple(device, MATMUL_SIDES=(128,), STREAM_RESULTS=1, SWEEPS=1, WINDOW_S=0),
+        patch.multiple(device, MATMUL_SIDES=(128,), STREAM_BYTES=4000, SWEEPS=1, WINDOW_S=0),
         patch.object(device, "_attention", lambda *_: lambda: 1e9),
         patch.multiple(network, mean_time_s=clock, ROUNDS=1, PAYLOAD_BYTES={"cpu": 8000}),
     ):
