@@ -27,6 +27,8 @@ LATER_BUILDS = 8
 # many pairs, longer in proportion.
 LEAST_S_PER_PAIR, EASY_PAIRS = 6e-5, 60_000
 LONG_CHAIN_FACTOR = 8
+# The same for each node of a model that has a choice per block.
+LEAST_S_PER_EXACT_NODE = 1.5e-4
 
 
 def pursue(goal: Goal) -> None:
@@ -129,7 +131,10 @@ class _Stages:
         """Building a model cannot be interrupted, so one that would take too long is not begun."""
         count = pairwise.pair_count(self._space, scope.domains)
         count *= LONG_CHAIN_FACTOR if self._has_long_chains(scope) else 1
-        return LEAST_S_PER_PAIR * count * max(1, count / EASY_PAIRS) <= self._state.seconds_left
+        least_s = LEAST_S_PER_PAIR * count * max(1, count / EASY_PAIRS)
+        if self._counted.bands and not scope.bands:
+            least_s += LEAST_S_PER_EXACT_NODE * len(self._space.flow.nodes)
+        return least_s <= self._state.seconds_left
 
     def _has_long_chains(self, scope: Scope) -> bool:
         """Whether a memory row has to follow recomputes, one by one, through the whole model."""
