@@ -7,6 +7,7 @@ from meshplan.solver.goals import Goal, LeastTime
 from meshplan.solver.layouts import Layouts
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.refine import Refinement
+from meshplan.solver.relaxation import Relaxation
 from meshplan.solver.rounds import LEAST_SECONDS_TO_COMPILE
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.labels import Label
@@ -26,8 +27,9 @@ LATER_BUILDS = 8
 # Building and relaxing a model takes at least this long for each pair of layouts; and past so
 # many pairs, longer in proportion.
 LEAST_S_PER_PAIR, EASY_PAIRS = 6e-5, 60_000
-LONG_CHAIN_FACTOR = 8
-# The same for each node of a model that has a choice per block.
+# Memory rows multiply that, and more so where they follow long chains of recomputes.
+ROWS_FACTOR, LONG_CHAIN_FACTOR = 2, 8
+# A model with a choice per block also takes this long for each node.
 LEAST_S_PER_EXACT_NODE = 1.5e-4
 
 
@@ -123,15 +125,17 @@ class _Stages:
 
     def _choose_pairwise(self, scope: Scope, share: float) -> None:
         state = self._state
-        if self._is_for_time and state.seconds_left >= LEAST_SECONDS_TO_COMPILE:
+        if self._is_for_time and self._is_open and state.seconds_left >= LEAST_SECONDS_TO_COMPILE:
             for labels in pairwise.candidates(state, scope.domains, share * state.seconds_left):
                 self._solve_with(labels, 0.1)
 
     def _is_affordable(self, scope: Scope) -> bool:
         """Building a model cannot be interrupted, so one that would take too long is not begun."""
         count = pairwise.pair_count(self._space, scope.domains)
-        count *= LONG_CHAIN_FACTOR if self._has_long_chains(scope) else 1
-        least_s = LEAST_S_PER_PAIR * count * max(1, count / EASY_PAIRS)
+        if self._has_long_chains(scope):
+            least_s = _least_s(LONG_CHAIN_FACTOR * count)
+        else:
+            least_s = ROWS_FACTOR * _least_s(count)
         if self._counted.bands and not scope.bands:
             least_s += LEAST_S_PER_EXACT_NODE * len(self._space.flow.nodes)
         return least_s <= self._state.seconds_left
@@ -164,6 +168,7 @@ class _Stages:
         Says whether there was time for it.
         """
         if not self._is_affordable(self._counted):
+            self._ignore_memory()
             self._choose_pairwise(self._counted, 0.4)
             return False
         before_s = self._state.seconds_left
@@ -179,7 +184,21 @@ class _Stages:
         if self._counted.bands:
             wide.branch(until_gap=COUNTING_GAP)
             self._follow(wide, 0.15)
+        if wide.relaxed is None:
+            self._ignore_memory()
         return wide.relaxed is not None
+
+    def _ignore_memory(self) -> None:
+        """With no memory rows the relaxation is many times quicker, and its bound still holds."""
+        goal, state = self._goal, self._state
+        least_s = _least_s(pairwise.pair_count(self._space, self._counted.domains))
+        if not (self._is_for_time and self._is_open and least_s <= state.seconds_left):
+            return
+        model = goal.model(self._counted)
+        relaxation = Relaxation(model.program, goal.objective(model), [], state.clock)
+        if relaxed := relaxation.solve(0.6 * state.seconds_left):
+            goal.prove(model, relaxed.bound)
+            self._solve_with(model.round(relaxed.point).labels, 0.15)
 
     def _solve(self, scope: Scope, share: float, is_whole: bool = False) -> None:
         # Building cannot be interrupted, and each later model of all layouts is larger.
@@ -188,6 +207,10 @@ class _Stages:
             refinement = Refinement(self._goal, scope, share * self._state.seconds_left, is_whole)
             refinement.relax(RELAXATION_ROUNDS)
             refinement.solve()
+
+
+def _least_s(pair_count: int) -> float:
+    return LEAST_S_PER_PAIR * pair_count * max(1, pair_count / EASY_PAIRS)
 
 
 def _ends_apart(space: Space) -> dict[Node, int]:
