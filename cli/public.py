@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 CHECK_INTERVAL_S = 0.05
 # Checking and writing an answer take less than reading its problem did; exiting takes a moment.
 FINISHING_SHARE, EXIT_S = 0.3, 0.3
+# A busy machine is slower at both, and a long search does not miss this share of its time.
+SPARE_SHARE = 0.005
 # An engine is asked to end this long before it is abandoned.
 GRACE_S = 0.2
 
@@ -60,8 +62,9 @@ def plan_problem(
     budget = problem.usage_limit if isinstance(problem, ShardingProblem) else None
     if flags.memory is not None:
         budget = parse_bytes(flags.memory)
-    finishing_s = FINISHING_SHARE * (time.monotonic() - started) + EXIT_S
-    deadline = started + (flags.time_limit or DEFAULT_TIME_LIMIT_S) - finishing_s
+    limit_s = flags.time_limit or DEFAULT_TIME_LIMIT_S
+    finishing_s = FINISHING_SHARE * (time.monotonic() - started) + EXIT_S + SPARE_SHARE * limit_s
+    deadline = started + limit_s - finishing_s
     task = Task(problem, budget, deadline - GRACE_S, flags.seed, flags.work_limit, flags.deep)
 
     with noting_interrupts() as interrupted:

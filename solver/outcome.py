@@ -138,7 +138,7 @@ def _search_space(space: Space, has_nested: bool) -> str:
     if options.pins:
         parts.append("the pins hold")
     if has_nested:
-        parts.append("beside these, nested checkpoints on the layouts of least memory")
+        parts.append("beside these, nested checkpoints on the leanest recipes' layouts")
     return "; ".join(parts) + "."
 
 

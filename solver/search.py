@@ -34,6 +34,7 @@ STREAMING_SHARE = 0.1
 STREAMING_ROOM = 3
 # On larger graphs the counting model improves on the recipes sooner than a bisection does.
 MOST_NODES_TO_BLEND = 2000
+NESTED_RECIPES = 2
 
 
 class Outcome(NamedTuple):
@@ -180,15 +181,20 @@ class _Search:
         state = self._state
         assert state.leanest is not None
         goal_bytes = state.budget_bytes if until_fit else 0
-        first = state.leanest.layouts
-        starts.try_segments(state, first, goal_bytes)
+        starts.try_segments(state, state.leanest.layouts, goal_bytes)
         if until_fit and state.fastest:
             return
         if self._request.options.deep and not state.space.is_reordered:
             self.other_order = leaner_order(state.space.graph, state.seconds_left)
         lent_s = state.seconds_left / 2 if self.other_order else 0.0
         state.deadline -= lent_s
-        state.nested = nest(state, first, goal_bytes)
+        # On layouts that a search found, one run's luck could undercut another's proved minimum.
+        fixed = self._recipes.leanest_layouts(NESTED_RECIPES) or [state.leanest.layouts]
+        state.nested = min(
+            filter(None, (nest(state, layouts, goal_bytes) for layouts in fixed)),
+            key=lambda schedule: (max(schedule.needed_bytes, goal_bytes), schedule.time_s),
+            default=None,
+        )
         if state.nested:
             # Writing and verifying take as much longer as there are more runs.
             extra = len(state.nested.events.runs.node) / len(state.space.flow.nodes) - 1
@@ -199,9 +205,6 @@ class _Search:
         if until_fit and state.fastest:
             state.nested = self.other_order = None
             state.deadline += lent_s
-        elif state.nested and state.leanest.layouts.labels != first.labels:
-            found = filter(None, (state.nested, nest(state, state.leanest.layouts, goal_bytes)))
-            state.nested = min(found, key=lambda s: (max(s.needed_bytes, goal_bytes), s.time_s))
 
     def _least_memory(self) -> None:
         """Finds the least memory, and makes that the budget of the search for time."""

@@ -60,6 +60,10 @@ class Recipes:
                     low, near_miss = middle, tried
             repair(state, schedule)
 
+    def leanest_layouts(self, count: int) -> list[Layouts]:
+        by_peak = sorted(self.schedules.values(), key=lambda schedule: schedule.needed_bytes)
+        return list({s.layouts.labels: s.layouts for s in by_peak}.values())[:count]
+
     def named(self, name: str) -> Schedule:
         sharding, _, policy = name.partition("/")
         if f"{sharding}/{policy or 'none'}" not in self.schedules:
