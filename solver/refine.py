@@ -24,7 +24,8 @@ FIRST_SLICE_S = 1.0
 WIDE_VARIABLES = 2000
 FIRST_WIDE_ROWS = 2
 SMALL_VARIABLES = 6000
-MOST_BRANCHES = 24
+MOST_BRANCHES, WEAK_PEAK_BRANCHES = 24, 6
+PEAK_ROOM = 16
 IN_SUPPORT = 0.01
 RELAXATION_SHARE = 0.6
 # A relaxation this far below the best plan is no guide; clause learning does better there.
@@ -131,17 +132,22 @@ class Refinement:
 
         On two mesh axes this is many times faster than CP-SAT's own tree.
         """
-        if self.relaxed is None or self._relaxation is None or self.is_weak:
+        if self.relaxed is None or self._relaxation is None:
             return
-        nodes: list[tuple[Relaxed, Limits]] = [(self.relaxed, {})]
-        for _ in range(MOST_BRANCHES):
+        # A peak is often a few large tensors, such as the logits, and a few branches settle those.
+        weak_branches = WEAK_PEAK_BRANCHES if self._objective is self.model.peak else 0
+        # A branch with no solution has no prices to prove that by, so the peak may pass the best.
+        roomy = {at: (0, PEAK_ROOM * self.model.program.upper[at]) for at in self.model.peak.terms}
+        nodes: list[tuple[Relaxed, Limits]] = [(self.relaxed, roomy)]
+        for done in range(MOST_BRANCHES):
             nodes.sort(key=lambda node: -node[0].bound)
             relaxed, limits = nodes.pop()
             self._prove(relaxed.bound)
             self._leaves = [relaxed]
             variable = self.model.most_blended(relaxed.point)
             is_near = relaxed.bound >= self._goal.to_beat(self.model) * (1 - until_gap)
-            if variable is None or is_near or self.is_over:
+            is_hopeless = self.is_weak and done >= weak_branches
+            if variable is None or is_near or is_hopeless or self.is_over:
                 return
             for value in (0, 1):
                 narrower = limits | {variable: (value, value)}

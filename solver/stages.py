@@ -174,6 +174,10 @@ class _Stages:
         before_s = self._state.seconds_left
         wide = Refinement(self._goal, self._counted, 0.7 * before_s, is_whole=True)
         self._wide_build_s = before_s - self._state.seconds_left
+        if not self._is_for_time and self._counted.bands:
+            # Blended layouts hide the largest tensors, so the relaxation is no guide until split.
+            wide.relax(WIDE_RELAXATION_ROUNDS)
+            wide.branch(until_gap=COUNTING_GAP)
         for _ in range(WIDE_RELAXATION_ROUNDS):
             wide.relax(1)
             self._follow(wide, 0.15)

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,10 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan, Run, Start
 from meshplan.simulator import verify
+from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
 from meshplan.solver.pack import pack
+from meshplan.solver.rebatch import rebatch
+from tests.schemas.examples import MLP_FILE
 from tests.solver.graphs import Builder, chain, devices, mlp, random_graph, request
 from tests.solver.test_search import planned, steps
 
@@ -51,6 +56,22 @@ def test_the_stated_minimum_fits_and_one_percent_less_does_not(seed):
     assert planned(graph, on, least).summary.peak_bytes <= least
     assert planned(graph, on, objective="memory").summary.peak_bytes == least
     assert solve(graph, request(graph, on, int(0.99 * least))).summary.status == "infeasible"
+
+
+def test_a_proved_minimum_does_not_depend_on_which_of_equal_layouts_a_search_meets():
+    example, least = Graph.load(MLP_FILE), []
+    for batch in (59_392, 61_440, 63_488):
+        graph = rebatch(example, batch)
+        refusals = [
+            solve(graph, resolve_request(graph.hash, "h100:4", memory), workers=1).summary
+            for memory in ("1GiB", "5GiB")
+        ]
+        assert {(each.status, each.min_memory_proved) for each in refusals} == {
+            ("infeasible", True)
+        }
+        assert refusals[0].min_memory_bytes == refusals[1].min_memory_bytes
+        least.append(refusals[0].min_memory_bytes)
+    assert all(1 < larger / smaller < 1.035 for smaller, larger in pairwise(least))
 
 
 def test_ops_are_reordered_only_where_the_budget_needs_it():
