@@ -67,12 +67,18 @@ def test_the_choose_engine_finds_the_best_layouts_where_costs_are_pairwise():
 
 def test_a_space_too_large_for_the_joint_model_still_beats_the_recipes(monkeypatch):
     graph, on = mlp(rows=8, width=256, hidden=1024, blocks=3), devices(2, 2, **FAST_LINKS)
+    best_s = solve(graph, request(graph, on)).summary.step_time_s
     fixed_pairs = len(Space(graph, request(graph, on)).edges)
     monkeypatch.setattr(
         stages._Stages,
         "_is_affordable",
         lambda self, scope: pairwise.pair_count(self._space, scope.domains) <= fixed_pairs,
     )
+    # The budget does not bind, so the relaxation with no memory rows is tight.
+    bounded = solve(graph, request(graph, on, work_limit=12)).summary
+    assert bounded.lower_bound_s == pytest.approx(best_s, rel=2e-4)
+
+    monkeypatch.setattr(stages._Stages, "_ignore_memory", lambda self: None)
     summary, plan = solve(graph, request(graph, on, work_limit=12))
     assert summary.status == "feasible"
     assert verify(graph, plan).step_time_s < min(r.step_time_s for r in summary.baselines)
