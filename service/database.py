@@ -32,7 +32,12 @@ def connect(settings: Settings) -> sa.Engine:
     if url.drivername != "sqlite":
         url = url.set(query=POSTGRESQL_DEFAULTS | dict(url.query))
         return sa.create_engine(
-            url, pool_size=POOL_SIZE, max_overflow=POOL_SIZE, hide_parameters=True
+            url,
+            # A statement prepared while a table is small keeps a plan that reads a whole project.
+            connect_args={"prepare_threshold": None},
+            pool_size=POOL_SIZE,
+            max_overflow=POOL_SIZE,
+            hide_parameters=True,
         )
     engine = sa.create_engine(
         url,

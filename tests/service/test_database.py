@@ -37,6 +37,14 @@ def test_processes_that_start_at_once_make_the_tables_that_the_code_uses(databas
         assert compare_metadata(context, tables.metadata) == []
 
 
+def test_postgresql_keeps_no_query_plan_from_when_a_table_was_small(databases):
+    settings = Settings(database=databases.migrated("postgresql"))
+    with opened(settings) as engine, engine.connect() as link:
+        for _ in range(20):
+            link.execute(tables.jobs.select().filter_by(project="p", cache_key="k"))
+        assert link.scalar(sa.text("SELECT count(*) FROM pg_prepared_statements")) == 0
+
+
 def test_a_newer_database_is_refused_untouched(desk):
     desk.run(sa.text("UPDATE alembic_version SET version_num = '9999'"))
     desk.run(sa.text("DROP TABLE tallies"))
