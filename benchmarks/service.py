@@ -22,6 +22,7 @@ from benchmarks.load import Line, rate_per_s
 from meshplan.cli.serve import DEMO_GRAPH
 from meshplan.service import tables
 from meshplan.service.cache import cache_key
+from meshplan.service.database import note_bulk_load
 from meshplan.service.migrations import opened
 from meshplan.service.settings import Settings
 from meshplan.simulator.resolve import resolve_request
@@ -156,6 +157,8 @@ def _store_copies(server, job) -> range:
             jobs = [job_row | {"id": key, "cache_key": key, "plan_id": key} for key in batch]
             transaction.execute(tables.jobs.insert(), jobs)
             transaction.execute(tables.plans.insert(), [plan_row | {"id": key} for key in batch])
+        for table in (tables.jobs, tables.plans):
+            note_bulk_load(transaction, table)
     return budgets
 
 

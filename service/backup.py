@@ -13,7 +13,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from meshplan.schemas.errors import InputError
-from meshplan.service.database import explained, locked, snapshot
+from meshplan.service.database import explained, locked, note_bulk_load, snapshot
 from meshplan.service.migrations import opened, upgrade_tables
 from meshplan.service.settings import Settings
 from meshplan.service.tables import graphs, jobs, plans, tallies, tokens
@@ -70,6 +70,7 @@ def _copy(source: sa.Connection, target: sa.Connection) -> dict[str, int]:
         for batch in rows.mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in batch])
             counts[table.name] += len(batch)
+        note_bulk_load(target, table)
     return counts
 
 

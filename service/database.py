@@ -83,6 +83,12 @@ def upsert(database: sa.Connection, table: sa.Table) -> sqlite.Insert | postgres
     return (sqlite.insert if is_sqlite(database) else postgresql.insert)(table)
 
 
+def note_bulk_load(transaction: sa.Connection, table: sa.Table) -> None:
+    """Statistics taken during the load miss its rows, and make look-ups read a whole project."""
+    if not is_sqlite(transaction):
+        transaction.exec_driver_sql(f"ANALYZE {table.name}")
+
+
 def cause_of(error: Exception) -> str:
     """The driver's own words, on one line. They may name hosts, so they are for operators."""
     cause = error.strerror if isinstance(error, OSError) else getattr(error, "orig", error)

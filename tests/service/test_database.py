@@ -114,6 +114,10 @@ def test_a_backup_restores_whole_into_the_other_kind_of_database(desk, databases
         restore(other, tmp_path / "cut")
     assert restore(other, file) == counts
     with opened(other) as engine:
+        if kind == "sqlite":  # PostgreSQL's planner must know of the restored rows at once.
+            known = sa.text("SELECT reltuples FROM pg_class WHERE relname = 'jobs'")
+            with engine.connect() as link:
+                assert link.scalar(known) == counts["jobs"]
         restored, sweeper = Desk(engine, other), Sweeper(engine, other)
         assert contents(restored) == contents(desk)
         assert restored.ask() == cached and restored.store.plan("p", cached.plan_id)
