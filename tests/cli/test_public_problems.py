@@ -31,8 +31,8 @@ from meshplan.cli import main
 from meshplan.solver import public
 search = public.search
 def stuck(task, report):
-    search(task._replace(deadline=0), report)
     if sys.argv[-1] == "600":
+        search(task._replace(deadline=0), report)
         os.kill(os.getpid(), signal.SIGINT)
     time.sleep(600)
 public.search = stuck
