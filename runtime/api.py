@@ -11,7 +11,6 @@ from meshplan.adapters.pytorch.step import example_call
 from meshplan.runtime.given_plan import GivenPlan
 from meshplan.runtime.planned import original, planned_model
 from meshplan.runtime.runner import Runner
-from meshplan.runtime.situation import Situation
 from meshplan.runtime.solved_plans import SolvedPlans, require_one_device
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
@@ -35,9 +34,10 @@ def apply(
 ) -> Model:
     """A model with the same parameters, whose forward and backward passes follow the plan.
 
-    Its first call captures the model again, and raises `InputError` if the ops, shapes or dtypes
-    are not the plan's. `loss_fn` and `rules` are those of the capture; they can be left out if
-    this process captured this model. With a `loss_fn`, the planned model returns the loss.
+    The plan serves every call whose inputs are no larger than its own. A call that is larger, or
+    that would pass the budget, raises `InputError`. `loss_fn` and `rules` are those of the capture;
+    they can be left out if this process captured this model. With a `loss_fn`, the planned model
+    returns the loss.
 
     With a `mesh`, every rank calls this, and the parameters become DTensors. `inputs` says whether
     a rank is given the whole batch or its own rows; the default is what the plan was made for.
@@ -85,8 +85,9 @@ def optimize(
 ) -> Model:
     """`capture`, `plan` and `apply` in one call, with their arguments; `.plan` is the plan.
 
-    A call with other shapes, or in another mode, is planned once for the same budget. Plans are
-    cached on disk. Raises `NoPlanError` if nothing fits in `memory`.
+    Give it the largest batch: its plan serves every smaller one. A call that this plan cannot serve
+    within the budget is planned before it runs. Plans are cached on disk. Raises `NoPlanError` if
+    nothing fits in `memory`.
 
     With a `mesh`, every rank calls this: the first obtains the plan and sends it to the others.
 
@@ -112,7 +113,5 @@ def optimize(
     if settings.target != own_target and device_of(plain).type != "meta":
         raise InputError(f"The model is on {own_target!r}. Move it to {target!r}, or drop target=.")
     runner = Runner(plain, plans, compile)
-    prepared = runner.prepare(invocation, Situation(plain, invocation, loss_fn))
-    assert prepared is not None, "there is a plan or an error"
-    prepared.step.warn()
+    runner.rehearse(invocation).warn()
     return cast(Model, planned_model(runner))

@@ -6,11 +6,8 @@ A chain ends at every heavy op, random draw, collective and delivery, so those s
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
-from meshplan.runtime import randomness
-from meshplan.runtime.assembler import Assembler
-from meshplan.runtime.frame import Instruction
+from meshplan.runtime.lowering import Lowered, Lowering
 from meshplan.schemas.plan import Free, Run, Step
 
 MOST_STEPS = 256
@@ -21,15 +18,9 @@ LEEWAY = 0.01
 _OPAQUE_WORDS = ("embedding", "strided", "convolution")
 
 
-class Assembled(NamedTuple):
-    number: int
-    step: Step
-    instruction: Instruction
-
-
 @dataclass
 class Chain:
-    steps: Sequence[Assembled]
+    steps: Sequence[Lowered]
     room_bytes: int
     """What it may allocate while all that it found is still held."""
     results: dict[int, int | None]
@@ -43,13 +34,13 @@ class Chain:
 
 
 class Chains:
-    def __init__(self, assembler: Assembler, fusing: Container[str]) -> None:
-        self._assembler, self._plan, self._fusing = assembler, assembler.plan, fusing
+    def __init__(self, lowering: Lowering, fusing: Container[str]) -> None:
+        self._lowering, self._plan, self._fusing = lowering, lowering.plan, fusing
         summary = self._plan.summary
         allowed_bytes = int(max(self._plan.memory_bytes) * (1 + LEEWAY))
         self._limit_bytes = min(allowed_bytes, summary.memory_budget_bytes)
 
-    def among(self, steps: Sequence[Assembled]) -> Iterator[Chain | Assembled]:
+    def among(self, steps: Sequence[Lowered]) -> Iterator[Chain | Lowered]:
         for may_join, group in groupby(steps, lambda own: self._may_join(own.step)):
             rest = list(group)
             while rest:
@@ -60,14 +51,14 @@ class Chains:
     def _may_join(self, step: Step) -> bool:
         if not isinstance(step, Run):
             return isinstance(step, Free)
-        call = self._assembler.calls[step.op]
-        if randomness.may_draw(call) or any(word in call.kind for word in _OPAQUE_WORDS):
+        call = self._lowering.calls[step.op]
+        is_opaque = call.may_draw or any(word in call.kind for word in _OPAQUE_WORDS)
+        if is_opaque or call.impure or self._lowering.is_conditional(call):
             return False
-        is_on_device = all(v.device == self._assembler.program.device for v in call.inputs)
-        is_received = call.kind == "incoming_gradient"
-        return is_on_device and not is_received and (call.view or step.op in self._fusing)
+        is_on_device = all(v.device == self._lowering.program.device for v in call.inputs)
+        return is_on_device and (call.view or step.op in self._fusing)
 
-    def _longest(self, steps: Sequence[Assembled]) -> Chain | None:
+    def _longest(self, steps: Sequence[Lowered]) -> Chain | None:
         first, values = steps[0], self._plan.values
         assert isinstance(first.step, Run)
         made = first.step.outputs[first.step.overwrites is not None :]
@@ -78,7 +69,7 @@ class Chains:
         best, computed = None, 0
         for length, (_, step, _) in enumerate(steps[:MOST_STEPS], 1):
             if isinstance(step, Free):
-                for owner in map(self._assembler.owner, step.values):
+                for owner in map(self._lowering.owner, step.values):
                     results.pop(owner, None)
                     ended.append(owner)
             elif isinstance(step, Run) and _computes(step):
@@ -86,7 +77,7 @@ class Chains:
                 results.update(dict.fromkeys(step.outputs))
                 if step.overwrites is not None:
                     donor = step.inputs[step.overwrites]
-                    ended.append(owner := self._assembler.owner(donor))
+                    ended.append(owner := self._lowering.owner(donor))
                     results[step.outputs[0]] = results.pop(owner, owner)
             new_bytes = sum(values[v].size_bytes for v, donor in results.items() if donor is None)
             if computed > 1 and results and new_bytes <= room_bytes:

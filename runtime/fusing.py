@@ -1,80 +1,89 @@
 """Runs each chain of a plan's light ops as compiled code."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from meshplan.adapters.pytorch.program import flatten
+from meshplan.adapters.pytorch.symbols import Numbers, Slot
 from meshplan.runtime import inductor
-from meshplan.runtime.assembler import Assembler
-from meshplan.runtime.chains import Assembled, Chain, Chains
-from meshplan.runtime.frame import Frame, Instruction
+from meshplan.runtime.chains import Chain, Chains
+from meshplan.runtime.lowering import Lowered, Lowering, listed, released, variables
+from meshplan.runtime.namespace import NUMBERS, indented
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Run
 from meshplan.simulator.fusion import touched_operands
 
-Fuse = Callable[[Sequence[Assembled]], list[Instruction]]
+MOST_VARIANTS = 3
+"""A chain is compiled for so many shapes and numbers. For any others its ops run one by one."""
+Fuse = Callable[[Sequence[Lowered]], list[str]]
+_Code = Callable[..., Sequence[Tensor]]
 
 
-def fusing(assembler: Assembler, graph: Graph) -> Fuse:
+def fusing(lowering: Lowering, graph: Graph) -> Fuse:
     """The ops that fuse are those that the option `fused` prices so."""
-    chains = Chains(assembler, touched_operands(graph))
+    chains = Chains(lowering, touched_operands(graph))
     return lambda steps: [
-        FusedChain(part, assembler) if isinstance(part, Chain) else part.instruction
+        line
         for part in chains.among(steps)
+        for line in (FusedChain(part, lowering).lines if isinstance(part, Chain) else part.lines)
     ]
 
 
 class FusedChain:
     """Compiled when it first runs. If the code would not fit, the ops run one by one."""
 
-    def __init__(self, chain: Chain, assembler: Assembler) -> None:
+    def __init__(self, chain: Chain, lowering: Lowering) -> None:
         self._chain, self._runs = chain, _needed(chain)
+        calls = [lowering.calls[run.op] for run in self._runs]
         self._calls = [
-            assembler.local_call(assembler.calls[r.op], r.model_copy(update={"overwrites": None}))
-            for r in self._runs
+            lowering.local_call(call, run.model_copy(update={"overwrites": None}))
+            for call, run in zip(calls, self._runs, strict=True)
         ]
+        arguments = flatten([list(call.arguments.values()) for call in calls])
+        self._slots = sorted({given.index for given in arguments if isinstance(given, Slot)})
         made = {value for run in self._runs for value in run.outputs}
         self._inputs = list(dict.fromkeys(v for r in self._runs for v in r.inputs if v not in made))
-        owners = [assembler.owner(value) for value in self._inputs]
+        owners = [lowering.owner(value) for value in self._inputs]
         # Memory that is read through two views cannot be written: the compiler sees two tensors.
         self._donors = {
             result: owners.index(donor)
             for result, donor in chain.results.items()
             if donor is not None and owners.count(donor) == 1
         }
-        self._spent = [value for owner in chain.ended for value in assembler.sharing(owner)]
-        self._views = [
-            instruction
-            for _, step, instruction in chain.steps
-            if isinstance(step, Run) and step.do == "view"
-            if assembler.owner(step.inputs[0]) not in chain.ended
-        ]
-        self._by_strides: dict[Hashable, Callable[..., Sequence[Tensor]] | None] = {}
+        self._variants: dict[Hashable, _Code | None] = {}
+        self.lines = self._lines(lowering)
 
-    def __call__(self, frame: Frame) -> None:
-        values = frame.values
-        strides = tuple([values[value].stride() for value in self._inputs])
-        if strides not in self._by_strides:
-            code = inductor.compiled(self._function, [values[value] for value in self._inputs])
+    def code_for(self, inputs: list[Tensor], numbers: Numbers) -> _Code | None:
+        key = (*[(t.shape, t.stride()) for t in inputs], *[numbers[slot] for slot in self._slots])
+        if key not in self._variants and len(self._variants) < MOST_VARIANTS:
+            code = inductor.compiled(partial(self._function, numbers), inputs)
             fits = code.allocated_bytes <= self._chain.room_bytes
-            self._by_strides[strides] = code.run if fits else None
-        if (run := self._by_strides[strides]) is None:
-            for step in self._chain.steps:
-                step.instruction(frame)
-            return
-        results = run(*[values[value] for value in self._inputs])
-        for value, tensor in zip(self._chain.results, results, strict=True):
-            values[value] = tensor
-        for value in self._spent:
-            values[value] = None
-        for view in self._views:
-            view(frame)
+            self._variants[key] = code.run if fits else None
+        return self._variants.get(key)
 
-    def _function(self, *inputs: Tensor) -> list[Tensor]:
+    def _lines(self, lowering: Lowering) -> list[str]:
+        chain, inputs = self._chain, variables(self._inputs)
+        fused = [f"{listed(variables(chain.results))} = code({', '.join(inputs)})"]
+        fused += released(value for owner in chain.ended for value in lowering.sharing(owner))
+        for _, step, lines in chain.steps:
+            is_view = isinstance(step, Run) and step.do == "view"
+            if is_view and lowering.owner(step.inputs[0]) not in chain.ended:  # type: ignore[union-attr]
+                fused += lines
+        return [
+            f"if code := {lowering.names.call(self.code_for, listed(inputs), NUMBERS)}:",
+            *indented(fused),
+            "else:",
+            *indented([line for own in chain.steps for line in own.lines]),
+        ]
+
+    def _function(self, numbers: Numbers, *inputs: Tensor) -> list[Tensor]:
         values: dict[int, Any] = dict(zip(self._inputs, inputs, strict=True))
         for run, call in zip(self._runs, self._calls, strict=True):
-            values.update(zip(run.outputs, call([values[v] for v in run.inputs]), strict=True))
+            results = call([values[value] for value in run.inputs], numbers)
+            values.update(zip(run.outputs, results, strict=True))
         for result, place in self._donors.items():
             values[result] = _written_over(inputs[place], values[result])
         return [values[result] for result in self._chain.results]

@@ -1,83 +1,97 @@
-"""Calls one op on local tensors. It knows nothing of plans, steps or memory."""
+"""Spells out one op on local tensors. It knows nothing of plans, steps or memory."""
 
 from collections.abc import Callable, Sequence
-from itertools import count, takewhile
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from keyword import iskeyword
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.describe import in_place_kernel
 from meshplan.adapters.pytorch.internals import OpOverload, schema
 from meshplan.adapters.pytorch.program import Call, Kernel, Value, flatten
-
-LocalCall = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-"""From an op's inputs to its outputs, both in the graph's order."""
+from meshplan.adapters.pytorch.symbols import Numbers
+from meshplan.runtime.namespace import NUMBERS, Namespace
 
 aten = torch.ops.aten
 # The commonest ops, as eager code calls them: that takes half the time of `torch.ops`.
 _METHODS: dict[Kernel, Kernel] = {
-    op: getattr(Tensor, schema(op).name)
+    op: getattr(torch.Tensor.__base__, schema(op).name)
     for op in (
         aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default,
-        aten.unsqueeze.default, aten.clone.default, aten.sum.dim_IntList, aten.mm.default,
-        aten.bmm.default, aten.addmm.default, aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor,
-        aten.mul_.Tensor, aten.div.Tensor, aten.div_.Tensor,
+        aten.unsqueeze.default, aten.select.int, aten.clone.default, aten.sum.dim_IntList,
+        aten.mean.dim, aten.mm.default, aten.bmm.default, aten.addmm.default, aten.add.Tensor,
+        aten.add_.Tensor, aten.mul.Tensor, aten.mul_.Tensor, aten.mul.Scalar, aten.mul_.Scalar,
+        aten.div.Tensor, aten.div_.Tensor, aten.div.Scalar, aten.div_.Scalar, aten.neg.default,
+        aten.neg_.default, aten.pow.Tensor_Scalar, aten.pow_.Scalar, aten.rsqrt.default,
+        aten.rsqrt_.default, aten.tanh.default, aten.tanh_.default,
     )
 }  # fmt: skip
 # These give a view too, unless a kernel gave other strides than its shape function promised.
 _METHODS |= dict.fromkeys((aten.view.default, aten._unsafe_view.default), Tensor.reshape)
+_METHODS[aten.cat.default] = torch.cat
 
 
-def local_call(call: Call, arguments: dict[str, Any], overwrites: int | None) -> LocalCall:
-    """`arguments` are the call's own, with the device and any sizes made local."""
-    kernel = call.kernel if overwrites is None else in_place_kernel(call, overwrites)
-    assert kernel is not None, "matching checks every reuse"
-    if isinstance(kernel, OpOverload) and _is_simple(kernel, call, arguments):
-        return _by_position(kernel, len(call.inputs), arguments)
-    return _by_name(kernel, call, arguments)
+class LocalCall(Protocol):
+    """From an op's inputs to its outputs, both in the graph's order."""
+
+    def __call__(self, inputs: Sequence[Tensor], numbers: Numbers = ..., /) -> Sequence[Tensor]: ...
 
 
-def _is_simple(op: OpOverload, call: Call, arguments: dict[str, Any]) -> bool:
-    """Whether the op takes its inputs first, one by one, and returns one tensor."""
-    names = tuple(name for name, _ in call.operands)
-    is_leading = names == schema(op).arguments[: schema(op).positional][: len(names)]
-    are_single = all(isinstance(arguments[name], Value) for name in names)
-    return is_leading and are_single and schema(op).returns_one_tensor and bool(call.outputs)
+@dataclass
+class KernelCall:
+    """A `LocalCall` that is one kernel, and so can be written into generated code."""
+
+    call: Call
+    arguments: dict[str, Any]
+    """The call's own, with any sizes made local."""
+    overwrites: int | None = None
+
+    def __call__(self, inputs: Sequence[Tensor], numbers: Numbers = (), /) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = self._function(numbers, *inputs)
+        return results
+
+    def statement(self, names: Namespace, inputs: Sequence[str], outputs: Sequence[str]) -> str:
+        call, overwrites = self.call, self.overwrites
+        kernel = call.kernel if overwrites is None else in_place_kernel(call, overwrites)
+        assert kernel is not None, "the verifier checks every reuse"
+        operands = iter(inputs)
+
+        def text(given: Any) -> str:
+            if isinstance(given, list | tuple):
+                return f"[{', '.join(map(text, given))}]"
+            return next(operands) if isinstance(given, Value) else names.text(given)
+
+        texts = {name: text(given) for name, given in self.arguments.items()}
+        leading, is_single = [], False
+        if isinstance(kernel, OpOverload):
+            own = schema(kernel)
+            leading = list(takewhile(texts.__contains__, own.arguments[: own.positional]))
+            is_single = own.returns_one_tensor
+            kernel = _METHODS.get(kernel) or internals.unboxed(kernel)
+        positional = [texts.pop(name) for name in leading]
+        named = [f"**{{{name!r}: {own}}}" if iskeyword(name) else f"{name}={own}" for name, own in texts.items()]
+        expression = names.call(kernel, *positional, *named)
+        if not outputs:
+            return expression
+        if is_single:
+            return f"{outputs[0]} = {expression}"
+        places = [place for place, value in enumerate(call.results) if value is not None]
+        return f"{', '.join(outputs)}, = {names.call(_picked, expression, names.text(places))}"
+
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        names = Namespace()
+        inputs = [f"i{place}" for place in range(len(self.call.inputs))]
+        outputs = [f"o{place}" for place in range(len(self.call.outputs))]
+        lines = [self.statement(names, inputs, outputs), f"return [{', '.join(outputs)}]"]
+        return names.function(", ".join([NUMBERS, *inputs]), lines)
 
 
-def _by_position(op: OpOverload, operands: int, arguments: dict[str, Any]) -> LocalCall:
-    given = list(takewhile(arguments.__contains__, schema(op).arguments[: schema(op).positional]))
-    rest = [arguments[name] for name in given[operands:]]
-    named = {name: value for name, value in arguments.items() if name not in given}
-    kernel = _METHODS.get(op, op)
-    if rest or named:
-        return lambda inputs: (kernel(*inputs, *rest, **named),)
-    return lambda inputs: (kernel(*inputs),)
-
-
-def _by_name(kernel: Kernel, call: Call, arguments: dict[str, Any]) -> LocalCall:
-    places = count()
-    fixed, singles, lists = {}, [], []
-    for name, given in arguments.items():
-        if isinstance(given, Value):
-            singles.append((name, next(places)))
-        elif isinstance(given, list) and any(isinstance(item, Value) for item in given):
-            lists.append((name, [None if item is None else next(places) for item in given]))
-        else:
-            fixed[name] = given
-    picks = [place for place, value in enumerate(call.results) if value is not None]
-
-    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        bound = fixed.copy()
-        for name, place in singles:
-            bound[name] = inputs[place]
-        for name, members in lists:
-            bound[name] = [None if member is None else inputs[member] for member in members]
-        result = kernel(**bound)
-        if isinstance(result, Tensor):
-            return (result,)
-        results = flatten(result)
-        return [results[place] for place in picks]
-
-    return run
+def _picked(result: Any, places: list[int]) -> list[Tensor]:
+    results = flatten(result)
+    return [results[place] for place in places]

@@ -1,74 +1,60 @@
 """Whether a plan is for this model and these inputs, and if not, where they differ."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 from meshplan.adapters.pytorch.describe import dtype_name
-from meshplan.schemas.graph import GIVEN_ROLES, Graph, Role
+from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan, Run
 
 _Form = tuple[tuple[int, ...], str]
-_TELLING_FIRST: tuple[Role, ...] = (
-    "input", "parameter", "buffer", "output", "gradient", "state", "activation",
-)  # fmt: skip
+_INCIDENTAL = frozenset({"_to_copy", "clone", "copy_as", "snapshot", "write_back"})
 
 
 def parameter_mismatch(model: nn.Module, plan: Plan) -> str | None:
     """What can be told before the model is first called."""
     found = {n: (tuple(p.shape), dtype_name(p.dtype)) for n, p in model.named_parameters()}
-    return next(_differences("parameter", found, _planned(plan, "parameter")), None)
-
-
-def mismatch(graph: Graph, plan: Plan) -> str | None:
-    """Compares ops, shapes and dtypes.
-
-    The hash may differ where the plan still holds: in a dropout rate, say, or in FLOPs that
-    another release counts otherwise.
-    """
-    if graph.hash == plan.summary.graph_hash:
-        return None
-    for role in _TELLING_FIRST:
-        found = {t.name: (t.shape, t.dtype) for t in graph.tensors if t.role == role}
-        if difference := next(_differences(role, found, _planned(plan, role)), None):
-            return difference
-    return next(_step_differences(graph, plan), None)
-
-
-def _planned(plan: Plan, role: Role) -> dict[str, _Form]:
-    return {name: (t.shape, t.dtype) for name, t in plan.tensors.items() if t.role == role}
-
-
-def _differences(
-    role: Role, found: Mapping[str, _Form], planned: Mapping[str, _Form]
-) -> Iterator[str]:
+    planned = {n: (t.shape, t.dtype) for n, t in plan.tensors.items() if t.role == "parameter"}
     for name, form in found.items():
         if name not in planned:
-            yield f"the plan has no {role} {name!r}"
-        elif planned[name] != form:
-            here, there = _show(form), _show(planned[name])
-            yield f"the {role} {name!r} is {here} here but {there} in the plan"
-    yield from (f"the plan's {role} {name!r} is missing" for name in planned if name not in found)
+            return f"the plan has no parameter {name!r}"
+        if planned[name] != form:
+            return _difference("parameter", name, form, planned[name])
+    return next((f"the plan's parameter {n!r} is missing" for n in planned if n not in found), None)
 
 
-def _show(form: _Form) -> str:
-    return f"{form[1]} {list(form[0])}"
+def larger_inputs(graph: Graph, plan: Plan) -> Iterator[str]:
+    """The inputs that the plan has too, but smaller in some dim or of another kind."""
+    for tensor in graph.tensors:
+        planned = plan.tensors.get(tensor.name)
+        if tensor.role == "input" and planned and not tensor.name.startswith("constant/"):
+            is_alike = (len(tensor.shape), tensor.dtype) == (len(planned.shape), planned.dtype)
+            if not is_alike or any(map(int.__gt__, tensor.shape, planned.shape)):
+                forms = (tensor.shape, tensor.dtype), (planned.shape, planned.dtype)
+                yield _difference("input", tensor.name, *forms)
 
 
-def _step_differences(graph: Graph, plan: Plan) -> Iterator[str]:
-    ops = {op.name: op for op in graph.ops}
-    runs = [step for phase in plan.phases for step in phase.steps if isinstance(step, Run)]
-    names = dict(enumerate(value.tensor for value in plan.values))
-    for run in runs:
-        op = ops.get(run.op)
-        operands = tuple(names.get(value) for value in run.inputs + run.outputs)
-        if op is None or operands != op.inputs + op.outputs or op.view != (run.do == "view"):
-            yield f"the plan's op {run.op!r} works on other tensors"
-        elif run.overwrites is not None and run.overwrites not in op.overwrites:
-            yield f"the op {run.op!r} cannot work in place here"
-        elif run.do == "recompute" and op.impure:
-            yield f"the op {run.op!r} cannot be recomputed here"
-    done = {run.op for run in runs}
-    yield from (f"the plan has no op {n!r}" for n, op in ops.items() if not (op.view or n in done))
-    given = (tensor.name for tensor in graph.tensors if tensor.role in GIVEN_ROLES)
-    yield from (f"the plan is not given {name!r}" for name in given if name not in plan.given)
+def replaced_modules(graph: Graph, plan: Plan, model: nn.Module) -> Iterator[str]:
+    """PyTorch's activation layers that share no kind of op with the plan's layer of that name."""
+    forward = (step for step in plan.phases[0].steps if isinstance(step, Run))
+    planned = _kinds(step.op for step in forward if step.do != "view")
+    found = _kinds(op.name for op in graph.ops if op.phase == "forward" and not op.view)
+    for scope, module in model.named_modules():
+        is_activation = type(module).__module__ == nn.ReLU.__module__ and not [*module.children()]
+        if is_activation and found[scope] and planned[scope] and not found[scope] & planned[scope]:
+            yield f"the plan has no op '{scope}/{min(found[scope])}'"
+
+
+def _kinds(ops: Iterable[str]) -> defaultdict[str, set[str]]:
+    kinds = defaultdict(set)
+    for scope, _, kind in (name.partition("#")[0].rpartition("/") for name in ops):
+        if kind not in _INCIDENTAL:
+            kinds[scope].add(kind)
+    return kinds
+
+
+def _difference(role: str, name: str, here: _Form, there: _Form) -> str:
+    shown = [f"{dtype} {list(shape)}" for shape, dtype in (here, there)]
+    return f"the {role} {name!r} is {shown[0]} here but {shown[1]} in the plan"

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from typing import Any, cast
 
 import torch
@@ -36,9 +37,22 @@ def _planned_class(base: Any) -> type[nn.Module]:
     def run(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return runner(args, kwargs)
 
-    @functools.wraps(base.forward)  # libraries read the signature to choose what to pass
+    @functools.wraps(base.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return run(getattr(self, _RUNNER), args, kwargs)
+
+    # Libraries read the signature to choose what to pass, but Accelerate unwraps what it can.
+    forward.__signature__ = inspect.signature(base.forward)  # type: ignore[attr-defined]
+    del forward.__wrapped__
+
+    def get_attribute(self: nn.Module, name: str) -> Any:
+        found = base.__getattr__(self, name)
+        getattr(self, _RUNNER).is_in_use = True
+        return found
+
+    def named_parameters(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        getattr(self, _RUNNER).is_in_use = True
+        return base.named_parameters(self, *args, **kwargs)
 
     def plan(self: nn.Module) -> Plan:
         """The plan of the latest call."""
@@ -62,7 +76,9 @@ def _planned_class(base: Any) -> type[nn.Module]:
         "__module__": base.__module__,
         "__deepcopy__": deep_copy,
         "__reduce_ex__": reduce,
+        "__getattr__": get_attribute,
         "forward": forward,
+        "named_parameters": named_parameters,
         "plan": property(plan),
         "set_requires_gradient_sync": set_requires_gradient_sync,
     }

@@ -1,57 +1,64 @@
-"""Decides how each call of a planned model runs, and keeps what it has prepared."""
+"""Decides how each call of a planned model runs."""
 
 import copy
-import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import permutations
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.dynamo import MISS
+from meshplan.adapters.pytorch.evaluation import StepEvaluator
 from meshplan.adapters.pytorch.invocation import Binder, Invocation
-from meshplan.adapters.pytorch.program import Program, Value
-from meshplan.adapters.pytorch.settings import Settings, device_of
+from meshplan.adapters.pytorch.settings import Settings, default_target, device_of
 from meshplan.adapters.pytorch.stand_ins import full_precision_ids, swapped
-from meshplan.adapters.pytorch.step import Step, capture_step
-from meshplan.runtime.assembler import Assembler
-from meshplan.runtime.autograd import run_pass
+from meshplan.adapters.pytorch.step import Step, capture_step, require_gradients
+from meshplan.runtime.budget import Budget, Plans
+from meshplan.runtime.deferred import DeferredStep
 from meshplan.runtime.executable import Executable
-from meshplan.runtime.fusing import Fuse, fusing
-from meshplan.runtime.given_plan import Capture
-from meshplan.runtime.situation import Situation
+from meshplan.runtime.footprint import Load
+from meshplan.runtime.fusing import fusing
+from meshplan.runtime.guarded import GuardedCalls
+from meshplan.runtime.lowering import Lowering
+from meshplan.runtime.passes import Pass
+from meshplan.runtime.traced import Traced
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan
 
-SITUATIONS_KEPT = 32
 
-
-class Plans(Protocol):
-    """Where plans come from: the user, or the solver."""
-
-    settings: Settings
-
-    @property
-    def plan(self) -> Plan: ...
-
-    def plan_for(self, capture: Capture, device: torch.device) -> tuple[Step, Plan] | None: ...
-
-
-class Prepared(NamedTuple):
-    step: Step
-    executable: Executable
-    constant_paths: dict[Value, str]
+class _RehearsedError(Exception):
+    """Ends a call once it has its plan, before it has any effect."""
 
 
 class Runner:
     def __init__(self, model: nn.Module, plans: Plans, compiles: bool = False) -> None:
         self.model, self.plans, self.compiles = model, plans, compiles
+        self.starts = frozenset[str]()
+        """The outputs besides the expected ones at which the loop has started backward."""
+        self.shares_memory = plans.settings.precision is None
+        """Whether the model's Python may see its tensors as they are."""
+        self.is_in_use = False
+        """Whether the loop has taken a parameter or a submodule from the planned model."""
         self._forward: Callable[..., Any] = model.forward
         self._binder = Binder(model, plans.settings.loss_fn)
-        self._prepared: OrderedDict[Hashable, Prepared | None] = OrderedDict()
+        self._budget = Budget(model, plans, partial(type(self)._lowered, weakref.proxy(self)))
+        self.guarded = GuardedCalls(self, self._forward)
         self._latest: Plan | None = None
-        self._warned_of_gradients = False
+        self._first_step: Step | None = None
+        self._is_rehearsal = False
+        self._bypass_check = register_optimizer_step_pre_hook(partial(_check_use, weakref.ref(self)))
+        weakref.finalize(self, self._bypass_check.remove)
+
+    @property
+    def settings(self) -> Settings:
+        return self.plans.settings
 
     @property
     def plan(self) -> Plan:
@@ -59,10 +66,29 @@ class Runner:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         invocation = self._binder.bind(args, kwargs)
-        settings = self.plans.settings
-        if internals.is_faking() or (settings.mode == "train" and not torch.is_grad_enabled()):
+        if internals.is_faking() or (self.settings.mode == "train" and not torch.is_grad_enabled()):
             return self._without_plan(invocation)
-        return self._with_plan(invocation)
+        packed = invocation.packed()
+        copies = [
+            (own, copied, internals.version(copied))
+            for own, copied in zip(invocation.arguments.values(), packed.arguments.values(), strict=True)
+            if copied is not own
+        ]
+        result = self._with_plan(packed)
+        for own, copied, version in copies:
+            if internals.version(copied) != version:
+                own.detach().copy_(copied.detach())
+        return result
+
+    def rehearse(self, invocation: Invocation) -> Step:
+        """Obtains the plan for a call without making it."""
+        if device_of(self.model).type != "meta":
+            self._is_rehearsal = True
+            with suppress(_RehearsedError), torch.enable_grad():
+                self.guarded(invocation.packed())
+            self._is_rehearsal = False
+        step, self._first_step = self._first_step, None
+        return step or self._plan_by_trial(invocation)
 
     def copy_for(self, model: nn.Module) -> "Runner":
         return Runner(model, copy.copy(self.plans), self.compiles)
@@ -70,70 +96,88 @@ class Runner:
     def hold_back_gradients(self, is_holding: bool) -> None:
         """One device has no reduction to hold back."""
 
-    def _with_plan(self, invocation: Invocation) -> Any:
-        situation = Situation(self.model, invocation, self.plans.settings.loss_fn)
-        prepared = self.prepare(invocation, situation)
-        if prepared is None:
-            return self._without_plan(invocation)
-        executable = prepared.executable
-        self._latest = executable.plan
-        given = situation.given(executable.program, prepared.constant_paths)
-        self._check(executable, given)
-        return run_pass(executable, given)
-
-    def prepare(self, invocation: Invocation, situation: Situation) -> Prepared | None:
-        if situation.key not in self._prepared:
-            self._prepared[situation.key] = self._assemble(invocation, situation)
-            if len(self._prepared) > SITUATIONS_KEPT:
-                self._prepared.popitem(last=False)
-        self._prepared.move_to_end(situation.key)
-        return self._prepared[situation.key]
-
-    def _assemble(self, invocation: Invocation, situation: Situation) -> Prepared | None:
-        def capture(settings: Settings) -> Step:
-            return capture_step(self.model, invocation, settings, self._forward)
-
-        device = device_of(self.model, *situation.inputs.values())
-        found = self.plans.plan_for(capture, device)
-        if found is None:
-            return None
-        step, plan = found
-        program = step.program
-        for name, value in program.parameters.items():
-            if situation.own[name].dtype != value.dtype:
-                raise InputError(
-                    f"At this precision {name!r} is {value.dtype}, but the model holds it as "
-                    f"{situation.own[name].dtype}. Call model.to({value.dtype}) first."
-                )
-        if program.device != device:  # traced as on a machine without this GPU
-            program.constants = {v: t.to(device) for v, t in program.constants.items()}
-        assembler = self._assembler(program, plan, device)
-        fuse = fusing(assembler, step.graph) if self.compiles else None
-        executable = self._executable(assembler, fuse)
-        return Prepared(step, executable, situation.constant_paths(program))
-
-    def _assembler(self, program: Program, plan: Plan, device: torch.device) -> Assembler:
-        return Assembler(program, plan, device)
-
-    def _executable(self, assembler: Assembler, fuse: Fuse | None) -> Executable:
-        return Executable(assembler, fuse)
-
-    def _check(self, executable: Executable, given: dict[Value, Tensor]) -> None:
-        if executable.device.type == "meta":
+    def tracing_for(self, invocation: Invocation) -> tuple[Settings, torch.device]:
+        """The loop may have moved the model since it was planned."""
+        device = device_of(self.model, *invocation.tensors().values())
+        if device.type == "meta":
             raise InputError("The model is on the meta device. Call to_empty() and load weights.")
-        if self._warned_of_gradients or executable.plan.phases[0].repeat > 1:
-            return
-        trained = (leaf for leaf in executable.program.gradients if leaf.role == "parameter")
-        if any(given[parameter].grad is not None for parameter in trained):
-            self._warned_of_gradients = True
-            warnings.warn(
-                "The parameters hold gradients during a forward pass, which the plan does not "
-                "count. Call zero_grad() before it, or plan with accumulate=N.",
-                stacklevel=2,
-            )
+        self.plans.move_to(default_target(device))
+        return self.settings, device
+
+    def run(self, traced: Traced) -> dict[str, Tensor]:
+        return self._pass(traced)[1]
+
+    def plain(self, tensor: Tensor) -> Tensor:
+        """The tensor as the model's own Python should find it."""
+        return tensor
+
+    def placed(self, executable: Executable, given: list[Tensor | None]) -> list[Tensor | None]:
+        return given
+
+    def for_backward(self, own: Pass, starts: set[str]) -> Executable:
+        if not starts <= own.executable.program.incoming.keys():
+            self.starts |= starts
+        executable = self._budget.for_backward(own, self.starts & own.executable.program.differentiable | starts)
+        self._latest = executable.origin
+        return executable
+
+    def _with_plan(self, invocation: Invocation) -> Any:
+        if (result := self.guarded(invocation)) is not MISS:
+            return result
+        step = DeferredStep(*self.tracing_for(invocation), self._evaluator())
+        traced = step.record(self.model, self._forward, invocation, self.starts, self.shares_memory)
+        own, outputs = self._pass(traced)
+        result = step.result(outputs, self.plain)
+        own.watch(outputs)
+        return result
+
+    def _evaluator(self) -> StepEvaluator:
+        return StepEvaluator(self._budget.room_bytes)
+
+    def _pass(self, traced: Traced) -> tuple[Pass, dict[str, Tensor]]:
+        executable = self._admitted(traced)
+        if self._is_rehearsal:
+            raise _RehearsedError
+        if executable.written:
+            _require_apart(traced, executable)
+        self._bypass_check.remove()
+        self._latest = executable.origin
+        own = Pass(self, traced, executable)
+        outputs = own.run()
+        own.watch(outputs)
+        if own.traced is not None:
+            self._budget.passes.add(own)
+        return own, outputs
+
+    def _admitted(self, traced: Traced) -> Executable:
+        return self._budget.known(traced) or self._budget.new(traced)
+
+    def _plan_by_trial(self, invocation: Invocation) -> Step:
+        step, _ = capture_step(self.model, invocation, self.settings, self._forward)
+        self._require_dtypes(step)
+        self.plans.solved(step, Load(), device_of(self.model, *invocation.tensors().values()))
+        return step
+
+    def _lowered(self, step: Step, plan: Plan, origin: Plan) -> Executable:
+        self._require_dtypes(step)
+        if self._is_rehearsal:
+            require_gradients(step.program, self.settings)
+            self._first_step = step
+        lowering = Lowering(step.program, plan, step.program.device)
+        return Executable(lowering, origin, fusing(lowering, step.graph) if self.compiles else None)
+
+    def _require_dtypes(self, step: Step) -> None:
+        for value in step.program.given if self.settings.precision else ():
+            if value.role == "parameter":
+                held = self.model.get_parameter(value.name).dtype
+                if held != value.dtype:
+                    raise InputError(
+                        f"At this precision {value.name!r} is {value.dtype}, but the model holds "
+                        f"it as {held}. Call model.to({value.dtype}) first."
+                    )
 
     def _without_plan(self, invocation: Invocation) -> Any:
-        settings = self.plans.settings
+        settings = self.settings
         if settings.precision != "bf16-mixed":
             return invocation.call_loss(settings.loss_fn, invocation.call_model(self._forward))
 
@@ -145,3 +189,42 @@ class Runner:
         with swapped(self.model, casts):
             output = invocation.on(cast).call_model(self._forward)
         return invocation.call_loss(settings.loss_fn, output)
+
+
+def _require_apart(traced: Traced, executable: Executable) -> None:
+    """A plan takes its given tensors to be apart, so a write to one would not show in another."""
+    by_storage = defaultdict(list)
+    for place, tensor in enumerate(traced.given):
+        if type(tensor) in (Tensor, nn.Parameter) and executable.program.given[place].name:
+            by_storage[internals.storage_id(tensor)].append((place, tensor))
+    for sharing in (own for own in by_storage.values() if len(own) > 1):
+        for (place, tensor), (other_place, other) in permutations(sharing, 2):
+            if place in executable.written and _overlap(tensor, other):
+                first, second = (executable.program.given[p].name for p in (place, other_place))
+                raise InputError(
+                    f"The model writes to {first!r}, which shares memory with {second!r}. "
+                    "Give it a clone, or take the one from the other within forward."
+                )
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    def span(tensor: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    (start, end), (other_start, other_end) = span(first), span(second)
+    return start < other_end and other_start < end
+
+
+def _check_use(reference: weakref.ref[Runner], optimizer: Optimizer, *_: object) -> None:
+    """Until its first pass, tells a loop that trains the planned model around its plan."""
+    if (runner := reference()) is None or not runner.is_in_use:
+        return
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    if any(id(p) in stepped and p.grad is not None for p in runner.model.parameters()):
+        inner = next((name for name, _ in runner.model.named_children()), "model")
+        raise InputError(
+            f"The optimizer steps a planned {type(runner.model).__name__} whose plan has never run: "
+            "the loop calls its parts, or another method than forward. Plan the module that is "
+            f"called, as in module.{inner} = meshplan.optimize(module.{inner}, ...)."
+        )

@@ -1,19 +1,20 @@
-"""The plans of `optimize`: one for each shape, from memory, the disk, the service or the solver."""
+"""The plans of `optimize`: from an earlier plan, the disk, the service or the solver."""
 
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from meshplan.adapters.pytorch.settings import Settings, default_target
+from meshplan.adapters.pytorch.settings import Settings
 from meshplan.adapters.pytorch.step import Step
 from meshplan.client import Client
 from meshplan.runtime import plan_cache
-from meshplan.runtime.given_plan import Capture
-from meshplan.runtime.matching import mismatch
+from meshplan.runtime.footprint import Load
+from meshplan.runtime.given_plan import carried_over, needed_bytes
+from meshplan.runtime.matching import larger_inputs
 from meshplan.schemas.devices import Devices
-from meshplan.schemas.errors import InputError
+from meshplan.schemas.errors import InputError, InvalidPlanError, NoPlanError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
@@ -23,7 +24,7 @@ from meshplan.simulator.presets import preset_devices, presets
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.supervisor import solve_supervised
 
-PLANS_KEPT = 32
+PLANS_KEPT = 4
 _STAND_IN_GPU = "a100"
 
 
@@ -35,23 +36,68 @@ class SolvedPlans:
     time_limit_s: float | None
     server: str | None
     options: dict[str, Any]
-    _plans: list[Plan] = field(default_factory=list)
+    known: list[Plan] = field(default_factory=list)
+    budget_bytes: int = 0
 
     @property
     def plan(self) -> Plan:
-        return self._plans[-1]
+        return self.known[0]
 
-    def plan_for(self, capture: Capture, device: torch.device) -> tuple[Step, Plan]:
-        target = self.settings.target if device.type == "meta" else default_target(device)
+    def move_to(self, target: Literal["cuda", "cpu"]) -> None:
         if target != self.settings.target:
-            self._plans.clear()
-        self.settings = replace(self.settings, target=target)
-        step = capture(self.settings)
-        plan = next((plan for plan in self._plans if not mismatch(step.graph, plan)), None)
-        if plan is None:
-            plan = self._obtain(step.graph, self.devices or self._default_devices(device, target))
-            self._plans = [*self._plans[1 - PLANS_KEPT :], plan]
-        return step, plan
+            self.settings, self.known = replace(self.settings, target=target), []
+
+    def derived(self, step: Step, load: Load) -> tuple[Plan, Plan] | None:
+        for known in self.known:
+            try:
+                plan = carried_over(known, step.graph)
+            except InvalidPlanError:
+                continue
+            is_larger = next(larger_inputs(step.graph, known), None) is not None
+            # What a larger batch should recompute is for the solver to say.
+            is_tight = is_larger and (plan.choices.recomputed or self.options.get("objective") == "memory")
+            if not is_tight and needed_bytes(plan, load) <= self.budget_bytes:
+                return plan, plan if is_larger else known
+        return None
+
+    def solved(self, step: Step, load: Load, device: torch.device) -> Plan:
+        options, memory = self._options_for(step, load), self.memory
+        if load.repeated_bytes is not None:
+            memory = self.budget_bytes - load.repeated_bytes
+        devices = self.devices or self._default_devices(device, self.settings.target)
+        try:
+            plan = self._obtain(JobRequest.of(step.graph, devices, memory, self.time_limit_s, options), step.graph)
+        except NoPlanError as error:
+            if not self.known:
+                raise
+            raise NoPlanError(f"{self._cause(step, load)}\n{error}", error.summary) from None
+        if not load.is_repeat:
+            self.budget_bytes = plan.request.memory_budget_bytes
+        self.known = [plan, *self.known[: PLANS_KEPT - 1]]
+        return plan
+
+    def _options_for(self, step: Step, load: Load) -> dict[str, Any]:
+        """What the loop has been seen to do counts from now on, as if it had been declared."""
+        seen: dict[str, Any] = {}
+        if load.standing and self.options.get("accumulate", 1) == 1:
+            seen |= {"accumulate": 2, "hold_gradients": False}
+        if load.other_passes and load.other_passes >= self.options.get("in_flight", 1):
+            seen |= {"in_flight": load.other_passes + 1}
+        self.options = self.options | seen
+        return self.options
+
+    def _cause(self, step: Step, load: Load) -> str:
+        if larger := next(larger_inputs(step.graph, self.plan), None):
+            return (
+                f"This batch is larger than any planned, and does not fit: {larger}. Give optimize "
+                "the largest batch as its example, in rows and in length: that plan serves all "
+                "smaller ones, and a budget that is too small shows before training starts."
+            )
+        if load.option:
+            return f"This loop does not fit. Give optimize {load.option}, and a budget for that."
+        if load.is_repeat:
+            return "Backward from these outputs does not fit. Give your whole loss as loss_fn=."
+        return "This call makes other ops than those planned, and does not fit."
 
     def _default_devices(self, device: torch.device, target: str) -> Devices:
         return devices_in_use(device, target)
@@ -59,8 +105,7 @@ class SolvedPlans:
     def _require_fit(self, request: Request) -> None:
         require_one_device(request.devices)
 
-    def _obtain(self, graph: Graph, devices: str | Devices) -> Plan:
-        asked = JobRequest.of(graph, devices, self.memory, self.time_limit_s, self.options)
+    def _obtain(self, asked: JobRequest, graph: Graph) -> Plan:
         request = resolve_job_request(asked)
         self._require_fit(request)
         if (plan := plan_cache.find(graph, request)) is not None:

@@ -9,9 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from meshplan.adapters.pytorch import kernels
-from meshplan.adapters.pytorch.program import Call, Value
+from meshplan.adapters.pytorch.program import Call, Value, flatten
 from meshplan.adapters.pytorch.tape import Tape
 from meshplan.schemas.errors import InputError
 
@@ -56,6 +57,15 @@ def write(tape: Tape, alias: Alias, value: Value) -> None:
         _write_by_strides(tape, alias, value)
 
 
+def view_of(base: Tensor, alias: Alias) -> Tensor:
+    """Takes of a real tensor the views that lead from the alias's root to the alias."""
+    if alias.parent is None or alias.view is None:
+        return base
+    source = {alias.view.operands[0][0]: view_of(base, alias.parent)}
+    view: Tensor = flatten(alias.view.kernel(**alias.view.arguments | source))[alias.index]
+    return view
+
+
 def _parent_after_write(tape: Tape, alias: Alias, value: Value) -> Value | None:
     view, parent = alias.view, alias.parent
     assert view is not None and parent is not None
@@ -76,7 +86,8 @@ def _parent_after_write(tape: Tape, alias: Alias, value: Value) -> Value | None:
         return None
     dim, step = view.get("dim") % len(shape), 1
     if view.kind == "slice":
-        start, _, step = slice(*map(view.get, ("start", "end", "step"))).indices(shape[dim])
+        start, step = view.get("start") or 0, view.get("step")
+        start = max(start + shape[dim], 0) if start < 0 else start
     elif view.kind in _SPLITS:
         start = sum(part.shape[dim] for part in view.outputs[: alias.index])
     else:

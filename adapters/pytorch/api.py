@@ -41,7 +41,7 @@ def capture(
     invocation, own_target = example_call(model, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
     settings = Settings(optimizer=optimizer, precision=precision, loss_fn=loss_fn, **choices)
-    step = capture_step(model, invocation, settings)
+    step, _ = capture_step(model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step
     step.warn()
     remember(model, step)
@@ -65,7 +65,7 @@ def capture_source(
     settings = Settings(optimizer=optimizer, precision=precision, loss_only=loss_only, **choices)
     example = sources.load(source, batch, seq, settings)
     invocation, _ = example_call(example.model, example.args, example.kwargs, None)
-    step = capture_step(example.model, invocation, settings)
+    step, _ = capture_step(example.model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step
     step.warn(loss_cure="Have the factory return a model that computes its loss.")
     return step.graph.model_copy(update={"title": example.title})

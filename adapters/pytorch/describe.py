@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from meshplan.adapters.pytorch.entries import entry_for
 from meshplan.adapters.pytorch.optimizers import optimizer_step
 from meshplan.adapters.pytorch.program import Call, Kernel, Program, Value
 from meshplan.adapters.pytorch.settings import Settings
-from meshplan.adapters.pytorch.tracing import find_loss
 from meshplan.adapters.pytorch.user_rules import UserRules
 from meshplan.adapters.pytorch.workspace import workspace_bytes
 from meshplan.schemas.errors import InputError
@@ -22,6 +22,7 @@ from meshplan.schemas.graph import DTYPE_BYTES, PHASES, DType, Graph, Role, Tens
 LOSS = "loss"
 _LOOP_SCALARS = Tensor(name="loop/scalars", shape=(8,), role="buffer")
 """What a loop holds around the step: the seed of `backward()`, and a loss that it has scaled."""
+_GIVEN_ROLES = ("input", "parameter", "buffer")
 _ATTRIBUTES = frozenset({
     "dim", "dims", "dim0", "dim1", "keepdim", "start", "end", "step", "index", "other", "exponent",
     "value", "p", "dropout_p", "is_causal", "eps", "reduction", "ignore_index", "padding_idx",
@@ -29,17 +30,22 @@ _ATTRIBUTES = frozenset({
 })  # fmt: skip
 
 
-def describe(program: Program, settings: Settings, title: str) -> Graph:
-    """Also gives the program's values and calls the names that they have in the graph."""
+def describe(program: Program, settings: Settings, title: str, trained: Collection[str]) -> Graph:
+    """Also gives the program's values and calls the names that they have in the graph.
+
+    The parameters in `trained` have an optimizer's state even if this step gives them no gradient.
+    """
     _name(program)
     user_rules = UserRules(settings.rules)
     tensors = _tensors(program)
-    trained = [
+    parameters = [value for value in program.given if value.role == "parameter"]
+    pairs = [
         (tensors[parameter], tensors[program.gradients[parameter]])
-        for parameter in program.parameters.values()
+        for parameter in parameters
         if parameter in program.gradients
     ]
-    states, updates = optimizer_step(trained, settings)
+    idle = [tensors[p] for p in parameters if p.name in trained and p not in program.gradients]
+    states, updates = optimizer_step(pairs, idle, settings)
     if settings.mode == "train":
         states.append(_LOOP_SCALARS)
     ops = [_op(call, settings) | user_rules.fields_for(call) for call in program.calls] + updates
@@ -52,6 +58,7 @@ def describe(program: Program, settings: Settings, title: str) -> Graph:
             "phases": [{"name": phase} for phase in PHASES if phase in used],
             "tensors": [*tensors.values(), *states],
             "ops": ops,
+            "capture": settings.record(program.device),
             "metadata": {"torch": str(torch.__version__), "precision": settings.precision},
         }
     )
@@ -85,17 +92,15 @@ def _name(program: Program) -> None:
         if not value.name:
             value.name, value.role = unique(name), role
 
-    groups: dict[Role, dict[str, Value]] = {
-        "parameter": program.parameters,
-        "buffer": program.buffers | {f"constant/{i}": v for i, v in enumerate(program.constants)},
-        "input": program.inputs,
-    }
-    for role, values in groups.items():
-        for name, value in values.items():
-            give(value, name, role)
-    loss = find_loss(program.returned)
+    taken.update(value.name for value in program.given)
+    read = {value for call in program.calls for value in call.inputs} | {*program.gradients}
+    constants = [value for value in program.given if not value.name and value in read]
+    for index, value in enumerate(constants):
+        give(value, f"constant/{index}", "input" if value in program.leaves else "buffer")
     for path, value in program.outputs.items():
-        give(value, LOSS if path == loss else path, "output")
+        give(value, LOSS if path == program.loss else path, "output")
+    for given, value in program.snapshots.items():
+        give(value, f"{given.name}/snapshot", "output")
     for leaf, gradient in program.gradients.items():
         give(gradient, f"{leaf.name}.grad", "gradient" if leaf.role == "parameter" else "output")
     for call in program.calls:
@@ -106,10 +111,10 @@ def _name(program: Program) -> None:
 
 
 def _tensors(program: Program) -> dict[Value, Tensor]:
-    given = [*program.inputs.values(), *program.parameters.values(), *program.buffers.values()]
+    given = [v for role in _GIVEN_ROLES for v in program.given if v.role == role]
     made = [value for call in program.calls for value in call.outputs]
     owners = {g: leaf.name for leaf, g in program.gradients.items() if leaf.role == "parameter"}
-    batch = next((value.shape[0] for value in program.inputs.values() if value.rank), None)
+    batch = next((value.shape[0] for value in given if value.role == "input" and value.rank), None)
     return {
         value: Tensor(
             name=value.name,
@@ -119,7 +124,7 @@ def _tensors(program: Program) -> dict[Value, Tensor]:
             gradient_of=owners.get(value),
             batch_dim=0 if value.role == "input" and value.shape[:1] == (batch,) else None,
         )
-        for value in (*given, *program.constants, *made)
+        for value in (*given, *made)
     }
 
 

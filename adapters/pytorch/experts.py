@@ -40,7 +40,7 @@ def _forward(
     """The arguments have the library's names, since models may pass them by keyword."""
     if getattr(module, "_is_expert_parallel", False):  # some of its slots choose no expert
         return stock(module, hidden_states, top_k_index, top_k_weights)
-    experts = top_k_index.reshape(len(hidden_states), -1)
+    experts = top_k_index.reshape(hidden_states.shape[0], -1)
     if getattr(module, "has_gate", True):
         inner = module._apply_gate(_project(module, "gate_up_proj", hidden_states, experts))
     else:

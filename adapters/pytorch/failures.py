@@ -8,21 +8,51 @@ from pathlib import Path
 import torch
 
 from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.evaluation import NoRoomError, UnknownValueError
+from meshplan.adapters.pytorch.interception import UnplannableError
 from meshplan.schemas.errors import InputError, MeshplanError
+from meshplan.schemas.units import format_bytes
 
-_NOT_THE_USERS = (Path(torch.__file__).resolve().parent, Path(__file__).resolve().parent)
+_HERE = Path(__file__).resolve().parent
+_NOT_THE_USERS = (Path(torch.__file__).resolve().parent, _HERE, _HERE.parent.parent / "runtime")
+_MASK = (
+    "Keep the full size and mask the result, as in torch.where(mask, x, 0) or "
+    "(x * mask).sum() / mask.sum(). For experts, use Hugging Face's default implementation."
+)
+_SIZE_CURES = {
+    "repeat_interleave": "Pass output_size=.",
+    "bincount": "Count with scatter_add into a tensor of a fixed size.",
+    "unique": "Sort, and mask each element that equals the one before it.",
+    "ctc_loss": "Return the logits, and compute the CTC loss in the loop.",
+    "pack_padded": "Run the padded batch, and mask the steps past each row's length.",
+}
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def explained(*, is_live: bool = False) -> Iterator[None]:
+    """In a real step, the model's own exceptions are the loop's to catch."""
     try:
         yield
-    except internals.VALUE_ERRORS as error:
+    except internals.DATA_DEPENDENT_SHAPE as error:
+        cure = next((c for op, c in _SIZE_CURES.items() if op in str(error.func)), _MASK)
         raise InputError(
-            f"The model's control flow or shapes depend on a tensor's value{_place(error)}\n"
-            "A plan needs the same ops and shapes in every step. Use torch.where or a mask "
-            "there, or move that code out of the model."
+            f"The size of a tensor depends on a tensor's value{_place(error)}\n"
+            f"No plan can bound its memory. {cure}"
         ) from None
+    except (UnknownValueError, internals.DATA_DEPENDENT_VALUE) as error:
+        raise InputError(
+            f"The model's Python reads a tensor's value, which is not there yet{_place(error)}\n"
+            "In forward, that needs real weights and inputs on the target device. In backward, "
+            "read it in a hook from Tensor.register_hook. Or use torch.where in its place."
+        ) from None
+    except NoRoomError as error:
+        raise InputError(
+            f"The model's Python reads a tensor's value{_place(error)}\n"
+            f"Computing it ahead of the plan takes {format_bytes(error.args[0])}, which the budget "
+            "does not leave. Return or store the tensor, and read it after the forward pass."
+        ) from None
+    except UnplannableError as error:
+        raise InputError(str(error).replace("{}", _place(error))) from None
     except internals.NO_SHAPE_FUNCTION as error:
         raise InputError(
             f"The op {error.func} cannot run without data{_place(error)}\n"
@@ -31,10 +61,12 @@ def explained() -> Iterator[None]:
     except MeshplanError:
         raise
     except Exception as error:
+        if is_live:
+            raise
         raise InputError(
             f"The model failed while it was traced{_place(error)}\n"
             f"{type(error).__name__}: {error}\n"
-            "Check that it runs on these inputs, and that it does not read a tensor's data."
+            "Check that it runs on these inputs."
         ) from error
 
 

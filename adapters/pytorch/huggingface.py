@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from unittest.mock import patch
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 
@@ -30,8 +29,24 @@ def unpacked_positions(known: Callable[[Tensor], Tensor | None]) -> Iterator[Non
         indices: Tensor | None = find(position_ids)
         return indices
 
-    with patch.object(masking, "find_packed_sequence_indices", find_unless_unpacked):
+    with internals.replaced(masking, "find_packed_sequence_indices", find_unless_unpacked):
         yield
+
+
+@contextmanager
+def causal_under_dynamo(assume_unpacked: Callable[[Tensor], None] | None) -> Iterator[None]:
+    """As `unpacked_positions`. Before PyTorch 2.14 the library also takes Dynamo for an export."""
+    masking = sys.modules.get("transformers.masking_utils")
+    changes = {"is_torchdynamo_exporting": _never, "find_packed_sequence_indices": assume_unpacked}
+    with ExitStack() as stack:
+        for name, function in changes.items():
+            if function is not None and hasattr(masking, name):
+                stack.enter_context(internals.replaced(masking, name, function))
+        yield
+
+
+def _never() -> bool:
+    return False
 
 
 @contextmanager

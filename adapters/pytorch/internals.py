@@ -1,9 +1,12 @@
 """Every use of PyTorch's private API, so that a new release is checked in one place."""
 
+import gc
 import logging
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -11,16 +14,17 @@ from unittest.mock import patch
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from meshplan.schemas.errors import MissingExtraError
 
-__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
-OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 13)
-VALUE_ERRORS = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
+DATA_DEPENDENT_VALUE = fake_tensor.DataDependentOutputException
+DATA_DEPENDENT_SHAPE = fake_tensor.DynamicOutputShapeException
 NO_SHAPE_FUNCTION = fake_tensor.UnsupportedOperatorException
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -39,7 +43,7 @@ class Schema(NamedTuple):
 
 
 class FakeLayout(NamedTuple):
-    shape: torch.Size
+    shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
     dtype: torch.dtype
@@ -50,7 +54,7 @@ def check_version() -> None:
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
     if version < OLDEST_TORCH:
         raise MissingExtraError(
-            f"Capture needs PyTorch 2.11 to 2.13, not {torch.__version__}. "
+            f"Capture needs PyTorch 2.11 or newer, not {torch.__version__}. "
             "Run: pip install 'meshplan[torch]'"
         )
     if version > NEWEST_TORCH:
@@ -96,6 +100,10 @@ def has_known_value(fake: Any) -> bool:
     return fake.constant is not None
 
 
+def is_symbolic(tensor: Any) -> bool:
+    return bool(tensor._has_symbolic_sizes_strides)
+
+
 def quick_device(tensor: Tensor) -> torch.device:
     """On a fake tensor, `.device` takes a round through the dispatcher and every mode."""
     return tensor.fake_device if isinstance(tensor, fake_tensor.FakeTensor) else tensor.device
@@ -107,9 +115,9 @@ def fake_layout(fake: Any) -> FakeLayout:
     )
 
 
-def new_fake(layout: FakeLayout, base: Tensor | None) -> Tensor:
+def new_fake(layout: FakeLayout, base: Tensor | None, mode: Any = None) -> Tensor:
     """A fake tensor made without running an op, in the memory of `base` if that is given."""
-    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    mode = mode or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     shape, stride, offset, dtype, device = layout
     with torch._C._DisableTorchDispatch():
         meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
@@ -122,13 +130,20 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def fake_mode(shape_env: Any = None) -> fake_tensor.FakeTensorMode:
+    """With a shape environment sizes may be symbolic, but still never depend on data."""
+    return fake_tensor.FakeTensorMode(
+        allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env
+    )
+
+
 @contextmanager
-def fake_tensors() -> Iterator[None]:
+def fake_tensors(mode: fake_tensor.FakeTensorMode) -> Iterator[None]:
     """New tensors have shapes, strides and a device, but no memory."""
     log = logging.getLogger(fake_tensor.__name__)
     with (
-        patch.object(log, "disabled", True),  # it logs each error that it also raises
-        fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
+        replaced(log, "disabled", True),  # it logs each error that it also raises
+        mode,
         # The backward of a changed view then repeats the view, where as_strided has no rule.
         torch.autograd.grad_mode._force_original_view_tracking(True),
         torch.autograd.set_multithreading_enabled(False),
@@ -138,8 +153,157 @@ def fake_tensors() -> Iterator[None]:
 
 @contextmanager
 def real_tensors() -> Iterator[None]:
-    with _disable_current_modes():
+    functions = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    for _ in functions:
+        torch._C._pop_torch_function_stack()
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in functions:
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def functions_unintercepted() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for a while, in a tenth of the time of `unittest.mock.patch`."""
+    own = vars(owner)
+    was_own, old = name in own, own.get(name)
+    setattr(owner, name, value)
+    try:
         yield
+    finally:
+        setattr(owner, name, old) if was_own else delattr(owner, name)
+
+
+@contextmanager
+def fakes_shown_as(real: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """The two methods that read data and that `FakeTensor` keeps from `__torch_function__`."""
+
+    def through(name: str) -> Callable[..., Any]:
+        stock, thread = getattr(fake_tensor.FakeTensor, name), threading.get_ident()
+
+        def method(fake: Tensor) -> Any:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if threading.get_ident() != thread or caller.startswith("torch._"):
+                return stock(fake)
+            tensor = real(fake)
+            with real_tensors():
+                return getattr(tensor, name)()
+
+        return method
+
+    with (
+        replaced(fake_tensor.FakeTensor, "__repr__", through("__repr__")),
+        replaced(fake_tensor.FakeTensor, "tolist", through("tolist")),
+    ):
+        yield
+
+
+def function_arguments_as(convert: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Converts the arguments of every `autograd.Function`, which no mode gets to see."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    thread = threading.get_ident()
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            args, kwargs = convert(args), convert(kwargs)
+        return super(base, cls).apply(*args, **kwargs)
+
+    return replaced(base, "apply", classmethod(apply))
+
+
+def module_backward_hooks_as(convert: Callable[[Any, bool], Any]) -> AbstractContextManager[None]:
+    """Converts each full backward hook of a module; the flag is set for a pre-hook."""
+    base: Any = torch.utils.hooks.BackwardHook
+    stock = base.__init__
+
+    def init(own: Any, module: nn.Module, hooks: Any, pre_hooks: Any) -> None:
+        if is_faking():
+            hooks = [convert(hook, False) for hook in hooks]
+            pre_hooks = [convert(hook, True) for hook in pre_hooks]
+        stock(own, module, hooks, pre_hooks)
+
+    return replaced(base, "__init__", init)
+
+
+def tensor_hooks(tensor: Tensor) -> Mapping[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def python_references(tensors: list[Tensor]) -> list[int]:
+    """For each tensor, how many references Python holds to it besides this list's."""
+
+    def counts(items: list[Any]) -> list[int]:
+        # While C++ shares a tensor, the tensor holds one reference to its Python object.
+        return [sys.getrefcount(item) - (item._use_count() > 1) for item in items]
+
+    with real_tensors():
+        (least,) = counts([torch.empty(0, device="meta")])
+        return [count - least for count in counts(tensors)]
+
+
+def exchange(first: Tensor, second: Tensor) -> None:
+    """As `torch.utils.swap_tensors`, which refuses tensors that autograd refers to."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)
+
+
+def below_autograd(is_on: bool) -> AbstractContextManager[None]:
+    """Ops skip autograd and its tracking of views and versions."""
+    return torch._C._AutoDispatchBelowADInplaceOrView() if is_on else nullcontext()
+
+
+def unboxed(op: OpOverload) -> Callable[..., Any]:
+    """The op without its frame of Python."""
+    return op._op
+
+
+def without_memory(shape: Any, stride: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A plain tensor that may be measured, but never read."""
+    tensor = torch.empty(0, dtype=dtype, device=device)
+    size_bytes = torch.empty_strided(shape, stride, dtype=dtype, device="meta").untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(0, device, size_bytes.nbytes())
+    return tensor.set_(storage, 0, shape, stride)
+
+
+def flex_attention(*args: Any) -> tuple[Tensor, ...]:
+    """The kernel that flex attention runs when it is not compiled."""
+    from torch._higher_order_ops.flex_attention import sdpa_dense
+
+    return sdpa_dense(*args)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace keeps nearly all that it makes, so searching it for garbage only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def compilers_off() -> AbstractContextManager[Any]:
+    """A compiled function runs as its Python. Unlike `set_stance`, this works inside one."""
+    from torch._dynamo import eval_frame
+
+    return replaced(eval_frame, "_stance", eval_frame.DynamoStance("force_eager"))
+
+
+def has_forward(model: nn.Module) -> bool:
+    """Lightning's modules inherit a `forward` that only raises."""
+    forward = getattr(model.forward, "__func__", None)
+    return forward is not nn.Module.forward and getattr(forward, "__qualname__", "") != (
+        "LightningModule.forward"
+    )
 
 
 @contextmanager
@@ -186,6 +350,15 @@ def after_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_id() -> int:
+    """Tells one call of `backward` from another."""
+    return torch._C._current_graph_task_id()
+
+
 def allocations(profiler: Any) -> list[int]:
     """The bytes of each allocation, and negated of each release, in order."""
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -218,16 +391,21 @@ def replaced_composites(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[N
 def checkpoints_ignored() -> Iterator[None]:
     """Makes `torch.utils.checkpoint` a plain call: what to recompute is the plan's choice."""
 
-    def no_hooks(*args: Any, **kwargs: Any) -> Iterator[None]:
-        yield
+    module: Any = torch.utils.checkpoint
 
-    def call(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        return function(*args)
+    def unless_faking(stock: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: None if is_faking() else stock(*args)
 
-    module = torch.utils.checkpoint
-    with ExitStack() as stack:
-        stack.enter_context(
-            patch.object(module, "_checkpoint_without_reentrant_generator", no_hooks)
-        )
-        stack.enter_context(patch.object(module.CheckpointFunction, "apply", call))
+    def call(cls: Any, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if is_faking():
+            return function(*args)
+        return super(module.CheckpointFunction, cls).apply(function, preserve_rng_state, *args)
+
+    # Every kind of checkpoint that is not reentrant drops its tensors through this one class.
+    hooks = module._checkpoint_hook
+    with (
+        replaced(hooks, "__enter__", unless_faking(hooks.__enter__)),
+        replaced(hooks, "__exit__", unless_faking(hooks.__exit__)),
+        replaced(module.CheckpointFunction, "apply", classmethod(call)),
+    ):
         yield

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import structure
+from meshplan.adapters.pytorch.program import Value
 from meshplan.schemas.errors import InputError
 
 LossFunction = Callable[..., Tensor]
@@ -33,24 +35,63 @@ class Invocation:
     def tensors(self) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in self.leaves() if isinstance(leaf, Tensor)}
 
-    def on(self, stand_in: Callable[[str, Tensor], Tensor], *, share: bool = True) -> Self:
-        """The same call on other tensors."""
+    def on(self, stand_in: Callable[[str, Tensor], Tensor]) -> Self:
+        """The same call on other tensors. Only the containers in which one differs are copied."""
         arguments = {
-            name: structure.replace_tensors(given, name, stand_in, share=share)
+            name: structure.replace_tensors(given, name, stand_in)
             for name, given in self.arguments.items()
         }
         return replace(self, arguments=arguments)
 
+    def on_arguments(self, stand_in: Callable[[Tensor], Tensor]) -> Self:
+        """As `on`, but only for the arguments that are tensors themselves."""
+        arguments = {
+            name: stand_in(given) if isinstance(given, Tensor) else given
+            for name, given in self.arguments.items()
+        }
+        return replace(self, arguments=arguments)
+
+    def packed(self) -> Self:
+        """A slice is copied to a block of its own, and ids given as labels too count twice.
+
+        One trace then holds however a batch was cut out or put together.
+        """
+        seen = set()
+
+        def pack(tensor: Tensor) -> Tensor:
+            if tensor.layout != torch.strided or tensor.is_nested:
+                return tensor
+            if not tensor.is_contiguous() and not Value.like(tensor).is_dense:
+                return tensor.contiguous()
+            if id(tensor) in seen and not tensor.is_floating_point():
+                return tensor.detach()
+            seen.add(id(tensor))
+            return tensor
+
+        return self.on_arguments(pack)
+
+    def for_model(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._named(self.positional, self.keywords)
+
+    def for_loss(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._named(self.loss_positional, self.loss_keywords)
+
     def call_model(self, model: Callable[..., Any]) -> Any:
-        given = self.arguments
-        return model(*(given[n] for n in self.positional), **{n: given[n] for n in self.keywords})
+        args, kwargs = self.for_model()
+        return model(*args, **kwargs)
 
     def call_loss(self, loss_fn: LossFunction | None, output: Any) -> Any:
         """Without a loss function, the output itself."""
         if loss_fn is None:
             return output
-        targets = (self.arguments[name] for name in self.loss_positional)
-        return loss_fn(output, *targets, **{n: self.arguments[n] for n in self.loss_keywords})
+        targets, named = self.for_loss()
+        return loss_fn(output, *targets, **named)
+
+    def _named(
+        self, positional: Sequence[str], keywords: Sequence[str]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = self.arguments
+        return tuple([given[name] for name in positional]), {name: given[name] for name in keywords}
 
 
 class Binder:

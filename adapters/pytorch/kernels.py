@@ -4,7 +4,7 @@ They take a memory layout as `order`, the dims from outermost to innermost, whic
 holds for a shard as well.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +63,15 @@ def write_back(destination: Tensor, source: Tensor) -> None:
 def incoming_gradient() -> Tensor:
     """Marks where the runtime puts the gradient that autograd hands to it."""
     raise AssertionError("An incoming gradient is received, not computed.")
+
+
+def backward_hook(
+    hook: Callable[[list[Tensor]], list[Tensor]], gradients: list[Tensor]
+) -> list[Tensor]:
+    """Calls a user's hook. It gets copies, since it may keep what a plan would overwrite."""
+    copies = [gradient.clone() for gradient in gradients]
+    results = zip(copies, hook(copies), strict=True)
+    return [torch.empty_like(copy).copy_(result) for copy, result in results]
 
 
 @dataclass(frozen=True)

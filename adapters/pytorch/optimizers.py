@@ -16,17 +16,20 @@ _MOMENT_PASSES, _STEP_PASSES = 16, 4
 
 
 def optimizer_step(
-    trained: Sequence[tuple[Tensor, Tensor]], settings: Settings
+    trained: Sequence[tuple[Tensor, Tensor]], idle: Sequence[Tensor], settings: Settings
 ) -> tuple[list[Tensor], list[Fields]]:
-    """The tensors and ops that update these parameters from these gradients."""
+    """The tensors and ops that update these parameters from these gradients.
+
+    The `idle` parameters have no gradient in this step, but keep their state.
+    """
     if settings.optimizer == "none" or not trained:
         return [], []
     if settings.optimizer == "sgd":
         return [], [_op("sgd", p, [p, gradient], updates=(0,), passes=3) for p, gradient in trained]
-    tensors, ops, last_ops = [], [], []
+    tensors, ops, last_ops = [state for p in idle for state in _states(p)], [], []
     previous_bytes = 0
     for parameter, gradient in trained:
-        states = [_like(parameter, n, role="state", state_of=parameter.name) for n in ADAM_STATES]
+        states = _states(parameter)
         tensors += states
         operands = [parameter, gradient, *states]
         if settings.target == "cpu":
@@ -45,8 +48,12 @@ def optimizer_step(
             operands = [parameter, states[0], denominator]
             last_ops.append(_op("adamw_step", parameter, operands, (0,), _STEP_PASSES))
     if settings.target == "cpu":  # on CUDA the step counters stay on the host
-        tensors.append(Tensor(name=STEP_COUNTERS, shape=(len(trained),), role="buffer"))
+        tensors.append(Tensor(name=STEP_COUNTERS, shape=(len(trained) + len(idle),), role="buffer"))
     return tensors, ops + last_ops
+
+
+def _states(parameter: Tensor) -> list[Tensor]:
+    return [_like(parameter, name, role="state", state_of=parameter.name) for name in ADAM_STATES]
 
 
 def _like(parameter: Tensor, suffix: str, **fields: Any) -> Tensor:

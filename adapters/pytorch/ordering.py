@@ -5,12 +5,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from meshplan.adapters.pytorch import kernels
-from meshplan.adapters.pytorch.program import Call, Value, substitute
+from meshplan.adapters.pytorch.program import Call, Program, Value, substitute
 
 _COPIES = frozenset({"_to_copy", "copy_as", "clone"})
 
 
-def with_write_backs(calls: Sequence[Call], changed: Mapping[Value, Value]) -> list[Call]:
+def arrange(program: Program) -> None:
+    """Adds the write-backs, drops dead calls and orders the rest, in place."""
+    calls, snapshots = _with_write_backs(program.calls, program.changed)
+    outputs, gradients = list(program.outputs.values()), list(program.gradients.values())
+    program.calls = _in_order(calls, outputs, gradients)
+    needed = _sources_of([*outputs, *gradients], program.calls)
+    program.snapshots = {given: old for given, old in snapshots.items() if old in needed}
+
+
+def _sources_of(results: Sequence[Value], calls: Sequence[Call]) -> set[Value]:
+    """In training, batch norm's result does not depend on its running statistics."""
+    needed = set(results)
+    for call in reversed(calls):
+        if not needed.isdisjoint(call.outputs):
+            ignored = ("running_mean", "running_var") if call.get("training") else ()
+            needed.update(value for name, value in call.operands if name not in ignored)
+    return needed
+
+
+def _with_write_backs(
+    calls: Sequence[Call], changed: Mapping[Value, Value]
+) -> tuple[list[Call], dict[Value, Value]]:
     """Writes each changed buffer back once, as soon as its last value is made.
 
     Its readers get a snapshot of the old value, so they can still be recomputed afterwards.
@@ -24,7 +45,7 @@ def with_write_backs(calls: Sequence[Call], changed: Mapping[Value, Value]) -> l
 
     def old(value: Value, near: Call) -> Value:
         if value in changed and value in read and value not in snapshots:
-            snapshots[value] = replace(value, role="activation", offset=0)
+            snapshots[value] = replace(value, name="", role="activation", offset=0)
             copy = Call(kernels.snapshot, {"source": value}, near.phase, near.scope, impure=True)
             result.append(copy.returning(snapshots[value]))
         return snapshots.get(value, value)
@@ -42,10 +63,10 @@ def with_write_backs(calls: Sequence[Call], changed: Mapping[Value, Value]) -> l
         result.append(call)
         for given in made_by.get(call, ()):
             write_back(given, call)
-    return result
+    return result, snapshots
 
 
-def arrange(
+def _in_order(
     calls: Sequence[Call], outputs: Sequence[Value], gradients: Sequence[Value]
 ) -> list[Call]:
     """Drops dead calls, delays helpers until they are read, and finishes gradients early."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,11 +14,14 @@ from meshplan.adapters.pytorch.internals import OpOverload, quick_device, schema
 from meshplan.schemas.graph import PhaseName, Role
 
 Kernel = Callable[..., Any]
+Convert = Callable[[Any, str], Any]
+"""From a part of a layout or an argument, and its name, to what stands for it."""
+_OUR_OWN = ("aten", "meshplan")
 
 
 @dataclass(eq=False)
 class Value:
-    """A tensor that is made once and never changed."""
+    """A tensor that is made once and never changed. Its sizes may be symbolic."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -31,7 +34,7 @@ class Value:
 
     @classmethod
     def like(cls, tensor: Tensor) -> Value:
-        offset = int(tensor.storage_offset())
+        offset: Any = tensor.storage_offset()
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, quick_device(tensor), offset)
 
     @property
@@ -102,6 +105,8 @@ class Call:
     view: bool = False
     impure: bool = False
     name: str = ""
+    draw: int | None = None
+    """Its number among the calls that may draw random numbers."""
 
     @property
     def op(self) -> OpOverload | None:
@@ -120,6 +125,11 @@ class Call:
             return "generator" in self.arguments
         is_seeded = torch.Tag.nondeterministic_seeded in self.op.tags
         return is_seeded and self.get("dropout_p") != 0
+
+    @property
+    def may_draw(self) -> bool:
+        """A user's op often draws without saying so."""
+        return self.random or (self.op is not None and self.op.namespace not in _OUR_OWN)
 
     @property
     def operands(self) -> list[tuple[str, Value]]:
@@ -147,26 +157,67 @@ class Call:
         return self
 
 
-@dataclass
+@dataclass(eq=False)
 class Program:
     calls: list[Call]
     device: torch.device
     """Where it was traced, which for the target `cuda` may be the CPU."""
-    inputs: dict[str, Value]
-    parameters: dict[str, Value]
-    buffers: dict[str, Value]
-    constants: dict[Value, Tensor]
+    given: list[Value]
+    """The inputs, parameters, buffers and other tensors that exist before the step."""
     outputs: dict[str, Value]
-    """By their paths in what the model returned."""
+    """By their paths in what the model returned, or as `kept.N` if it stored them elsewhere."""
+    loss: str | None
     differentiable: frozenset[str]
+    interior: frozenset[str]
+    """The outputs from which other outputs are computed."""
+    leaves: list[Value]
+    """The given values that a gradient can reach from some output."""
     incoming: dict[str, Value]
     """The gradient that backward is given, for each output at which it starts."""
     gradients: dict[Value, Value]
     """Of parameters, and of inputs that need one."""
-    returned: Any
-    """What the model returned, holding fake tensors."""
-    filled_arguments: tuple[str, ...]
-    """Those in which the model stored a tensor, as it does in a key-value cache."""
+    changed: dict[Value, Value]
+    """The last value of each given tensor that the step writes to."""
+    snapshots: dict[Value, Value] = field(default_factory=dict)
+    """The first values of those among them that a second run of forward would need."""
+
+    def with_numbers(self, convert: Convert) -> Program:
+        """A copy in which every size and every argument but the tensors is converted.
+
+        They are visited in the order of the given values, and then of the calls.
+        """
+        copies: dict[Value, Value] = {}
+
+        def new(value: Value) -> Value:
+            copies[value] = replace(
+                value,
+                shape=tuple(convert(size, "shape") for size in value.shape),
+                stride=tuple(convert(step, "stride of a value") for step in value.stride),
+                offset=convert(value.offset, "offset of a value"),
+            )
+            return copies[value]
+
+        def argument(given: Any, name: str) -> Any:
+            if isinstance(given, list | tuple):
+                return [argument(item, name) for item in given]
+            return copies[given] if isinstance(given, Value) else convert(given, name)
+
+        given, calls = list(map(new, self.given)), []
+        for call in self.calls:
+            arguments = {name: argument(own, name) for name, own in call.arguments.items()}
+            results = [value and new(value) for value in call.results]
+            calls.append(replace(call, arguments=arguments).returning(*results))
+        return replace(
+            self,
+            calls=calls,
+            given=given,
+            outputs={path: copies[value] for path, value in self.outputs.items()},
+            leaves=[copies[value] for value in self.leaves],
+            incoming={path: copies[value] for path, value in self.incoming.items()},
+            gradients={copies[a]: copies[b] for a, b in self.gradients.items()},
+            changed={copies[a]: copies[b] for a, b in self.changed.items()},
+            snapshots={copies[a]: copies[b] for a, b in self.snapshots.items()},
+        )
 
 
 def substitute(arguments: dict[str, Any], replace: Callable[[Value], Any]) -> dict[str, Any]:

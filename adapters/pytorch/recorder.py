@@ -1,16 +1,24 @@
 """Records the ATen ops that eager PyTorch runs on fake tensors, as calls that change nothing."""
 
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meshplan.adapters.pytorch import aliases, internals, kernels
+from meshplan.adapters.pytorch import aliases, internals, kernels, symbols
 from meshplan.adapters.pytorch.aliases import Alias
-from meshplan.adapters.pytorch.folding import known_scalar
-from meshplan.adapters.pytorch.internals import OpOverload, schema
-from meshplan.adapters.pytorch.program import Call, Value, flatten
+from meshplan.adapters.pytorch.evaluation import (
+    Evaluator,
+    StepEvaluator,
+    UnknownValueError,
+    on_real_tensors,
+)
+from meshplan.adapters.pytorch.internals import FakeLayout, OpOverload, schema
+from meshplan.adapters.pytorch.program import Call, Kernel, Value, flatten, substitute
 from meshplan.adapters.pytorch.rewrites import REWRITES
 from meshplan.adapters.pytorch.shapes import fake_result
 from meshplan.adapters.pytorch.tape import Tape, is_view, try_out
@@ -23,31 +31,121 @@ _BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch
 
 
 class Recorder(internals.TorchDispatchMode):
-    def __init__(self, device: torch.device, target: str, scope: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        mode: Any,
+        device: torch.device,
+        target: str,
+        scope: Callable[[], str],
+        evaluator: Evaluator,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.tape = Tape()
-        self.constants: dict[Value, Tensor] = {}
+        self.mode = mode
+        self.evaluator, self.tape = evaluator, evaluator.tape
+        evaluator.in_use = lambda: {self.alias(fake).value for fake in self.referenced()}
+        self.is_live = isinstance(evaluator, StepEvaluator)
+        """Whether this is a real step, and not a trial."""
         self.lasting: dict[Value, Alias] = {}
         """The tensors that outlive the step, so that a change to one must be written back."""
+        self.fakes: dict[Value, Tensor] = {}
+        """Of the given values."""
+        self.assigned: list[Tensor] = []
+        """The stand-ins whose `.data` was replaced."""
         self._device, self._target, self._scope = device, target, scope
         self._aliases: dict[int, Alias] = {}
         self._by_place: dict[tuple[Any, ...], Alias] = {}
         self._stand_ins: dict[int, Tensor] = {}
+        self._reals: dict[int, Tensor] = {}
         self._held: list[Tensor] = []  # so that no id is used twice
+        self._draws = 0
 
-    def given(self, fake: Tensor) -> Value:
+    def given(self, real: Tensor, fake: Tensor) -> Value:
         """Introduces a tensor that exists before the step."""
         value = Value.like(fake)
         self.lasting[value] = self.bind(fake, Alias(value))
+        self.evaluator.tensors[value], self.fakes[value] = real, fake
+        self.stand_for(real, fake)
         return value
 
+    def stand_for(self, real: Tensor, fake: Tensor) -> None:
+        self._stand_ins[id(real)], self._reals[id(fake)] = fake, real
+
+    def knows(self, real: Tensor) -> bool:
+        return id(real) in self._stand_ins
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """A real tensor that is no parameter, buffer or input is a further input of the step."""
+        if internals.is_fake(tensor):
+            return tensor
+        if id(tensor) not in self._stand_ins:
+            with internals.real_tensors():
+                require_dense(tensor)
+                layout, is_trained = Value.like(tensor), tensor.requires_grad
+                if tensor.is_meta or self._device.type == "cpu":
+                    layout.device = self._device
+            self.given(tensor, self.blank(layout).requires_grad_(is_trained))
+        return self._stand_ins[id(tensor)]
+
+    def blank(self, layout: Value) -> Tensor:
+        where = FakeLayout(layout.shape, layout.stride, 0, layout.dtype, layout.device)
+        return internals.new_fake(where, None, self.mode)
+
+    def real(self, tensor: Tensor) -> Tensor | None:
+        """The user's own tensor, unless this one was made in the step."""
+        return self._reals.get(id(tensor)) if internals.is_fake(tensor) else tensor
+
     def bind(self, fake: Tensor, alias: Alias) -> Alias:
+        if id(fake) not in self._aliases:
+            self._held.append(fake)
         self._aliases[id(fake)] = self._by_place[_place(fake)] = alias
-        self._held.append(fake)
         return alias
 
     def read(self, tensor: Tensor) -> Value:
-        return aliases.read(self.tape, self._alias(self._fake(tensor)))
+        return aliases.read(self.tape, self.alias(self.stand_in(tensor)))
+
+    def evaluated(self, tensor: Tensor) -> Tensor:
+        return self.evaluator(self.read(tensor))
+
+    def assign(self, fake: Tensor, source: Tensor) -> None:
+        """`fake.data = source`, after which the views taken before still show the old data."""
+        if id(fake) in self._reals and not any(fake is own for own in self.assigned):
+            self.assigned.append(fake)
+        alias = self.alias(source)
+        fake.data = source
+        self.bind(fake, alias)
+
+    def effect(self, kernel: Kernel, arguments: dict[str, Any], results: list[Tensor]) -> None:
+        """Records a call that must run once, whether or not its results are read."""
+        call = self.tape.record(kernel, arguments, results)
+        call.impure = True
+        for fake, value in zip(results, call.outputs, strict=True):
+            self.bind(fake, Alias(value))
+
+    def referenced(self) -> list[Tensor]:
+        """The fakes to which something other than the recorder refers."""
+        counts = internals.python_references(self._held)
+        own = Counter(map(id, chain(self._stand_ins.values(), self.fakes.values(), self.assigned)))
+        return [fake for fake, n in zip(self._held, counts, strict=True) if n > own[id(fake)]]
+
+    def materialise(self, fakes: list[Tensor], reals: list[Tensor]) -> None:
+        """Each fake becomes its real tensor, wherever Python holds it, and the reverse."""
+        heirs = {}
+        for fake, real in zip(fakes, reals, strict=True):
+            internals.exchange(fake, real)
+            heirs[id(fake)] = real
+            if id(fake) in self._aliases:
+                self._aliases[id(real)] = self._aliases.pop(id(fake))
+            if id(fake) in self._reals:
+                self._reals[id(real)] = self._reals.pop(id(fake))
+        self._held = [heirs.get(id(fake), fake) for fake in self._held]
+        self.fakes = {value: heirs.get(id(fake), fake) for value, fake in self.fakes.items()}
+        self._stand_ins = {key: heirs.get(id(own), own) for key, own in self._stand_ins.items()}
+
+    def close(self) -> None:
+        """Lets go of every real tensor at once, and not when the cycles here are collected."""
+        for table in (self._reals, self.evaluator.tensors, self.evaluator.literals):
+            table.clear()
+        self.evaluator.release()
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -59,25 +157,64 @@ class Recorder(internals.TorchDispatchMode):
         self.tape.scope = self._scope()
         if op is aten.lift_fresh.default:
             return self._literal(args[0])
+        recorded = len(self.tape.calls)
         named = dict(zip(schema(op).arguments, args, strict=False)) | (kwargs or {})
-        fakes = _map_tensors(named, self._fake)
+        with internals.functions_unintercepted():
+            result = self._record(op, _map_tensors(named, self.stand_in))
+            for call in self.tape.calls[recorded:]:
+                if not call.view and call.may_draw:
+                    call.draw, self._draws = self._draws, self._draws + 1
+                    self.evaluator.drawn(call)
+        return result
+
+    def _record(self, op: OpOverload, fakes: dict[str, Any]) -> Any:
         arguments = _map_tensors(fakes, self.read)
         if op is aten._local_scalar_dense.default:
-            known = known_scalar(arguments["self"], self.constants, self.lasting)
-            return op(**fakes) if known is None else known
+            return self.evaluator.scalar(arguments["self"])
+        if torch.Tag.data_dependent_output in op.tags:
+            reals = substitute(arguments, self.evaluator)
+            with on_real_tensors():
+                return op(**reals)
         if torch.Tag.inplace_view in op.tags:
             return self._restride(op, fakes, arguments)
-        result = fake_result(op, fakes, self._target)
+        try:
+            result = fake_result(op, fakes, self._target)
+        except internals.DATA_DEPENDENT_SHAPE:
+            result = self._of_fixed_size(op, arguments)
         if written := _written(op, arguments):
             self._write(op, written, fakes, arguments, result)
         elif is_view(op):
-            self._view(op, self._alias(fakes[schema(op).arguments[0]]), arguments, result)
+            self._view(op, self.alias(fakes[schema(op).arguments[0]]), arguments, result)
         elif any(isinstance(item, Tensor) for item in flatten(result)):
             values = self._rewrite(op, arguments, result)
             for fake, value in zip(flatten(result), values, strict=True):
                 if value is not None:
                     self.bind(fake, Alias(value))
+        elif result is None:  # a check, such as that a matrix could be inverted
+            self.effect(op, arguments, [])
         return result
+
+    def _of_fixed_size(self, op: OpOverload, arguments: dict[str, Any]) -> Any:
+        """The result of an op whose size depends on values that are the same in every step."""
+
+        def known(name: str, value: Value) -> Tensor:
+            if name == "self" and "indices" in arguments:
+                with on_real_tensors():
+                    return value.blank()
+            return self.evaluator.folded(value)
+
+        try:
+            reals = {
+                name: substitute({name: given}, partial(known, name))[name]
+                for name, given in arguments.items()
+            }
+        except UnknownValueError:
+            raise internals.DATA_DEPENDENT_SHAPE(op) from None
+        with on_real_tensors():
+            result = op(**reals)
+            layouts = [Value.like(tensor) for tensor in flatten(result)]
+        fakes = tuple(map(self.blank, layouts))
+        return fakes[0] if isinstance(result, Tensor) else fakes
 
     def _rewrite(self, op: OpOverload, arguments: dict[str, Any], result: Any) -> Any:
         call = self.tape.record(op, arguments, result)
@@ -109,7 +246,7 @@ class Recorder(internals.TorchDispatchMode):
         view = out_of_place(op)
         if view is None or not is_view(view):
             raise InputError(f"{op} cannot be captured. Make a new tensor instead.")
-        parent = self._alias(tensor)
+        parent = self.alias(tensor)
         op(**fakes)
         self._view(view, parent, arguments, tensor)
         return tensor
@@ -130,7 +267,7 @@ class Recorder(internals.TorchDispatchMode):
                 self.bind(fake, Alias(value))
         for fake, value in zip(changed, values[-len(changed) :], strict=True):
             assert value is not None
-            alias = self._alias(fake)
+            alias = self.alias(fake)
             if alias.value.shape == value.shape:
                 aliases.write(self.tape, alias, value)
             else:  # an empty tensor, given as out=
@@ -158,7 +295,7 @@ class Recorder(internals.TorchDispatchMode):
                     return self.tape.record(twin, read, result).results
         return self.tape.call(kernels.OnCopies(op, written), **arguments).results
 
-    def _alias(self, fake: Tensor) -> Alias:
+    def alias(self, fake: Tensor) -> Alias:
         alias = self._aliases.get(id(fake)) or self._by_place.get(_place(fake))
         if alias is None:
             raise InputError(
@@ -167,33 +304,22 @@ class Recorder(internals.TorchDispatchMode):
             )
         return alias
 
-    def _fake(self, tensor: Tensor) -> Tensor:
-        """A real tensor that is no parameter, buffer or input is a constant of the step."""
-        if internals.is_fake(tensor):
-            return tensor
-        if id(tensor) not in self._stand_ins:
-            if tensor.requires_grad and torch.is_grad_enabled():
-                raise InputError(_STRAY_PARAMETER.format(list(tensor.shape)))
-            layout = Value.like(tensor)
-            if tensor.is_meta or self._device.type == "cpu":
-                layout.device = self._device
-            fake = self._stand_ins[id(tensor)] = layout.blank()
-            self.constants[self.given(fake)] = tensor
-        return self._stand_ins[id(tensor)]
-
     def _literal(self, tensor: Tensor) -> Tensor:
-        """The result of `torch.tensor(...)`, which is new in each step."""
+        """The result of `torch.tensor(...)` or `from_numpy`, which is new in each step."""
         if internals.is_fake(tensor):
             return tensor
-        fake = Value.like(tensor).blank()
-        self.constants[self.bind(fake, Alias(Value.like(fake))).value] = tensor
+        with internals.real_tensors():
+            tensor = tensor.clone()  # the array behind it may change before the plan reads it
+            layout = Value.like(tensor)
+        fake = self.blank(layout)
+        self.evaluator.tensors[layout] = self.evaluator.literals[layout] = tensor
+        self.bind(fake, Alias(layout))
         return fake
 
 
-_STRAY_PARAMETER = (
-    "The step uses a tensor of shape {} that needs a gradient, but is neither an input nor a "
-    "parameter of the model. Register it as an nn.Parameter of the model, or detach it."
-)
+def require_dense(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InputError("Sparse and nested tensors cannot be captured. Use dense ones.")
 
 
 def _written(op: OpOverload, arguments: dict[str, Any]) -> tuple[str, ...]:
@@ -209,12 +335,17 @@ def _changes_nothing(view: Call, value: Value) -> bool:
         return False
     if view.kind == "strided_view" and view.get("offset"):
         return False
-    return (value.shape, value.stride) == (source.shape, source.stride)
+    return value.rank == source.rank and all(
+        map(symbols.are_equal, value.shape + value.stride, source.shape + source.stride)
+    )
 
 
 def _place(fake: Tensor) -> tuple[Any, ...]:
     """Identifies the copies of a tensor that autograd makes without running an op."""
-    return internals.storage_id(fake), fake.storage_offset(), fake.shape, fake.stride(), fake.dtype
+    numbers: tuple[Any, ...] = (fake.storage_offset(), *fake.shape, *fake.stride())
+    if internals.is_symbolic(fake):
+        numbers = tuple(map(symbols.expression, numbers))
+    return internals.storage_id(fake), numbers, fake.dtype
 
 
 def _map_tensors(arguments: dict[str, Any], convert: Callable[[Tensor], Any]) -> dict[str, Any]:

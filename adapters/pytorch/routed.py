@@ -43,7 +43,8 @@ class _RoutedMatmul(torch.autograd.Function):
             else:  # made transposed, so that it lies like the parameter
                 of_weights = ops.routed_outer(gradient, experts, rows, len(weights))[0].mT
         if ctx.needs_input_grad[0]:
-            of_rows = ops.routed_matmul(gradient, experts, weights.mT, len(rows) < len(gradient))[0]
+            sums_slots = bool(rows.shape[0] < gradient.shape[0])
+            of_rows = ops.routed_matmul(gradient, experts, weights.mT, sums_slots)[0]
         return of_rows, None, of_weights
 
 
@@ -86,7 +87,7 @@ def _in_order(rows: Tensor, experts: Tensor, order: Tensor) -> Tensor:
 def _fake_matmul(
     rows: Tensor, experts: Tensor, weights: Tensor, sums_slots: bool = False, skips: bool = False
 ) -> _Results:
-    result = rows.new_empty(len(experts) if sums_slots else experts.numel(), weights.shape[2])
+    result = rows.new_empty(experts.shape[0] if sums_slots else experts.numel(), weights.shape[2])
     return result, *_fake_temporaries(rows, experts, result)
 
 

@@ -1,12 +1,13 @@
 """Which module an op belongs to, in forward and in backward."""
 
 import bisect
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from meshplan.adapters.pytorch import internals
 
@@ -33,18 +34,29 @@ class Scopes:
 
     @contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for name, module in model.named_modules():
-                enter = partial(self._enter, name)
-                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+        """The hooks are global, so that the model's own tables of hooks stay as they are."""
+        names = {id(module): name for name, module in model.named_modules()}
+        thread = threading.get_ident()
+
+        def enter(module: nn.Module, *_: Any) -> None:
+            if id(module) in names and threading.get_ident() == thread:
+                self._enter(names[id(module)])
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if id(module) in names and threading.get_ident() == thread:
+                self._leave()
+
+        with (
+            register_module_forward_pre_hook(enter),
+            register_module_forward_hook(leave, always_call=True),
+        ):
             yield
 
-    def _enter(self, scope: str, *_: Any) -> None:
+    def _enter(self, scope: str) -> None:
         self._stack.append(scope)
         self._mark()
 
-    def _leave(self, *_: Any) -> None:
+    def _leave(self) -> None:
         self._stack.pop()
         self._mark()
 

@@ -1,13 +1,14 @@
 """How a step is captured."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
 import torch
 from torch import nn
 
 from meshplan.adapters.pytorch.invocation import LossFunction
+from meshplan.schemas.capture import Capture
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError
 
@@ -17,6 +18,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "mode": ("train", "infer"),
     "target": ("cuda", "cpu"),
 }
+_RECORDED = ("mode", "optimizer", "precision", "loss_only", "routes_experts")
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,33 @@ class Settings:
     rules: Mapping[Any, Any] = field(default_factory=dict)
     loss_only: bool = False
     """Drop every output but the loss."""
-    portable: bool = False
-    """Trace as a machine without a GPU would, even if the model is on one."""
     routes_experts: bool = True
-    """False traces the transformers library's own sort, as plans of earlier releases have it."""
+    """False traces the transformers library's own sort, as some stored plans have it."""
     cpu: Cpu = field(default_factory=Cpu)
+
+    @classmethod
+    def recorded(
+        cls,
+        record: Capture,
+        target: Literal["cuda", "cpu"],
+        loss_fn: LossFunction | None,
+        rules: Mapping[Any, Any],
+    ) -> Self:
+        shared: dict[str, Any] = {name: getattr(record, name) for name in _RECORDED}
+        cpu = Cpu(record.threads, record.vector_floats)
+        return cls(target, loss_fn=loss_fn, rules=rules, cpu=cpu, **shared)
+
+    def record(self, device: torch.device) -> Capture:
+        """How a step was captured on this device, under the autocast that is in force."""
+        is_autocast = torch.is_autocast_enabled(device.type)
+        autocast = str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+        return Capture(
+            **{name: getattr(self, name) for name in _RECORDED},
+            **asdict(self.cpu),
+            autocast=autocast if is_autocast else None,
+            loss_fn=self.loss_fn is not None,
+            portable=device.type != self.target,
+        )
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -65,6 +65,8 @@ def _form(given: Any) -> tuple[Any, ...]:
 def _is_only_a_layout(tensor: Any) -> bool:
     if not internals.is_fake(tensor) or internals.has_known_value(tensor):
         return False
+    if internals.is_symbolic(tensor):
+        return False
     return tensor.layout == torch.strided and not tensor.is_complex() and not tensor.is_neg()
 
 

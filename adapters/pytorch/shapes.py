@@ -29,7 +29,7 @@ def _grouped_mm(arguments: dict[str, Any]) -> Tensor:
     left, right = arguments["self"], arguments["mat2"]
     shape = [left.shape[-2], right.shape[-1]]
     if left.dim() == right.dim():
-        shape.insert(0, len(arguments["offs"]) if left.dim() == 2 else len(left))
+        shape.insert(0, (arguments["offs"] if left.dim() == 2 else left).shape[0])
     dtype = arguments.get("out_dtype") or left.dtype
     row = shape[-1] + -shape[-1] % (ROW_ALIGNMENT_BYTES // dtype.itemsize)
     stride = [shape[-2] * row, row, 1][-len(shape) :]

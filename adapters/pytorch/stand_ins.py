@@ -1,6 +1,5 @@
 """Runs a model on other tensors than its own, and leaves it as it was."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -25,32 +24,8 @@ def swapped(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]
         yield
     finally:
         for table, name, tensor in places:
-            table[name] = tensor
-
-
-@contextmanager
-def standing_in(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-    """As `swapped`, but afterwards undoes every other change to the model's attributes too.
-
-    A model that caches a tensor in an attribute would otherwise be left holding a fake one. One
-    that installs hooks on its first call would forget that it had, and install them again.
-    """
-    tables = [vars(module) for module in model.modules()]
-    kinds = (dict, OrderedDict)
-    tables += [item for table in tables for item in table.values() if type(item) in kinds]
-    lists = [item for table in tables for item in table.values() if type(item) is list]
-    own = [table for module in model.modules() for table in internals.own_tensors(module)]
-    saved_tables = [(table, dict(table)) for table in tables + own]
-    saved_lists = [(items, list(items)) for items in lists]
-    try:
-        with swapped(model, stand_ins):
-            yield
-    finally:
-        for table, content in saved_tables:
-            table.clear()
-            table.update(content)
-        for items, old_items in saved_lists:
-            items[:] = old_items
+            if table.get(name) is stand_ins[id(tensor)]:  # unless the model has replaced it
+                table[name] = tensor
 
 
 def full_precision_ids(model: nn.Module) -> set[int]:

@@ -1,20 +1,26 @@
 """Captures one step of a model."""
 
-import gc
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
+from meshplan.adapters.pytorch import internals, kernels
 from meshplan.adapters.pytorch.describe import describe
+from meshplan.adapters.pytorch.evaluation import TrialEvaluator, UnknownValueError
+from meshplan.adapters.pytorch.failures import explained
+from meshplan.adapters.pytorch.forward import run_forward
 from meshplan.adapters.pytorch.invocation import Binder, Invocation, LossFunction
-from meshplan.adapters.pytorch.program import Program
+from meshplan.adapters.pytorch.ordering import arrange
+from meshplan.adapters.pytorch.program import Program, Value
 from meshplan.adapters.pytorch.settings import Settings, default_target, device_of
-from meshplan.adapters.pytorch.tracing import trace
+from meshplan.adapters.pytorch.tracing import Trace
+from meshplan.adapters.pytorch.undo import undone
 from meshplan.adapters.pytorch.user_rules import UserRules
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
@@ -30,25 +36,30 @@ class Step:
     program: Program
     settings: Settings
 
+    @classmethod
+    def of(
+        cls, program: Program, settings: Settings, model: nn.Module, trained: Collection[str] = ()
+    ) -> "Step":
+        """Arranges and names the program. `trained` are the parameters that other steps train."""
+        with internals.collector_paused():
+            arrange(program)
+            return cls(describe(program, settings, type(model).__name__, trained), program, settings)
+
     def warn(self, loss_cure: str = "Pass loss_fn= to count it.") -> None:
         """Tells the caller's caller what the graph leaves out or had to guess."""
         program, ops = self.program, self.graph.ops
         notes = UserRules(self.settings.rules).unused({op.kind for op in ops})
-        if unknown := sorted({op.kind for op in ops if op.rule is None}):
+        unknown = {op.kind for op in ops if op.rule is None and op.outputs}
+        if unknown := unknown - {kernels.backward_hook.__name__}:
             notes.append(
-                f"No rule covers {', '.join(unknown)}: it will run replicated, priced at one FLOP "
-                "per element. Give its rule and FLOPs in rules=."
+                f"No rule covers {', '.join(sorted(unknown))}: it will run replicated, priced at "
+                "one FLOP per element. Give its rule and FLOPs in rules=."
             )
         if program.incoming and all(program.outputs[path].rank for path in program.incoming):
             notes.append(
                 "The model returns no loss, so the memory that the loss takes is not in the "
                 f"budget. {loss_cure}"
             )
-        notes += [
-            f"The model stores a tensor in its argument {name!r}. A planned model does so in a "
-            "copy: read the tensor from what the model returns."
-            for name in program.filled_arguments
-        ]
         for note in notes:
             warnings.warn(note, stacklevel=3)
 
@@ -58,23 +69,41 @@ def capture_step(
     invocation: Invocation,
     settings: Settings,
     forward: Callable[..., Any] | None = None,
-) -> Step:
-    """`forward` is called in place of the model, if its own hooks have run already."""
-    with _collector_paused():
-        program = trace(model, forward or model, invocation, settings)
-        return Step(describe(program, settings, type(model).__name__), program, settings)
+) -> tuple[Step, dict[Value, Tensor]]:
+    """Tries the step, and undoes what its Python changed. Also gives the tensors that it was given.
+
+    `forward` is called in place of the model, if its own hooks are not part of the step.
+    """
+    invocation = invocation.packed()
+    device = device_of(model, *invocation.tensors().values())
+    if device.type != settings.target:
+        device = torch.device("cpu")
+    trace = Trace(settings, device, TrialEvaluator())
+    roots = (model, settings.loss_fn, invocation.arguments)
+    with internals.collector_paused(), undone(*roots), explained(), trace.recording():
+        run_forward(trace, model, forward or model, invocation, shares_memory=False)
+        program = trace.program()
+    require_gradients(program, settings)
+    _fill_caches(trace)
+    return Step.of(program, settings, model), trace.recorder.evaluator.tensors
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A capture keeps nearly all that it makes, so searching it for garbage only takes time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def require_gradients(program: Program, settings: Settings) -> None:
+    if settings.mode == "train" and not program.incoming:
+        raise InputError(
+            "No output of the model depends on a parameter that needs a gradient. "
+            "Unfreeze a parameter, or capture with mode='infer'."
+        )
+
+
+def _fill_caches(trace: Trace) -> None:
+    """A table that the model memoised where no undo reaches, as by `lru_cache`, becomes real."""
+    trace.outputs.clear()
+    recorder = trace.recorder
+    for fake in trace.stored(()):
+        with suppress(UnknownValueError):
+            value = recorder.evaluator.folded(recorder.alias(fake).value)
+            internals.exchange(fake, value.detach())
 
 
 def example_call(
@@ -88,6 +117,12 @@ def example_call(
         raise InputError(
             "Give the example inputs as a tuple of positional arguments and a dict of keyword "
             "arguments, as in (model, (x,), {'labels': y})."
+        )
+    if not internals.has_forward(model):
+        inner = next((name for name, _ in model.named_children()), "model")
+        raise InputError(
+            f"{type(model).__name__} has no forward method. Give the module that your step calls, "
+            f"as in module.{inner} = meshplan.optimize(module.{inner}, ...)."
         )
     invocation = Binder(model, loss_fn).bind(args, kwargs or {})
     return invocation, default_target(device_of(model, *invocation.tensors().values()))

@@ -34,10 +34,9 @@ def replace_tensors(
     path: str,
     replace: Callable[[str, Tensor], Any],
     *,
-    share: bool = True,
     _above: tuple[int, ...] = (),
 ) -> Any:
-    """A copy of the tree with other tensors. With `share`, parts without any are not copied."""
+    """A copy of the tree with other tensors. Parts in which none differs are not copied."""
     if isinstance(tree, Tensor):
         return replace(path, tree)
     children = None if id(tree) in _above else _children(tree, into_objects=True)
@@ -45,11 +44,10 @@ def replace_tensors(
         return tree
     above = (*_above, id(tree))
     new = {
-        key: replace_tensors(child, f"{path}.{key}", replace, share=share, _above=above)
+        key: replace_tensors(child, f"{path}.{key}", replace, _above=above)
         for key, child in children
     }
-    is_same = all(new[key] is child for key, child in children)
-    if is_same and (share or isinstance(tree, tuple) or callable(tree)):
+    if all(new[key] is child for key, child in children):
         return tree
     if isinstance(tree, list | tuple):
         return getattr(type(tree), "_make", type(tree))(list(new.values()))

@@ -1,239 +1,218 @@
-"""Runs one forward and backward pass on fake tensors, and returns it as a program."""
+"""Runs one forward pass on fake tensors, and then any backward pass, and returns a program."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import gc
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
-from meshplan.adapters.pytorch import aliases, huggingface, internals, kernels, structure
-from meshplan.adapters.pytorch.aliases import Alias
+from meshplan.adapters.pytorch import aliases, hooks, internals, kernels
 from meshplan.adapters.pytorch.cuda_choices import cuda_choices
-from meshplan.adapters.pytorch.experts import routed_experts
-from meshplan.adapters.pytorch.failures import explained
-from meshplan.adapters.pytorch.folding import known_tensor
-from meshplan.adapters.pytorch.invocation import Invocation
-from meshplan.adapters.pytorch.ordering import arrange, with_write_backs
+from meshplan.adapters.pytorch.evaluation import Evaluator
+from meshplan.adapters.pytorch.interception import Interception
 from meshplan.adapters.pytorch.program import Program, Value
-from meshplan.adapters.pytorch.recorder import Recorder
-from meshplan.adapters.pytorch.recurrent import recurrent_layers_as_cells
+from meshplan.adapters.pytorch.recorder import Recorder, require_dense
 from meshplan.adapters.pytorch.scopes import Scopes
-from meshplan.adapters.pytorch.settings import Settings, device_of
-from meshplan.adapters.pytorch.stand_ins import full_precision_ids, standing_in
+from meshplan.adapters.pytorch.settings import Settings
+from meshplan.adapters.pytorch.stand_ins import full_precision_ids
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Role
 
 OUTPUT = "output"
 """The root of the paths of what a model returns."""
+KEPT = "kept"
+"""The root of the paths of the tensors that a model stores, as in an attribute."""
 _RESTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.float32}
 
 
-def trace(
-    model: nn.Module, forward: Callable[..., Any], invocation: Invocation, settings: Settings
-) -> Program:
-    internals.check_version()
-    device = device_of(model, *invocation.tensors().values())
-    if device.type != settings.target or settings.portable:
-        device = torch.device("cpu")
-    with ExitStack() as stack:
-        stack.callback(torch.clear_autocast_cache)
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(settings.mode == "train"))
-        stack.enter_context(internals.checkpoints_ignored())
-        stack.enter_context(recurrent_layers_as_cells(model))
-        if device.type != settings.target:
-            stack.enter_context(cuda_choices())
-        if settings.routes_experts:
-            stack.enter_context(routed_experts())
-        if settings.loss_only:
-            stack.enter_context(huggingface.without_cache(model))
-        stack.enter_context(internals.fake_tensors())
-        stack.enter_context(explained())
-        return _Tracer(model, invocation, settings, device).run(forward)
-
-
-def find_loss(returned: Any) -> str | None:
+def find_loss(plain: Mapping[str, Tensor]) -> str | None:
     """The path of the loss: a scalar that is the only output, or is called `loss`."""
-    tensors = structure.tensors_in(returned, OUTPUT, into_objects=False)
     for path in (OUTPUT, f"{OUTPUT}.loss"):
-        if path in tensors and tensors[path].dim() == 0 and tensors[path].is_floating_point():
+        if path in plain and plain[path].dim() == 0 and plain[path].is_floating_point():
             return path
     return None
 
 
-class _Tracer:
-    def __init__(
-        self, model: nn.Module, invocation: Invocation, settings: Settings, device: torch.device
-    ) -> None:
-        self.model, self.invocation, self.settings, self.device = (
-            model,
-            invocation,
-            settings,
-            device,
-        )
-        self.scopes = Scopes()
-        self.recorder = Recorder(device, settings.target, self.scopes.current)
-        self.tape = self.recorder.tape
-        self.norm_ids = full_precision_ids(model)
-        self.filled_arguments: tuple[str, ...] = ()
-        self.values: dict[Tensor, Value] = {}
-        self.parameters = {n: self._parameter(n, t) for n, t in model.named_parameters()}
-        self.buffers = {name: self._buffer(tensor) for name, tensor in model.named_buffers()}
-        self.inputs = {path: self._input(tensor) for path, tensor in invocation.tensors().items()}
+class Trace:
+    """Is given the model's tensors, records forward, is told the outputs, and makes programs."""
 
-    def run(self, forward: Callable[..., Any]) -> Program:
-        with self.recorder:
-            stand_ins = self._stand_ins()
-        with standing_in(self.model, stand_ins), self.scopes.following(self.model):
-            returned = self._forward(forward)
-            self._note_replaced_buffers()
-            fakes = structure.tensors_in(returned, OUTPUT)
-            if not fakes:
-                raise InputError("The model returned no tensor. Return its loss or its outputs.")
-            outputs = self._outputs(fakes)
-            incoming, gradients = self._backward(returned, fakes)
-        changed = {v: a.value for v, a in self.recorder.lasting.items() if a.value is not v}
-        calls = with_write_backs(self.tape.calls, changed)
-        calls = arrange(calls, list(outputs.values()), list(gradients.values()))
-        read = {value for call in calls for value in call.inputs}
+    def __init__(
+        self, settings: Settings, device: torch.device, evaluator: Evaluator, shape_env: Any = None
+    ) -> None:
+        internals.check_version()
+        self.settings, self.device, self.scopes = settings, device, Scopes()
+        mode = internals.fake_mode(shape_env)
+        self.recorder = Recorder(mode, device, settings.target, self.scopes.current, evaluator)
+        self.tape = self.recorder.tape
+        self.outputs: dict[str, Tensor] = {}
+        self.loss: str | None = None
+        self.starts: frozenset[str] = frozenset()
+        """The outputs at which backward is expected to start."""
+        self._values: dict[str, Value] = {}
+        self.casts: dict[Value, tuple[aliases.Alias, Value]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        interception = Interception(self.recorder)
+        with ExitStack() as stack:
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(internals.collector_paused())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(self.settings.mode == "train"))
+            stack.enter_context(internals.checkpoints_ignored())
+            stack.enter_context(internals.function_arguments_as(interception.stand_ins))
+            hook = partial(hooks.module_hook, self.recorder)
+            stack.enter_context(internals.module_backward_hooks_as(hook))
+            if self.device.type != self.settings.target:
+                stack.enter_context(cuda_choices())
+            stack.enter_context(internals.fake_tensors(self.recorder.mode))
+            stack.enter_context(self.recorder)
+            stack.enter_context(interception)
+            yield
+
+    def give(
+        self, model: nn.Module, inputs: Mapping[str, Tensor], layouts: Mapping[int, Value] = {}
+    ) -> None:
+        """Makes the stand-ins, while recording. `layouts` has the symbolic ones, by `id`."""
+        precision, in_full = self.settings.precision, full_precision_ids(model)
+        resting = _RESTING_DTYPES.get(precision or "")
+        computing = None if precision is None else resting
+        computing = torch.bfloat16 if precision == "bf16-mixed" else computing
+        give = partial(self._give, layouts=layouts)
+        with internals.functions_unintercepted():
+            for name, tensor in model.named_parameters():
+                if nn.parameter.is_lazy(tensor):
+                    raise InputError(
+                        f"The parameter {name!r} has no shape yet. Run the model once first."
+                    )
+                value = give(name, "parameter", tensor, resting)
+                if id(tensor) not in in_full:
+                    with self.scopes.inside(name.rpartition(".")[0]):
+                        self._cast(value, computing)
+            for name, tensor in model.named_buffers():
+                give(name, "buffer", tensor, resting if id(tensor) in in_full else None)
+            for path, tensor in inputs.items():
+                self._cast(give(path, "input", tensor, None), computing)
+
+    def uncast(self, tensor: Tensor) -> Tensor:
+        """The stand-in of an input in its own dtype, which is how the loss gets it."""
+        tensors = self.recorder.evaluator.tensors
+        return next(self.recorder.fakes[v] for v, real in tensors.items() if real is tensor)
+
+    def stored(self, returned: Iterable[Tensor]) -> list[Tensor]:
+        """The fakes that the model has stored somewhere, once it has returned."""
+        known = set(map(id, returned))
+        if all(id(fake) in known for fake in self.recorder.referenced()):
+            return []
+        gc.collect(0)
+        return [fake for fake in self.recorder.referenced() if id(fake) not in known]
+
+    def finish(self, outputs: Mapping[str, Tensor], plain: Collection[str]) -> None:
+        """Ends forward, while recording. `plain` are the outputs that lie in no other object."""
+        if not outputs:
+            raise InputError("The model returned no tensor. Return its loss or its outputs.")
+        with internals.functions_unintercepted():
+            self.outputs = {path: self.recorder.stand_in(own) for path, own in outputs.items()}
+            self.loss = find_loss({path: self.outputs[path] for path in plain})
+            if self.settings.loss_fn is not None and self.loss is None:
+                raise InputError(
+                    "loss_fn must return a scalar tensor. End it with .mean() or .sum()."
+                )
+            self.tape.scope = ""
+            for value, (alias, cast) in self.casts.items():
+                if alias.value is not cast:  # the model wrote to its parameter or input
+                    aliases.write(self.tape, self.recorder.lasting[value], alias.value)
+            for path, fake in self.outputs.items():
+                value = self.recorder.read(fake)  # it is made by the step, even if it was given
+                self._values[path] = value if value.base.maker else self.tape.copy(value, value)
+            # Tensors inside returned objects, such as a key-value cache, are not trained through.
+            starts = [self.loss] if self.loss else plain or list(outputs)
+            starts = [*starts, *(path for path in outputs if path.startswith(KEPT))]
+            self.starts = frozenset(path for path in starts if self.outputs[path].requires_grad)
+        self.tape.phase = "backward"
+
+    def program(self, starts: Collection[str] = ()) -> Program:
+        """With a backward pass that starts at the expected outputs and at these, while recording."""
+        recorder, earlier = self.recorder, len(self.tape.calls)
+        with internals.functions_unintercepted():
+            trainable = {path: own for path, own in self.outputs.items() if own.requires_grad}
+            leaves, interior = _reached(trainable, recorder.fakes)
+            starts = [path for path in trainable if path in self.starts or path in starts]
+            incoming, gradients = self._backward(starts, leaves)
+        # An earlier backward pass may have taken views that this one reads.
+        calls = [
+            call
+            for number, call in enumerate(self.tape.calls)
+            if number >= earlier or call.phase == "forward" or call.view
+        ]
         return Program(
-            calls=calls,
+            calls=_runnable(calls) if earlier else calls,
             device=self.device,
-            inputs=self._values_of(self.inputs),
-            parameters=self._values_of(self.parameters),
-            buffers=self._values_of(self.buffers),
-            constants={v: t for v, t in self.recorder.constants.items() if v in read},
-            outputs=outputs,
-            differentiable=frozenset(path for path, fake in fakes.items() if fake.requires_grad),
+            given=list(recorder.evaluator.tensors),
+            outputs=dict(self._values),
+            loss=self.loss,
+            differentiable=frozenset(trainable),
+            interior=interior,
+            leaves=leaves,
             incoming=incoming,
             gradients=gradients,
-            returned=returned,
-            filled_arguments=self.filled_arguments,
+            changed={v: a.value for v, a in recorder.lasting.items() if a.value is not v},
         )
 
-    def _values_of(self, fakes: Mapping[str, Tensor]) -> dict[str, Value]:
-        return {name: self.values[fake] for name, fake in fakes.items()}
-
-    def _fake(self, tensor: Tensor, dtype: torch.dtype | None, is_input: bool = False) -> Tensor:
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise InputError("Sparse and nested tensors cannot be captured. Use dense ones.")
-        layout = Value.like(tensor)
-        if not (is_input and tensor.device.type == "cpu"):
+    def _give(
+        self,
+        name: str,
+        role: Role,
+        tensor: Tensor,
+        dtype: torch.dtype | None,
+        layouts: Mapping[int, Value],
+    ) -> Value:
+        require_dense(tensor)
+        layout = layouts.get(id(tensor)) or Value.like(tensor)
+        if not (role == "input" and layout.device.type == "cpu"):
             layout.device = self.device
-        if dtype is not None and tensor.is_floating_point():
+        if dtype is not None and layout.dtype.is_floating_point:
             layout.dtype = dtype
-        fake = layout.blank()
-        if is_input and not layout.is_dense:  # the runtime packs such an input
-            fake = fake.contiguous()
+        fake = self.recorder.blank(layout)
         fake.requires_grad_(tensor.requires_grad and self.settings.mode == "train")
-        if isinstance(tensor, nn.Parameter):
-            fake = nn.Parameter(fake, fake.requires_grad)
-        self.values[fake] = self.recorder.given(fake)
-        return fake
+        value = self.recorder.given(tensor, fake)
+        value.name, value.role = name, role
+        return value
 
-    def _parameter(self, name: str, tensor: Tensor) -> Tensor:
-        if nn.parameter.is_lazy(tensor):
-            raise InputError(f"The parameter {name!r} has no shape yet. Run the model once first.")
-        fake = self._fake(tensor, _RESTING_DTYPES.get(self.settings.precision or ""))
-        self.values[fake].role = "parameter"
-        return fake
-
-    def _buffer(self, tensor: Tensor) -> Tensor:
-        precision = self.settings.precision if id(tensor) in self.norm_ids else None
-        return self._fake(tensor, _RESTING_DTYPES.get(precision or ""))
-
-    def _input(self, tensor: Tensor) -> Tensor:
-        return self._fake(tensor, None, is_input=True)
-
-    def _stand_ins(self) -> dict[int, Tensor]:
-        stand_ins = {id(t): self.buffers[name] for name, t in self.model.named_buffers()}
-        for name, tensor in self.model.named_parameters():
-            fake = self.parameters[name]
-            is_cast = self.settings.precision == "bf16-mixed" and id(tensor) not in self.norm_ids
-            with self.scopes.inside(name.rpartition(".")[0]):
-                stand_ins[id(tensor)] = self._cast(fake) if is_cast else fake
-        return stand_ins
-
-    def _cast(self, fake: Tensor) -> Tensor:
-        precision = self.settings.precision
-        if precision is None or not fake.is_floating_point():
-            return fake
-        return fake.to(torch.float32 if precision == "fp32" else torch.bfloat16)
-
-    def _forward(self, forward: Callable[..., Any]) -> Any:
-        def known(fake: Tensor) -> Tensor | None:
+    def _cast(self, value: Value, dtype: torch.dtype | None) -> None:
+        if dtype is not None and value.dtype.is_floating_point and value.dtype != dtype:
             recorder = self.recorder
-            return known_tensor(recorder.read(fake), recorder.constants, recorder.lasting)
-
-        with huggingface.unpacked_positions(known), self.recorder:
-            # Nothing is shared, or the model might leave fake tensors in the user's objects.
-            for_model = self.invocation.on(lambda p, _: self._cast(self.inputs[p]), share=False)
-            for_loss = self.invocation.on(lambda p, _: self.inputs[p])
-            given = set(for_model.tensors().values())
-            returned = for_loss.call_loss(self.settings.loss_fn, for_model.call_model(forward))
-        stored = (path for path, tensor in for_model.tensors().items() if tensor not in given)
-        self.filled_arguments = tuple(dict.fromkeys(path.partition(".")[0] for path in stored))
-        loss = find_loss(returned)
-        if self.settings.loss_fn is not None and loss is None:
-            raise InputError("loss_fn must return a scalar tensor. End it with .mean() or .sum().")
-        if self.settings.loss_only and loss is not None:
-            return structure.replace_tensors(
-                returned, OUTPUT, lambda p, t: t if p == loss else None
-            )
-        return returned
-
-    def _note_replaced_buffers(self) -> None:
-        """Treats `self.average = ...` as a write to that buffer."""
-        for name, tensor in self.model.named_buffers():
-            fake = self.buffers.get(name)
-            if fake is None or tensor is fake:
-                continue
-            if (tensor.shape, tensor.dtype) != (fake.shape, fake.dtype):
-                raise InputError(
-                    f"The model replaces its buffer {name!r} with one of another shape or dtype. "
-                    "Run the model once first, so that the buffer has its final form."
-                )
-            alias = self.recorder.lasting[self.values[fake]]
-            aliases.write(self.tape, alias, self.recorder.read(tensor))
-
-    def _outputs(self, fakes: Mapping[str, Tensor]) -> dict[str, Value]:
-        """Each output is made by the step, even if the model returns what it was given."""
-        values = {path: self.recorder.read(fake) for path, fake in fakes.items()}
-        return {p: v if v.base.maker else self.tape.copy(v, v) for p, v in values.items()}
+            cast = recorder.fakes[value].to(dtype)
+            recorder.stand_for(recorder.evaluator.tensors[value], cast)
+            self.casts[value] = (recorder.alias(cast), recorder.read(cast))
 
     def _backward(
-        self, returned: Any, fakes: Mapping[str, Tensor]
+        self, starts: list[str], leaves: list[Value]
     ) -> tuple[dict[str, Value], dict[Value, Value]]:
-        if self.settings.mode == "infer":
-            return {}, {}
-        loss = find_loss(returned)
-        # Tensors inside other objects, such as a key-value cache, are not trained through.
-        plain = structure.tensors_in(returned, OUTPUT, into_objects=False) or fakes
-        starts = [path for path in ([loss] if loss else plain) if fakes[path].requires_grad]
-        leaves = [t for t in (*self.parameters.values(), *self.inputs.values()) if t.requires_grad]
         if not starts or not leaves:
-            raise InputError(
-                "No output of the model depends on a parameter that needs a gradient. "
-                "Unfreeze a parameter, or capture with mode='infer'."
-            )
-        self.tape.phase, self.tape.scope = "backward", ""
-        seeds = {path: self._incoming(fakes[path]) for path in starts}
+            return {}, {}
+        self.tape.scope = ""
+        seeds = {p: torch.empty_like(self.outputs[p], requires_grad=False) for p in starts}
+        for seed in seeds.values():
+            self.recorder.effect(kernels.incoming_gradient, {}, [seed])
         incoming = {path: self.recorder.read(seed) for path, seed in seeds.items()}
-        with torch.autocast(self.device.type, enabled=False), self.recorder:
+        with torch.autocast(self.device.type, enabled=False):
             found = torch.autograd.grad(
-                [fakes[path] for path in starts], leaves, list(seeds.values()), allow_unused=True
+                [self.outputs[path] for path in starts],
+                [self.recorder.fakes[leaf] for leaf in leaves],
+                list(seeds.values()),
+                retain_graph=True,
+                allow_unused=True,
             )
         pairs = zip(leaves, found, strict=True)
-        gradients = {self.values[t]: self.recorder.read(g) for t, g in pairs if g is not None}
+        gradients = {leaf: self.recorder.read(own) for leaf, own in pairs if own is not None}
         read = {value.base for call in self.tape.calls if not call.view for value in call.inputs}
         return incoming, self._owning_their_memory(gradients, taken={*incoming.values(), *read})
-
-    def _incoming(self, output: Tensor) -> Tensor:
-        seed = torch.empty_like(output, requires_grad=False)
-        call = self.tape.record(kernels.incoming_gradient, {}, seed)
-        call.impure = True
-        self.recorder.bind(seed, Alias(call.outputs[0]))
-        return seed
 
     def _owning_their_memory(
         self, gradients: dict[Value, Value], taken: set[Value]
@@ -247,3 +226,29 @@ class _Tracer:
                 gradients[leaf] = self.tape.copy(gradient, leaf)
             taken.add(gradients[leaf].base)
         return gradients
+
+
+def _reached(
+    outputs: Mapping[str, Tensor], given: Mapping[Value, Tensor]
+) -> tuple[list[Value], frozenset[str]]:
+    """The given values that lie before some output, and the outputs that lie before another."""
+    nodes = {path: get_gradient_edge(fake).node for path, fake in outputs.items()}
+    before: set[Any] = set()
+    waiting = list(nodes.values())
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in before:
+                before.add(node)
+                waiting.append(node)
+    reached = {id(getattr(node, "variable", None)) for node in (*before, *nodes.values())}
+    leaves = [value for value, fake in given.items() if id(fake) in reached]
+    return leaves, frozenset(path for path, node in nodes.items() if node in before)
+
+
+def _runnable(calls: list[Any]) -> list[Any]:
+    """Leaves out the views of values that only an earlier backward pass made."""
+    kept: dict[Any, None] = {}
+    for call in calls:
+        if not call.view or (maker := call.inputs[0].maker) is None or maker in kept:
+            kept[call] = None
+    return list(kept)
