@@ -28,7 +28,8 @@ def frontier(
     time_limit: Annotated[
         float | None, typer.Option(help="Seconds for each solve.", show_default="20")
     ] = None,
-    accumulate: Annotated[int, typer.Option(help="Passes per optimizer step.")] = 1,
+    accumulate: Annotated[int, typer.Option(help="Backward calls per optimizer step.")] = 1,
+    in_flight: Annotated[int, typer.Option(help="As for `plan`.")] = 1,
     pins: Annotated[Path | None, typer.Option(help="A file of choices to fix.")] = None,
     fused: Annotated[bool, typer.Option(help="As for `plan`.")] = False,
     dim: Dims = None,
@@ -47,8 +48,9 @@ def frontier(
         check_writable(path, graph_file, Path(devices or ""), pins or Path())
     graph = read_graph(graph_file, dim)
     options = {"mesh": mesh and read_mesh(mesh), "accumulate": accumulate, "pins": pins}
+    options |= {"in_flight": in_flight, "fused": fused}
     chosen = DEFAULT_DEVICES[graph.target] if devices is None else read_devices(devices)
-    job = JobRequest.of(graph, chosen, memory, time_limit, options | {"fused": fused})
+    job = JobRequest.of(graph, chosen, memory, time_limit, options)
     fields = {name: getattr(job, name) for name in JobRequest.model_fields.keys() - {"format"}}
     found, top = _trace(graph, FrontierRequest.parse(fields | {"solves": solves}), server)
 

@@ -52,7 +52,8 @@ def plan(
         float | None, typer.Option(help="Stop after this much work, in about core-seconds.")
     ] = None,
     recipe: Annotated[str | None, typer.Option(help="Plan exactly this, as fsdp/block.")] = None,
-    accumulate: Annotated[int, typer.Option(help="Passes per optimizer step.")] = 1,
+    accumulate: Annotated[int, typer.Option(help="Backward calls per optimizer step.")] = 1,
+    in_flight: Annotated[int, typer.Option(help="Forward passes per backward call.")] = 1,
     objective: Annotated[
         Literal["time", "memory"], typer.Option(help="What to minimise.")
     ] = "time",
@@ -112,6 +113,7 @@ def plan(
         "mesh": None if mesh is None else read_mesh(mesh),
         "recipe": recipe,
         "accumulate": accumulate,
+        "in_flight": in_flight,
         "objective": objective,
         "pins": pins,
         "deep": deep,

@@ -33,6 +33,7 @@ def search(
     mesh: Annotated[str | None, typer.Option(help="Try this mesh alone: 8x4.")] = None,
     recipe: Annotated[str | None, typer.Option(help="Plan each by this, as fsdp/block.")] = None,
     pins: Annotated[Path | None, typer.Option(help="A file of choices to fix.")] = None,
+    in_flight: Annotated[int, typer.Option(help="Forward passes per backward call.")] = 1,
     fused: Annotated[bool, typer.Option(help="The runtime fuses light ops.")] = False,
     hold_gradients: Annotated[
         bool, typer.Option(help="The runtime can reduce gradients once per step.")
@@ -64,6 +65,7 @@ def search(
         "mesh": None if mesh is None else read_mesh(mesh),
         "recipe": recipe,
         "pins": pins,
+        "in_flight": in_flight,
         "fused": fused,
         "hold_gradients": hold_gradients,
         "inputs": inputs,

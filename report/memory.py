@@ -1,5 +1,6 @@
 """What a device holds at each step, by kind, read from a plan alone."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import get_args
@@ -71,6 +72,30 @@ def bytes_by_kind(plan: Plan, held: list[Life]) -> dict[MemoryKind, list[int]]:
         changes[life.kind][life.first] += life.size_bytes
         changes[life.kind][life.end] -= life.size_bytes
     series = {kind: list(accumulate(changes[kind][:count])) for kind in KINDS}
+    _add_other_passes(plan, held, series)
     named = map(sum, zip(*series.values(), strict=True))
     series["workspace"] = [a - b for a, b in zip(plan.memory_bytes, named, strict=True)]
     return series
+
+
+def _add_other_passes(plan: Plan, held: list[Life], series: dict[MemoryKind, list[int]]) -> None:
+    """Each pass in flight holds its inputs, what its forward keeps, and what it never frees."""
+    count, in_flight = len(plan.memory_bytes), plan.request.options.in_flight
+    if in_flight == 1:
+        return
+    lengths = Counter({phase.name: len(phase.steps) for phase in plan.phases})
+    forward_end, passes_end = lengths["forward"], lengths["forward"] + lengths["backward"]
+    during, after = Counter[MemoryKind](), Counter[MemoryKind]()
+    for life in held:
+        if life.kind == "gradients" and plan.phases[0].repeat > in_flight:
+            during[life.kind] += life.size_bytes
+        elif life.kind in ("inputs", "activations", "copies"):
+            is_left = life.first < passes_end and life.end == count
+            is_kept = is_left or life.first < forward_end <= life.end
+            during[life.kind] += (in_flight - 1) * life.size_bytes * is_kept
+            after[life.kind] += (in_flight - 1) * life.size_bytes * is_left
+    for kind in during:
+        series[kind] = [
+            size + (during if step < passes_end else after)[kind]
+            for step, size in enumerate(series[kind])
+        ]

@@ -92,7 +92,9 @@ def _heading(summary: Summary, title: str) -> Text:
     if request.options.fused:
         parts.append("fused")
     if request.options.accumulate > 1:
-        parts.append(f"{request.options.accumulate} passes per step")
+        parts.append(f"{request.options.passes} passes per step")
+    if request.options.in_flight > 1:
+        parts.append(f"{request.options.in_flight} passes in flight")
     return plain(", ".join(parts), "bold")
 
 

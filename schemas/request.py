@@ -11,6 +11,7 @@ from meshplan.schemas.pins import MOST_PINS, Pin
 
 DEFAULT_TIME_LIMIT_S = 60.0
 MOST_PASSES = 2**20
+MOST_IN_FLIGHT = 2**10
 SHARDING_RECIPES = ("ddp", "zero2", "fsdp", "hsdp", "fsdp+tp")
 CHECKPOINT_RECIPES = ("none", "selective", "half", "block")
 
@@ -28,7 +29,10 @@ class Options(Record):
     )
     recipe: str | None = Field(None, description="Plan exactly this recipe, such as fsdp/block.")
     objective: Literal["time", "memory"] = "time"
-    accumulate: int = Field(1, ge=1, le=MOST_PASSES, description="Passes per optimizer step.")
+    accumulate: int = Field(1, ge=1, le=MOST_PASSES, description="Backward calls per step.")
+    in_flight: int = Field(
+        1, ge=1, le=MOST_IN_FLIGHT, description="Forward passes that run before one backward call."
+    )
     inputs: Literal["whole", "local"] = Field(
         "whole", description="Whether a rank is given the whole batch or only its own rows."
     )
@@ -57,6 +61,16 @@ class Options(Record):
         description="Ends the search by a count of work, in units of about a core's second. "
         "If the time limit does not come first, one seed always gives one plan.",
     )
+
+    @property
+    def passes(self) -> int:
+        """Forward and backward passes per optimizer step, for each that the graph itself has."""
+        return self.accumulate * self.in_flight
+
+    @property
+    def may_hold_gradients(self) -> bool:
+        """Autograd sums the gradients of passes in flight, so those are reduced in every pass."""
+        return self.hold_gradients and self.in_flight == 1
 
 
 class Request(Document):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.plan import BUCKET_ALIGNMENT, Plan, Run, Start, Wait
+from meshplan.simulator.in_flight import OtherPasses
 from meshplan.simulator.ledger import Buffer
 from meshplan.simulator.machine import Machine, require
 
@@ -18,8 +19,8 @@ class Tenant(NamedTuple):
     buffer: Buffer
 
 
-def check_arena(plan: Plan, machine: Machine) -> int | None:
-    """Returns the arena's bytes plus those that a device holds outside it."""
+def check_arena(plan: Plan, machine: Machine, others: OtherPasses) -> int | None:
+    """Returns the bytes of an arena per pass in flight, plus what a device holds outside them."""
     arena, ledger = plan.arena, machine.ledger
     if arena is None:
         require(not plan.request.options.arena, "the request asks for an arena, and there is none")
@@ -48,9 +49,8 @@ def check_arena(plan: Plan, machine: Machine) -> int | None:
         require(is_in_place, f"{receiver.tensor!r} is not at the offset of what it overwrites")
     _check_slices(plan, machine, offset_of)
     _check_order(plan, machine, offset_of)
-    return arena.size_bytes + sum(
-        buffer.size_bytes for buffer in ledger.buffers[: machine.standing_count]
-    )
+    given_bytes = sum(buffer.size_bytes for buffer in ledger.buffers[: machine.standing_count])
+    return machine.options.in_flight * arena.size_bytes + given_bytes + others.given.total()
 
 
 def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> None:

@@ -58,7 +58,7 @@ class Machine:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.plan = graph, plan
         self.options = plan.request.options
-        self.passes = graph.passes * self.options.accumulate
+        self.passes = graph.passes * self.options.passes
         self.prices = Prices(plan.request)
         self.mesh = self.prices.mesh
         self.ops = {op.name: op for op in graph.ops}
@@ -371,7 +371,7 @@ class Machine:
             and tensor.batch_dim is not None
         ):
             return layouts.holds_own_rows(layout, tensor, self.mesh)
-        if tensor.gradient_of and self.options.hold_gradients:
+        if tensor.gradient_of and self.options.may_hold_gradients:
             pairs = zip(layout, self._resting(tensor.gradient_of), strict=True)
             return all(placement in (resting, PARTIAL) for placement, resting in pairs)
         owner = tensor.state_of or tensor.gradient_of

@@ -12,7 +12,7 @@ def throughput(graph: Graph, request: Request, step_time_s: float) -> Throughput
     if not step_time_s:
         return None
     devices = request.devices
-    passes_per_s = graph.passes * request.options.accumulate / step_time_s
+    passes_per_s = graph.passes * request.options.passes / step_time_s
     batched = [t for t in graph.tensors if t.role == "input" and t.batch_dim is not None]
     rows = next((t.shape[t.batch_dim or 0] for t in batched), None)
     tokens = next((t.elements for t in batched if len(t.shape) == 2 and "int" in t.dtype), None)

@@ -10,6 +10,7 @@ from meshplan.schemas.plan import Free, Plan, Run, Step, Wait
 from meshplan.schemas.summary import HeldTensor, MemoryKind, Peak, TimeSplit
 from meshplan.simulator.arena_checks import check_arena
 from meshplan.simulator.bucket_checks import check_buckets
+from meshplan.simulator.in_flight import OtherPasses, other_passes
 from meshplan.simulator.machine import Machine, require
 from meshplan.simulator.prices import phase_time_s
 
@@ -52,13 +53,14 @@ def replay(graph: Graph, plan: Plan) -> Replay:
         machine.end_phase()
     machine.finish()
     check_buckets(graph, plan, machine)
-    arena_peak_bytes = check_arena(plan, machine)
+    others = other_passes(machine)
+    arena_peak_bytes = check_arena(plan, machine, others)
     machine.ledger.step = max(machine.ledger.step, 1)
-    memory_bytes = tuple(machine.ledger.bytes_by_step())
+    memory_bytes = others.added_to(machine.ledger.bytes_by_step())
     peak_bytes = max(memory_bytes)
     time = _time_split(machine)
     step_time_s = time.compute_s + time.recompute_s + time.communication_s + time.optimizer_s
-    peak = _peak(machine, memory_bytes.index(peak_bytes))
+    peak = _peak(machine, others, memory_bytes.index(peak_bytes))
     return Replay(step_time_s, peak_bytes, memory_bytes, peak, time, arena_peak_bytes)
 
 
@@ -128,12 +130,13 @@ def _time_split(machine: Machine) -> TimeSplit:
     )
 
 
-def _peak(machine: Machine, step: int) -> Peak:
+def _peak(machine: Machine, others: OtherPasses, step: int) -> Peak:
     plan = machine.plan
     held = machine.ledger.held_at(step)
     by_kind: Counter[MemoryKind] = Counter()
     for buffer in held:
         by_kind[buffer.kind] += buffer.size_bytes
+    by_kind.update(others.held_at(step))
     tensors = [buffer for buffer in held if buffer.kind not in ("reserve", "workspace")]
     largest = sorted(tensors, key=lambda buffer: -buffer.size_bytes)[:LARGEST_SHOWN]
     steps: list[tuple[PhaseName, Step]] = [(p.name, s) for p in plan.phases for s in p.steps]

@@ -55,7 +55,8 @@ def place(timed: Timed) -> Placed:
 
 def _pack(timed: Timed, firsts: Integers, lasts: Integers, sizes: Integers) -> Integers:
     offsets, request = pack(firsts, lasts, sizes), timed.space.request
-    room_bytes = request.memory_budget_bytes - timed.layouts.standing_bytes
+    outside_bytes = timed.layouts.standing_bytes + timed.layouts.second_sum_bytes
+    room_bytes = (request.memory_budget_bytes - outside_bytes) // request.options.in_flight
     if (
         request.options.arena
         and request.time_limit_s >= LEAST_SECONDS_TO_COMPILE

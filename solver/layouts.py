@@ -8,7 +8,7 @@ from meshplan.schemas.layout import Layout
 from meshplan.simulator.layouts import local_bytes
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.routes import Route
-from meshplan.solver.space.space import Copy, RunCost, Space
+from meshplan.solver.space.space import Copy, RunCost, Space, Standing
 from meshplan.solver.space.tables import ABSENT, Floats, flags, integers, number_kinds, starts_of
 
 
@@ -17,10 +17,10 @@ class Layouts:
 
     def __init__(self, space: Space, labels: tuple[int, ...]) -> None:
         self._space, self.labels = space, labels
-        self.standing_bytes = space.request.devices.reserve_bytes + sum(
-            count * local_bytes(tensor, port.layouts[labels[port.group.index]], space.mesh)
-            for tensor, port, count in space.standing_kinds
+        self.standing_bytes = space.request.devices.reserve_bytes + self._bytes(
+            space.standing_kinds
         )
+        self.second_sum_bytes = self._bytes(space.second_sums)
         self._price_nodes()
         self._find_copies()
 
@@ -49,6 +49,13 @@ class Layouts:
     def made_early(self) -> dict[Copy, int]:
         """The copies that the forward pass makes, each with its index."""
         return {self.copies[copy]: copy for copy in np.flatnonzero(self.is_made_early).tolist()}
+
+    def _bytes(self, tensors: list[Standing]) -> int:
+        return sum(
+            count
+            * local_bytes(tensor, port.layouts[self.labels[port.group.index]], self._space.mesh)
+            for tensor, port, count in tensors
+        )
 
     def _price_nodes(self) -> None:
         space, tables = self._space, self._space.tables

@@ -34,14 +34,26 @@ def nest(state: Incumbents, layouts: Layouts, goal_bytes: int) -> Schedule | Non
     stages = Stages(space, layouts)
     if not stages.has_repeats:
         return None
+    # Each pass in flight holds the checkpoints of its forward pass; those made later, only one.
+    ways = (True, False) if space.flow.in_flight > 1 else (True,)
+    return min(
+        (_most_slots(state, stages, goal_bytes, keeps_first) for keeps_first in ways),
+        key=lambda schedule: (max(schedule.needed_bytes, goal_bytes), schedule.time_s),
+    )
+
+
+def _most_slots(
+    state: Incumbents, stages: "Stages", goal_bytes: int, keeps_first: bool
+) -> Schedule:
     low, high = stages.fewest_slots(), len(stages.starts)
-    best = NestedSchedule(stages, low)
+    best = NestedSchedule(stages, low, keeps_first)
     if best.needed_bytes > goal_bytes:
         # With so few slots, what one stage holds can outweigh a checkpoint.
-        return min(best, NestedSchedule(stages, low + 1), key=lambda s: (s.needed_bytes, s.time_s))
+        other = NestedSchedule(stages, low + 1, keeps_first)
+        return min(best, other, key=lambda s: (s.needed_bytes, s.time_s))
     while high - low > 1 and state.seconds_left > 0:
         middle = min((low + high) // 2, 2 * low + 4)
-        schedule = NestedSchedule(stages, middle)
+        schedule = NestedSchedule(stages, middle, keeps_first)
         if schedule.needed_bytes <= goal_bytes:
             low, best = middle, min(best, schedule, key=lambda s: s.time_s)
         else:
@@ -90,8 +102,10 @@ class Stages:
 
 
 class NestedSchedule(Schedule):
-    def __init__(self, stages: Stages, slots: int) -> None:
-        self._stages, self._slots = stages, slots
+    """Without `keeps_first`, forward keeps no checkpoint: backward begins by running it again."""
+
+    def __init__(self, stages: Stages, slots: int, keeps_first: bool = True) -> None:
+        self._stages, self._slots, self._keeps_first = stages, slots, keeps_first
         self._rebuilds: list[int] = []
         layouts = stages.layouts
         decisions = Decisions(layouts.labels, repeated=frozenset(layouts.made_early))
@@ -126,8 +140,9 @@ class NestedSchedule(Schedule):
         def is_read_from(buffer: Buffer, position: int) -> bool:
             return any(read.is_late and read.node.at >= position for read in buffer.reads)
 
-        last = max(stage for stage, saved in enumerate(stages.saved) if saved)
-        available.update(goals_towards(last))
+        if self._keeps_first:
+            last = max(stage for stage, saved in enumerate(stages.saved) if saved)
+            available.update(goals_towards(last))
         for node in flow.nodes[flow.backward_start :]:
             for read in node.reads:
                 writer = read.buffer.writer

@@ -16,7 +16,7 @@ from meshplan.solver.events import tick
 from meshplan.solver.incumbents import Incumbents
 from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.groups import Port
-from meshplan.solver.space.space import Edge, Space
+from meshplan.solver.space.space import Costs, Edge, Space
 from meshplan.solver.space.tables import ABSENT, Floats, Integers
 
 Domains = Sequence[Sequence[int]]
@@ -111,12 +111,18 @@ def _usages(schedule: Schedule) -> list[Integers]:
     """For each group and label, the bytes of the tensors that are alive at the schedule's peak."""
     space, lives, peak = schedule.space, schedule.events.lives, tick(*schedule.peak_moment)
     usages = [np.zeros(len(group.labels), dtype=np.int64) for group in space.groups]
-    for tensor, port, count in space.standing_kinds:
+    is_in_passes = schedule.peak_moment[0] < space.flow.optimizer_start
+    for tensor, port, count in space.standing_kinds + space.second_sums * is_in_passes:
         sizes = [local_bytes(tensor, layout, space.mesh) for layout in port.layouts]
         usages[port.group.index] += count * np.array(sizes)
-    is_alive = (lives.run != ABSENT) & (lives.born <= peak) & (peak <= lives.last)
-    buffers = (space.flow.buffers[index] for index in lives.buffer[is_alive].tolist())
-    kinds = Counter((space.costs[b.writer], b.output) for b in buffers if b.writer)
+    end = tick(space.flow.backward_start if is_in_passes else space.flow.optimizer_start, 0, 0)
+    holders = (space.flow.in_flight - 1) * ((lives.born < end) & (end <= lives.last))
+    holders += (lives.born <= peak) & (peak <= lives.last)
+    kinds: Counter[tuple[Costs, int]] = Counter()
+    for life in np.flatnonzero(holders * (lives.run != ABSENT)).tolist():
+        buffer = space.flow.buffers[lives.buffer[life]]
+        if buffer.writer:
+            kinds[space.costs[buffer.writer], buffer.output] += int(holders[life])
     for (costs, output), count in kinds.items():
         usages[costs.group.index] += count * np.array([r.output_bytes[output] for r in costs.runs])
     return usages

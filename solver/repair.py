@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.events import EARLY, position_of, tick
+from meshplan.solver.events import EARLY, END, position_of, tick
 from meshplan.solver.incumbents import Incumbents
 from meshplan.solver.schedule import Schedule
 from meshplan.solver.space.flow import Node
@@ -78,8 +78,13 @@ def _drops(schedule: Schedule) -> list[Drop]:
     )  # fmt: skip
     peak = tick(*schedule.peak_moment)
     is_idle = _idle_lives(schedule, peak)
-    freed_bytes = (lives.size_bytes * is_idle).tolist()
-    revived_bytes = (lives.size_bytes * (lives.last < peak)).tolist()
+    # Whatever the forward pass keeps, the other passes in flight hold too, idle or not.
+    forward_end = tick(flow.backward_start, 0, 0)
+    others = (flow.in_flight - 1) * (position_of(peak) < flow.optimizer_start)
+    is_kept = (lives.born < forward_end) & (forward_end <= lives.last) & (lives.last != END)
+    freed = lives.size_bytes * (is_idle + others * is_kept)
+    revived = lives.size_bytes * ((lives.last < peak) + others * (lives.last < forward_end))
+    frees, freed_bytes, revived_bytes = freed > 0, freed.tolist(), revived.tolist()
     found: list[Drop] = []
 
     def add(time_s: float, freed: list[int], sources: list[int], redone: Node | Copy) -> None:
@@ -88,14 +93,14 @@ def _drops(schedule: Schedule) -> list[Drop]:
         if saved_bytes > 0:
             found.append(Drop(time_s, saved_bytes, freed, sources, redone))
 
-    for run in np.unique(lives.run[is_idle & (lives.run != ABSENT)]).tolist():
+    for run in np.unique(lives.run[frees & (lives.run != ABSENT)]).tolist():
         node = flow.nodes[runs.node[run]]
         if node.can_repeat and node not in schedule.due:
             results = range(runs.first_result[run], runs.first_result[run + 1])
             operands = uses.life[runs.first_use[run] : runs.first_use[run + 1]].tolist()
-            freed = [life for life in results if freed_bytes[life]]
-            add(layouts.time_s[node.index], freed, operands, node)
-    is_droppable = (moves.era == EARLY) & is_idle[moves.target] & ~layouts.must_stay[moves.copy]
+            dropped = [life for life in results if freed_bytes[life]]
+            add(layouts.time_s[node.index], dropped, operands, node)
+    is_droppable = (moves.era == EARLY) & frees[moves.target] & ~layouts.must_stay[moves.copy]
     rows = np.stack((moves.copy, moves.source, moves.target), 1)[is_droppable]
     for copy, source, target in rows.tolist():
         redone, price = layouts.copies[copy], layouts.routes[layouts.copy_route[copy]].price

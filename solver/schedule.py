@@ -14,7 +14,7 @@ from meshplan.solver.layouts import Layouts
 from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Node
 from meshplan.solver.space.space import Copy, Decisions, Space
 from meshplan.solver.space.tables import Flags, Integers
-from meshplan.solver.timeline import Issue, holds_of, lay_out, loads_of
+from meshplan.solver.timeline import Issue, holds_of, lay_out, loads_of, with_other_passes
 
 
 class Timed:
@@ -38,7 +38,11 @@ class Timed:
 
     @cached_property
     def loads(self) -> Loads:
-        return loads_of(self.events, self.holds, self.layouts.standing_bytes)
+        flow, holds = self.space.flow, self.holds
+        loads = loads_of(self.events, holds, self.layouts.standing_bytes)
+        if flow.in_flight == 1:
+            return loads
+        return with_other_passes(loads, holds, flow, self.layouts.second_sum_bytes)
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -57,7 +61,9 @@ class Timed:
     def needed_bytes(self) -> int:
         """What the budget must cover."""
         if self.space.request.options.arena:
-            return self.layouts.standing_bytes + self.placed.size_bytes
+            outside_bytes = self.layouts.standing_bytes + self.layouts.second_sum_bytes
+            arenas_bytes = self.space.flow.in_flight * self.placed.size_bytes
+            return max(outside_bytes + arenas_bytes, self.peak_bytes)
         return self.peak_bytes
 
     def _time(self, are_buckets_full: bool) -> float:

@@ -58,7 +58,7 @@ def solve(
     """
     if request.graph_hash != graph.hash:
         raise InputError("The request is for another graph. Build it from this graph's hash.")
-    _check_size(graph)
+    _check_size(graph, request.options.in_flight)
     if late := too_late(graph, request, spent_s):
         return Outcome(late, None)
     workers = workers or len(os.sched_getaffinity(0))
@@ -73,13 +73,14 @@ def solve(
         return _better(outcome, second)
 
 
-def _check_size(graph: Graph) -> None:
+def _check_size(graph: Graph, in_flight: int) -> None:
     """Schedules count bytes and moments in 64 bits."""
-    size_bytes = sum(tensor.size_bytes for tensor in graph.tensors)
+    size_bytes = in_flight * sum(tensor.size_bytes for tensor in graph.tensors)
     if size_bytes > MOST_TOTAL_BYTES or len(graph.ops) + len(graph.tensors) > MOST_NODES:
         raise InputError(
             f"A graph may have {MOST_NODES:,} ops and tensors, of {format_bytes(MOST_TOTAL_BYTES)} "
-            "in all. This one has more; check its shapes, or plan a part of the model."
+            "in all its passes in flight. This one has more; check its shapes, or plan a part "
+            "of the model."
         )
 
 

@@ -173,6 +173,8 @@ def try_segments(state: Incumbents, layouts: Layouts, goal_bytes: int) -> None:
 
     too_high = level = float(segments.saved_bytes)
     least_bytes, failures = peak_under(level), 0
+    if space.flow.in_flight > 1:  # One segment keeps the least, and what is kept is multiplied.
+        peak_under(level, keeps_last=False)
     for _ in range(SEGMENT_LEVELS):
         if state.seconds_left <= 0 or least_bytes <= goal_bytes or failures == SEGMENT_PATIENCE:
             break

@@ -22,7 +22,7 @@ from meshplan.solver.events import (
     wait_stage,
 )
 from meshplan.solver.layouts import Layouts
-from meshplan.solver.space.flow import BACKWARD
+from meshplan.solver.space.flow import BACKWARD, Flow
 from meshplan.solver.space.tables import ABSENT, Flags, Integers, Tables, starts_of
 
 
@@ -99,6 +99,17 @@ def loads_of(events: Events, holds: Holds, standing_bytes: int) -> Loads:
     is_final = np.append(first[1:] != first[:-1], True)
     at = first[is_final]
     return Loads(at, taken[is_final] - starts_of(size[by_last])[last[by_last].searchsorted(at)])
+
+
+def with_other_passes(loads: Loads, holds: Holds, flow: Flow, second_sum_bytes: int) -> Loads:
+    """Adds what each other pass in flight keeps for its backward, and then what it leaves."""
+    forward_end, passes_end = tick(flow.backward_start, 0, 0), tick(flow.optimizer_start, 0, 0)
+    is_left = (holds.first < passes_end) & (holds.last == END)
+    is_kept = is_left | ((holds.first < forward_end) & (forward_end <= holds.last))
+    others = flow.in_flight - 1
+    during = others * int(holds.size_bytes[is_kept].sum()) + second_sum_bytes
+    after = others * int(holds.size_bytes[is_left].sum())
+    return Loads(loads.at, loads.size_bytes + np.where(loads.at < passes_end, during, after))
 
 
 def _runs(tables: Tables, repeats: Sequence[tuple[int, int]]) -> Runs:

@@ -6,6 +6,7 @@ It is exact where every count is of one, and never too high elsewhere.
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from meshplan.simulator.layouts import local_bytes
@@ -16,8 +17,8 @@ from meshplan.solver.model.repeats import Family, RepeatVariables, Route
 from meshplan.solver.model.sharding import Pair, ShardingVariables
 from meshplan.solver.model.timing import TimingVariables
 from meshplan.solver.schedule import Schedule
-from meshplan.solver.space.flow import Buffer, Node, Read
-from meshplan.solver.space.space import RunCost, Space
+from meshplan.solver.space.flow import BACKWARD, FORWARD, Buffer, Node, Read
+from meshplan.solver.space.space import RunCost, Space, Standing
 
 
 @dataclass
@@ -58,7 +59,8 @@ class MemoryRows:
         self._space, self._program, self._unit_bytes = space, program, unit_bytes
         self._sharding, self._repeats = sharding, repeats
         self._timing = TimingVariables(space, program, sharding, repeats)
-        self._standing = self._standing_bytes()
+        reserve = self._units(space.request.devices.reserve_bytes)
+        self._standing = self._standing_bytes(space.standing_kinds) + reserve
         self._sliced_deliveries = [
             node
             for node, costs in space.costs.items()
@@ -67,12 +69,41 @@ class MemoryRows:
 
     def held_at(self, moment: Moment) -> Sum:
         """In units of `unit_bytes`, with every size rounded down."""
-        parts = [(1, self._standing), *self._running(moment), *self._held_slices(moment)]
+        parts = [(1, self._standing), *self._running(moment), *self._made(moment)]
+        if self._space.flow.in_flight > 1:
+            is_in_passes = moment[0] < self._space.flow.optimizer_start
+            parts.append((1, self._kept_by_others if is_in_passes else self._left_by_others))
+        return weighted(parts)
+
+    @cached_property
+    def _kept_by_others(self) -> Sum:
+        """What the other passes in flight hold while this one runs, beside their inputs."""
+        flow = self._space.flow
+        kept = self._made_before(flow.backward_start)
+        kept += self._made_before(flow.optimizer_start, only_in=BACKWARD)
+        return kept * (flow.in_flight - 1) + self._standing_bytes(self._space.second_sums)
+
+    @cached_property
+    def _left_by_others(self) -> Sum:
+        """What they still hold when the optimizer runs."""
+        flow = self._space.flow
+        return self._made_before(flow.optimizer_start) * (flow.in_flight - 1)
+
+    def _made_before(self, position: int, only_in: int | None = None) -> Sum:
+        """What is alive between the position and the one before it."""
+        moment = (position - 1, position - 1, COMPUTE + 1)
+        return weighted(self._made(moment, only_in)) if position else ZERO
+
+    def _made(self, moment: Moment, only_in: int | None = None) -> list[tuple[int, Sum]]:
+        """The results, copies and transfers that are alive; perhaps of one phase's results."""
+        parts = list(self._held_slices(moment)) if only_in is None else []
         states = self._repeats.kinship.alike_at(moment)
         for family, sets in zip(self._repeats.families, states, strict=True):
             for members in sets:
-                alive = self._alive(family, members, moment)
                 buffer = family.buffers[members[0]]
+                if only_in not in (None, buffer.writer.phase if buffer.writer else FORWARD):
+                    continue
+                alive = self._alive(family, members, moment)
                 if alive.originals and buffer.writer:
                     for cost, count in self._by_cost(buffer.writer, alive.originals):
                         parts.append((self._units(cost.output_bytes[buffer.output]), count))
@@ -81,7 +112,7 @@ class MemoryRows:
                     parts.append((self._units(router.route(*route).size_bytes), count))
                 for route, count in alive.transfers.items():
                     parts.append((self._units(router.route(*route).price.scratch_bytes), count))
-        return weighted(parts)
+        return parts
 
     def _units(self, size_bytes: int) -> int:
         return size_bytes // self._unit_bytes
@@ -91,10 +122,10 @@ class MemoryRows:
         cases = self._sharding.cases(costs.group, costs.runs.__getitem__)
         return iter(self._program.spread(count, cases).items())
 
-    def _standing_bytes(self) -> Sum:
+    def _standing_bytes(self, tensors: list[Standing]) -> Sum:
         space = self._space
         size_bytes: Counter[tuple[int, int]] = Counter()
-        for tensor, port, count in space.standing_kinds:
+        for tensor, port, count in tensors:
             for label in self._sharding.labels[port.group.index]:
                 size_bytes[port.group.index, label] += count * local_bytes(
                     tensor, port.layouts[label], space.mesh
@@ -102,7 +133,7 @@ class MemoryRows:
         return weighted(
             (self._units(size), self._sharding.labels[group][label])
             for (group, label), size in size_bytes.items()
-        ) + self._units(space.request.devices.reserve_bytes)
+        )
 
     def _held_slices(self, moment: Moment) -> Iterator[tuple[int, Sum]]:
         for node in self._sliced_deliveries:

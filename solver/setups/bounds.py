@@ -13,7 +13,7 @@ class Bounds(NamedTuple):
 
 
 def bounds(graph: Graph, request: Request) -> Bounds:
-    count, passes = request.devices.count, graph.passes * request.options.accumulate
+    count, passes = request.devices.count, graph.passes * request.options.passes
     prices = Prices(_as_one_device(request))
     base: dict[str, str] = {}
     time_s: dict[str, float] = {}
@@ -42,7 +42,7 @@ def bounds(graph: Graph, request: Request) -> Bounds:
         for op in ops
         if op.phase == "forward"
     ]
-    pass_s += _least_recompute_s(kept, room_bytes)
+    pass_s += _least_recompute_s(kept, room_bytes / request.options.in_flight)
     optimizer_s = sum(time_s[op.name] for op in ops if op.phase == "optimizer")
     busiest_bytes = max([gradient_bytes, *(_operand_bytes(graph, op, base) for op in in_passes)])
     peak_bytes = reserve_bytes + (standing_bytes + busiest_bytes) / count

@@ -29,8 +29,9 @@ class Batch(NamedTuple):
 def batches(graph: Graph, asked: SetupRequest) -> Iterator[Batch]:
     request = resolve_job_request(asked)
     meshes = meshes_of(request.devices) if asked.options.mesh is None else [request.mesh]
-    for rows in _rows_per_pass(graph, request, asked.global_batch):
-        rewritten, accumulate = rebatch(graph, rows), asked.global_batch // (rows * graph.passes)
+    passes = graph.passes * request.options.in_flight
+    for rows in _rows_per_pass(passes, request, asked.global_batch):
+        rewritten, accumulate = rebatch(graph, rows), asked.global_batch // (rows * passes)
         options = request.options.model_copy(update={"accumulate": accumulate})
         least = bounds(rewritten, request.model_copy(update={"options": options}))
         setup = Setup(
@@ -79,12 +80,12 @@ def meshes_of(devices: Devices) -> list[Mesh]:
     return list(dict.fromkeys([sizes, flat, *((count // size, size) for size in pairs)]))
 
 
-def _rows_per_pass(graph: Graph, request: Request, global_batch: int) -> list[int]:
+def _rows_per_pass(passes: int, request: Request, global_batch: int) -> list[int]:
     """Divisors that give each device equal rows, or each row equal devices; failing that, any."""
-    total, rest = divmod(global_batch, graph.passes)
+    total, rest = divmod(global_batch, passes)
     if rest:
         raise InputError(
-            f"The graph has {graph.passes} passes per step. Give a global batch that they divide."
+            f"A step has a multiple of {passes} passes. Give a global batch that they divide."
         )
     count = request.devices.count
     least = count if request.options.inputs == "local" else 1

@@ -87,9 +87,12 @@ class Flow:
 
     def __init__(self, graph: Graph, request: Request, order: Sequence[Op]) -> None:
         self.graph = graph
-        self.passes = graph.passes * request.options.accumulate
+        self.passes = graph.passes * request.options.passes
+        self.in_flight = request.options.in_flight
         self.overlaps = bool(request.mesh) and request.options.overlap
-        self.may_hold = self.passes > 1 and bool(request.mesh) and request.options.hold_gradients
+        self.may_hold = (
+            self.passes > 1 and bool(request.mesh) and request.options.may_hold_gradients
+        )
         self.shardings = {op.name: sharding_of(graph, op) for op in graph.ops}
         self.pinned = Pinned(graph, request)
         self.has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None
@@ -113,6 +116,7 @@ class Flow:
         for index, read in enumerate(self.reads):
             read.index = index
         self.backward_start = sum(node.phase == FORWARD for node in self.nodes)
+        self.optimizer_start = sum(node.phase != OPTIMIZER for node in self.nodes)
         self.ahead = self._positions_ahead()
         self._mark_repeatable()
         self.repeatable = [node for node in self.nodes if node.can_repeat]

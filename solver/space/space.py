@@ -1,7 +1,7 @@
 """Prices every label of every node, and names the choices that make a plan."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -70,6 +70,14 @@ class Edge(NamedTuple):
     buffers: Counter[tuple[Router, bool]]
 
 
+class Standing(NamedTuple):
+    """So many tensors like this one, which no step makes or frees."""
+
+    tensor: Tensor
+    port: Port
+    copies: int
+
+
 class Space:
     def __init__(self, graph: Graph, request: Request, order: Sequence[Op] | None = None) -> None:
         self.graph, self.request, self.mesh = graph, request, request.mesh
@@ -90,9 +98,16 @@ class Space:
         self.costs = {node: self._costs(node) for node in self.flow.nodes}
         self.routers = {buffer: self._router(buffer) for buffer in self.buffers}
         self.standing = self._standing()
-        like = {(t.shape, t.dtype, port): t for t, port in self.standing}
-        counts = Counter((t.shape, t.dtype, port) for t, port in self.standing)
-        self.standing_kinds = [(like[key], key[2], count) for key, count in counts.items()]
+        self.standing_kinds = _alike(
+            Standing(tensor, port, self.flow.in_flight if tensor.role == "input" else 1)
+            for tensor, port in self.standing
+        )
+        # Autograd sums the gradients of one backward call apart from those of earlier calls.
+        self.second_sums = _alike(
+            Standing(tensor, port, 1)
+            for tensor, port in self.standing
+            if tensor.role == "gradient" and 1 < self.flow.in_flight < self.flow.passes
+        )
         self.tables = tabulate(self.flow)
         self.cost_kinds, self.cost_kind_of = number_kinds(self.costs.values())
         edges, self.edge_kind_of = number_kinds(
@@ -220,3 +235,12 @@ class Space:
                 )
             self._like_routers[key] = self._like_routers[wider]
         return self._like_routers[key]
+
+
+def _alike(tensors: Iterable[Standing]) -> list[Standing]:
+    """Counts those of one shape, dtype and port together."""
+    like: dict[Hashable, Standing] = {}
+    for tensor, port, copies in tensors:
+        key = (tensor.shape, tensor.dtype, port)
+        like[key] = Standing(tensor, port, copies + (like[key].copies if key in like else 0))
+    return list(like.values())

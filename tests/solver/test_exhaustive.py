@@ -61,6 +61,8 @@ def small_problem(seed):
         graph = random_graph(1000 * seed + attempt, layers)
         on = devices(*mesh, link=rng.choice([1e4, 1e6, 1e8]))
         options = {"accumulate": rng.choice([1, 1, 2]), "deep": False, "bucketed": ()}
+        if seed % 3 == 0:
+            options["in_flight"] = 2 + seed % 4
         if seed % 5 == 0:
             options["pins"] = [random_pin(graph, rng)]
         space = Space(graph, request(graph, on, **options))

@@ -46,6 +46,7 @@ def random_space(seed):
     rng = random.Random(seed)
     graph = random_graph(seed, layers=rng.randint(2, 7))
     options = {"accumulate": rng.choice([1, 1, 3]), "overlap": rng.random() < 0.8}
+    options["in_flight"] = 3 if seed % 4 == 3 else 1
     return Space(graph, request(graph, devices(*rng.choice(MESHES)), **options)), rng
 
 
@@ -64,9 +65,8 @@ def test_buckets_keep_a_plan_legal_within_its_limit_and_no_slower(seed):
     rng = random.Random(seed)
     graph = mlp(rows=32, width=8, hidden=12, blocks=3, cast=seed % 2)
     on = devices(*rng.choice(MESHES[1:]), latency_s=1e-2)
-    space = Space(
-        graph, request(graph, on, accumulate=rng.choice([1, 2]), alignment=rng.choice([1, 96]))
-    )
+    options = {"accumulate": rng.choice([1, 2]), "alignment": rng.choice([1, 96])}
+    space = Space(graph, request(graph, on, in_flight=1 + (seed % 3 == 0), **options))
     schedule = random_schedule(space, rng)
     limit = schedule.peak_bytes + rng.choice([0, 2000, 10**6])
     merged = bucketed(schedule, limit)
@@ -81,8 +81,12 @@ def test_nested_checkpoints_are_legal_on_any_graph(seed):
     rng = random.Random(seed)
     graph = mlp(blocks=6, cast=True) if seed % 3 == 0 else random_graph(seed, layers=14)
     pins = [{"tensor": "t1*", "repeat_collective": False}] * (seed % 2)
-    space = Space(graph, request(graph, devices(*rng.choice(MESHES)), pins=pins))
-    schedule = NestedSchedule(Stages(space, random_schedule(space, rng).layouts), rng.randrange(4))
+    in_flight = 2 if seed % 5 == 0 else 1
+    space = Space(
+        graph, request(graph, devices(*rng.choice(MESHES)), pins=pins, in_flight=in_flight)
+    )
+    stages = Stages(space, random_schedule(space, rng).layouts)
+    schedule = NestedSchedule(stages, rng.randrange(4), keeps_first=in_flight == 1)
     found = replayed(schedule)
     assert found.peak_bytes == schedule.peak_bytes
     assert found.step_time_s == pytest.approx(schedule.time_s, rel=1e-9)
@@ -130,7 +134,7 @@ def test_an_exact_model_has_the_schedules_time_and_memory(seed):
 def test_a_counting_model_never_overstates(seed):
     rng = random.Random(seed)
     graph = mlp(blocks=24, cast=True)
-    space = Space(graph, request(graph, devices(*MESHES[seed % 3])))
+    space = Space(graph, request(graph, devices(*MESHES[seed % 3]), in_flight=1 + seed // 8))
     assert space.blocks.part_of
     bands = {n: seed % 2 * (space.blocks.block_of[n].number == 23) for n in space.blocks.part_of}
     schedule = random_schedule(space, rng)
