@@ -86,17 +86,20 @@ class Client:
         self, asked: SetupRequest, on_update: Callable[[SetupSearch], None] | None = None
     ) -> SetupAnswer:
         """Takes a search over set-ups to its end, and fetches the best one's graph and plan."""
-        while not (search := self.search_setups(asked)).ended:
+        turn = asked
+        while not (search := self.search_setups(turn)).ended:
             if on_update:
                 on_update(search)
             jobs = tuple(setup.job_id for setup in search.setups if setup.job_id)
-            asked = asked.model_copy(update={"graph": asked.graph_hash, "jobs": jobs})
+            turn = asked.model_copy(update={"graph": asked.graph_hash, "jobs": jobs})
             solving = next(setup for setup in search.setups if setup.state == "solving")
             self.get_job(solving.job_id or "", wait_s=SEARCH_WAIT_S)
         summary = search.best.summary if search.best else None
         if summary is None or summary.plan_id is None:
             return SetupAnswer(search)
-        graph, plan = self.get_graph(summary.graph_hash), self.get_plan(summary.plan_id)
+        graph, plan = self.get_graph(summary.graph_hash), self._plan_for(asked, summary.plan_id)
+        if isinstance(asked.graph, Graph) and asked.graph.capture:
+            graph = graph.model_copy(update={"capture": asked.graph.capture})
         return SetupAnswer(search, graph, plan)
 
     def search_setups(self, asked: SetupRequest) -> SetupSearch:
@@ -171,7 +174,12 @@ class Client:
             raise error_of(job.error)
         if job.summary is None:
             raise ServiceError(f"Job {job.id} was cancelled. Ask again to start a new one.")
-        return Answer(job.summary, self.get_plan(job.plan_id) if job.plan_id else None)
+        return Answer(job.summary, self._plan_for(asked, job.plan_id) if job.plan_id else None)
+
+    def _plan_for(self, asked: JobRequest, plan_id: str) -> Plan:
+        """The service keeps the first graph of each hash, whose capture may not be the caller's."""
+        plan = self.get_plan(plan_id)
+        return plan.with_capture_of(asked.graph) if isinstance(asked.graph, Graph) else plan
 
     def _pages(self, kind: type[Page], path: str, **query: Any) -> Iterator[Page]:
         cursor = None

@@ -28,7 +28,7 @@ def find(graph: Graph, request: Request) -> Plan | None:
     except (InputError, InvalidPlanError):
         return None
     had_time = plan.summary.status == "optimal" or plan.request.time_limit_s >= request.time_limit_s
-    return plan if had_time and _key(plan.request) == _key(request) else None
+    return plan.with_capture_of(graph) if had_time and _key(plan.request) == _key(request) else None
 
 
 def store(request: Request, plan: Plan) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from meshplan.schemas import rule as rules
+from meshplan.schemas.capture import Capture
 from meshplan.schemas.document import Document, Record, content_hash
 
 DType = Literal[
@@ -104,6 +105,7 @@ class Graph(Document):
     tensors: tuple[Tensor, ...]
     ops: tuple[Op, ...] = Field(min_length=1)
     metadata: dict[str, JsonValue] = Field({}, description="Free for the user; not hashed.")
+    capture: Capture | None = Field(None, description="If it came from a model; not hashed.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -115,10 +117,9 @@ class Graph(Document):
 
     @cached_property
     def hash(self) -> str:
-        """The SHA-256 of the content, without the title, the metadata and defaults."""
-        return content_hash(
-            self.model_dump(mode="json", exclude_defaults=True, exclude={"title", "metadata"})
-        )
+        """The SHA-256 of the content, without the title, metadata, capture and defaults."""
+        exclude = {"title", "metadata", "capture"}
+        return content_hash(self.model_dump(mode="json", exclude_defaults=True, exclude=exclude))
 
     @cached_property
     def tensor_by_name(self) -> dict[str, Tensor]:

@@ -4,12 +4,14 @@ A value is one tensor in one layout, made once. Steps name values by their index
 """
 
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from meshplan.schemas.capture import Capture
 from meshplan.schemas.document import Document, Record, content_hash
-from meshplan.schemas.graph import DType, PhaseName, Role
+from meshplan.schemas.graph import DType, Graph, PhaseName, Role
+from meshplan.schemas.migration import derived_capture
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
 
@@ -170,6 +172,21 @@ class Plan(Document):
     ordering: tuple[tuple[StepId, StepId], ...] = Field(
         (), description="Pairs of steps to keep in order, beyond what their values imply."
     )
+    capture: Capture | None = Field(
+        None, description="Its graph's; not part of the id. If absent, it is derived on reading."
+    )
+
+    @model_validator(mode="after")
+    def _migrate(self) -> Self:
+        if self.capture is None:
+            self.__dict__["capture"] = derived_capture(self)  # A frozen record refuses assignment.
+        return self
+
+    def with_capture_of(self, graph: Graph) -> Self:
+        """Graphs of one hash share their plans, though they may have been captured differently."""
+        if graph.capture is None or graph.capture == self.capture:
+            return self
+        return self.model_copy(update={"capture": graph.capture})
 
     @property
     def request(self) -> Request:
@@ -177,8 +194,8 @@ class Plan(Document):
 
     @cached_property
     def id(self) -> str:
-        """The SHA-256 of everything but the id itself and the time that the solve took."""
-        exclude = {"summary": {"plan_id", "solve_time_s"}}
+        """The SHA-256 of everything but the id itself, the solve's time and the capture."""
+        exclude: dict[str, Any] = {"summary": {"plan_id", "solve_time_s"}, "capture": True}
         return content_hash(self.model_dump(mode="json", exclude_defaults=True, exclude=exclude))
 
     def __repr__(self) -> str:

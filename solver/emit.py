@@ -26,6 +26,7 @@ def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None
         {
             "summary": summary,
             "target": space.graph.target,
+            "capture": space.graph.capture,
             "tensors": _tensor_infos(space.graph),
             "values": writer.values,
             "given": writer.given,

@@ -10,6 +10,7 @@ import pytest
 
 from meshplan import Client, InputError, MeshplanError, ServiceError
 from meshplan.client import connection
+from meshplan.schemas.capture import Capture
 from meshplan.schemas.job import Job
 from meshplan.simulator.resolve import resolve_request
 from tests.schemas.examples import mlp
@@ -165,3 +166,13 @@ def test_the_token_comes_from_the_environment_and_must_be_one_line(monkeypatch):
     assert seen[0].headers["Authorization"] == "Bearer secret"
     with pytest.raises(InputError, match="Copy it again"):
         client_of(refuse, token="a\r\nX-Other: b")
+
+
+def test_a_plan_gets_the_capture_of_the_callers_graph_whichever_the_service_stored():
+    def handler(request):
+        document = PLAN if "/plans/" in request.url.path else JOB
+        return httpx.Response(200, content=document.model_dump_json(exclude={"capture"}))
+
+    graph, client = GRAPH.model_copy(update={"capture": Capture(loss_fn=True)}), client_of(handler)
+    assert client.plan(graph, "h100").capture == graph.capture
+    assert client.plan(graph.hash, "h100").capture.derived

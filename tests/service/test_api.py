@@ -8,6 +8,7 @@ import pytest
 
 import meshplan
 from meshplan import InputError, NoPlanError, ServiceError
+from meshplan.schemas.capture import Capture
 from meshplan.schemas.job import JobRequest
 from meshplan.service import tables
 from meshplan.service.migrations import opened
@@ -36,14 +37,14 @@ def test_a_graph_is_stored_once_and_found_by_hash(server):
 
 
 def test_a_job_is_solved_verified_and_then_served_from_the_cache(server):
-    graph = mlp("solved")
+    graph = mlp("solved").model_copy(update={"capture": Capture(loss_fn=True)})
     body = job_body(graph=graph.model_dump(mode="json"), memory="7GiB", time_limit_s=30)
     accepted = server.http.post("/v1/jobs", content=body)
     assert accepted.status_code == 202
     job = server.http.get(accepted.headers["Location"], params={"wait": 60}).json()
     assert (job["state"], job["summary"]["status"]) == ("succeeded", "optimal")
     plan = server.client.get_plan(job["plan_id"])
-    assert plan.id == job["plan_id"]
+    assert (plan.id, plan.capture) == (job["plan_id"], graph.capture)
     assert meshplan.verify(graph, plan).peak_bytes == job["summary"]["peak_bytes"] <= 7 * 2**30
 
     again = server.http.post("/v1/jobs", content=job_body(graph=graph.hash, memory=7 * 2**30))
