@@ -1,6 +1,6 @@
 """A naive interpreter of a plan's steps. It shares no code with the solver."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from meshplan.schemas.errors import InvalidPlanError
@@ -15,7 +15,8 @@ from meshplan.simulator.dense import is_dense
 from meshplan.simulator.ledger import Buffer, Ledger
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.prices import MovePrice, Prices, weight_tensors
-from meshplan.simulator.strategies import allows, sharding_of
+from meshplan.simulator.seeds import Redraw, redraws
+from meshplan.simulator.strategies import Strategy, allows, sharding_of
 
 KIND_OF_ROLE: dict[Role, MemoryKind] = {
     "input": "inputs",
@@ -87,6 +88,10 @@ class Machine:
         self.origin: dict[int, tuple[str, int]] = {}
         self.due_versions = _versions_read(graph)
         self.decoded: dict[int, tuple[Tensor, Layout]] = {}
+        self.drawn_in: dict[str, Strategy] = {}
+        self.redraws: defaultdict[str, list[Redraw]] = defaultdict(list)
+        for redraw in redraws(graph) if self.mesh else ():
+            self.redraws[redraw.again.name].append(redraw)
 
     def receive_given(self) -> None:
         """Takes in the tensors that exist before the step."""
@@ -163,6 +168,7 @@ class Machine:
                 self._inherit_origin(value, step.inputs[0])
             return
         self._check_versions(op, step)
+        self._check_draws(op, strategy)
         for source in sources:
             self._use(source, by_recompute=step.do == "recompute")
         if step.overwrites is not None:
@@ -206,6 +212,18 @@ class Machine:
                 f"without deep recomputation, op {op.name!r} repeats only once, in backward",
             )
             self.recomputed.add(op.name)
+
+    def _check_draws(self, op: Op, strategy: Strategy) -> None:
+        """A generator's state, or seeds, give the same numbers only on the same shards."""
+        if op.random:
+            is_same = self.drawn_in.setdefault(op.name, strategy) == strategy
+            require(is_same, f"op {op.name!r} is random, so it must repeat in its first layouts")
+        for redraw in self.redraws.get(op.name, ()):
+            require(
+                redraw.agrees(self.drawn_in[redraw.first.name], strategy),
+                f"op {op.name!r} draws the random numbers of {redraw.first.name!r} again, so it "
+                "must be split as that op is",
+            )
 
     def _use(self, buffer: Buffer, by_recompute: bool = False) -> None:
         """Notes a read, and holds a kept forward result against the pins."""

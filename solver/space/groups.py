@@ -1,17 +1,21 @@
 """Gathers ops into groups that share one layout decision.
 
 A matmul, an attention or a parameter leads a group. An elementwise op joins the group of an
-operand, and ops that play the same part in repeated blocks join each other's.
+operand, and ops that play the same part in repeated blocks join each other's. An op that draws
+another's random numbers again joins that op's.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Op, Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement
-from meshplan.simulator.layouts import Mesh
+from meshplan.simulator.layouts import Mesh, plainly
+from meshplan.simulator.seeds import Redraw, redraws
 from meshplan.simulator.strategies import Sharding, Strategy, allows, combine
 from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
@@ -74,6 +78,11 @@ class Groups:
         self._fixed = self._group([Label((), (None,) * len(self.mesh))], None)
         self._by_part: dict[Hashable, Assignment] = {}
         self._parameters: dict[str, Port] = {}
+        self._redraws: defaultdict[str, list[Redraw]] = defaultdict(list)
+        for redraw in redraws(flow.graph) if self.mesh else ():
+            self._redraws[redraw.first.name].append(redraw)
+        self._redrawing: dict[str, Assignment] = {}
+        self._with_redraws: dict[Hashable, list[Assignment]] = {}
         self._rest_given(local_inputs)
         for node in flow.nodes:
             for read in node.reads:
@@ -140,6 +149,10 @@ class Groups:
                     return self._adding(self._parameters[parameter])
                 return self._adding(self.gradient_port(read.tensor))
             return self._delivering(self.rests[read.buffer], self.chain[read])
+        if node.op.name in self._redrawing:
+            return self._redrawing[node.op.name]
+        if node.op.name in self._redraws:
+            return self._as_first_draw(node, node.op)
         part = self.blocks.part_of.get(node)
         if part in self._by_part:
             return self._by_part[part]
@@ -150,6 +163,52 @@ class Groups:
         if part is not None:
             self._by_part[part] = assignment
         return assignment
+
+    def _as_first_draw(self, node: Node, op: Op) -> Assignment:
+        """Assigns a random op together with those that read its seeds, which it alone leads."""
+        later, flow = self._redraws[op.name], self.flow
+        key = (
+            self.blocks.part_of.get(node, node),
+            *((flow.shardings[r.again.name], r.shared, self._pins(r.again)) for r in later),
+        )
+        if key not in self._with_redraws:
+            labels, rows = [], []
+            for label in self.offers.for_op(node, op):
+                matches = [match for r in later if (match := self._alike(r, label.strategy))]
+                if len(matches) == len(later):
+                    labels.append(label)
+                    rows.append((label.strategy, *matches))
+            if not labels:
+                names = " and ".join(repr(redraw.again.name) for redraw in later)
+                raise InputError(
+                    f"{names} must draw the random numbers of op {op.name!r} again, and so be "
+                    "split as it is, but the pins forbid that. Pin them alike, or only one of them."
+                )
+            group = self._group(labels, node)
+            self._with_redraws[key] = [Assignment(group, each) for each in zip(*rows, strict=True)]
+        own, *others = self._with_redraws[key]
+        self._redrawing |= {r.again.name: other for r, other in zip(later, others, strict=True)}
+        return own
+
+    def _pins(self, op: Op) -> tuple[Layout | None, ...]:
+        return tuple(map(self.flow.pinned.layouts.get, op.outputs))
+
+    def _alike(self, redraw: Redraw, first: Strategy) -> Strategy | None:
+        """The strategy that draws the same numbers as `first`, if rules and pins allow one."""
+        sharding, per_axis = self.flow.shardings[redraw.again.name], []
+        for along in zip(*first, strict=True):
+            ways = [sharding.placing(there, along[here]) for here, there in redraw.shared]
+            ways += [sharding.whole, *sharding.table]
+            way = next((way for way in ways if way and redraw.agrees_on_axis(along, way)), None)
+            if way is None:
+                return None
+            per_axis.append(way)
+        strategy = combine(sharding, tuple(per_axis))
+        obeys_pins = all(
+            pin in (None, plainly(strategy[place], sharding.shapes[place], self.mesh))
+            for place, pin in enumerate(self._pins(redraw.again), sharding.input_count)
+        )
+        return strategy if obeys_pins and allows(sharding, strategy, self.mesh) else None
 
     def _as_follower(self, node: Node, op: Op) -> Assignment | None:
         sharding = self.flow.shardings[op.name]
