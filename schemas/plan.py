@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from meshplan.schemas.document import Document, Record, content_hash
-from meshplan.schemas.graph import DType, PhaseName, Role
+from meshplan.schemas.graph import DType, Graph, PhaseName, Role
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
 
@@ -29,6 +29,15 @@ class TensorInfo(Record):
     dtype: DType
     role: Role = "activation"
     scope: str = ""
+
+
+def tensor_infos(graph: Graph) -> dict[str, TensorInfo]:
+    """A tensor's scope is its writer's; a given tensor takes its first reader's."""
+    scopes = {name: op.scope for op in graph.ordered_ops[::-1] for name in op.inputs + op.outputs}
+    return {
+        t.name: TensorInfo(shape=t.shape, dtype=t.dtype, role=t.role, scope=scopes.get(t.name, ""))
+        for t in graph.tensors
+    }
 
 
 class Value(Record):

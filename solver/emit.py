@@ -1,8 +1,8 @@
 """Writes a schedule as a plan document."""
 
-from meshplan.schemas.graph import PHASES, Graph
+from meshplan.schemas.graph import PHASES
 from meshplan.schemas.layout import format_layout
-from meshplan.schemas.plan import Plan
+from meshplan.schemas.plan import Plan, tensor_infos
 from meshplan.schemas.summary import Summary
 from meshplan.solver.ordering import ordering_edges
 from meshplan.solver.schedule import Schedule, Timed
@@ -26,7 +26,7 @@ def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None
         {
             "summary": summary,
             "target": space.graph.target,
-            "tensors": _tensor_infos(space.graph),
+            "tensors": tensor_infos(space.graph),
             "values": writer.values,
             "given": writer.given,
             "phases": phases,
@@ -87,17 +87,3 @@ def _split_points(schedule: Schedule) -> list[str]:
         if read.buffer.writer and read.buffer.writer not in schedule.due
     )
     return list(dict.fromkeys(names))
-
-
-def _tensor_infos(graph: Graph) -> dict[str, Fields]:
-    """A tensor's scope is its writer's; a given tensor takes its first reader's."""
-    scopes = {name: op.scope for op in graph.ordered_ops[::-1] for name in op.inputs + op.outputs}
-    return {
-        t.name: {
-            "shape": t.shape,
-            "dtype": t.dtype,
-            "role": t.role,
-            "scope": scopes.get(t.name, ""),
-        }
-        for t in graph.tensors
-    }

@@ -6,8 +6,8 @@ import numpy as np
 
 from meshplan.schemas.layout import Layout
 from meshplan.simulator.layouts import local_bytes
+from meshplan.simulator.routes import Route
 from meshplan.solver.space.flow import Buffer, Node, Read
-from meshplan.solver.space.routes import Route
 from meshplan.solver.space.space import Copy, RunCost, Space
 from meshplan.solver.space.tables import ABSENT, Floats, flags, integers, number_kinds, starts_of
 

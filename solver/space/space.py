@@ -12,12 +12,12 @@ from meshplan.schemas.request import Request
 from meshplan.simulator.collectives import Hop
 from meshplan.simulator.layouts import local_bytes
 from meshplan.simulator.prices import Prices
+from meshplan.simulator.routes import Router
 from meshplan.simulator.strategies import Strategy
 from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
 from meshplan.solver.space.groups import Group, Groups, Port, passage
 from meshplan.solver.space.labels import Offers
-from meshplan.solver.space.routes import Router
 from meshplan.solver.space.tables import number_kinds, tabulate
 
 Copy = tuple[Buffer, Layout]

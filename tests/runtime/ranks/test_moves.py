@@ -19,7 +19,7 @@ from meshplan.simulator.collectives import hop_between
 from meshplan.simulator.layouts import is_legal
 from meshplan.simulator.prices import Prices
 from meshplan.simulator.resolve import resolve_request
-from meshplan.solver.space.routes import Router
+from meshplan.simulator.routes import Router
 from tests.runtime.ranks import shards
 from tests.runtime.ranks.cluster import CAN_MEASURE, held_bytes, mesh_of, take_peak_bytes
 from tests.runtime.ranks.plans import KINDS

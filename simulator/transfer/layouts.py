@@ -1,0 +1,240 @@
+"""Gives each given tensor its layout and each task its strategy, as near the old as is legal."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.graph import GIVEN_ROLES, Graph, Tensor
+from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shard
+from meshplan.schemas.request import Request
+from meshplan.schemas.rule import Shape
+from meshplan.simulator.layouts import Mesh, can_rest, is_legal, plainly, replicated
+from meshplan.simulator.pins import Pinned
+from meshplan.simulator.strategies import (
+    AxisStrategy,
+    Sharding,
+    Strategy,
+    allows,
+    combine,
+    sharding_of,
+)
+from meshplan.simulator.transfer.matching import Matching, wildcarded
+from meshplan.simulator.transfer.precedent import Placed, Precedent
+from meshplan.simulator.transfer.tasks import Task, Tasks
+from meshplan.simulator.transfer.views import Views
+
+
+def resting_layouts(
+    graph: Graph, request: Request, old: Precedent, passes: int
+) -> dict[str, Layout]:
+    """Parameters and standing sums lie as in the old plan, since the caller holds them so."""
+    mesh, before = request.mesh, {name: old.placed(v) for name, v in old.plan.given.items()}
+    alike = {(wildcarded(name), was.shape): was.layout for name, was in before.items() if mesh}
+
+    def layout_of(tensor: Tensor) -> Layout:
+        was = before.get(tensor.name)
+        if not mesh:
+            return ()
+        if was and tensor.role in ("parameter", "gradient"):
+            if was.shape != tensor.shape:
+                raise InvalidPlanError(
+                    f"The plan lays out {tensor.name!r} with the shape {list(was.shape)}, and the "
+                    f"model's is {list(tensor.shape)}. Make a plan for this model."
+                )
+            return was.layout
+        if tensor.role == "parameter":
+            like = alike.get((wildcarded(tensor.name), tensor.shape))
+            return like if like and can_rest(like, tensor.shape, mesh) else replicated(mesh)
+        is_local = tensor.role == "input" and request.options.inputs == "local"
+        if is_local and tensor.batch_dim is not None:
+            rows: Layout = (Shard(tensor.batch_dim, 1, tensor.shape[tensor.batch_dim]),) * len(mesh)
+            is_same = (
+                was and was.shape == tensor.shape and plainly(was.layout, was.shape, mesh) == rows
+            )
+            return was.layout if was and is_same else rows
+        owner = graph.tensor_by_name.get(tensor.state_of or tensor.gradient_of or "")
+        return layout_of(owner) if owner and owner.shape == tensor.shape else replicated(mesh)
+
+    roles = GIVEN_ROLES | ({"gradient"} if passes > 1 else set())
+    return {tensor.name: layout_of(tensor) for tensor in graph.tensors if tensor.role in roles}
+
+
+class Choice(NamedTuple):
+    """All that decides an op's strategy. Like layers pose the same choice."""
+
+    sharding: Sharding
+    old: tuple[Placed, ...]
+    """Per operand; empty for an op that the plan lacks."""
+    offered: tuple[tuple[Placement | None, ...], ...]
+    """Per input and axis, what its writer gives; none where that cannot pass the views."""
+    sizes_bytes: tuple[int, ...]
+    required: tuple[tuple[int, Layout], ...]
+
+
+class Layouts:
+    """`strategy` has a layout per operand for every task."""
+
+    def __init__(
+        self, graph: Graph, mesh: Mesh, resting: dict[str, Layout], old: Precedent, pinned: Pinned
+    ) -> None:
+        self._graph, self._mesh, self._old, self._pinned = graph, mesh, old, pinned
+        self.resting, self.views = resting, Views(graph, mesh)
+        self.strategy: dict[Task, Strategy] = {}
+        self._made = dict(resting)
+        self._resized: defaultdict[int, set[int]] = defaultdict(set)
+        self._chosen: dict[Choice, Strategy] = {}
+
+    def choose(self, tasks: Tasks, matching: Matching) -> None:
+        if not self._mesh:
+            self.strategy = {t: ((),) * (len(t.inputs) + len(t.outputs)) for t in tasks.order}
+            return
+        before = {task: self._before(task, matching) for task in tasks.order}
+        for task, operands in before.items():
+            for was, tensor in zip(operands, self._operands(task), strict=False):
+                if len(was.shape) == len(tensor.shape):
+                    for old_size, size in zip(was.shape, tensor.shape, strict=True):
+                        self._resized[old_size].add(size)
+        for task in tasks.order:
+            choose = self._for_op if task.op else self._for_delivery
+            strategy = self.strategy[task] = choose(task, before[task])
+            self._made.update(zip(task.outputs, strategy[len(task.inputs) :], strict=True))
+
+    def _operands(self, task: Task) -> list[Tensor]:
+        names = [operand.tensor for operand in task.inputs] + list(task.outputs)
+        return [self._graph.tensor_by_name[name] for name in names]
+
+    def _before(self, task: Task, matching: Matching) -> tuple[Placed, ...]:
+        was = matching.model_of.get(task)
+        if not was or (len(was.inputs), len(was.outputs)) != (len(task.inputs), len(task.outputs)):
+            return ()
+        return tuple(map(self._old.placed, was.inputs + was.outputs))
+
+    def _for_delivery(self, task: Task, before: tuple[Placed, ...]) -> Strategy:
+        (operand,), (tensor,) = task.inputs, self._operands(task)
+        if tensor.gradient_of:
+            is_summed = task.phase == "backward" and tensor.name in self.resting
+            layout = self.resting[tensor.name if is_summed else tensor.gradient_of]
+            if not operand.views and task.phase == "optimizer":
+                self._made[tensor.name] = layout
+            return (layout,)
+        if before and before[0].shape == tensor.shape:
+            return (before[0].layout,)
+        made = self.views.seen(operand, self._made[operand.base]) or replicated(self._mesh)
+        layout = tuple(REPLICATED if placement == PARTIAL else placement for placement in made)
+        if before:  # What was delivered whole is so again.
+            pairs = zip(layout, before[0].layout, strict=True)
+            layout = tuple(REPLICATED if was == REPLICATED else now for now, was in pairs)
+        return (layout if is_legal(layout, self._mesh) else replicated(self._mesh),)
+
+    def _for_op(self, task: Task, before: tuple[Placed, ...]) -> Strategy:
+        assert task.op is not None
+        tensors, pins = self._operands(task), self._pinned.layouts
+        required = [(slot, self.resting[task.op.inputs[slot]]) for slot in task.op.updates]
+        outputs = enumerate(task.outputs, len(task.inputs))
+        required += [(slot, pins[name]) for slot, name in outputs if name in pins]
+        offered = tuple(
+            tuple(
+                self.views.seen_on_axis(operand, cut) for cut in self._offered(operand.base, task)
+            )
+            for operand in task.inputs
+        )
+        sizes_bytes = tuple(tensor.size_bytes for tensor in tensors)
+        choice = Choice(
+            sharding_of(self._graph, task.op), before, offered, sizes_bytes, tuple(required)
+        )
+        if choice not in self._chosen:
+            self._chosen[choice] = self._unchanged(choice) or self._nearest(choice)
+        return self._chosen[choice]
+
+    def _offered(self, base: str, reader: Task) -> Layout:
+        parameter = self._graph.tensor_by_name[base].gradient_of
+        is_delivered = parameter and reader.phase == "optimizer"
+        return self.resting[parameter] if parameter and is_delivered else self._made[base]
+
+    def _unchanged(self, choice: Choice) -> Strategy | None:
+        """The old strategy, if no size that it cuts may have changed."""
+        sharding, strategy = choice.sharding, tuple(was.layout for was in choice.old)
+        if tuple(was.shape for was in choice.old) != sharding.shapes:
+            return None
+        for was in choice.old:
+            for cut in was.layout:
+                if isinstance(cut, Shard) and self._resizings(cut, was.shape, was.shape) != [cut]:
+                    return None
+        is_legal_still = allows(sharding, strategy, self._mesh) and all(
+            plainly(strategy[slot], sharding.shapes[slot], self._mesh)
+            == plainly(layout, sharding.shapes[slot], self._mesh)
+            for slot, layout in choice.required
+        )
+        return strategy if is_legal_still else None
+
+    def _nearest(self, choice: Choice) -> Strategy:
+        """Axis by axis, the best strategy that is legal with those of the outer axes."""
+        sharding, per_axis = choice.sharding, list[AxisStrategy]()
+        for axis in range(len(self._mesh)):
+            legal = [
+                along
+                for along in dict.fromkeys(self._candidates(choice, axis))
+                if along
+                and allows(sharding, combine(sharding, (*per_axis, along)), self._mesh[: axis + 1])
+            ]
+            per_axis.append(
+                min(legal, key=lambda along: _distance(choice, axis, along), default=())
+            )
+        return combine(sharding, tuple(per_axis))
+
+    def _candidates(self, choice: Choice, axis: int) -> Iterator[AxisStrategy | None]:
+        sharding = choice.sharding
+        for slot, layout in choice.required:
+            yield sharding.placing(slot, layout[axis])
+        for slot, was in enumerate(choice.old):
+            if isinstance(cut := was.layout[axis], Shard):
+                for resized in self._resizings(cut, was.shape, sharding.shapes[slot]):
+                    yield sharding.placing(slot, resized)
+        for slot, offered in enumerate(choice.offered):
+            if isinstance(placement := offered[axis], Shard):
+                yield sharding.placing(slot, placement)
+        yield sharding.whole
+        yield from sharding.table
+        if any(offered[axis] == PARTIAL for offered in choice.offered):
+            yield from sharding.partials
+
+    def _resizings(self, cut: Shard, old: Shape, new: Shape) -> list[Shard]:
+        """What a cut may have become, going by how the sizes of all matched dims have changed."""
+        dim = cut.dim + len(new) - len(old)  # A batch of one comes and goes in front.
+        if not 0 <= dim < len(new):
+            return []
+        if cut.size == old[cut.dim]:
+            return [Shard(dim, 1, new[dim])]
+        factors = (cut.outer, cut.size, old[cut.dim] // (cut.outer * cut.size))
+        outers, sizes, rests = (sorted(self._resized[size] | {size}) for size in factors)
+        dividing = [
+            Shard(dim, outer, size)
+            for outer, size in product(outers, sizes)
+            if outer * size and new[dim] % (outer * size) == 0
+        ]
+        exact = [each for each in dividing if new[dim] // (each.outer * each.size) in rests]
+        return exact or dividing
+
+
+def _distance(choice: Choice, axis: int, along: AxisStrategy) -> tuple[int, int, int]:
+    """The demands that a strategy breaks, the operands that it changes, and the bytes it moves."""
+    broken = sum(along[slot] != layout[axis] for slot, layout in choice.required)
+    changed = sum(
+        _outline(was.layout[axis], was.shape) != _outline(placement, shape)
+        for was, placement, shape in zip(choice.old, along, choice.sharding.shapes, strict=False)
+    )
+    moved_bytes = sum(
+        size_bytes
+        for offered, placement, size_bytes in zip(
+            choice.offered, along, choice.sizes_bytes, strict=False
+        )
+        if offered[axis] not in (placement, REPLICATED, None)
+    )
+    return broken, changed, moved_bytes
+
+
+def _outline(placement: Placement, shape: Shape) -> int | str:
+    """A placement without its sizes; dims count from the last."""
+    return placement.dim - len(shape) if isinstance(placement, Shard) else placement
