@@ -50,6 +50,11 @@ def resting_layouts(
         is_local = tensor.role == "input" and request.options.inputs == "local"
         if is_local and tensor.batch_dim is not None:
             rows: Layout = (Shard(tensor.batch_dim, 1, tensor.shape[tensor.batch_dim]),) * len(mesh)
+            if not is_legal(rows, mesh):
+                raise InvalidPlanError(
+                    f"The rows of {tensor.name!r} are too few to give each of the "
+                    f"{request.devices.count} ranks its own. Use a larger batch."
+                )
             is_same = (
                 was and was.shape == tensor.shape and plainly(was.layout, was.shape, mesh) == rows
             )
@@ -115,14 +120,11 @@ class Layouts:
         (operand,), (tensor,) = task.inputs, self._operands(task)
         if tensor.gradient_of:
             is_summed = task.phase == "backward" and tensor.name in self.resting
-            layout = self.resting[tensor.name if is_summed else tensor.gradient_of]
-            if not operand.views and task.phase == "optimizer":
-                self._made[tensor.name] = layout
-            return (layout,)
+            return (self.resting[tensor.name if is_summed else tensor.gradient_of],)
         if before and before[0].shape == tensor.shape:
             return (before[0].layout,)
-        made = self.views.seen(operand, self._made[operand.base]) or replicated(self._mesh)
-        layout = tuple(REPLICATED if placement == PARTIAL else placement for placement in made)
+        made = (self.views.seen(operand, placement) for placement in self._made[operand.base])
+        layout: Layout = tuple(cut if isinstance(cut, Shard) else REPLICATED for cut in made)
         if before:  # What was delivered whole is so again.
             pairs = zip(layout, before[0].layout, strict=True)
             layout = tuple(REPLICATED if was == REPLICATED else now for now, was in pairs)
@@ -135,9 +137,7 @@ class Layouts:
         outputs = enumerate(task.outputs, len(task.inputs))
         required += [(slot, pins[name]) for slot, name in outputs if name in pins]
         offered = tuple(
-            tuple(
-                self.views.seen_on_axis(operand, cut) for cut in self._offered(operand.base, task)
-            )
+            tuple(self.views.seen(operand, cut) for cut in self._offered(operand.base, task))
             for operand in task.inputs
         )
         sizes_bytes = tuple(tensor.size_bytes for tensor in tensors)

@@ -116,13 +116,12 @@ class Matching:
             return
         recomputes: Counter[str] = Counter()
         for family, members in self._old_families.items():
-            recomputes[_layer(family.scope)] += sum(bool(was.recomputes) for was in members)
-        models = {
-            family._replace(scope=wildcarded(family.scope)): self._old_families[family]
-            for family in sorted(
-                self._old_families, key=lambda f: (recomputes[_layer(f.scope)], f.scope)
-            )
-        }
+            recomputes[layer_of(members[0].name)] += sum(bool(was.recomputes) for was in members)
+        families = sorted(
+            self._old_families.items(),
+            key=lambda entry: (recomputes[layer_of(entry[1][0].name)], entry[0].scope),
+        )
+        models = {each._replace(scope=wildcarded(each.scope)): ops for each, ops in families}
         for family, tasks in self._new_families.items():
             if family not in self._old_families:
                 like = family._replace(scope=wildcarded(family.scope))
@@ -146,9 +145,9 @@ def _kinds(tasks: Sequence[Task | OldTask | None]) -> tuple[str, ...]:
     return tuple(_parts(task.name)[1] if task else "" for task in tasks)
 
 
-def _layer(scope: str) -> str:
-    """The scope up to its first number."""
-    found = re.match(r"\D*\d+", scope)
+def layer_of(name: str) -> str:
+    """An op's scope up to its first number, if it has one."""
+    found = re.match(r"\D*\d+", _parts(name)[0])
     return found[0] if found else ""
 
 

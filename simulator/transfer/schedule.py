@@ -15,7 +15,7 @@ from meshplan.schemas.plan import Deliver, Free, Run, Start, Step, Wait
 from meshplan.schemas.request import Request
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.transfer.layouts import Layouts
-from meshplan.simulator.transfer.matching import Matching
+from meshplan.simulator.transfer.matching import Matching, layer_of
 from meshplan.simulator.transfer.precedent import OldTask, Precedent
 from meshplan.simulator.transfer.store import Routes, Store
 from meshplan.simulator.transfer.tasks import Task, Tasks, delivery_name
@@ -75,9 +75,11 @@ class _Walk:
         store.phase = phase
         if phase == "optimizer":
             store.replace({n: store.given.get(n, x) for n, x in self._delivered.items()})
-        for previous, task in zip([None, *tasks], tasks, strict=False):
+        previous = None
+        for task in tasks:
             if task not in self._matching.old_of:
                 self._followers[previous].append(task)
+            previous = task if task.op else previous  # A delivery may wait for its reduction.
         self._due += self._followers.pop(None, ())
         for step in steps:
             if isinstance(step, Run | Deliver):
@@ -150,7 +152,7 @@ class _Walk:
         if not (read and task and read.slot < len(task.inputs)):
             return
         operand, source = task.inputs[read.slot], old.placed(step.source)
-        layout = layouts.views.base_for(operand, layouts.strategy[task][read.slot])
+        layout = layouts.views.passage(operand, layouts.strategy[task][read.slot]).base
         is_made = (
             operand.base not in self._tasks.writer or self._tasks.writer[operand.base] in self._done
         )
@@ -301,4 +303,10 @@ def _repeating(problem: Problem) -> set[Task]:
                 repeats = bool(models[task].recomputes)
             if repeats:
                 repeating.add(task)
+    # A new layer keeps its result, or a run of new layers would be recomputed all at once.
+    for task in repeating - problem.matching.old_of.keys():
+        readers = (reader for name in task.outputs for reader in problem.tasks.readers[name])
+        own = layer_of(task.name)
+        if own and any(r.op and r.phase == "forward" and layer_of(r.name) != own for r in readers):
+            repeating.remove(task)
     return repeating

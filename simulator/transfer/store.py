@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from meshplan.schemas.errors import InvalidPlanError
-from meshplan.schemas.graph import Graph, PhaseName, Tensor
+from meshplan.schemas.graph import Graph, Op, PhaseName, Tensor
 from meshplan.schemas.layout import Layout, Shard, format_layout
 from meshplan.schemas.request import Request
 from meshplan.simulator.collectives import Hop, hop_between
 from meshplan.simulator.prices import Prices
 from meshplan.simulator.routes import Router
+from meshplan.simulator.strategies import Strategy
 from meshplan.simulator.transfer.layouts import Layouts
 from meshplan.simulator.transfer.tasks import Operand
 from meshplan.simulator.transfer.values import Action, Instance
@@ -68,19 +69,18 @@ class Store:
         """Each tensor as its writer last made it."""
         self.copies: defaultdict[str, list[Instance]] = defaultdict(list)
         self._arriving: dict[Instance, Action] = {}
-        self._viewed: dict[tuple[Instance, str], tuple[Instance, ...]] = {}
+        self._viewed: dict[tuple[Instance, str, Strategy], tuple[Instance, ...]] = {}
 
     def read(self, operand: Operand, wanted: Layout, held: Sequence[Instance]) -> Instance:
         """The operand in a layout, from the first of its base's `held` instances that suits."""
-        found = next((x for x in held if self._views.seen(operand, x.layout) == wanted), None)
+        layout, strategies = self._views.passage(operand, wanted)
+        found = next((x for x in held if x.layout == layout), None)
         if found is None:
-            layout = self._views.base_for(operand, wanted)
-            found = next((x for x in held if x.layout == layout), None)
-            if found is None:
-                found = self.start(min(held, key=lambda x: x.origin == "start"), layout)
-                found.expired = self.tick
+            found = self.start(min(held, key=lambda x: x.origin == "start"), layout)
+            found.expired = self.tick
         self.wait(found)
-        found = self._through_views(operand, found)
+        for view, strategy in zip(operand.views, strategies, strict=True):
+            found = self._view(view.op, found, strategy)[view.output]
         if found.layout != wanted:
             found = self.start(found, wanted)
             self.wait(found)
@@ -116,18 +116,12 @@ class Store:
             self.forget_copies(name)
             self.original[name] = instance
 
-    def _through_views(self, operand: Operand, instance: Instance) -> Instance:
-        if not operand.views:
-            return instance
-        strategies = self._views.strategies(operand, instance.layout)
-        assert strategies is not None
-        for (op, output), strategy in zip(operand.views, strategies, strict=True):
-            outputs = self._viewed.get((instance, op.name))
-            if outputs is None:
-                outputs = self._viewed[instance, op.name] = tuple(
-                    Instance(self._tensors[name], at, self.tick, self.phase, "view", instance.owner)
-                    for name, at in zip(op.outputs, strategy[1:], strict=True)
-                )
-                self.actions.append(Action("view", self.phase, self.tick, (instance,), outputs, op))
-            instance = outputs[output]
-        return instance
+    def _view(self, op: Op, source: Instance, strategy: Strategy) -> tuple[Instance, ...]:
+        key = (source, op.name, strategy)
+        if key not in self._viewed:
+            outputs = self._viewed[key] = tuple(
+                Instance(self._tensors[name], layout, self.tick, self.phase, "view", source.owner)
+                for name, layout in zip(op.outputs, strategy[1:], strict=True)
+            )
+            self.actions.append(Action("view", self.phase, self.tick, (source,), outputs, op))
+        return self._viewed[key]

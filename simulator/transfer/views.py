@@ -1,10 +1,19 @@
 """How a layout passes through the views between a tensor's base and its reader."""
 
+from typing import NamedTuple
+
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.layout import REPLICATED, Layout, Placement
-from meshplan.simulator.layouts import Mesh, is_legal
+from meshplan.simulator.layouts import Mesh
 from meshplan.simulator.strategies import AxisStrategy, Strategy, allows, combine, sharding_of
-from meshplan.simulator.transfer.tasks import Operand, View
+from meshplan.simulator.transfer.tasks import Operand
+
+
+class Passage(NamedTuple):
+    """The base's layout, and the strategy of each view in turn."""
+
+    base: Layout
+    views: list[Strategy]
 
 
 class Views:
@@ -12,52 +21,40 @@ class Views:
         self._mesh = mesh
         self._shardings = {op.name: sharding_of(graph, op) for op in graph.ops if op.view and mesh}
 
-    def strategies(self, operand: Operand, base: Layout) -> list[Strategy] | None:
-        """Of each view in turn, if all can be taken of a base in this layout."""
-        if not self._mesh:
-            return [((),) * (1 + len(view.op.outputs)) for view in operand.views]
-        found = []
-        for view in operand.views:
-            sharding = self._shardings[view.op.name]
-            per_axis = [along for cut in base if (along := sharding.placing(0, cut))]
-            strategy = combine(sharding, tuple(per_axis))
-            if strategy[0] != base or not allows(sharding, strategy, self._mesh):
-                return None
-            found.append(strategy)
-            base = strategy[1 + view.output]
-        return found
-
-    def seen(self, operand: Operand, base: Layout) -> Layout | None:
-        """The operand's layout when its base has this one, if the views allow that."""
-        if not (operand.views and self._mesh):
-            return base
-        strategies = self.strategies(operand, base)
-        return strategies[-1][1 + operand.views[-1].output] if strategies else None
-
-    def seen_on_axis(self, operand: Operand, placement: Placement) -> Placement | None:
-        for view in operand.views:
-            along = self._placing(view, 0, placement)
+    def seen(self, operand: Operand, placement: Placement) -> Placement | None:
+        """The operand's placement when its base has this one, if that passes the views."""
+        for op, output in operand.views:
+            along = self._shardings[op.name].placing(0, placement)
             if along is None:
                 return None
-            placement = along[1 + view.output]
+            placement = along[1 + output]
         return placement
 
-    def base_for(self, operand: Operand, wanted: Layout) -> Layout:
-        """The base's layout for a reader. A cut that cannot pass the views is made after them."""
+    def passage(self, operand: Operand, wanted: Layout) -> Passage:
+        """The way to a reader's layout. A cut that cannot pass the views is left for after them."""
         if not (operand.views and self._mesh):
-            return wanted
-        base = [self._base_on_axis(operand, placement) for placement in wanted]
-        for axis in reversed(range(len(base))):
-            if is_legal(tuple(base), self._mesh) and self.seen(operand, tuple(base)):
-                break
-            base[axis] = REPLICATED
-        return tuple(base)
+            return Passage(wanted, [((),) * (1 + len(op.outputs)) for op, _ in operand.views])
+        shardings = [self._shardings[op.name] for op, _ in operand.views]
+        per_axis: list[list[AxisStrategy]] = []
+        views: list[Strategy] = []
+        for axis, placement in enumerate(wanted):
+            for tried in (placement, REPLICATED):
+                way = self._on_axis(operand, tried)
+                columns = zip(*per_axis, way, strict=False)
+                views = list(map(combine, shardings, columns))
+                pairs = zip(shardings, views, strict=False)
+                if way and all(allows(each, view, self._mesh[: axis + 1]) for each, view in pairs):
+                    break
+            per_axis.append(way)
+        return Passage(views[0][0], views)
 
-    def _base_on_axis(self, operand: Operand, placement: Placement) -> Placement:
-        for view in reversed(operand.views):
-            along = self._placing(view, 1 + view.output, placement)
-            placement = along[0] if along else REPLICATED
-        return placement
-
-    def _placing(self, view: View, operand: int, placement: Placement) -> AxisStrategy | None:
-        return self._shardings[view.op.name].placing(operand, placement)
+    def _on_axis(self, operand: Operand, placement: Placement) -> list[AxisStrategy]:
+        """Empty if some view cannot give the placement."""
+        way = []
+        for op, output in reversed(operand.views):
+            along = self._shardings[op.name].placing(1 + output, placement)
+            if along is None:
+                return []
+            way.append(along)
+            placement = along[0]
+        return way[::-1]
