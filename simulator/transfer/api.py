@@ -61,7 +61,7 @@ def transfer(plan: Plan, graph: Graph) -> Plan:
 def _problem(plan: Plan, graph: Graph) -> Problem:
     request = _request(plan.request, graph)
     old, pinned = Precedent(plan), Pinned(graph, request)
-    passes = graph.passes * request.options.accumulate
+    passes = graph.passes * request.options.passes
     resting = resting_layouts(graph, request, old, passes)
     tasks = Tasks(graph, [name for name, layout in resting.items() if PARTIAL in layout])
     matching = Matching(graph, tasks, old)

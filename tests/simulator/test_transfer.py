@@ -43,6 +43,7 @@ def random_plan(graph, seed, meshes=MESHES):
     is_nested = rng.random() < 0.3
     options = {
         "accumulate": rng.choice([1, 1, 3]),
+        "in_flight": rng.choice([1, 1, 1, 2]),
         "overlap": rng.random() < 0.8,
         "reuse": rng.random() < 0.8,
         "deep": is_nested or rng.random() < 0.5,
