@@ -33,6 +33,15 @@ class TensorInfo(Record):
     scope: str = ""
 
 
+def tensor_infos(graph: Graph) -> dict[str, TensorInfo]:
+    """A tensor's scope is its writer's; a given tensor takes its first reader's."""
+    scopes = {name: op.scope for op in graph.ordered_ops[::-1] for name in op.inputs + op.outputs}
+    return {
+        t.name: TensorInfo(shape=t.shape, dtype=t.dtype, role=t.role, scope=scopes.get(t.name, ""))
+        for t in graph.tensors
+    }
+
+
 class Value(Record):
     tensor: str
     layout: LayoutText = ()
