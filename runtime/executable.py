@@ -37,11 +37,11 @@ class Executable:
         self.snapshots = {places[given]: old.name for given, old in program.snapshots.items()}
         self.gradients = {places[leaf]: own.name for leaf, own in program.gradients.items()}
         self.sources = {places[leaf]: lowering.sources.get(own, 0) for leaf, own in program.gradients.items()}
-        self.is_plain = fuse is None and not self.plan.request.mesh and _is_plain(program)
+        self.is_plain = fuse is None and _is_plain(program)
         """Whether it calls only kernels that know nothing of autograd."""
         values = [*program.given, *(value for call in program.calls for value in call.outputs)]
         sizes = (size for value in values for size in value.shape if isinstance(size, Slot))
-        self._limits = list({size.index: int(size) for size in sizes}.items())  # type: ignore[call-overload]
+        self.limits = list({size.index: int(size) for size in sizes}.items())  # type: ignore[call-overload]
 
         self.order: dict[int, int] = {}
         """By the place of each leaf, how many gradients are made up to and including its own."""
@@ -52,7 +52,7 @@ class Executable:
 
     def covers(self, numbers: Numbers) -> bool:
         """Whether no tensor of this call is larger than it was planned."""
-        return all(numbers[slot] <= limit for slot, limit in self._limits)
+        return all(numbers[slot] <= limit for slot, limit in self.limits)
 
     def start(self, given: Sequence[Tensor | None], numbers: Numbers, frame: Frame) -> Iterator[None]:
         steps: Iterator[None] = self._function(given, numbers, frame)

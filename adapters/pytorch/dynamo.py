@@ -25,6 +25,7 @@ MISS = object()
 """What a call gives if no trace holds for it. None of the model's Python has run then."""
 Backend = Callable[[fx.GraphModule], Callable[..., Any]]
 _DEEPEST_OUTPUT = 8
+_IS_FLOAT = "meshplan_is_float"
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "trace_numpy": False,  # or NumPy's draws would come from another generator
@@ -92,6 +93,8 @@ class Watcher:
         def compile_graph(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
             if InstructionTranslator.current_tx().output.random_calls:
                 raise UntraceableError("it would draw from Python's generator out of order")
+            for node in graph.graph.find_nodes(op="placeholder"):
+                node.meta[_IS_FLOAT] = node.meta["grapharg"].pass_arg_as_tensor
             return backend(graph)
 
         # Dynamo keeps traces, and what it has seen vary, by the code and its name.
@@ -162,7 +165,7 @@ def example_of(node: fx.Node) -> Any:
 
 def is_float(node: fx.Node) -> bool:
     """Dynamo hands over a float that varies as a tensor, and reads it with `item`."""
-    return bool(node.meta["grapharg"].pass_arg_as_tensor)
+    return bool(node.meta[_IS_FLOAT])
 
 
 def module_ids(node: fx.Node) -> list[int]:

@@ -135,7 +135,9 @@ class TrialEvaluator(Evaluator):
 
     def _given(self, value: Value) -> Tensor:
         with on_real_tensors():
-            return self.tensors[value].detach().to(value.dtype)
+            tensor = self.tensors[value].detach()
+            whole: Tensor = getattr(tensor, "full_tensor", tensor.detach)()  # of a DTensor
+            return whole.to(value.dtype)
 
     def _call(self, call: Call, known: dict[Value, Tensor]) -> list[Any]:
         given = {value: self._given(value) for value in call.inputs if value.maker is None}

@@ -96,6 +96,11 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is a wrapper of `vmap` or `grad`, which the ops below it take off."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def has_known_value(fake: Any) -> bool:
     return fake.constant is not None
 

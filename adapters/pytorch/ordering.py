@@ -107,7 +107,7 @@ def _finishing_touches(calls: Sequence[Call], gradients: Sequence[Value]) -> dic
     followers = defaultdict(list)
     for gradient in gradients:
         call = gradient.maker
-        while call and (call.view or call.kind in _COPIES):
+        while call and call.inputs and (call.view or call.kind in _COPIES):
             source = call.inputs[0].maker
             if source is None or source.phase != "backward" or source.impure:
                 break
@@ -124,7 +124,9 @@ def _helpers(calls: Sequence[Call], results: set[Value]) -> set[Call]:
     for call in calls:
         if call.kernel is kernels.incoming_gradient or not from_gradients.isdisjoint(call.inputs):
             from_gradients.update(call.outputs)
-        is_parameter_cast = call.kind in _COPIES and call.inputs[0].base.role == "parameter"
+        is_parameter_cast = call.kind in _COPIES and all(
+            value.base.role == "parameter" for value in call.inputs
+        )
         is_aside = call.phase == "backward" and from_gradients.isdisjoint(call.outputs)
         is_cheap = call.view or not call.inputs or is_parameter_cast or is_aside
         is_read = any(readers[value, call.phase] for value in call.outputs)

@@ -75,7 +75,7 @@ class Recorder(internals.TorchDispatchMode):
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """A real tensor that is no parameter, buffer or input is a further input of the step."""
-        if internals.is_fake(tensor):
+        if internals.is_fake(tensor) or internals.is_transformed(tensor):
             return tensor
         if id(tensor) not in self._stand_ins:
             with internals.real_tensors():
@@ -83,12 +83,15 @@ class Recorder(internals.TorchDispatchMode):
                 layout, is_trained = Value.like(tensor), tensor.requires_grad
                 if tensor.is_meta or self._device.type == "cpu":
                     layout.device = self._device
-            self.given(tensor, self.blank(layout).requires_grad_(is_trained))
+            with internals.functions_unintercepted():
+                fake = self.blank(layout)
+                self.given(tensor, fake.requires_grad_() if is_trained else fake)
         return self._stand_ins[id(tensor)]
 
     def blank(self, layout: Value) -> Tensor:
         where = FakeLayout(layout.shape, layout.stride, 0, layout.dtype, layout.device)
-        return internals.new_fake(where, None, self.mode)
+        with internals.functions_unintercepted():
+            return internals.new_fake(where, None, self.mode)
 
     def real(self, tensor: Tensor) -> Tensor | None:
         """The user's own tensor, unless this one was made in the step."""
@@ -104,7 +107,8 @@ class Recorder(internals.TorchDispatchMode):
         return aliases.read(self.tape, self.alias(self.stand_in(tensor)))
 
     def evaluated(self, tensor: Tensor) -> Tensor:
-        return self.evaluator(self.read(tensor))
+        with internals.functions_unintercepted():
+            return self.evaluator(self.read(tensor))
 
     def assign(self, fake: Tensor, source: Tensor) -> None:
         """`fake.data = source`, after which the views taken before still show the old data."""
@@ -155,11 +159,11 @@ class Recorder(internals.TorchDispatchMode):
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs or {})
         self.tape.scope = self._scope()
-        if op is aten.lift_fresh.default:
-            return self._literal(args[0])
         recorded = len(self.tape.calls)
         named = dict(zip(schema(op).arguments, args, strict=False)) | (kwargs or {})
         with internals.functions_unintercepted():
+            if op is aten.lift_fresh.default:
+                return self._literal(args[0])
             result = self._record(op, _map_tensors(named, self.stand_in))
             for call in self.tape.calls[recorded:]:
                 if not call.view and call.may_draw:

@@ -8,13 +8,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshplan.adapters.pytorch.invocation import Invocation, LossFunction
-from meshplan.adapters.pytorch.settings import device_of
+from meshplan.adapters.pytorch.settings import default_target
 from meshplan.runtime.given_plan import GivenPlan
 from meshplan.runtime.ranks.parameters import distribute
 from meshplan.runtime.ranks.runner import OTHER_PLANS, RankRunner
 from meshplan.runtime.ranks.shared_plans import SharedPlans
 from meshplan.runtime.ranks.team import Team
-from meshplan.runtime.situation import Situation
 from meshplan.runtime.solved_plans import SolvedPlans
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan
@@ -57,19 +56,20 @@ def optimized(
     if target not in (None, team.device.type):
         raise InputError(f"The mesh is on {team.device.type!r}, not {target!r}. Drop target=.")
     _require_same_state(model, team)
-    # The ops must not change when the model reaches its GPU, or it would be planned twice.
-    settings = replace(asked.settings, portable=device_of(model).type != team.device.type == "cuda")
     options = asked.options | {"mesh": tuple(team.mesh.shape)}
     plans = SharedPlans(
-        settings, asked.devices, asked.memory, asked.time_limit_s, asked.server, options, team=team
+        replace(asked.settings, target=default_target(team.device)),
+        asked.devices,
+        asked.memory,
+        asked.time_limit_s,
+        asked.server,
+        options,
+        team=team,
     )
     runner = RankRunner(model, plans, team, options.get("inputs") == "local", compiles)
-    whole = runner.whole_call(invocation)
-    with team.together():
-        prepared = runner.prepare(whole, Situation(model, whole, settings.loss_fn))
-    assert prepared is not None, "there is a plan or an error"
+    step = runner.rehearse(invocation)
     if team.is_first:
-        prepared.step.warn()
+        step.warn()
     distribute(model, plans.plan, team)
     plans.keep_resting_layouts()
     return runner

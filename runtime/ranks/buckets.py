@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshplan.runtime.frame import Frame, Instruction
+from meshplan.runtime.frame import Frame
 from meshplan.runtime.ranks.couriers import Courier
 from meshplan.runtime.ranks.moves import Leg, Move
 from meshplan.runtime.ranks.staging import exchange
@@ -37,15 +37,18 @@ class Parcel:
         self._targets, self._courier = targets, courier
         self.members: dict[int, tuple[Move, Tensor]] = {}
 
-    def around(self, target: int, start: Instruction) -> Instruction:
-        def instruction(frame: Frame) -> None:
+    def around(
+        self, target: int, start: Callable[[Frame, Tensor], Tensor | None]
+    ) -> Callable[[Frame, Tensor], Tensor | None]:
+        def start_member(frame: Frame, source: Tensor) -> Tensor | None:
             if target == self._targets[0]:
                 self.members.clear()
-            start(frame)
+            result = start(frame, source)
             if target == self._targets[-1] and self.members:
                 self._send(frame)
+            return result
 
-        return instruction
+        return start_member
 
     def _send(self, frame: Frame) -> None:
         members, self.members = self.members, {}

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.program import Call
-from meshplan.runtime.local_call import LocalCall, local_call
+from meshplan.adapters.pytorch.symbols import Numbers
+from meshplan.runtime.local_call import KernelCall, LocalCall
 from meshplan.runtime.ranks.position import Position
 from meshplan.runtime.ranks.vocabulary import HeldRows
 from meshplan.simulator.strategies import Strategy
@@ -22,15 +23,15 @@ def on_own_experts(
     shape, layout = (call.inputs + call.outputs)[operand].shape, strategy[operand]
     cuts = {shard: part for shard, part in position.ranges(layout).items() if shard.dim == 0}
     if not cuts:
-        return local_call(call, arguments, None)
+        return KernelCall(call, arguments, None)
     held, count = HeldRows(shape[0], cuts), position.shape(shape, layout)[0]
-    kernel = local_call(
+    kernel = KernelCall(
         call, arguments | ({"skips": True} if is_matmul else {"count": count}), None
     )
 
-    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(inputs: Sequence[Tensor], numbers: Numbers = ()) -> Sequence[Tensor]:
         first, experts, second = inputs
         local, elsewhere = held.locate(experts)
-        return kernel([first, local.masked_fill_(elsewhere, count), second])
+        return kernel([first, local.masked_fill_(elsewhere, count), second], numbers)
 
     return run

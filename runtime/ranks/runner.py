@@ -9,22 +9,25 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.evaluation import StepEvaluator
 from meshplan.adapters.pytorch.invocation import Invocation
-from meshplan.adapters.pytorch.program import Program, Value
-from meshplan.runtime.assembler import Assembler
-from meshplan.runtime.autograd import run_pass
+from meshplan.adapters.pytorch.program import Program, Value, flatten
+from meshplan.adapters.pytorch.step import Step, capture_step
+from meshplan.runtime.budget import Plans
 from meshplan.runtime.executable import Executable
-from meshplan.runtime.fusing import Fuse
+from meshplan.runtime.footprint import Load
+from meshplan.runtime.fusing import fusing
 from meshplan.runtime.ranks import batches, dtensors
-from meshplan.runtime.ranks.assembler import RankAssembler, RankExecutable
 from meshplan.runtime.ranks.couriers import courier_for
+from meshplan.runtime.ranks.evaluation import RankEvaluator, new_seed, share_seeds
 from meshplan.runtime.ranks.gathering import Gathering
 from meshplan.runtime.ranks.held_back import HeldBack
+from meshplan.runtime.ranks.lowering import PASS_SEED, RankExecutable, RankLowering
 from meshplan.runtime.ranks.parameters import align_replicas, warn_of_equal_shards
 from meshplan.runtime.ranks.standing_sums import StandingSums
 from meshplan.runtime.ranks.team import Team, digest, require_equal
-from meshplan.runtime.runner import Plans, Prepared, Runner
-from meshplan.runtime.situation import Situation
+from meshplan.runtime.runner import Runner
+from meshplan.runtime.traced import Traced
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import REPLICATED
 from meshplan.schemas.plan import Plan
@@ -37,6 +40,10 @@ _OTHER_CALLS = (
     "The call on {} differs from that on rank 0 in its inputs' shapes, its other arguments or the "
     "model's mode. Call the model alike on every rank, and pad the batches to one length."
 )
+_OTHER_STEPS = (
+    "The model's step is not the same on {} as on rank 0. Build the same model, in the same mode, "
+    "on every rank, and seed alike any generator of Python or NumPy from which it draws."
+)
 
 
 class RankRunner(Runner):
@@ -45,6 +52,13 @@ class RankRunner(Runner):
     ) -> None:
         super().__init__(model, plans, compiles)
         self._team, self._has_own_rows = team, has_own_rows
+        self.shares_memory = False
+        self._call = 0
+        """A digest of the present call."""
+        self._paths: dict[int, str] = {}
+        """Of its inputs, by `id`."""
+        self._is_awaited = False
+        """Whether the other ranks will wait for this one at a meeting."""
         self._held_back = HeldBack(model)
         self._sums = StandingSums(model, team)
         self._was_meta = any(parameter.is_meta for parameter in model.parameters())
@@ -58,42 +72,111 @@ class RankRunner(Runner):
         self._held_back.is_holding = is_holding
         self._sums.ends_step = not is_holding
 
-    def whole_call(self, invocation: Invocation) -> Invocation:
+    def rehearse(self, invocation: Invocation) -> Step:
+        """The parameters are not yet distributed, so Dynamo's trace waits for the first call."""
+        whole = self._whole_call(invocation)
+        with self._team.together():
+            step, _ = capture_step(self.model, whole, self.settings, self._forward)
+            self._require_dtypes(step)
+        self._team.require_same(_outline(step.program), _OTHER_STEPS)
+        with self._team.together():
+            self.plans.solved(step, Load(), self._team.device)
+        return step
+
+    def plain(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def placed(self, executable: Executable, given: list[Tensor | None]) -> list[Tensor | None]:
+        assert isinstance(executable, RankExecutable)
+        pairs = zip(executable.program.given, given, strict=True)
+        placed = [
+            self._at_rest(executable, value, tensor) if value.name and tensor is not None else None
+            for value, tensor in pairs
+        ]
+        executable.has_run = True
+        return placed
+
+    def _whole_call(self, invocation: Invocation) -> Invocation:
         return batches.joined(invocation, self._team) if self._has_own_rows else invocation
 
     def _with_plan(self, invocation: Invocation) -> Any:
         self._begin()
-        whole = self.whole_call(invocation)
-        situation = Situation(self.model, whole, self.plans.settings.loss_fn)
-        if not self._meet(whole, situation):
-            self._prepared.pop(situation.key, None)  # all ranks prepare, as that may communicate
+        whole = self._whole_call(invocation)
+        call = [
+            (path, leaf.shape, leaf.dtype, getattr(leaf, "placements", None))
+            if isinstance(leaf, Tensor)
+            else (path, leaf if isinstance(leaf, int | float) else None)
+            for path, leaf in whole.leaves()
+        ]
+        modes = (self.model.training, self._held_back.is_holding, self._sums.ends_step)
+        self._call, self._is_awaited = digest((call, modes)), True
+        self._paths = {id(tensor): path for path, tensor in whole.tensors().items()}
+        try:
+            return super()._with_plan(whole)
+        except Exception:
+            if not self._is_awaited:
+                raise
+            self._team.exchange(True, *[0] * 5)
             with self._team.together():
-                self.prepare(whole, situation)
-            self._meet(whole, situation)
-        prepared = self.prepare(whole, situation)
-        if prepared is None:
-            return self._without_plan(invocation)
-        executable = _executable_of(prepared)
-        self._latest = executable.plan
-        given = situation.given(executable.program, prepared.constant_paths)
-        self._check(executable, given)
-        if not executable.has_run:
-            batches.require_replicated(situation.inputs, self._team)
-        given = {value: self._at_rest(executable, value, tensor) for value, tensor in given.items()}
-        executable.has_run = True
-        return run_pass(executable, given)
+                raise
+
+    def _evaluator(self) -> StepEvaluator:
+        return RankEvaluator(self._budget.room_bytes, self._team, self._meet)
+
+    def _admitted(self, traced: Traced) -> Executable:
+        """Every rank runs the same executable on the same batch, or all raise an error."""
+        own = set(map(id, self.model.buffers()))
+        tensors = {
+            self._paths.get(id(tensor), f"constant/{place}"): tensor
+            for place, tensor in enumerate(traced.given)
+            if tensor is not None and id(tensor) not in own
+        }
+        facts = [number for number in traced.numbers if isinstance(number, int | float)]
+        while True:
+            known = self._budget.known(traced)
+            assert known is None or isinstance(known, RankExecutable)
+            seed = new_seed() if known and known.draws else 0
+            plans, seeds, checksums = self._meet(
+                (facts, len(traced.draws)), known.digest if known else 0, seed, batches.checksum(tensors)
+            )
+            if all(plans):
+                break
+            self._is_awaited = False
+            self._team.require_same(_outline(traced.program()), _OTHER_STEPS)
+            with self._team.together():
+                self._budget.new(traced)
+        self._is_awaited = False
+        require_equal(plans, OTHER_PLANS)
+        batches.require_replicated(tensors, self._team, checksums)
+        share_seeds(traced.draws, self._team)
+        traced.draws[PASS_SEED] = seeds[0]
+        assert known is not None
+        return known
+
+    def _meet(self, fact: object, *numbers: int) -> list[list[int]]:
+        """Every rank's numbers, of which there are up to three. A rank that had failed or gone
+        another way would otherwise leave the others in a collective."""
+        padded = (*numbers, 0, 0, 0)[:3]
+        failed, calls, facts, *rest = self._team.exchange(False, self._call, digest(fact), *padded)
+        was_awaited, self._is_awaited = self._is_awaited, False
+        if any(failed):
+            with self._team.together():
+                pass
+        require_equal(calls, _OTHER_CALLS)
+        require_equal(facts, _OTHER_STEPS)
+        self._is_awaited = was_awaited
+        return rest
 
     def _without_plan(self, invocation: Invocation) -> Any:
         self._begin()
         with Gathering(self._has_own_rows):
             return super()._without_plan(invocation)
 
-    def _assembler(self, program: Program, plan: Plan, device: torch.device) -> Assembler:
-        return RankAssembler(program, plan, self._team, self._held_back, self._sums)
-
-    def _executable(self, assembler: Assembler, fuse: Fuse | None) -> Executable:
-        assert isinstance(assembler, RankAssembler)
-        return RankExecutable(assembler, fuse)
+    def _lowered(self, step: Step, plan: Plan, origin: Plan) -> Executable:
+        self._require_dtypes(step)
+        lowering = RankLowering(step.program, plan, self._team, self._held_back, self._sums)
+        fuse = fusing(lowering, step.graph) if self.compiles else None
+        return RankExecutable(lowering, origin, fuse)
 
     def _begin(self) -> None:
         courier_for(self._team.device).settle()
@@ -106,29 +189,6 @@ class RankRunner(Runner):
             align_replicas(self.model, self._team)
             warn_of_equal_shards(self.model, self._team)
             self._was_meta = False
-
-    def _meet(self, invocation: Invocation, situation: Situation) -> bool:
-        """Whether all ranks are ready for this call. One that differs would hang the others."""
-        prepared = self._prepared.get(situation.key)
-        executable = prepared and _executable_of(prepared)
-        call = [
-            (path, leaf.shape, leaf.dtype, getattr(leaf, "placements", None))
-            if isinstance(leaf, Tensor)
-            else (path, leaf if isinstance(leaf, int | float) else None)
-            for path, leaf in invocation.leaves()
-        ]
-        calls, ready, plans, seeds = self._team.exchange(
-            digest((call, self.model.training, self._held_back.is_holding, self._sums.ends_step)),
-            situation.key in self._prepared,
-            digest(executable and executable.plan.id),
-            _new_seed() if executable and executable.draws else 0,
-        )
-        require_equal(calls, _OTHER_CALLS)
-        if all(ready):
-            require_equal(plans, OTHER_PLANS)
-        if executable:
-            executable.seed = seeds[0]
-        return all(ready)
 
     def _at_rest(self, executable: RankExecutable, value: Value, tensor: Tensor) -> Tensor:
         """The tensor in the layout in which the plan is given it."""
@@ -151,11 +211,14 @@ class RankRunner(Runner):
         return dtensors.in_layout(team, tensor, layout)
 
 
-def _executable_of(prepared: Prepared) -> RankExecutable:
-    assert isinstance(prepared.executable, RankExecutable)
-    return prepared.executable
-
-
-def _new_seed() -> int:
-    """Every rank draws, so that generators that were in step stay so."""
-    return int(torch.randint(2**62, (), device="cpu"))
+def _outline(program: Program) -> list[Any]:
+    """What must be the same on every rank, in a form that prints alike in every process."""
+    return [
+        (
+            call.scope,
+            call.kind,
+            [value.shape for value in call.outputs],
+            [own for own in flatten([*call.arguments.values()]) if isinstance(own, int | float)],
+        )
+        for call in program.calls
+    ]

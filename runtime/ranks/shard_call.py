@@ -12,7 +12,8 @@ from meshplan.adapters.pytorch.entries import entry_for
 from meshplan.adapters.pytorch.grouped import with_aligned_rows
 from meshplan.adapters.pytorch.program import Call
 from meshplan.adapters.pytorch.rewrites import MEAN
-from meshplan.runtime.local_call import LocalCall, local_call
+from meshplan.adapters.pytorch.symbols import Numbers
+from meshplan.runtime.local_call import KernelCall, LocalCall
 from meshplan.runtime.ranks import experts, vocabulary
 from meshplan.runtime.ranks.position import Position
 from meshplan.schemas.errors import InputError
@@ -34,24 +35,24 @@ def shard_call(
     values = call.inputs + call.outputs
     shapes = [position.shape(v.shape, layout) for v, layout in zip(values, strategy, strict=True)]
     if shapes == [value.shape for value in values]:
-        return local_call(call, arguments, overwrites)
+        return KernelCall(call, arguments, overwrites)
     inputs, outputs = shapes[: len(call.inputs)], shapes[len(call.inputs) :]
     if call.kind in ("squeeze", "_reshape_alias"):  # a shard's dim of size 1 must stay
         view = replace(call, kernel=torch.ops.aten.view.default)
-        return local_call(view, {"self": call.inputs[0], "size": outputs[0]}, None)
+        return KernelCall(view, {"self": call.inputs[0], "size": outputs[0]}, None)
     entry = entry_for(call)
     if entry and entry.on_shards == "route":
         return experts.on_own_experts(call, arguments, strategy, position)
     if call.op is not None and call.op.namespace != "aten":
-        return _checked(local_call(call, arguments, overwrites), call, outputs)
+        return _checked(KernelCall(call, arguments, overwrites), call, outputs)
     arguments = arguments | _local_sizes(call, inputs, outputs)
     if entry and entry.on_shards == "mask":
         return vocabulary.masked(call, arguments, strategy, position)
-    run = local_call(call, arguments, overwrites)
+    run = KernelCall(call, arguments, overwrites)
     if entry and entry.on_shards == "rescale":
         return _scaled(run, _share_of_mean(call, inputs, outputs))
     if call.kind == "_grouped_mm":
-        return lambda operands: run([with_aligned_rows(operand) for operand in operands])
+        return lambda inputs, numbers=(): run(list(map(with_aligned_rows, inputs)), numbers)
     return run
 
 
@@ -88,14 +89,14 @@ def _broadcast_count(shapes: list[Shape]) -> int:
 
 
 def _scaled(run: LocalCall, factor: float) -> LocalCall:
-    return run if factor == 1 else lambda inputs: [run(inputs)[0].mul_(factor)]
+    return run if factor == 1 else lambda inputs, numbers=(): [run(inputs, numbers)[0].mul_(factor)]
 
 
 def _checked(run: LocalCall, call: Call, shapes: list[Shape]) -> LocalCall:
     """A user's op may take sizes as arguments, which no rule tells of."""
 
-    def checked(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        results = run(inputs)
+    def checked(inputs: Sequence[Tensor], numbers: Numbers = ()) -> Sequence[Tensor]:
+        results = run(inputs, numbers)
         if (found := [tuple(result.shape) for result in results]) != shapes:
             raise InputError(
                 f"On shards, {call.kind} returns the shapes {found} where its rule implies "

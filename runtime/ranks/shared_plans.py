@@ -3,17 +3,19 @@
 import glob
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from meshplan.adapters.pytorch.settings import Settings
 from meshplan.adapters.pytorch.step import Step
-from meshplan.runtime.given_plan import Capture
+from meshplan.adapters.pytorch.tracing import KEPT
+from meshplan.runtime.footprint import Load
 from meshplan.runtime.ranks.team import Team
 from meshplan.runtime.solved_plans import SolvedPlans, devices_in_use
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.graph import Graph
+from meshplan.schemas.job import JobRequest
 from meshplan.schemas.pins import MOST_PINS, Pin
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
@@ -23,22 +25,10 @@ from meshplan.schemas.request import Request
 class SharedPlans(SolvedPlans):
     team: Team = field(kw_only=True)
 
-    def plan_for(self, capture: Capture, device: torch.device) -> tuple[Step, Plan]:
-        def capture_everywhere(settings: Settings) -> Step:
-            with self.team.together():
-                step = capture(settings)
-            self.team.require_same(
-                (step.graph.tensors, [(op.name, op.inputs) for op in step.graph.ops]),
-                "The model's step is not the same on {} as on rank 0. Build the same model, in "
-                "the same mode, on every rank.",
-            )
-            return step
-
-        return super().plan_for(capture_everywhere, self.team.device)
-
     def keep_resting_layouts(self) -> None:
         """Later plans must take the parameters as they lie, since the optimizer's state does."""
-        plan, own = self.plan, self.plan.request.options.pins
+        plan = self.plan
+        own = [pin for pin in plan.request.options.pins if not (pin.tensor or "").startswith(KEPT)]
         pins = [
             Pin(tensor=glob.escape(name), layout=plan.values[plan.given[name]].layout)
             for name, tensor in plan.tensors.items()
@@ -56,7 +46,16 @@ class SharedPlans(SolvedPlans):
     def _require_fit(self, request: Request) -> None:
         self.team.require_fit(request)
 
-    def _obtain(self, graph: Graph, devices: str | Devices) -> Plan:
+    def _options_for(self, step: Step, load: Load) -> dict[str, Any]:
+        """What the model stores must be whole, since its own Python reads it in later steps."""
+        options = super()._options_for(step, load)
+        whole = ("R",) * len(self.team.axes)
+        stored = [v.name for path, v in step.program.outputs.items() if path.startswith(KEPT)]
+        pins = [Pin(tensor=glob.escape(name), layout=whole) for name in stored if whole]
+        own = JobRequest.of(step.graph, "cpu", None, None, options).options.pins if pins else ()
+        return options | {"pins": (*own, *pins)} if 0 < len(pins) <= MOST_PINS - len(own) else options
+
+    def _obtain(self, asked: JobRequest, graph: Graph) -> Plan:
         with self.team.together():
-            data = super()._obtain(graph, devices).to_bytes() if self.team.is_first else b""
+            data = super()._obtain(asked, graph).to_bytes() if self.team.is_first else b""
         return Plan.from_bytes(self.team.share(data))

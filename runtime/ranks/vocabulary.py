@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from meshplan.adapters.pytorch.program import Call
-from meshplan.runtime.local_call import LocalCall, local_call
+from meshplan.adapters.pytorch.symbols import Numbers
+from meshplan.runtime.local_call import KernelCall, LocalCall
 from meshplan.runtime.ranks.position import Position
 from meshplan.schemas.layout import Shard
 from meshplan.simulator.strategies import Strategy
@@ -21,7 +22,7 @@ def masked(
     table, layout = (call.inputs[0], strategy[0]) if is_forward else (call.outputs[0], strategy[-1])
     cuts = {shard: part for shard, part in position.ranges(layout).items() if shard.dim == 0}
     if not cuts:
-        return local_call(call, arguments, None)
+        return KernelCall(call, arguments, None)
     rows = HeldRows(table.shape[0], cuts)
     if is_forward:
         return _lookup(rows)
@@ -54,7 +55,7 @@ class HeldRows:
 
 
 def _lookup(rows: HeldRows) -> LocalCall:
-    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(inputs: Sequence[Tensor], numbers: Numbers = ()) -> Sequence[Tensor]:
         table, indices = inputs
         local, elsewhere = rows.locate(indices)
         found = torch.embedding(table, local.masked_fill_(elsewhere, 0))
@@ -64,7 +65,7 @@ def _lookup(rows: HeldRows) -> LocalCall:
 
 
 def _gradient(rows: HeldRows, local_count: int, padding: int) -> LocalCall:
-    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(inputs: Sequence[Tensor], numbers: Numbers = ()) -> Sequence[Tensor]:
         gradient, indices = inputs
         local, elsewhere = rows.locate(indices)
         elsewhere |= indices == padding

@@ -1,6 +1,7 @@
-"""Turns a plan's steps into one rank's instructions."""
+"""Turns a plan's steps into one rank's lines of Python, collectives included."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshplan.adapters.pytorch import kernels
+from meshplan.adapters.pytorch.draws import rewound
 from meshplan.adapters.pytorch.program import Call, Program, Value
-from meshplan.runtime import randomness
-from meshplan.runtime.assembler import Assembler
+from meshplan.adapters.pytorch.symbols import Numbers
 from meshplan.runtime.executable import Executable
-from meshplan.runtime.frame import Frame, Instruction
+from meshplan.runtime.frame import Frame
 from meshplan.runtime.fusing import Fuse
 from meshplan.runtime.local_call import LocalCall
+from meshplan.runtime.lowering import Lowering
 from meshplan.runtime.ranks import dtensors
 from meshplan.runtime.ranks.buckets import Parcel
 from meshplan.runtime.ranks.couriers import courier_for
@@ -22,14 +24,19 @@ from meshplan.runtime.ranks.held_back import HeldBack, Unreduced, final_reductio
 from meshplan.runtime.ranks.moves import Move, cut_out
 from meshplan.runtime.ranks.shard_call import shard_call
 from meshplan.runtime.ranks.standing_sums import StandingSum, StandingSums
-from meshplan.runtime.ranks.team import Team
+from meshplan.runtime.ranks.team import Team, digest
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Shard, parse_layout
 from meshplan.schemas.plan import Deliver, Plan, Run, Start, Step, Wait
 from meshplan.simulator.collectives import Hop
 from meshplan.simulator.layouts import can_rest, replicated
 
+PASS_SEED = -1
+"""In a frame's draws, the seed from which those without their own derive theirs."""
+Send = Callable[[Frame, Tensor], Tensor | None]
+"""Starts a copy. Gives its target, or None if that arrives in the background."""
 
-class RankAssembler(Assembler):
+
+class RankLowering(Lowering):
     def __init__(
         self, program: Program, plan: Plan, team: Team, held_back: HeldBack, sums: StandingSums
     ) -> None:
@@ -37,7 +44,6 @@ class RankAssembler(Assembler):
         self.team, self._held_back, self._sums = team, held_back, sums
         self._courier = courier_for(team.device)
         self._traced = {v.name: v for call in program.calls for v in call.inputs + call.outputs}
-        self._numbers = {call.name: number for number, call in enumerate(program.calls)}
         self._leaves = {gradient: leaf for leaf, gradient in program.gradients.items()}
         self._parcels = {
             target: parcel
@@ -59,19 +65,24 @@ class RankAssembler(Assembler):
             and PARTIAL in self._layout(step.source)
         ]
 
-    def instruction(self, step: Step) -> Instruction:
+    def lines(self, step: Step) -> list[str]:
         match step:
             case Start():
-                return self._start(step)
+                start = self.names.call(self._start(step), "frame", f"v{step.source}")
+                return [f"v{step.target} = {start}"]
             case Wait():
-                return partial(_wait, step.target)
-        return super().instruction(step)
+                target = step.target
+                return [f"if {target} in frame.arriving: v{target} = frame.arriving.pop({target})()"]
+        return super().lines(step)
 
     def local_call(self, call: Call, step: Run) -> LocalCall:
         strategy = tuple(map(self._layout, step.inputs + step.outputs))
-        return shard_call(call, self.arguments(call), step.overwrites, strategy, self.team.position)
+        return shard_call(call, call.arguments, step.overwrites, strategy, self.team.position)
 
-    def begin_backward(self, frame: Frame) -> None:
+    def before_backward(self) -> list[str]:
+        return [self.names.call(self._begin_backward)]
+
+    def _begin_backward(self) -> None:
         self._sums.switch_to(self._standing)
         self._held_back.begin(self.plan, self._final_reductions.values())
         self._sums.begin_backward(self.plan.phases[0].repeat)
@@ -87,7 +98,7 @@ class RankAssembler(Assembler):
     def _layout(self, value: int) -> Layout:
         return dtensors.layout_of(self.plan, value)
 
-    def _drawing(self, run: Instruction, call: Call, step: Run) -> Instruction:
+    def _drawing(self, call: Call, step: Run, generator: str) -> str:
         """A seed per op and shard: replicas draw alike, and so does a recompute."""
         along_axes = zip(*map(self._layout, step.inputs + step.outputs), strict=True)
         shard = tuple(
@@ -96,13 +107,7 @@ class RankAssembler(Assembler):
                 along_axes, self.team.position.coordinates, strict=False
             )
         )
-        generator, number = self.generator(call), self._numbers[call.name]
-
-        def draw(frame: Frame) -> None:
-            with randomness.seeded(generator, abs(hash((frame.seed, number, shard)))):
-                run(frame)
-
-        return draw
+        return self.names.call(partial(_seeded, call.draw, shard), "frame", generator)
 
     def _move(self, step: Start) -> Move:
         whole, layout, hops = self._whole(step.source), self._layout(step.source), []
@@ -113,29 +118,22 @@ class RankAssembler(Assembler):
         wires = self.team.background_wires if step.background else self.team.wires
         return Move(whole, hops, self.team.position, wires)
 
-    def _start(self, step: Start) -> Instruction:
-        source, target, is_background = step.source, step.target, step.background
+    def _start(self, step: Start) -> Send:
+        target, is_background = step.target, step.background
         move, courier = self._move(step), self._courier
         parcel = self._parcels.get(target) if is_background else None
 
-        def send(frame: Frame, tensor: Tensor) -> None:
+        def send(frame: Frame, tensor: Tensor) -> Tensor | None:
             if parcel:
                 parcel.members[target] = (move, tensor)
             elif is_background:
                 frame.arriving[target] = courier.start(move, tensor)
-            else:
-                frame.values[target] = move(tensor)
+            return None if is_background else move(tensor)
 
-        def start(frame: Frame) -> None:
-            send(frame, frame.values[source])
-
-        is_final = target in self._final_reductions
-        own = self._holding_back(step, move, send) if is_final else start
+        own = self._holding_back(step, move, send) if target in self._final_reductions else send
         return parcel.around(target, own) if parcel else own
 
-    def _holding_back(
-        self, step: Start, move: Move, send: Callable[[Frame, Tensor], None]
-    ) -> Instruction:
+    def _holding_back(self, step: Start, move: Move, send: Send) -> Send:
         delivered = self._final_reductions[step.target].delivered
         gradient, layout = self._whole(delivered), self._layout(delivered)
         name, held = self._leaves[gradient].name, self._held_back
@@ -148,38 +146,33 @@ class RankAssembler(Assembler):
             local = reduced.as_strided(shape, like.stride())
             return dtensors.wrapped(self.team, local, gradient, layout)
 
-        def start(frame: Frame) -> None:
-            term = frame.values[step.source]
+        def start(frame: Frame, term: Tensor) -> Tensor | None:
             earlier = held.by_parameter.pop(name, None)
             if earlier is not None:
                 term = earlier.total.add_(term)
             if not held.is_holding:
-                send(frame, term)
-                return
+                return send(frame, term)
             held.by_parameter[name] = earlier or Unreduced(term.clone(), reduce)
-            frame.values[step.target] = move.blank(term.to("meta"))
+            return move.blank(term.to("meta"))
 
         return start
 
-    def _receive(self, call: Call, step: Run) -> Instruction:
-        team, value = self.team, step.outputs[0]
-        whole, layout = call.outputs[0], self._layout(value)
-        shape, nearest = team.position.shape(whole.shape, layout), self._nearest(whole, layout)
+    def _local_shape(self, whole: Value, value: int) -> Sequence[int]:
+        return self.team.position.shape(whole.shape, self._layout(value))
 
-        def receive(frame: Frame) -> None:
-            given = frame.incoming.pop(whole.name, None)
-            if given is not None:
-                given = dtensors.in_layout(team, given, nearest).to_local()
-                if nearest != layout:
-                    given = cut_out(given, whole, layout, team.position)
-            if given is None or not given.permute(whole.order).is_contiguous():
-                made = kernels.empty(shape, whole.order, whole.dtype, self.device)
-                given = made.zero_() if given is None else made.copy_(given)
-            frame.values[value] = given
+    def _own_part(self, gradient: str, whole: Value, value: int) -> str:
+        team, layout = self.team, self._layout(value)
+        nearest = self._nearest(whole, layout)
 
-        return receive
+        def own_part(given: Tensor | None) -> Tensor | None:
+            if given is None:
+                return None
+            local = dtensors.in_layout(team, given, nearest).to_local()
+            return local if nearest == layout else cut_out(local, whole, layout, team.position)
 
-    def _deliver(self, step: Deliver) -> Instruction:
+        return self.names.call(own_part, gradient)
+
+    def _deliver(self, step: Deliver) -> list[str]:
         team, whole, layout = self.team, self._whole(step.value), self._layout(step.value)
         nearest = layout if whole.role == "gradient" else self._nearest(whole, layout)
         gather = None
@@ -187,8 +180,7 @@ class RankAssembler(Assembler):
             gather = Move(whole, _gathers(layout), team.position, team.wires)
         is_plain = whole not in self._leaves and not any(isinstance(p, Shard) for p in nearest)
 
-        def deliver(frame: Frame) -> None:
-            local = frame.values[step.value]
+        def deliver(frame: Frame, local: Tensor) -> None:
             if local.is_meta:  # held back
                 return
             if gather is not None:
@@ -196,7 +188,7 @@ class RankAssembler(Assembler):
             shown = local if is_plain else dtensors.wrapped(team, local, whole, nearest)
             frame.delivered[whole.name] = shown
 
-        return deliver
+        return [self.names.call(deliver, "frame", f"v{step.value}")]
 
     def _nearest(self, whole: Value, layout: Layout) -> Layout:
         """The layout, if a DTensor can express it."""
@@ -205,25 +197,28 @@ class RankAssembler(Assembler):
 
 
 class RankExecutable(Executable):
-    def __init__(self, assembler: RankAssembler, fuse: Fuse | None = None) -> None:
-        super().__init__(assembler, fuse)
-        if self.backward:
-            self.backward[0].instructions.insert(0, assembler.begin_backward)
-        self.draws = any(map(randomness.may_draw, self.program.calls))
+    """Its collectives are cut to its own sizes, so it serves no others."""
+
+    def __init__(self, lowering: RankLowering, origin: Plan, fuse: Fuse | None = None) -> None:
+        super().__init__(lowering, origin, fuse)
+        self.is_plain = False
+        self.draws = any(call.may_draw for call in self.program.calls)
         self.resting = {n: dtensors.layout_of(self.plan, v) for n, v in self.plan.given.items()}
-        self.seed = 0
-        """Of the next pass, and the same on every rank."""
+        self.digest = digest(self.plan.phases)
         self.has_run = False
 
-    def frame(self, given: Mapping[Value, Tensor]) -> Frame:
-        frame = super().frame({v: dtensors.local_part(tensor) for v, tensor in given.items()})
-        frame.seed = self.seed
-        return frame
+    def covers(self, numbers: Numbers) -> bool:
+        return all(numbers[slot] == size for slot, size in self.limits)
+
+    def local(self, given: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return [None if tensor is None else dtensors.local_part(tensor) for tensor in given]
 
 
-def _wait(target: int, frame: Frame) -> None:
-    if arrive := frame.arriving.pop(target, None):
-        frame.values[target] = arrive()
+def _seeded(
+    draw: int, shard: tuple[int, ...], frame: Frame, generator: torch.Generator
+) -> AbstractContextManager[None]:
+    seed = frame.draws[draw] if draw in frame.draws else (frame.draws[PASS_SEED], draw)
+    return rewound(generator, abs(hash((seed, shard))))
 
 
 def _gathers(layout: Layout) -> list[Hop]:

@@ -1,0 +1,65 @@
+"""Values that the model's Python reads on several ranks. Each rank computes them whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshplan.adapters.pytorch.draws import generator_of
+from meshplan.adapters.pytorch.evaluation import StepEvaluator, on_real_tensors
+from meshplan.adapters.pytorch.interception import UnplannableError
+from meshplan.adapters.pytorch.program import Call, Value
+from meshplan.runtime.ranks.team import Team
+
+
+def new_seed(generator: torch.Generator = torch.default_generator) -> int:
+    """Every rank draws, so that generators that were in step stay so."""
+    return int(torch.randint(2**62, (), device=generator.device, generator=generator))
+
+
+class RankEvaluator(StepEvaluator):
+    """A draw takes one seed from its generator. The first rank's seeds count."""
+
+    def __init__(self, room_bytes: Callable[[], float], team: Team, meet: Callable[[Any], Any]):
+        super().__init__(room_bytes)
+        self._team, self._meet = team, meet
+        self._by_seed: dict[int, Call] = {}
+
+    def __call__(self, value: Value) -> Tensor:
+        with on_real_tensors():
+            self._meet((len(self.tape.calls), len(self.states), value.shape))
+            share_seeds(self.states, self._team)
+        return super().__call__(value)
+
+    def drawn(self, call: Call) -> None:
+        assert call.draw is not None
+        if call.phase != "forward":
+            return
+        with on_real_tensors():
+            self.states[call.draw] = seed = new_seed(generator_of(call))
+        # Two draws from a rewound generator must be equal, however the plan splits each.
+        if (twin := self._by_seed.setdefault(seed, call)) is not call and not call.inputs:
+            for value in twin.outputs + call.outputs:
+                self(value)
+
+    def _call(self, call: Call, known: dict[Value, Tensor]) -> list[Any]:
+        """Shards would draw other numbers than were read, so a draw becomes a constant."""
+        if call.random and call.inputs:
+            raise UnplannableError(
+                f"On several ranks, the model's Python reads a value that depends on {call.kind}"
+                "{}\nShards draw their own numbers. Return or store the tensor, and read it "
+                "after the forward pass."
+            )
+        results = super()._call(call, known)
+        if call.random:
+            self.tape.calls.remove(call)
+            for value, tensor in zip(call.outputs, results, strict=True):
+                value.maker, self.tensors[value] = None, tensor
+        return results
+
+
+def share_seeds(seeds: dict[int, Any], team: Team) -> None:
+    if seeds:
+        firsts = [by_rank[0] for by_rank in team.exchange(*seeds.values())]
+        seeds.update(zip(list(seeds), firsts, strict=True))
