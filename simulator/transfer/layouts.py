@@ -197,7 +197,7 @@ class Layouts:
                 yield sharding.placing(slot, placement)
         yield sharding.whole
         yield from sharding.table
-        if any(offered[axis] == PARTIAL for offered in choice.offered):
+        if any(offered[axis] != REPLICATED for offered in choice.offered):
             yield from sharding.partials
 
     def _resizings(self, cut: Shard, old: Shape, new: Shape) -> list[Shard]:
@@ -230,7 +230,8 @@ def _distance(choice: Choice, axis: int, along: AxisStrategy) -> tuple[int, int,
         for offered, placement, size_bytes in zip(
             choice.offered, along, choice.sizes_bytes, strict=False
         )
-        if offered[axis] not in (placement, REPLICATED, None)
+        if offered[axis] != placement
+        and (offered[axis] not in (REPLICATED, None) or placement == PARTIAL)
     )
     return broken, changed, moved_bytes
 
