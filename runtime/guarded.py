@@ -83,6 +83,7 @@ class GuardedCalls:
         self._assumes_unpacked = True
         self._invocation: Invocation | None = None
         self._originals: dict[int, Tensor] = {}
+        self._swap = ExitStack()
         self._has_run = self._is_tracing = False
         self.obstacle = ""
         """Why the latest attempt to trace failed."""
@@ -103,6 +104,7 @@ class GuardedCalls:
             self._invocation = None
 
     def run_graph(self, own: "_Graph", values: Sequence[Any]) -> list[Any]:
+        self._swap.close()  # Dynamo has read the parameters
         traced, trace = self._traced(own, values, self._host.starts)
         self._has_run = True
         outputs = self._host.run(traced)
@@ -170,7 +172,9 @@ class GuardedCalls:
             return new.requires_grad_(tensor.requires_grad)
 
         try:
-            with swapped(model, {id(p): stand_in(p, computing) for p in model.parameters()}):
+            with self._swap as swap:
+                parameters = model.parameters()
+                swap.enter_context(swapped(model, {id(p): stand_in(p, computing) for p in parameters}))
                 for_model = invocation.on(lambda _, tensor: stand_in(tensor, computing))
                 for_loss = invocation.on(lambda _, t: stand_in(t, None)) if computing else for_model
                 result = self._call(for_model, for_loss)
@@ -200,8 +204,7 @@ class GuardedCalls:
             if own.traces and not self._allowance.take():
                 raise UntraceableError("a number that the trace depends on keeps changing")
             try:
-                with swapped(self._host.model, self._originals):
-                    found = call.new(starts)
+                found = call.new(starts)
             except UntraceableError as error:
                 own.failure, self.obstacle = type(error)(*error.args), str(error)
                 raise

@@ -208,7 +208,7 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, own: Pass, token: Tensor) -> tuple[Tensor, ...]:
-        ctx.own = own
+        ctx.state = own
         ctx.set_materialize_grads(False)
         outputs, program = own.forward(), own.executable.program
         pairs = zip(program.outputs, outputs, strict=True)
@@ -217,17 +217,17 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, Tensor]:
-        ctx.own.receive(gradients)
-        return None, ctx.own.token()
+        ctx.state.receive(gradients)
+        return None, ctx.state.token()
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Pass, group: list[int], token: Tensor | None, *_: Tensor) -> Tensor:
-        ctx.own, ctx.group, ctx.is_last = own, group, token is None
+        ctx.state, ctx.group, ctx.is_last = own, group, token is None
         return own.token()
 
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.own.backward(ctx.group, ctx.is_last)
+        gradients = ctx.state.backward(ctx.group, ctx.is_last)
         return None, None, None if ctx.is_last else token, *gradients

@@ -16,6 +16,7 @@ import torch
 import torch._dynamo
 from torch import Tensor, fx, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.distributions import Distribution
 
 from meshplan.adapters.pytorch import internals, routed
 from meshplan.adapters.pytorch.invocation import Invocation, LossFunction
@@ -101,7 +102,9 @@ class Watcher:
         name = f"step_{next(_serial_numbers)}"
         self._step = FunctionType(_step.__code__.replace(co_name=name), dict(_step.__globals__))
         self._look_up = torch._dynamo.run(self._step)
-        self._compile = torch.compile(self._step, backend=compile_graph, fullgraph=True)
+        # The first `torch.compile` of a process turns off every distribution's checks.
+        with internals.replaced(Distribution, "_validate_args", Distribution._validate_args):
+            self._compile = torch.compile(self._step, backend=compile_graph, fullgraph=True)
 
     def call(self, for_model: Invocation, for_loss: Invocation) -> Any:
         """Runs the trace whose guards hold, or gives `MISS`."""

@@ -7,7 +7,7 @@ import torch
 
 from meshplan.adapters.ops.rules import reshape
 from meshplan.adapters.pytorch.program import Call, Value
-from meshplan.runtime.local_call import local_call
+from meshplan.runtime.local_call import KernelCall
 from meshplan.runtime.measure import peak_bytes
 from meshplan.schemas.rule import bind
 from tests.adapters import zoo
@@ -36,7 +36,7 @@ def test_layouts_views_workspace_and_reuse_are_true(name):
 
 
 def taken_bytes(call, inputs, overwrites=None):
-    run, results = local_call(call, call.arguments, overwrites), []
+    run, results = KernelCall(call, call.arguments, overwrites), []
     return peak_bytes(lambda: results.extend(run(inputs))), results
 
 

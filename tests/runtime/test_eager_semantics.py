@@ -187,7 +187,6 @@ def test_an_input_that_the_model_changes_is_changed_once():
     assert not torch.equal(mine, x)
 
 
-@pytest.mark.filterwarnings("ignore:The parameters hold gradients")
 def test_parameters_that_share_a_gradient_each_get_their_own():
     class Sum(nn.Module):
         def __init__(self):

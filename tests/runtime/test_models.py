@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import meshplan
-from meshplan.runtime import runner
 from meshplan.schemas.request import Options
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
@@ -37,20 +36,8 @@ def two_threads():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture
-def one_capture(monkeypatch):
-    """The first planned model captures itself, and its copies under other plans use that."""
-    steps, capture_step = [], runner.capture_step
-
-    def once(*arguments):
-        steps[:] = steps or [capture_step(*arguments)]
-        return steps[0]
-
-    monkeypatch.setattr(runner, "capture_step", once)
-
-
 @pytest.mark.parametrize("name", zoo.BUILDERS)
-def test_three_budgets_down_to_the_least(name, one_capture):
+def test_three_budgets_down_to_the_least(name):
     model, kwargs = zoo.build(name)
     graph = meshplan.capture(model, (), kwargs)
     expected = observe(copy.deepcopy(model), (), kwargs)

@@ -49,20 +49,20 @@ def solves(monkeypatch):
     return requests
 
 
-def test_r7_apply_names_another_batch():
+def test_apply_serves_a_smaller_batch_and_names_a_larger_one():
     planned = meshplan.apply(Regression(), plan_of(Regression()))
-    with pytest.raises(
-        InputError, match=r"input 'x' is float32 \[5, 4\] here but float32 \[8, 4\]"
-    ):
-        planned(X[:5])
-
-
-def test_r7_optimize_plans_another_batch_once(solves):
-    planned = meshplan.optimize(Regression(), (X,), memory="1MiB")
-    for x in (X, X[:5], X, X[:5]):
+    for x in (X[:5], X[:1], X):
         assert_same(observe(planned, (x,)), observe(Regression(), (x,)))
-        assert planned.plan.tensors["x"].shape == x.shape
-    assert [request.memory_budget_bytes for request in solves] == [2**20] * 2
+    with pytest.raises(InputError, match=r"'x' is float32 \[16, 4\] here but float32 \[8, 4\]"):
+        planned(X.repeat(2, 1))
+
+
+def test_optimize_solves_once_for_all_smaller_batches(solves):
+    planned = meshplan.optimize(Regression(), (X,), memory="1MiB")
+    for x in (X, X[:5], X[:1], X[::2]):
+        assert_same(observe(planned, (x,)), observe(Regression(), (x,)))
+        assert planned.plan.tensors["x"].shape == X.shape
+    assert [request.memory_budget_bytes for request in solves] == [2**20]
 
 
 def test_a_restarted_job_reads_its_plan_and_replaces_a_damaged_one(solves, plan_cache):

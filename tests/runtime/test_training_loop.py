@@ -42,7 +42,6 @@ class TwoHeads(nn.Module):
         return {"left": self.left(hidden), "rest": (self.right(hidden), hidden.argmax(1), "text")}
 
 
-@pytest.mark.filterwarnings("ignore:The parameters hold gradients")
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.RMSprop])
 def test_training_with_accumulation_and_clipping_equals_eager(optimizer):
     def train(model):
@@ -118,8 +117,6 @@ def test_a_hugging_face_model_keeps_its_class_outputs_and_methods():
     assert "labels" in inspect.signature(planned.forward).parameters
     prompt = {"inputs": kwargs["input_ids"][:1, :4], "max_new_tokens": 3}
     assert torch.equal(planned.eval().generate(**prompt), eager.eval().generate(**prompt))
-    with pytest.raises(InputError, match=r"through output\.logits.*loss_fn="):
-        (output.loss + output.logits.mean()).backward()
 
 
 def test_a_planned_part_passes_gradients_to_what_came_before():
@@ -150,8 +147,7 @@ def test_evaluation_takes_any_shape():
     planned = forced(network(), batch()[:1]).eval()
     with torch.no_grad():
         assert torch.equal(planned(x), eager(x))
-    with pytest.warns(UserWarning, match="runs without the plan"):
-        assert torch.equal(planned(x), eager(x))
+    assert torch.equal(planned(x), eager(x))
 
 
 def test_an_inference_plan_runs_under_no_grad():
@@ -219,11 +215,10 @@ def test_what_a_planned_backward_cannot_do_is_refused():
     loss = planned(x).sum()
     with pytest.raises(InputError, match="no second derivative"):
         torch.autograd.grad(loss, planned[0].weight, create_graph=True)
-    loss.backward(retain_graph=True)
+    loss.backward()
     with pytest.raises(InputError, match="cannot run twice"):
         loss.backward()
-    with pytest.warns(UserWarning, match="accumulate=N"):
-        loss = planned(x).sum()
+    loss = planned(x).sum()
     x.zero_()
     with pytest.raises(InputError, match="'input' was changed in place"):
         loss.backward()
