@@ -231,3 +231,18 @@ def checkpoints_ignored() -> Iterator[None]:
         )
         stack.enter_context(patch.object(module.CheckpointFunction, "apply", call))
         yield
+
+
+def gradient_hooks(leaf: Any) -> tuple[dict[int, Callable[..., Any]], ...]:
+    """A leaf's live tables of tensor hooks and of post-accumulate-grad hooks."""
+    return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
+
+
+def take_shards(dtensor: Any, other: Any) -> None:
+    """Gives a DTensor the local tensor and the placements of another of its shape."""
+    dtensor._local_tensor, dtensor._spec = other._local_tensor, other._spec
+
+
+def without_torch_function() -> Any:
+    """A context in which tensor subclasses do not see calls, though their kernels still run."""
+    return torch._C.DisableTorchFunctionSubclass()

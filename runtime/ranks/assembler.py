@@ -18,8 +18,9 @@ from meshplan.runtime.local_call import LocalCall
 from meshplan.runtime.ranks import dtensors
 from meshplan.runtime.ranks.buckets import Parcel
 from meshplan.runtime.ranks.couriers import courier_for
-from meshplan.runtime.ranks.held_back import HeldBack, Unreduced, final_reductions
+from meshplan.runtime.ranks.held_back import HeldBack, final_reductions
 from meshplan.runtime.ranks.moves import Move, cut_out
+from meshplan.runtime.ranks.pending import Unreduced
 from meshplan.runtime.ranks.shard_call import shard_call
 from meshplan.runtime.ranks.standing_sums import StandingSum, StandingSums
 from meshplan.runtime.ranks.team import Team
@@ -150,13 +151,13 @@ class RankAssembler(Assembler):
 
         def start(frame: Frame) -> None:
             term = frame.values[step.source]
-            earlier = held.by_parameter.pop(name, None)
+            earlier = held.take(name)
             if earlier is not None:
                 term = earlier.total.add_(term)
-            if not held.is_holding:
+            if not held.holds(name):
                 send(frame, term)
                 return
-            held.by_parameter[name] = earlier or Unreduced(term.clone(), reduce)
+            held.keep(name, earlier or Unreduced(term.clone(), reduce))
             frame.values[step.target] = move.blank(term.to("meta"))
 
         return start

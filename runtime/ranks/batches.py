@@ -1,6 +1,6 @@
 """The inputs of a call: the whole batch on every rank, or each rank's own rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 
 import torch
@@ -11,10 +11,16 @@ from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.invocation import Invocation
 from meshplan.adapters.pytorch.program import Value
 from meshplan.runtime.ranks import dtensors
-from meshplan.runtime.ranks.team import Team
+from meshplan.runtime.ranks.team import Team, digest
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import Shard
 from meshplan.simulator.layouts import local_shape
+
+_TABLE_WIDTH = 509  # A prime, so that the rows of a batch do not line up with the table's.
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_OTHER_TENSORS = (
+    "The call on {} has other tensors than that on rank 0. Call the model alike on every rank."
+)
 
 
 def joined(invocation: Invocation, team: Team) -> Invocation:
@@ -54,16 +60,43 @@ def joined(invocation: Invocation, team: Team) -> Invocation:
     return invocation.on(join)
 
 
-def require_replicated(inputs: Mapping[str, Tensor], team: Team) -> None:
-    """A plain tensor that differs between ranks would give a wrong result and no error."""
-    for path, tensor in inputs.items():
-        if isinstance(tensor, DTensor) or not tensor.numel():
-            continue
-        own = tensor.detach().to(team.device).flatten().contiguous().view(torch.uint8)
-        first = own.clone()
-        team.broadcast(first)
+def checksum(tensors: Mapping[str, Tensor]) -> int:
+    """A number to exchange, which is the same on ranks whose plain tensors have the same bits."""
+    return digest([(name, _sums(tensor)) for name, tensor in _plain(tensors).items()])
+
+
+def require_replicated(
+    tensors: Mapping[str, Tensor], team: Team, checksums: Sequence[int] | None = None
+) -> None:
+    """A plain tensor that differs between ranks would give a wrong result and no error.
+
+    `checksums` has each rank's `checksum(tensors)`. With it, ranks that agree exchange nothing.
+    """
+    if len(set(checksums or team.exchange(checksum(tensors))[0])) == 1:
+        return
+    plain = _plain(tensors)
+    team.require_same(list(plain), _OTHER_TENSORS)
+    for name, tensor in plain.items():
         team.require_same(
-            torch.equal(own, first),
-            f"The input {path!r} is not the same on {{}} as on rank 0. Give every rank the whole "
+            _sums(tensor),
+            f"The input {name!r} is not the same on {{}} as on rank 0. Give every rank the whole "
             "batch, or pass inputs='local' and give each its own rows.",
         )
+
+
+def _plain(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {n: t for n, t in tensors.items() if not (isinstance(t, DTensor) or t.is_meta)}
+
+
+def _sums(tensor: Tensor) -> int:
+    """Hashes the wrapping sums of the rows and columns of a table of the tensor's bits.
+
+    They are taken on its device with no copy of a dense tensor, and show a change of order too.
+    """
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    words = flat.as_strided(flat.shape, (1,)).view(_WORDS[min(tensor.element_size(), 8)])
+    if len(words) > 2 * _TABLE_WIDTH:
+        end = len(words) - len(words) % _TABLE_WIDTH
+        table = words[:end].view(-1, _TABLE_WIDTH)
+        words = torch.cat([*(table.sum(dim, dtype=words.dtype) for dim in (0, 1)), words[end:]])
+    return digest((tensor.shape, words.tolist()))

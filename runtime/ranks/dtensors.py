@@ -49,3 +49,13 @@ def in_layout(team: Team, tensor: Tensor, layout: Layout) -> DTensor:
 def local_part(tensor: Tensor) -> Tensor:
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def dealt_like(whole: Tensor, like: DTensor) -> DTensor:
+    """A tensor that every rank holds, in another's placements, with no communication."""
+    mesh, cuts = like.device_mesh, like.placements
+    sharded = [dt.Replicate() if cut.is_partial() else cut for cut in cuts]
+    local = DTensor.from_local(whole, mesh).redistribute(placements=sharded).to_local()
+    if any(cut.is_partial() and mesh.get_local_rank(axis) for axis, cut in enumerate(cuts)):
+        local = torch.zeros_like(local)
+    return DTensor.from_local(local, mesh, cuts, shape=like.shape, stride=like.stride())

@@ -2,16 +2,22 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
+from meshplan.adapters.pytorch import internals
+from meshplan.runtime.ranks.pending import PendingGradient, Unreduced
+from meshplan.runtime.ranks.team import Team
 from meshplan.schemas.plan import Deliver, Plan, Run, Start
 from meshplan.schemas.units import format_bytes
 
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
+_OTHER_HOOKS = (
+    "Other parameters have hooks on {} than on rank 0, and a gradient with a hook is not held "
+    "back. Register the hooks on every rank, or before optimize or apply."
+)
 
 
 class Reduction(NamedTuple):
@@ -20,30 +26,44 @@ class Reduction(NamedTuple):
     """How much smaller the gradient is after it."""
 
 
-class Unreduced(NamedTuple):
-    total: Tensor
-    """This rank's term of the sum, over the passes so far."""
-    reduce: Callable[[Tensor], DTensor]
-    """From that term to the parameter's gradient."""
-
-
 class HeldBack:
-    def __init__(self, model: nn.Module) -> None:
+    """Each term is kept with its parameter's `.grad`, so that it goes when that is dropped."""
+
+    def __init__(self, model: nn.Module, team: Team) -> None:
         self.is_holding = False
-        self.by_parameter: dict[str, Unreduced] = {}
-        self._model = model
+        self._model, self._team = model, team
         self._plan: Plan | None = None
+        self._hooked: set[str] = set()
         self._has_warned = False
+
+    def holds(self, name: str) -> bool:
+        """A parameter's hooks need its true gradient in every pass."""
+        return self.is_holding and name not in self._hooked
+
+    def keep(self, name: str, term: Unreduced) -> None:
+        PendingGradient.of(self._model.get_parameter(name)).held_back = term
+
+    def take(self, name: str) -> Unreduced | None:
+        """The term of the passes before this one."""
+        parameter = self._model.get_parameter(name)
+        gradient = parameter.grad
+        if not isinstance(gradient, PendingGradient):
+            return None
+        term, gradient.held_back = gradient.held_back, None
+        if gradient.is_blank:
+            parameter.grad = None
+        return term
 
     def begin(self, plan: Plan, reductions: Iterable[Reduction]) -> None:
         """Starts a backward pass. Terms in another plan's layouts cannot wait any longer."""
-        while plan is not self._plan and self.by_parameter:
-            name, (total, reduce) = self.by_parameter.popitem()
-            parameter = self._model.get_parameter(name)
-            assert isinstance(parameter, DTensor)
-            gradient = reduce(total).redistribute(placements=parameter.placements)
-            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        for parameter in self._model.parameters() if plan is not self._plan else ():
+            if isinstance(parameter.grad, PendingGradient) and parameter.grad.held_back:
+                parameter.grad.settle()
         self._plan = plan
+        if self.is_holding:
+            named = self._model.named_parameters()
+            self._hooked = {name for name, leaf in named if any(internals.gradient_hooks(leaf))}
+            self._team.require_same(sorted(self._hooked), _OTHER_HOOKS)
         if not self.is_holding or self._has_warned:
             return
         self._has_warned = True

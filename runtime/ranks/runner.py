@@ -45,7 +45,7 @@ class RankRunner(Runner):
     ) -> None:
         super().__init__(model, plans, compiles)
         self._team, self._has_own_rows = team, has_own_rows
-        self._held_back = HeldBack(model)
+        self._held_back = HeldBack(model, team)
         self._sums = StandingSums(model, team)
         self._was_meta = any(parameter.is_meta for parameter in model.parameters())
 
@@ -77,8 +77,6 @@ class RankRunner(Runner):
         self._latest = executable.plan
         given = situation.given(executable.program, prepared.constant_paths)
         self._check(executable, given)
-        if not executable.has_run:
-            batches.require_replicated(situation.inputs, self._team)
         given = {value: self._at_rest(executable, value, tensor) for value, tensor in given.items()}
         executable.has_run = True
         return run_pass(executable, given)
@@ -117,15 +115,17 @@ class RankRunner(Runner):
             else (path, leaf if isinstance(leaf, int | float) else None)
             for path, leaf in invocation.leaves()
         ]
-        calls, ready, plans, seeds = self._team.exchange(
+        calls, ready, plans, seeds, checksums = self._team.exchange(
             digest((call, self.model.training, self._held_back.is_holding, self._sums.ends_step)),
             situation.key in self._prepared,
             digest(executable and executable.plan.id),
             _new_seed() if executable and executable.draws else 0,
+            batches.checksum(situation.inputs),
         )
         require_equal(calls, _OTHER_CALLS)
         if all(ready):
             require_equal(plans, OTHER_PLANS)
+            batches.require_replicated(situation.inputs, self._team, checksums)
         if executable:
             executable.seed = seeds[0]
         return all(ready)

@@ -57,6 +57,5 @@ class SharedPlans(SolvedPlans):
         self.team.require_fit(request)
 
     def _obtain(self, graph: Graph, devices: str | Devices) -> Plan:
-        with self.team.together():
-            data = super()._obtain(graph, devices).to_bytes() if self.team.is_first else b""
-        return Plan.from_bytes(self.team.share(data))
+        obtain = super()._obtain
+        return Plan.from_bytes(self.team.from_first(lambda: obtain(graph, devices).to_bytes()))

@@ -1,23 +1,22 @@
 """Gradients that a plan sums on each rank over a step's passes, and then reduces once.
 
-Until then `.grad` is a partial DTensor. It has the true value for whatever reads it early, autograd
-adds to it with no communication, and `zero_grad()` drops it.
+Until then `.grad` is a partial DTensor, which is pending: whatever uses it early reduces it.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.program import Value
 from meshplan.runtime.ranks import dtensors
 from meshplan.runtime.ranks.moves import Move
+from meshplan.runtime.ranks.pending import PendingGradient
 from meshplan.runtime.ranks.team import Team
 from meshplan.schemas.layout import PARTIAL, Layout
 
@@ -51,29 +50,38 @@ class StandingSums:
         is_under_way = any(_is_unreduced(parameter) for _, parameter in found)
         self._passes = self._passes + 1 if is_under_way else 1
         for own, parameter in found:
-            if isinstance(parameter.grad, DTensor) and self._rests_as_planned(parameter, own):
-                parameter.grad = self._as_term(parameter.grad, own)
+            gradient = parameter.grad
+            is_blank = isinstance(gradient, PendingGradient) and gradient.is_blank
+            if (
+                isinstance(gradient, DTensor)
+                and not is_blank
+                and self._rests_as_planned(parameter, own)
+            ):
+                parameter.grad = self._as_term(gradient, own)
         is_last = self._passes >= passes_per_step if self.ends_step is None else self.ends_step
         if self.ends_step:
             self.ends_step = None
-        if is_last and found:
-            internals.after_backward(self.reduce)
+        if found:
+            internals.after_backward(self.reduce if is_last else self._leave_pending)
 
-    @torch.no_grad()
     def reduce(self, only: Iterable[Tensor] | None = None) -> None:
+        for gradient in self._mark(only):
+            gradient.settle()
+
+    def _leave_pending(self) -> None:
+        self._mark()
+
+    def _mark(self, only: Iterable[Tensor] | None = None) -> list[PendingGradient]:
+        """Tells each unreduced sum how the plan reduces it."""
         wanted = None if only is None or not self._sums else set(map(id, only))
+        marked = []
         for own in self._sums:
             parameter = self._model.get_parameter(own.parameter)
             if _is_unreduced(parameter) and (wanted is None or id(parameter) in wanted):
-                parameter.grad = self._reduced(parameter, own)
-
-    def _reduced(self, parameter: Tensor, own: StandingSum) -> DTensor:
-        total, team = parameter.grad, self._team
-        assert isinstance(parameter, DTensor) and isinstance(total, DTensor)
-        if total.placements == dtensors.placements(team, own.layout):
-            local = own.reduce(dtensors.local_part(total))
-            total = dtensors.wrapped(team, local, own.gradient, own.reduced_layout)
-        return total.redistribute(placements=parameter.placements)
+                assert isinstance(parameter, DTensor)
+                marked.append(PendingGradient.of(parameter))
+                marked[-1].finish = partial(_reduced, self._team, own, parameter.placements)
+        return marked
 
     def _rests_as_planned(self, parameter: Tensor, own: StandingSum) -> bool:
         assert isinstance(parameter, DTensor)
@@ -92,8 +100,19 @@ class StandingSums:
         return dtensors.wrapped(self._team, local, own.gradient, own.layout)
 
 
+def _reduced(
+    team: Team, own: StandingSum, placements: Sequence[Placement], total: DTensor
+) -> DTensor:
+    if total.placements == dtensors.placements(team, own.layout):
+        local = own.reduce(dtensors.local_part(total))
+        total = dtensors.wrapped(team, local, own.gradient, own.reduced_layout)
+    return total.redistribute(placements=placements)
+
+
 def _is_unreduced(parameter: Tensor) -> bool:
     gradient = parameter.grad
+    if isinstance(gradient, PendingGradient):
+        return True
     return isinstance(gradient, DTensor) and any(p.is_partial() for p in gradient.placements)
 
 

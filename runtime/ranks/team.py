@@ -1,7 +1,7 @@
 """The ranks of a `DeviceMesh`, and the small exchanges that keep them in step."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshplan.runtime.ranks.position import Position
+from meshplan.runtime.ranks.waiting import waiting_room
 from meshplan.runtime.ranks.wire import GlooWire, Wire
 from meshplan.schemas.errors import InputError, NoPlanError
 from meshplan.schemas.request import Request
@@ -88,6 +89,12 @@ class Team:
         self.broadcast(on_device, sender=sender)
         on_host.copy_(on_device)
         return bytes(buffer[:size])
+
+    def from_first(self, make: Callable[[], bytes]) -> bytes:
+        """What the first rank makes, however long it takes, or its error, on every rank."""
+        with self.together(), waiting_room([wire.group for wire in self.wires]):
+            data = make() if self.is_first else b""
+        return self.share(data)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -115,7 +115,7 @@ class Matching:
         if len(self.old_of) == len(self._tasks.order):
             return
         recomputes: Counter[str] = Counter()
-        for family, members in self._old_families.items():
+        for members in self._old_families.values():
             recomputes[layer_of(members[0].name)] += sum(bool(was.recomputes) for was in members)
         families = sorted(
             self._old_families.items(),

@@ -40,17 +40,21 @@ def backward(model, seed):
 
 
 def training(path, groups, set_to_none, clips):
-    """For each group, the collectives of each pass and then of the optimizer's step."""
+    """For each group, the collectives of each pass and then of clipping and the step."""
     model, eager, counts = planned(path), build(), []
     ours, theirs = (torch.optim.SGD(own.parameters(), lr=0.1) for own in (model, eager))
+
+    def step():
+        if clips:
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=clips == "foreach")
+            assert_close(norm, nn.utils.clip_grad_norm_(eager.parameters(), 0.1))
+        ours.step()
+
     for passes in groups:
         counts.append([collectives_in(partial(backward, model, seed)) for seed in range(passes)])
         for seed in range(passes):
             backward(eager, seed)
-        if clips:
-            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=clips == "foreach")
-            assert_close(norm, nn.utils.clip_grad_norm_(eager.parameters(), 0.1))
-        counts[-1].append(collectives_in(ours.step))
+        counts[-1].append(collectives_in(step))
         theirs.step()
         assert_same_gradients(model, eager)
         ours.zero_grad(set_to_none)
