@@ -12,6 +12,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.rule import Shape
 from meshplan.simulator.layouts import Mesh, can_rest, is_legal, plainly, replicated
 from meshplan.simulator.pins import Pinned
+from meshplan.simulator.seeds import redraws
 from meshplan.simulator.strategies import (
     AxisStrategy,
     Sharding,
@@ -90,6 +91,13 @@ class Layouts:
         self._made = dict(resting)
         self._resized: defaultdict[int, set[int]] = defaultdict(set)
         self._chosen: dict[Choice, Strategy] = {}
+        self._redraws = redraws(graph) if mesh else []
+        self._required: defaultdict[str, list[tuple[int, Layout]]] = defaultdict(list)
+        for redraw in self._redraws:
+            for op in () if redraw.shared else (redraw.first, redraw.again):
+                self._required[op.name] += enumerate(
+                    [replicated(mesh)] * len(op.inputs + op.outputs)
+                )
 
     def choose(self, tasks: Tasks, matching: Matching) -> None:
         if not self._mesh:
@@ -105,6 +113,12 @@ class Layouts:
             choose = self._for_op if task.op else self._for_delivery
             strategy = self.strategy[task] = choose(task, before[task])
             self._made.update(zip(task.outputs, strategy[len(task.inputs) :], strict=True))
+            # Seeds give the same numbers only on the same shards.
+            for first, again, shared in self._redraws if task.op and task.op.random else ():
+                if first is task.op:
+                    self._required[again.name] += [
+                        (there, strategy[here]) for here, there in shared
+                    ]
 
     def _operands(self, task: Task) -> list[Tensor]:
         names = [operand.tensor for operand in task.inputs] + list(task.outputs)
@@ -134,6 +148,7 @@ class Layouts:
         assert task.op is not None
         tensors, pins = self._operands(task), self._pinned.layouts
         required = [(slot, self.resting[task.op.inputs[slot]]) for slot in task.op.updates]
+        required += self._required.get(task.name, ())
         outputs = enumerate(task.outputs, len(task.inputs))
         required += [(slot, pins[name]) for slot, name in outputs if name in pins]
         offered = tuple(

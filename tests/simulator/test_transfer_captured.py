@@ -9,7 +9,9 @@ from torch import nn
 
 import meshplan
 from meshplan.simulator.presets import preset_devices
+from meshplan.simulator.seeds import redraws
 from meshplan.solver import solve
+from tests.runtime.ranks.plans import random_plans
 from tests.simulator.test_transfer import transferred, with_budget
 from tests.solver.graphs import request
 
@@ -95,3 +97,22 @@ def test_a_mask_or_a_dropped_layer_put_back_is_recomputed_like_the_rest():
     for old, new in ((plan, graph(masked=True)), (leanest("cpu:1", (0, 2)), graph())):
         result = transferred(with_budget(old, 2**40), new)
         assert result.summary.peak_bytes <= 1.15 * plan.summary.peak_bytes
+
+
+class Attending(nn.Linear):
+    def forward(self, x):
+        q = super().forward(x).unflatten(-1, (HEADS, -1)).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, q, q, dropout_p=0.1).float().square().sum()
+
+
+def test_attentions_backward_is_split_as_the_forward_that_drew_its_mask():
+    def captured(rows, **options):
+        inputs = torch.zeros(rows, 32, 64)
+        return meshplan.capture(Attending(64, 64), inputs, target="cuda", **options)
+
+    old = captured(8, precision="bf16-mixed")
+    assert redraws(old)
+    plans = list(random_plans(old, (2, 2), range(6), accumulate=2))
+    for new in (captured(3, precision="bf16-mixed"), captured(1), captured(8)):
+        for plan in plans:
+            assert transferred(plan, new).capture == new.capture
