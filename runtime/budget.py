@@ -73,7 +73,9 @@ class Budget:
         load = self._load(repeated)
         step, plan, origin = self._planned(traced, load)
         executable = self._lower(step, plan, origin)
-        self._trained.update(executable.parameters[p] for p in executable.order if p in executable.parameters)
+        self._trained.update(
+            executable.parameters[p] for p in executable.order if p in executable.parameters
+        )
         variants = [executable, *self._executables.pop(traced.key, ())]
         self._executables[traced.key] = variants[:VARIANTS_KEPT]
         if len(self._executables) > PROGRAMS_KEPT:
@@ -84,7 +86,9 @@ class Budget:
                     other.evict()
             load = self._load(repeated)
             if not self._fits(executable, load):
-                raise over_budget(load, executable.footprint.peak_bytes(load), self._plans.budget_bytes)
+                raise over_budget(
+                    load, executable.footprint.peak_bytes(load), self._plans.budget_bytes
+                )
         return executable
 
     def for_backward(self, own: Pass, starts: frozenset[str]) -> Executable:
@@ -118,7 +122,9 @@ class Budget:
     def _planned(self, traced: Traced, load: Load) -> tuple[Step, Plan, Plan]:
         """One plan at the planned shapes serves every smaller call, so that is tried first."""
         for known in self._plans.known[:1]:
-            self._trained.update(t.removesuffix(".exp_avg") for t in known.given if t.endswith(".exp_avg"))
+            self._trained.update(
+                t.removesuffix(".exp_avg") for t in known.given if t.endswith(".exp_avg")
+            )
             shapes = {name: t.shape for name, t in known.tensors.items() if t.role == "input"}
             if not known.request.mesh and (larger := traced.enlarged(shapes)):
                 step = self._step(larger)
@@ -152,7 +158,9 @@ class Budget:
     def _others(self, own: Pass | None) -> list[Pass]:
         """Those whose backward is to come, or is a part of the one under way."""
         now = internals.backward_id()
-        return [p for p in self.passes if p is not own and p.backward_id in (None, now) and p.traced]
+        return [
+            p for p in self.passes if p is not own and p.backward_id in (None, now) and p.traced
+        ]
 
 
 def over_budget(load: Load, needed_bytes: int, budget_bytes: int) -> InputError:

@@ -64,7 +64,10 @@ class DeferredStep:
         with explained(is_live=True), trace.recording():
             program = trace.program(starts)
             made = {value for call in trace.tape.calls[forward_calls:] for value in call.outputs}
-            if any(trace.recorder.alias(own).value.base in made for own in trace.stored(trace.outputs.values())):
+            if any(
+                trace.recorder.alias(own).value.base in made
+                for own in trace.stored(trace.outputs.values())
+            ):
                 raise InputError(
                     "The model stores a tensor during backward, as in a custom Function or a hook "
                     "on a grad_fn. Store it from a hook made by Tensor.register_hook instead."
@@ -80,10 +83,14 @@ class DeferredStep:
         effects, trace = self._effects, self._trace
         returned = effects.returned
         # An object cannot become a DTensor, so the containers that hold such a one are copied.
-        others = {id(effects.outputs[p]): p for p, own in outputs.items() if type(own) is not Tensor}
+        others = {
+            id(effects.outputs[p]): p for p, own in outputs.items() if type(own) is not Tensor
+        }
         if others:
             returned = structure.replace_tensors(
-                returned, OUTPUT, lambda _, own: outputs[others[id(own)]] if id(own) in others else own
+                returned,
+                OUTPUT,
+                lambda _, own: outputs[others[id(own)]] if id(own) in others else own,
             )
         paths = [p for p, own in outputs.items() if type(own) is Tensor or not p.startswith(OUTPUT)]
         fakes, reals = [effects.outputs[p] for p in paths], [plain(outputs[p]) for p in paths]

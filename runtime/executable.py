@@ -36,7 +36,9 @@ class Executable:
         self.written = [places[value] for value in program.changed]
         self.snapshots = {places[given]: old.name for given, old in program.snapshots.items()}
         self.gradients = {places[leaf]: own.name for leaf, own in program.gradients.items()}
-        self.sources = {places[leaf]: lowering.sources.get(own, 0) for leaf, own in program.gradients.items()}
+        self.sources = {
+            places[leaf]: lowering.sources.get(own, 0) for leaf, own in program.gradients.items()
+        }
         self.is_plain = fuse is None and _is_plain(program)
         """Whether it calls only kernels that know nothing of autograd."""
         values = [*program.given, *(value for call in program.calls for value in call.outputs)]
@@ -54,7 +56,9 @@ class Executable:
         """Whether no tensor of this call is larger than it was planned."""
         return all(numbers[slot] <= limit for slot, limit in self.limits)
 
-    def start(self, given: Sequence[Tensor | None], numbers: Numbers, frame: Frame) -> Iterator[None]:
+    def start(
+        self, given: Sequence[Tensor | None], numbers: Numbers, frame: Frame
+    ) -> Iterator[None]:
         steps: Iterator[None] = self._function(given, numbers, frame)
         return steps
 

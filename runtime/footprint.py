@@ -81,9 +81,15 @@ class Footprint:
         if load.other_passes:  # autograd sums the passes' gradients apart from `.grad`
             backward_bytes = self._added_gradients_bytes + self.gradient_bytes
         else:
-            new_bytes = sum(self._parameter_bytes[name] for name in self._trained - load.standing) if load.standing else self.gradient_bytes
+            new_bytes = (
+                sum(self._parameter_bytes[name] for name in self._trained - load.standing)
+                if load.standing
+                else self.gradient_bytes
+            )
             backward_bytes = min(self._new_gradients_bytes, self._added_gradients_bytes + new_bytes)
-        return max(forward_bytes, backward_bytes + standing_bytes) + load.other_bytes + repeated_bytes
+        return (
+            max(forward_bytes, backward_bytes + standing_bytes) + load.other_bytes + repeated_bytes
+        )
 
     def _parameter_of(self, step: object) -> str:
         is_delivery = isinstance(step, Deliver)

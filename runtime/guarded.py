@@ -78,7 +78,9 @@ class GuardedCalls:
     def __init__(self, host: Host, forward: Callable[..., Any]) -> None:
         self._host: Host = weakref.proxy(host)
         self._allowance = Allowance()
-        self._watcher = Watcher(forward, host.settings.loss_fn, partial(_Graph, weakref.proxy(self)))
+        self._watcher = Watcher(
+            forward, host.settings.loss_fn, partial(_Graph, weakref.proxy(self))
+        )
         weakref.finalize(self, self._watcher.forget).atexit = False
         self._assumes_unpacked = True
         self._invocation: Invocation | None = None
@@ -174,7 +176,9 @@ class GuardedCalls:
         try:
             with self._swap as swap:
                 parameters = model.parameters()
-                swap.enter_context(swapped(model, {id(p): stand_in(p, computing) for p in parameters}))
+                swap.enter_context(
+                    swapped(model, {id(p): stand_in(p, computing) for p in parameters})
+                )
                 for_model = invocation.on(lambda _, tensor: stand_in(tensor, computing))
                 for_loss = invocation.on(lambda _, t: stand_in(t, None)) if computing else for_model
                 result = self._call(for_model, for_loss)
@@ -269,7 +273,9 @@ class _Call:
             return None
         given = [values[own] if type(own) is int else own for own in trace.sources]
         program = partial(at_numbers, trace.program, numbers)
-        return Traced(trace, given, numbers, program, self._widened, partial(_enlarged, trace, symbols))
+        return Traced(
+            trace, given, numbers, program, self._widened, partial(_enlarged, trace, symbols)
+        )
 
     def _widened(self, starts: Collection[str]) -> Traced:
         return (self.known(frozenset(starts)) or self.new(frozenset(starts)))[0]

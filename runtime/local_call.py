@@ -74,7 +74,10 @@ class KernelCall:
             is_single = own.returns_one_tensor
             kernel = _METHODS.get(kernel) or internals.unboxed(kernel)
         positional = [texts.pop(name) for name in leading]
-        named = [f"**{{{name!r}: {own}}}" if iskeyword(name) else f"{name}={own}" for name, own in texts.items()]
+        named = [
+            f"**{{{name!r}: {own}}}" if iskeyword(name) else f"{name}={own}"
+            for name, own in texts.items()
+        ]
         expression = names.call(kernel, *positional, *named)
         if not outputs:
             return expression

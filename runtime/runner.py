@@ -53,7 +53,9 @@ class Runner:
         self._latest: Plan | None = None
         self._first_step: Step | None = None
         self._is_rehearsal = False
-        self._bypass_check = register_optimizer_step_pre_hook(partial(_check_use, weakref.ref(self)))
+        self._bypass_check = register_optimizer_step_pre_hook(
+            partial(_check_use, weakref.ref(self))
+        )
         weakref.finalize(self, self._bypass_check.remove)
 
     @property
@@ -71,7 +73,9 @@ class Runner:
         packed = invocation.packed()
         copies = [
             (own, copied, internals.version(copied))
-            for own, copied in zip(invocation.arguments.values(), packed.arguments.values(), strict=True)
+            for own, copied in zip(
+                invocation.arguments.values(), packed.arguments.values(), strict=True
+            )
             if copied is not own
         ]
         result = self._with_plan(packed)
@@ -117,7 +121,9 @@ class Runner:
     def for_backward(self, own: Pass, starts: set[str]) -> Executable:
         if not starts <= own.executable.program.incoming.keys():
             self.starts |= starts
-        executable = self._budget.for_backward(own, self.starts & own.executable.program.differentiable | starts)
+        executable = self._budget.for_backward(
+            own, self.starts & own.executable.program.differentiable | starts
+        )
         self._latest = executable.origin
         return executable
 
@@ -209,7 +215,9 @@ def _require_apart(traced: Traced, executable: Executable) -> None:
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
     def span(tensor: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
     (start, end), (other_start, other_end) = span(first), span(second)

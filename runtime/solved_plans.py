@@ -55,7 +55,9 @@ class SolvedPlans:
                 continue
             is_larger = next(larger_inputs(step.graph, known), None) is not None
             # What a larger batch should recompute is for the solver to say.
-            is_tight = is_larger and (plan.choices.recomputed or self.options.get("objective") == "memory")
+            is_tight = is_larger and (
+                plan.choices.recomputed or self.options.get("objective") == "memory"
+            )
             if not is_tight and needed_bytes(plan, load) <= self.budget_bytes:
                 return plan, plan if is_larger else known
         return None
@@ -66,7 +68,9 @@ class SolvedPlans:
             memory = self.budget_bytes - load.repeated_bytes
         devices = self.devices or self._default_devices(device, self.settings.target)
         try:
-            plan = self._obtain(JobRequest.of(step.graph, devices, memory, self.time_limit_s, options), step.graph)
+            plan = self._obtain(
+                JobRequest.of(step.graph, devices, memory, self.time_limit_s, options), step.graph
+            )
         except NoPlanError as error:
             if not self.known:
                 raise

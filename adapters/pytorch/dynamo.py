@@ -72,7 +72,9 @@ def _find_tensors(tree: Any, path: str, is_plain: bool, depth: int, found: list[
     children: Iterable[tuple[Any, Any]] = ()
     if isinstance(tree, Tensor):
         found.append((path, is_plain, tree))
-    elif tree is None or not depth or isinstance(tree, (int, float, str, torch.dtype, torch.device)):
+    elif (
+        tree is None or not depth or isinstance(tree, (int, float, str, torch.dtype, torch.device))
+    ):
         pass
     elif isinstance(tree, Mapping):
         children = tree.items()
@@ -182,7 +184,9 @@ def counts_up(node: fx.Node) -> bool:
     if node.target is torch.arange:
         return len(node.args) < 3 and "step" not in node.kwargs and not tensors
     is_shift = node.target in (operator.add, "unsqueeze", "expand", "to", "long")
-    return is_shift and len(tensors) == 1 and node.args.count(tensors[0]) == 1 and counts_up(*tensors)
+    return (
+        is_shift and len(tensors) == 1 and node.args.count(tensors[0]) == 1 and counts_up(*tensors)
+    )
 
 
 def is_checkpoint(op: object) -> bool:

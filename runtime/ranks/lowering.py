@@ -20,8 +20,9 @@ from meshplan.runtime.lowering import Lowering
 from meshplan.runtime.ranks import dtensors
 from meshplan.runtime.ranks.buckets import Parcel
 from meshplan.runtime.ranks.couriers import courier_for
-from meshplan.runtime.ranks.held_back import HeldBack, Unreduced, final_reductions
+from meshplan.runtime.ranks.held_back import HeldBack, final_reductions
 from meshplan.runtime.ranks.moves import Move, cut_out
+from meshplan.runtime.ranks.pending import Unreduced
 from meshplan.runtime.ranks.shard_call import shard_call
 from meshplan.runtime.ranks.standing_sums import StandingSum, StandingSums
 from meshplan.runtime.ranks.team import Team, digest
@@ -72,7 +73,9 @@ class RankLowering(Lowering):
                 return [f"v{step.target} = {start}"]
             case Wait():
                 target = step.target
-                return [f"if {target} in frame.arriving: v{target} = frame.arriving.pop({target})()"]
+                return [
+                    f"if {target} in frame.arriving: v{target} = frame.arriving.pop({target})()"
+                ]
         return super().lines(step)
 
     def local_call(self, call: Call, step: Run) -> LocalCall:
@@ -147,12 +150,12 @@ class RankLowering(Lowering):
             return dtensors.wrapped(self.team, local, gradient, layout)
 
         def start(frame: Frame, term: Tensor) -> Tensor | None:
-            earlier = held.by_parameter.pop(name, None)
+            earlier = held.take(name)
             if earlier is not None:
                 term = earlier.total.add_(term)
-            if not held.is_holding:
+            if not held.holds(name):
                 return send(frame, term)
-            held.by_parameter[name] = earlier or Unreduced(term.clone(), reduce)
+            held.keep(name, earlier or Unreduced(term.clone(), reduce))
             return move.blank(term.to("meta"))
 
         return start

@@ -59,7 +59,7 @@ class RankRunner(Runner):
         """Of its inputs, by `id`."""
         self._is_awaited = False
         """Whether the other ranks will wait for this one at a meeting."""
-        self._held_back = HeldBack(model)
+        self._held_back = HeldBack(model, team)
         self._sums = StandingSums(model, team)
         self._was_meta = any(parameter.is_meta for parameter in model.parameters())
 
@@ -137,7 +137,10 @@ class RankRunner(Runner):
             assert known is None or isinstance(known, RankExecutable)
             seed = new_seed() if known and known.draws else 0
             plans, seeds, checksums = self._meet(
-                (facts, len(traced.draws)), known.digest if known else 0, seed, batches.checksum(tensors)
+                (facts, len(traced.draws)),
+                known.digest if known else 0,
+                seed,
+                batches.checksum(tensors),
             )
             if all(plans):
                 break

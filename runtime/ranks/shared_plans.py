@@ -53,9 +53,10 @@ class SharedPlans(SolvedPlans):
         stored = [v.name for path, v in step.program.outputs.items() if path.startswith(KEPT)]
         pins = [Pin(tensor=glob.escape(name), layout=whole) for name in stored if whole]
         own = JobRequest.of(step.graph, "cpu", None, None, options).options.pins if pins else ()
-        return options | {"pins": (*own, *pins)} if 0 < len(pins) <= MOST_PINS - len(own) else options
+        return (
+            options | {"pins": (*own, *pins)} if 0 < len(pins) <= MOST_PINS - len(own) else options
+        )
 
     def _obtain(self, asked: JobRequest, graph: Graph) -> Plan:
-        with self.team.together():
-            data = super()._obtain(asked, graph).to_bytes() if self.team.is_first else b""
-        return Plan.from_bytes(self.team.share(data))
+        obtain = super()._obtain
+        return Plan.from_bytes(self.team.from_first(lambda: obtain(asked, graph).to_bytes()))

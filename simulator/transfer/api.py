@@ -104,7 +104,8 @@ def _draft(problem: Problem, evictions: Evictions, reuses_all: bool) -> Draft:
         planner_version=old.summary.planner_version,
     )
     fields = {"summary": summary, "target": graph.target, "tensors": tensor_infos(graph)}
-    plan = Plan.model_validate(fields | writer.fields | {"memory_bytes": ()})
+    others = {"memory_bytes": (), "capture": graph.capture or old.capture}
+    plan = Plan.model_validate(fields | writer.fields | others)
     return Draft(writer, plan, replay(graph, plan))
 
 
