@@ -14,6 +14,7 @@ from meshplan.adapters.pytorch.program import Program, Value
 from meshplan.adapters.pytorch.settings import Settings, device_of
 from meshplan.adapters.pytorch.symbols import SYMBOLIC, Numbers, Slot, Symbols, expression
 from meshplan.adapters.pytorch.tracing import KEPT, Trace, find_loss
+from meshplan.schemas.errors import InputError
 
 
 class PackedPositionsError(UntraceableError):
@@ -53,13 +54,17 @@ def trace_graph(
     starts: Collection[str],
 ) -> GraphTrace:
     """Raises `UntraceableError` for all that only a run of the model's Python can do or explain."""
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return _GraphTracer(graph, arguments, model, settings).run(starts)
-    except UntraceableError:
-        raise
-    except Exception as error:
-        raise UntraceableError(f"{type(error).__name__}: {error}") from error
+    for fixes_sizes in (False, True):  # some of PyTorch's composite ops take no symbols
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return _GraphTracer(graph, arguments, model, settings, fixes_sizes).run(starts)
+        except UntraceableError:
+            raise
+        except Exception as error:
+            failure = UntraceableError(f"{type(error).__name__}: {error}")
+            if isinstance(error, UnknownValueError | InputError):
+                break
+    raise failure
 
 
 class _NoValues(Evaluator):
@@ -69,8 +74,14 @@ class _NoValues(Evaluator):
 
 class _GraphTracer:
     def __init__(
-        self, graph: fx.GraphModule, arguments: Arguments, model: nn.Module, settings: Settings
+        self,
+        graph: fx.GraphModule,
+        arguments: Arguments,
+        model: nn.Module,
+        settings: Settings,
+        fixes_sizes: bool,
     ) -> None:
+        self.fixes_sizes = fixes_sizes
         self.graph, self.arguments, self.model = graph, arguments, model
         self.nodes = graph.graph.find_nodes(op="placeholder")
         self.symbols, self.own, self.places = Symbols(), dict[Any, Any](), list[int]()
@@ -143,7 +154,8 @@ class _GraphTracer:
             return hint
         if not expression(number).free_symbols <= self.own.keys():
             raise UntraceableError("a size is no argument of the graph")
-        return self.symbols.integer(expression(number).xreplace(self.own), hint)
+        own = self.symbols.integer(expression(number).xreplace(self.own), hint)
+        return int(own) if self.fixes_sizes else own
 
     def _layout(self, node: fx.Node, tensor: Tensor) -> Value:
         example = dynamo.example_of(node)

@@ -137,9 +137,11 @@ def is_faking() -> bool:
 
 def fake_mode(shape_env: Any = None) -> fake_tensor.FakeTensorMode:
     """With a shape environment sizes may be symbolic, but still never depend on data."""
-    return fake_tensor.FakeTensorMode(
+    mode = fake_tensor.FakeTensorMode(
         allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env
     )
+    mode.cache_enabled = False  # `shape_cache` is quicker
+    return mode
 
 
 @contextmanager
@@ -167,6 +169,11 @@ def real_tensors() -> Iterator[None]:
     finally:
         for mode in functions:
             torch._C._push_on_torch_function_stack(mode)
+
+
+def symbolic_shape_functions() -> AbstractContextManager[None]:
+    """Those written in C++ would fix a symbol to its present value."""
+    return torch._C._EnablePythonDispatcher()
 
 
 def functions_unintercepted() -> AbstractContextManager[None]:

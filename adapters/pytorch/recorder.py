@@ -20,6 +20,7 @@ from meshplan.adapters.pytorch.evaluation import (
 from meshplan.adapters.pytorch.internals import FakeLayout, OpOverload, schema
 from meshplan.adapters.pytorch.program import Call, Kernel, Value, flatten, substitute
 from meshplan.adapters.pytorch.rewrites import REWRITES
+from meshplan.adapters.pytorch.shape_cache import Answers
 from meshplan.adapters.pytorch.shapes import fake_result
 from meshplan.adapters.pytorch.tape import Tape, is_view, try_out
 from meshplan.adapters.pytorch.variants import out_of_place
@@ -58,6 +59,7 @@ class Recorder(internals.TorchDispatchMode):
         self._reals: dict[int, Tensor] = {}
         self._held: list[Tensor] = []  # so that no id is used twice
         self._draws = 0
+        self._answers: Answers | None = None if mode.shape_env is None else {}
 
     def given(self, real: Tensor, fake: Tensor) -> Value:
         """Introduces a tensor that exists before the step."""
@@ -182,7 +184,7 @@ class Recorder(internals.TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return self._restride(op, fakes, arguments)
         try:
-            result = fake_result(op, fakes, self._target)
+            result = fake_result(op, fakes, self._target, self._answers)
         except internals.DATA_DEPENDENT_SHAPE:
             result = self._of_fixed_size(op, arguments)
         if written := _written(op, arguments):

@@ -1,7 +1,7 @@
 """Remembers what each ATen op returns for operands of each layout.
 
-Repeated blocks ask the same questions. PyTorch has such a cache too, but it is made for symbolic
-shapes, and its look-ups take half of a trace.
+Repeated blocks ask the same questions. PyTorch has such a cache too, but its look-ups take half of
+a trace.
 """
 
 from collections.abc import Callable, Hashable
@@ -13,6 +13,7 @@ from torch import Tensor
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.internals import FakeLayout, OpOverload, schema
 from meshplan.adapters.pytorch.program import flatten
+from meshplan.adapters.pytorch.symbols import SYMBOLIC, expression
 
 _ANSWERS_KEPT = 50_000
 _PLAIN = (
@@ -30,11 +31,19 @@ class _NotPlainError(Exception):
     """An argument or a result is more than its layout or its value."""
 
 
-_answers: dict[Hashable, Any] = {}
+Answers = dict[Hashable, Any]
+_answers: Answers = {}
 
 
-def cached_result(op: OpOverload, arguments: dict[str, Any]) -> Any:
-    """`op(**arguments)` on fake tensors."""
+def cached_result(op: OpOverload, arguments: dict[str, Any], own: Answers | None) -> Any:
+    """`op(**arguments)` on fake tensors. A trace with symbols keeps its `own` answers."""
+    if own is None:
+        return _cached(op, arguments, _answers)
+    with internals.symbolic_shape_functions():
+        return _cached(op, arguments, own)
+
+
+def _cached(op: OpOverload, arguments: dict[str, Any], answers: Answers) -> Any:
     if op.namespace != "aten" or schema(op).written:
         return op(**arguments)
     try:
@@ -42,13 +51,13 @@ def cached_result(op: OpOverload, arguments: dict[str, Any]) -> Any:
     except _NotPlainError:
         return op(**arguments)
     key, first = (op, torch.get_default_dtype(), forms), next(iter(arguments.values()), None)
-    if key in _answers:
-        return _each(_answers[key], lambda known: _rebuilt(known, first))
+    if key in answers:
+        return _each(answers[key], lambda known: _rebuilt(known, first))
     result = op(**arguments)
     if _is_plain(result, arguments, first):
-        if len(_answers) >= _ANSWERS_KEPT:
-            _answers.clear()
-        _answers[key] = _each(result, lambda made: _described(made, first))
+        if len(answers) >= _ANSWERS_KEPT:
+            answers.clear()
+        answers[key] = _each(result, lambda made: _described(made, first))
     return result
 
 
@@ -57,15 +66,19 @@ def _form(given: Any) -> tuple[Any, ...]:
         return type(given), given  # 1, 1.0 and True are equal, but promote differently
     if isinstance(given, list):
         return tuple([_form(item) for item in given])
+    if isinstance(given, SYMBOLIC):
+        return type(given), expression(given)
     if _is_only_a_layout(given):
-        return internals.fake_layout(given)
+        layout = internals.fake_layout(given)
+        if not internals.is_symbolic(given):
+            return layout
+        numbers = (*layout.shape, *layout.stride, layout.offset)
+        return *map(expression, numbers), layout.dtype, layout.device
     raise _NotPlainError
 
 
 def _is_only_a_layout(tensor: Any) -> bool:
     if not internals.is_fake(tensor) or internals.has_known_value(tensor):
-        return False
-    if internals.is_symbolic(tensor):
         return False
     return tensor.layout == torch.strided and not tensor.is_complex() and not tensor.is_neg()
 
@@ -78,7 +91,7 @@ def _is_plain(result: Any, arguments: dict[str, Any], first: Any) -> bool:
         if not _is_only_a_layout(made) or made is first:
             return False
         if not _is_view(made, first):
-            if made.storage_offset() or internals.storage_id(made) in taken:
+            if expression(made.storage_offset()) != 0 or internals.storage_id(made) in taken:
                 return False
             taken.add(internals.storage_id(made))
     return True

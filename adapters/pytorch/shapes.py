@@ -7,14 +7,14 @@ from torch import Tensor
 
 from meshplan.adapters.pytorch.grouped import ROW_ALIGNMENT_BYTES
 from meshplan.adapters.pytorch.internals import OpOverload, schema
-from meshplan.adapters.pytorch.shape_cache import cached_result
+from meshplan.adapters.pytorch.shape_cache import Answers, cached_result
 
 
-def fake_result(op: OpOverload, arguments: dict[str, Any], target: str) -> Any:
+def fake_result(op: OpOverload, arguments: dict[str, Any], target: str, own: Answers | None) -> Any:
     name = schema(op).name
     if name == "_grouped_mm":
         return _grouped_mm(arguments)
-    result = cached_result(op, arguments)
+    result = cached_result(op, arguments, own)
     if name == "native_layer_norm" and target == "cuda" and result[1].dtype.itemsize < 4:
         return result[0], result[1].float(), result[2].float()
     if name == "native_layer_norm_backward" and result[0] is not None:

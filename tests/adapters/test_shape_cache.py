@@ -36,7 +36,7 @@ def test_results_have_the_layouts_and_the_memory_of_pytorchs(default_dtype):
     try:
         with internals.fake_tensors():
             for op, arguments in [*calls(), *calls()]:
-                found = shape_cache.cached_result(op, arguments)
+                found = shape_cache.cached_result(op, arguments, None)
                 assert facts(found, arguments) == facts(op(**arguments), arguments), op
     finally:
         torch.set_default_dtype(torch.float32)
