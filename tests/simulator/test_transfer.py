@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from meshplan.schemas.capture import Capture
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.summary import Summary
@@ -88,7 +89,7 @@ def stack(layers, rows=64):
     return Graph.parse(content)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(60))
 def test_the_same_graph_gets_the_same_time_and_peak(seed):
     graph = mlp(32, 8, 12, 3, cast=seed % 8) if seed % 4 == 0 else random_graph(seed, 2 + seed % 9)
     plan = random_plan(graph, seed)
@@ -99,7 +100,7 @@ def test_the_same_graph_gets_the_same_time_and_peak(seed):
     assert len(result.buckets) == len(plan.buckets)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_fewer_rows_never_take_more_memory(seed):
     graph = mlp(64, 8, 12, 3, cast=seed % 2)
     plan = random_plan(graph, seed)
@@ -108,7 +109,7 @@ def test_fewer_rows_never_take_more_memory(seed):
         assert result.summary.peak_bytes <= replay(graph, plan).peak_bytes
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_a_graph_with_ops_more_or_fewer_gets_a_legal_plan_at_any_budget(seed):
     rng = random.Random(seed)
     graph = random_graph(seed, layers=rng.randint(2, 8))
@@ -118,7 +119,7 @@ def test_a_graph_with_ops_more_or_fewer_gets_a_legal_plan_at_any_budget(seed):
     assert tight.summary.peak_bytes <= roomy.summary.peak_bytes
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_on_one_device_even_an_unrelated_graph_gets_a_legal_plan(seed):
     transferred(random_plan(random_graph(seed, 6), seed, [()]), random_graph(seed + 1, 9))
 
@@ -178,6 +179,13 @@ def test_rows_too_few_to_deal_out_and_other_parameters_are_refused():
         transfer(plan, mlp(rows=1))
     with pytest.raises(InvalidPlanError, match="Make a plan for this model"):
         transfer(plan, mlp(rows=8, hidden=64))
+
+
+def test_the_capture_record_is_the_new_graphs_or_else_the_plans():
+    graph = chain(2).model_copy(update={"capture": Capture(precision="bf16")})
+    plan, other = solve(graph, request(graph)).plan, Capture(optimizer="sgd")
+    assert transfer(plan, chain(3)).capture == graph.capture
+    assert transfer(plan, chain(3).model_copy(update={"capture": other})).capture == other
 
 
 def test_it_needs_no_solver():

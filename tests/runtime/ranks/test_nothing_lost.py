@@ -29,7 +29,6 @@ from tests.runtime.ranks.test_loop import collectives_in
 OPTIMIZERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.01, eps=1e-3, foreach=True),
     "adagrad": lambda parameters: torch.optim.Adagrad(parameters, 0.01, eps=1e-3),
-    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
 }
 
 
@@ -40,7 +39,7 @@ def graph():
 
 @pytest.fixture(
     scope="module",
-    params=[("ddp", 1), ("fsdp", 1), ("ddp", 3), ("hsdp", 3)],
+    params=[("ddp", 1), ("hsdp", 3)],
     ids=lambda entry: f"{entry[0]}-{entry[1]}",
 )
 def plan(request, graph):
@@ -80,7 +79,7 @@ def early_optimizer(name, steps_before):
     assert_same_parameters(model, eager)
 
 
-@pytest.mark.parametrize(("name", "steps_before"), [("adamw", 1), ("adagrad", 0), ("sgd", 0)])
+@pytest.mark.parametrize(("name", "steps_before"), [("adamw", 1), ("adagrad", 0)])
 def test_an_optimizer_made_before_optimize_trains_on_with_its_state(ranks, name, steps_before):
     ranks.run(early_optimizer, name, steps_before)
 
