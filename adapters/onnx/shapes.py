@@ -33,6 +33,9 @@ _FOLDED = frozenset({
     "ScatterND", "Slice", "Split", "Sqrt", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze",
     "Where",
 })  # fmt: skip
+# With ceil_mode, no runtime makes a window that starts in the end's padding. ONNX's own inference
+# counts it before opset 22.
+_POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
 _FAULTS = (
     onnx.checker.ValidationError, shape_inference.InferenceError, ArithmeticError, AssertionError,
     LookupError, RuntimeError, TypeError, ValueError,
@@ -210,8 +213,8 @@ class _Walk:
 
 def _schema(node: onnx.NodeProto, version: int, domain: str) -> onnx.defs.OpSchema | None:
     """The newest stands in where the model's version infers nothing, or lacks an op that ONNX
-    Runtime had earlier, such as LayerNormalization."""
-    if onnx.defs.has(node.op_type, version, domain):
+    Runtime had earlier, such as LayerNormalization, or infers wrongly."""
+    if onnx.defs.has(node.op_type, version, domain) and node.op_type not in _POOLS:
         schema = onnx.defs.get_schema(node.op_type, version, domain)
         if schema.has_type_and_shape_inference_function:
             return schema

@@ -243,3 +243,26 @@ def test_dims_are_read_as_people_write_them():
 def test_reading_needs_no_pytorch():
     code = "import sys, meshplan.adapters.onnx.describe; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("opset", [10, 17, 19, 22])
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    ("side", "kernel", "stride", "pad"), [(7, 2, 2, 1), (8, 3, 2, 1), (5, 1, 3, 0)]
+)
+def test_a_pool_that_rounds_up_has_no_window_beyond_its_input(
+    opset, pool, side, kernel, stride, pad
+):
+    window = f"kernel_shape={[kernel] * 2}, strides={[stride] * 2}, pads={[pad] * 4}, ceil_mode=1"
+    head, nodes = (
+        f"net (float[2,3,{side},{side}] x) => (float[?,?] y)",
+        f"p = {pool} <{window}> (x)",
+    )
+    alone = model(f"{head} {{ {nodes} y = Flatten (p) }}", opset)
+    image = np.ones((2, 3, side, side), np.float32)
+    (pooled,) = ReferenceEvaluator(alone).run(["p"], {"x": image})
+    whole = model(
+        f"{head} {{ {nodes} f = Flatten (p) y = MatMul (f, w) }}", opset, w=(pooled[0].size, 9)
+    )
+    graph = read_onnx(whole.SerializeToString(), {})
+    assert graph.shapes(("p", "y")) == (pooled.shape, (2, 9))
