@@ -1,4 +1,4 @@
-"""Builds a Hugging Face model on the meta device, with inputs for its usual task.
+"""Builds a Hugging Face model on the meta device, with inputs for the head that it names.
 
 Only the configuration is read: no weights, and never code from the hub.
 """
@@ -10,18 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshplan.adapters.pytorch.hub_heads import Head, head_of, integers
 from meshplan.adapters.pytorch.settings import Settings
 from meshplan.schemas.document import decode_json, suggestion
 from meshplan.schemas.errors import InputError, MissingExtraError
 
 _DEFAULT_IMAGE_SIZE = 224
-_TASKS = {
-    "SEQ_TO_SEQ_CAUSAL_LM": "AutoModelForSeq2SeqLM",
-    "MASKED_LM": "AutoModelForMaskedLM",
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "IMAGE_CLASSIFICATION": "AutoModelForImageClassification",
-}
-"""The first that suits a configuration is its task."""
+_CHOICES = 4
+"""Of a multiple-choice question. No configuration says how many there are."""
 
 
 def build_hub_model(
@@ -32,25 +28,33 @@ def build_hub_model(
     except ModuleNotFoundError:
         raise MissingExtraError("hf: needs transformers. Run: pip install transformers") from None
     config = _configuration(transformers, name)
-    task = _task(transformers, config)
+    head = head_of(transformers, config)
     dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
     try:
         with torch.device("meta"):
-            builder = getattr(transformers, _TASKS[task])
+            builder = getattr(transformers, head.builder)
             model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"Cannot build {name}: {error}. Correct its configuration.") from error
     model.train(settings.mode == "train")
-    if task == "IMAGE_CLASSIFICATION":
-        inputs, labels = _images(config, batch), _integers(batch)
+    if model.main_input_name == "pixel_values" and not head.reads_text:
+        inputs = _images(config, batch)
     else:
-        labels = _integers(batch, _checked_length(model, name, seq))
-        inputs = {"input_ids": torch.empty_like(labels)}
-    if settings.mode == "train":
-        inputs["labels"] = labels
-    elif task == "SEQ_TO_SEQ_CAUSAL_LM":
-        inputs["decoder_input_ids"] = labels
-    return model, inputs
+        choices = (_CHOICES,) * head.has_choices
+        inputs = {"input_ids": integers(batch, *choices, _checked_length(model, name, seq))}
+        _ensure_padding_token(model, head)
+    example = next(iter(inputs.values()))
+    targets = head.targets(model, example) if settings.mode == "train" else {}
+    if config.is_encoder_decoder and head.needs_decoder_inputs and not targets:
+        inputs["decoder_input_ids"] = torch.empty_like(example)
+    return model, inputs | targets
+
+
+def _ensure_padding_token(model: Any, head: Head) -> None:
+    """A decoder that classifies finds each row's end by that token. Any one costs the same."""
+    config = model.config.get_text_config()
+    if head.finds_last_token and getattr(config, "pad_token_id", None) is None:
+        model.config.pad_token_id = config.pad_token_id = 0
 
 
 def _configuration(transformers: Any, name: str) -> Any:
@@ -81,19 +85,6 @@ def _configuration(transformers: Any, name: str) -> Any:
         raise InputError(f"{path} is no valid {kind} configuration: {error}") from error
 
 
-def _task(transformers: Any, config: Any) -> str:
-    models = {task: getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS}
-    suitable = [task for task in _TASKS if type(config) in models[task]]
-    if not suitable:
-        raise InputError(
-            f"A {config.model_type} model is neither a language model nor an image classifier. "
-            "Build it and its inputs in a function, and capture that with py:MODULE:FACTORY."
-        )
-    stated = config.architectures or ()
-    named = [t for t in suitable if getattr(models[t][type(config)], "__name__", "") in stated]
-    return (named or suitable)[0]
-
-
 def _checked_length(model: Any, name: str, seq: int | None) -> int:
     if "input_ids" not in inspect.signature(model.forward).parameters:
         raise InputError(f"{name} does not read tokens. Capture it with py:MODULE:FACTORY.")
@@ -114,7 +105,3 @@ def _images(config: Any, batch: int) -> dict[str, Tensor]:
     sides = (size, size) if isinstance(size, int) else tuple(size)
     channels = getattr(config, "num_channels", 3)
     return {"pixel_values": torch.empty(batch, channels, *sides, device="meta")}
-
-
-def _integers(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.int64, device="meta")
