@@ -13,6 +13,7 @@ from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.convolution_workspace import cpu_convolution_bytes
 from meshplan.adapters.pytorch.entries import entry_for
 from meshplan.adapters.pytorch.kernels import OnCopies
+from meshplan.adapters.pytorch.linalg_workspace import LINALG_KERNELS
 from meshplan.adapters.pytorch.program import Call, Value
 from meshplan.adapters.pytorch.settings import Cpu, Settings
 
@@ -23,14 +24,24 @@ _GENERATOR_STATE_BYTES = 5056
 _FLOAT_BYTES, _INDEX_BYTES = 4, 8
 _FEW_INDICES = 3072
 """Up to here CUDA sums an embedding's gradient without sorting."""
+_SMALL_IMAGE_SIDES = 128
+"""A result whose height and width sum to no more is resampled in channels-last copies."""
+_PANEL_ROWS, _PANEL_COLUMNS, _PANEL_DEPTH, _PANEL_SCRATCH_BYTES = 256, 64, 32, 16 * 1024
 _SORT_INDICES = 6
 """Per element that is sorted: keys and places, twice over, and what the sort is given."""
 _NEED_CONTIGUOUS = (
     "_softmax", "_log_softmax", "native_layer_norm", "native_group_norm", "nll_loss", "embedding",
     "max_pool", "avg_pool", "_adaptive_avg_pool", "adaptive_max_pool", "upsample", "reflection_pad",
-    "replication_pad", "index_select", "im2col", "col2im", "histc", "_weight_norm",
+    "replication_pad", "index_select", "im2col", "col2im", "histc", "_weight_norm", "_upsample",
+    "tril", "triu", "searchsorted", "bucketize", "_cdist", "grid_sampler", "pixel_",
+    "masked_scatter", "log_sigmoid", "rrelu",
 )  # fmt: skip
 """Prefixes of the ops that first copy an input that is not contiguous."""
+_NEVER_CHANNELS_LAST = (
+    "_softmax", "_log_softmax", "native_layer", "embed", "im2col", "tril", "triu", "searchsorted",
+    "bucketize", "_cdist", "masked_scatter", "log_sigmoid", "rrelu",
+)  # fmt: skip
+"""Those of them that copy a channels-last image too."""
 
 
 def workspace_bytes(call: Call, settings: Settings) -> int:
@@ -39,13 +50,28 @@ def workspace_bytes(call: Call, settings: Settings) -> int:
     if settings.target == "cuda":
         return _copied_bytes(call) + _cuda_bytes(call)
     own = _resampling if "upsample" in call.kind else _CPU_KERNELS.get(call.kind)
+    if own is None and _is_unknown(call):
+        own = _unknown
     total = _copied_bytes(call) + _promoted_bytes(call) + (own(call, settings.cpu) if own else 0)
     return max(total, _GENERATOR_STATE_BYTES) if call.random else total
 
 
+def _is_unknown(call: Call) -> bool:
+    return call.op is not None and call.op.namespace == "aten" and entry_for(call) is None
+
+
+def _unknown(call: Call, cpu: Cpu) -> int:
+    """A rare kernel is often made of others. It is given room to copy every operand once."""
+    return sum(value.size_bytes for value in call.inputs + call.outputs) + NUMBER_BYTES
+
+
 def _copied_bytes(call: Call) -> int:
+    if (
+        call.kind in ("max", "min") and len(call.inputs) == len(call.outputs) == 1
+    ):  # of all elements
+        return 0 if call.inputs[0].is_contiguous else call.inputs[0].size_bytes
     if call.kind.startswith(_NEED_CONTIGUOUS):
-        is_image = not call.kind.startswith(("_softmax", "_log_softmax", "native_layer", "embed"))
+        is_image = not call.kind.startswith(_NEVER_CHANNELS_LAST)
         return sum(
             value.size_bytes
             for name, value in call.operands
@@ -138,7 +164,11 @@ def _reduction(call: Call, cpu: Cpu) -> int:
 
 
 def _per_channel(floats: int) -> Callable[[Call, Cpu], int]:
-    return lambda call, cpu: floats * _FLOAT_BYTES * int(call.get("input").shape[1])
+    def size_bytes(call: Call, cpu: Cpu) -> int:
+        source = call.get("input")
+        return int(floats * max(source.dtype.itemsize, _FLOAT_BYTES) * source.shape[1])
+
+    return size_bytes
 
 
 def _layer_norm_backward(call: Call, cpu: Cpu) -> int:
@@ -160,13 +190,88 @@ def _group_norm(call: Call, cpu: Cpu) -> int:
 def _resampling(call: Call, cpu: Cpu) -> int:
     """Tables of up to four indices and weights per position along each side, and a packed copy."""
     sides = max(sum(value.shape[2:]) for value in call.inputs + call.outputs)
-    is_packed = call.kind == "upsample_bicubic2d_backward" and not call.inputs[0].is_contiguous
-    return 4 * (_INDEX_BYTES + _FLOAT_BYTES) * sides + is_packed * call.inputs[0].size_bytes
+    source, result = call.inputs[0], call.outputs[0]
+    is_packed = call.kind == "upsample_bicubic2d_backward" and not source.is_contiguous
+    weight_bytes = max(source.dtype.itemsize, _FLOAT_BYTES)
+    total = 4 * (_INDEX_BYTES + weight_bytes) * sides + is_packed * source.size_bytes
+    if call.kind.endswith("_aa_backward") and not source.is_contiguous:
+        total += source.size_bytes + result.size_bytes
+    if call.kind.endswith("backward"):
+        is_half = source.dtype.itemsize < _FLOAT_BYTES  # Each thread sums an image in floats.
+        return total + is_half * cpu.threads * _FLOAT_BYTES * result.elements // result.shape[0]
+    if call.kind.endswith("_aa"):  # It resizes the rows first.
+        return total + source.size_bytes // source.shape[-1] * result.shape[-1]
+    is_small = source.rank == 4 and sum(result.shape[2:]) <= _SMALL_IMAGE_SIDES
+    is_converted = is_small and "cubic" not in call.kind and not source.is_channels_last
+    return total + is_converted * (source.size_bytes + result.size_bytes)
+
+
+def _fourier(call: Call, cpu: Cpu) -> int:
+    """The dims that are transformed are first moved to the end, and over several dims the inverse
+    of a real transform is a complex one and then a real one."""
+    source, dims = call.inputs[0], call.get("dim")
+    if call.kind == "_fft_c2r" and len(dims) > 1:
+        return 3 * source.size_bytes
+    is_last = sorted(dims) == list(range(source.rank - len(dims), source.rank))
+    return 0 if is_last and source.is_contiguous else source.size_bytes
+
+
+def _columns(call: Call, cpu: Cpu) -> int:
+    """`im2col` and `col2im` make their result by resizing a tensor like their input."""
+    return call.inputs[0].size_bytes
+
+
+def _sorted_membership(call: Call, cpu: Cpu) -> int:
+    """`isin` joins both tensors and sorts them, with several tensors of places."""
+    elements = sum(value.elements for value in call.inputs)
+    return int(_SORT_INDICES * _INDEX_BYTES * elements)
+
+
+def _masked_selection(call: Call, cpu: Cpu) -> int:
+    """The mask as places, their running sum, what is selected and the zeros that pad it."""
+    source = call.inputs[0]
+    return 2 * (_INDEX_BYTES * source.elements + source.size_bytes) + NUMBER_BYTES
+
+
+def _copies(count: int) -> Callable[[Call, Cpu], int]:
+    """A kernel that holds so many tensors like its largest input, and one like its results."""
+    return lambda call, cpu: (
+        count * max(value.size_bytes for value in call.inputs)
+        + sum(value.size_bytes for value in call.outputs)
+        + NUMBER_BYTES
+    )
 
 
 def _unreduced(copies: int) -> Callable[[Call, Cpu], int]:
-    """A loss that is computed element by element, and then reduced."""
-    return lambda call, cpu: copies * max(value.size_bytes for value in call.inputs) + NUMBER_BYTES
+    """A loss that is computed element by element, and then reduced; halves through floats."""
+
+    def size_bytes(call: Call, cpu: Cpu) -> int:
+        largest = max(call.inputs, key=lambda value: value.size_bytes)
+        return copies * largest.size_bytes + _as_floats(largest) + NUMBER_BYTES
+
+    return size_bytes
+
+
+def _as_floats(value: Value) -> int:
+    """The copy in which a kernel sums a tensor of halves."""
+    is_half = value.dtype.is_floating_point and value.dtype.itemsize < _FLOAT_BYTES
+    return is_half * _FLOAT_BYTES * value.elements
+
+
+def _scattered(call: Call, cpu: Cpu) -> int:
+    return _as_floats(call.outputs[0])
+
+
+def _matmul(call: Call, cpu: Cpu) -> int:
+    """oneDNN multiplies halves: each thread packs a panel of either operand, and sums in floats."""
+    if not _as_floats(call.outputs[0]):
+        return 0
+    left, right = call.inputs[-2:]
+    (rows, depth), columns = left.shape[-2:], right.shape[-1] if right.rank > 1 else 1
+    sums = _FLOAT_BYTES * min(rows, _PANEL_ROWS) * _PANEL_COLUMNS
+    width = min(rows + columns, _PANEL_ROWS) + _PANEL_COLUMNS
+    panels = width * (depth + -depth % _PANEL_DEPTH) * left.dtype.itemsize
+    return cpu.threads * (sums + panels + _PANEL_SCRATCH_BYTES)
 
 
 _CPU_KERNELS: dict[str, Callable[[Call, Cpu], int]] = {
@@ -188,7 +293,30 @@ _CPU_KERNELS: dict[str, Callable[[Call, Cpu], int]] = {
     "histc": lambda call, cpu: (cpu.threads + 2) * call.outputs[0].size_bytes + NUMBER_BYTES,
     "roll": lambda call, cpu: call.outputs[0].size_bytes * min(len(call.get("shifts")) - 1, 2),
     "repeat": lambda call, cpu: 4 * _INDEX_BYTES * call.outputs[0].rank,
-    "logsumexp": _unreduced(1),
+    **dict.fromkeys(("_fft_r2c", "_fft_c2r", "_fft_c2c"), _fourier),
+    **dict.fromkeys(("im2col", "col2im"), _columns),
+    **dict.fromkeys(("logsumexp", "median", "isinf"), _copies(1)),
+    **dict.fromkeys(("gather", "scatter", "scatter_add", "index_add"), _scattered),
+    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv"), _matmul),
+    **dict.fromkeys(("linalg_vector_norm", "norm"), _reduction),
+    # Each thread keeps a count, a mean and a sum of squares.
+    **dict.fromkeys(("std", "var", "std_mean", "var_mean"), lambda call, cpu: 32 * cpu.threads),
+    **dict.fromkeys(("soft_margin_loss_backward", "nanmedian", "multinomial"), _copies(2)),
+    **LINALG_KERNELS,
+    "kthvalue": lambda call, cpu: (
+        call.inputs[0].size_bytes + _INDEX_BYTES * call.inputs[0].elements
+    ),
+    "abs": lambda call, cpu: call.inputs[0].dtype.is_complex * call.inputs[0].size_bytes,
+    "scatter_reduce": lambda call, cpu: _copies(2)(call, cpu) + _scattered(call, cpu),
+    "masked_scatter_backward": _masked_selection,
+    "binary_cross_entropy_backward": lambda call, cpu: NUMBER_BYTES,
+    "searchsorted": _copies(1),
+    "_euclidean_dist": _copies(4),
+    "_trilinear": _copies(3),
+    "affine_grid_generator": lambda call, cpu: 4 * call.outputs[0].size_bytes,
+    "unfold_backward": lambda call, cpu: _INDEX_BYTES * sum(call.outputs[0].shape),
+    "isin": _sorted_membership,
+    "soft_margin_loss": _unreduced(1),
     "mse_loss": _unreduced(1),
     "smooth_l1_loss": _unreduced(1),
     "huber_loss": _unreduced(1),
