@@ -1,5 +1,6 @@
 """Chooses for each pass an executable that fits beside all that the loop holds, before it runs."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Literal, Protocol
@@ -13,7 +14,7 @@ from meshplan.adapters.pytorch.program import Program
 from meshplan.adapters.pytorch.settings import Settings
 from meshplan.adapters.pytorch.step import Step
 from meshplan.runtime.executable import Executable
-from meshplan.runtime.footprint import Load
+from meshplan.runtime.footprint import Footprint, Load
 from meshplan.runtime.passes import Pass
 from meshplan.runtime.traced import Traced
 from meshplan.schemas.errors import InputError
@@ -55,6 +56,7 @@ class Budget:
         self._model, self._plans, self._lower = model, plans, lower
         self._executables: OrderedDict[Hashable, list[Executable]] = OrderedDict()
         self.passes: WeakSet[Pass] = WeakSet()
+        self._resting: Footprint | None = None
         self._trained: set[str] = set()
         """The parameters to which some step has given a gradient."""
 
@@ -112,10 +114,11 @@ class Budget:
 
     def room_bytes(self) -> float:
         """What is free before a pass has begun."""
-        latest = next(reversed(self._executables.values()), None)
-        if latest is None:
-            return self._plans.budget_bytes
-        footprint, load = latest[0].footprint, self._load(None)
+        if not self._plans.known:
+            return math.inf
+        if self._resting is None or self._resting.plan is not self._plans.plan:
+            self._resting = Footprint(self._plans.plan)
+        footprint, load = self._resting, self._load(None)
         held_bytes = footprint.resting_bytes + footprint.input_bytes + load.other_bytes
         return self._plans.budget_bytes - held_bytes - footprint.standing_bytes(load)
 

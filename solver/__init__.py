@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PLANNER_VERSION", "Outcome", "solve"]
 
-PLANNER_VERSION = "2"
+PLANNER_VERSION = "3"
 """Part of every cache key. Raise it when the search space or the cost model changes."""
 
 

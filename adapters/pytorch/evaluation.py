@@ -15,8 +15,10 @@ from meshplan.adapters.pytorch import internals, kernels
 from meshplan.adapters.pytorch.draws import generator_of, rewound
 from meshplan.adapters.pytorch.program import Call, Value, flatten, substitute
 from meshplan.adapters.pytorch.tape import Tape
+from meshplan.adapters.pytorch.workspace import GENERATOR_STATE_BYTES
 
 MAX_FOLDED_BYTES = 2**28
+MOST_TOSSES = 256
 _DRAWN_BY_SHAPE = frozenset({
     "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "native_dropout", "normal",
     "rand_like", "randint_like", "randn_like", "random", "uniform",
@@ -95,10 +97,10 @@ class Evaluator:
         return flatten(call.kernel(**substitute(call.arguments, known.__getitem__)))
 
 
-class TrialEvaluator(Evaluator):
-    """Knows every value of a step that is only tried, if the model has real weights."""
+class DataEvaluator(Evaluator):
+    """Knows every value, if the model has real weights."""
 
-    def __init__(self, room_bytes: Callable[[], float] = lambda: math.inf) -> None:
+    def __init__(self, room_bytes: Callable[[], float]) -> None:
         super().__init__()
         self._room_bytes = room_bytes
         self._frontier: dict[Value, Tensor] = {}
@@ -107,31 +109,27 @@ class TrialEvaluator(Evaluator):
         if value in self.tensors and not self.tensors[value].is_meta:
             return self._given(value)
         room_bytes = self._room_bytes()
-        # A later read starts from what Python still holds, if there is room to keep that.
-        for kept in (self.in_use() | {value}, {value}):
+        # A later read starts from what Python still holds. Without room for that, this read keeps
+        # nothing; and if it still has no room, it starts from nothing.
+        for kept in (self.in_use() | {value}, {value}, {value}):
             known = self.tensors | self._frontier
             calls = self._calls_for(value, known)
-            held = {own.base for own in self._frontier}
-            needed_bytes = _peak_bytes(calls, kept) + sum(own.size_bytes for own in held)
+            needed_bytes = _peak_bytes(calls, kept) + self._held_bytes()
             if needed_bytes <= room_bytes:
                 known = dict(self._frontier)
                 self.release()
                 self._run(calls, known, kept)
                 self._frontier = {own: known[own] for own in known if own in kept}
                 return known[value]
-            self.release()
+            if len(kept) == 1:
+                self.release()
         raise NoRoomError(needed_bytes)
-
-    def scalar(self, value: Value) -> Any:
-        """`torch.rand([]) < rate` drops a layer. A plan must be for the step that drops none."""
-        test = value.maker
-        draw = test.inputs[0].base.maker if test and test.kind in ("lt", "le", "gt", "ge") else None
-        if test and draw and draw.kind in ("rand", "uniform") and len(test.inputs) == 1:
-            return test.kind in ("gt", "ge")
-        return super().scalar(value)
 
     def release(self) -> None:
         self._frontier = {}
+
+    def _held_bytes(self) -> int:
+        return sum(base.size_bytes for base in {value.base for value in self._frontier})
 
     def _given(self, value: Value) -> Tensor:
         with on_real_tensors():
@@ -146,7 +144,25 @@ class TrialEvaluator(Evaluator):
         return super()._call(call, {v: given[v] if v in given else known[v] for v in call.inputs})
 
 
-class StepEvaluator(TrialEvaluator):
+class TrialEvaluator(DataEvaluator):
+    """For a step that is only tried. Each of a few uniform draws that is read gives `chance`."""
+
+    def __init__(self, chance: float) -> None:
+        super().__init__(lambda: math.inf)
+        self._chance = chance
+        self.has_tossed = False
+        """Whether such a draw was read, as it is where a layer may be dropped."""
+
+    def _call(self, call: Call, known: dict[Value, Tensor]) -> list[Any]:
+        results = super()._call(call, known)
+        if call.kind in ("rand", "uniform") and call.outputs[0].elements <= MOST_TOSSES:
+            self.has_tossed = True
+            low, high = call.get("from") or 0, call.get("to") or 1
+            results[0].fill_(low + (high - low) * self._chance)
+        return results
+
+
+class StepEvaluator(DataEvaluator):
     """Knows every value of a real step, and moves the generators as eager PyTorch would.
 
     Python may read, seed or rewind a generator between two ops, so each draw is made as it is
@@ -158,13 +174,13 @@ class StepEvaluator(TrialEvaluator):
         self.states: dict[int, torch.Generator] = {}
         """The generator as each draw found it."""
 
-    def scalar(self, value: Value) -> Any:
-        return Evaluator.scalar(self, value)
-
     def drawn(self, call: Call) -> None:
         if call.phase != "forward" or not call.outputs:
             return
         assert call.draw is not None
+        needed_bytes = sum(value.size_bytes for value in call.inputs + call.outputs)
+        if self._frontier and needed_bytes + self._held_bytes() > self._room_bytes():
+            self.release()
         if call.kind in _DRAWN_BY_SHAPE or "attention" in call.kind:
             with on_real_tensors():
                 inputs = {value: _zeros(value) for value in call.inputs}
@@ -212,7 +228,7 @@ def _peak_bytes(calls: Sequence[Call], kept: set[Value]) -> int:
         if not call.view:
             alive.update(call.outputs)
             held_bytes += sum(value.size_bytes for value in call.outputs)
-        peak_bytes = max(peak_bytes, held_bytes)
+        peak_bytes = max(peak_bytes, held_bytes + GENERATOR_STATE_BYTES * call.may_draw)
         for base in {value.base for value in call.inputs + call.outputs} & alive - lasting:
             held_bytes -= base.size_bytes * (last[base] is call)
     return peak_bytes

@@ -56,8 +56,7 @@ def trace_graph(
     """Raises `UntraceableError` for all that only a run of the model's Python can do or explain."""
     for fixes_sizes in (False, True):  # some of PyTorch's composite ops take no symbols
         try:
-            with torch.random.fork_rng(devices=[]):
-                return _GraphTracer(graph, arguments, model, settings, fixes_sizes).run(starts)
+            return _GraphTracer(graph, arguments, model, settings, fixes_sizes).run(starts)
         except UntraceableError:
             raise
         except Exception as error:
@@ -99,7 +98,6 @@ class _GraphTracer:
             for index, node in enumerate(self.nodes)
             if index not in numbers
         }
-        state = torch.get_rng_state()
         with trace.recording():
             trace.give(self.model, self.arguments.inputs, layouts)
             fakes = [
@@ -109,8 +107,8 @@ class _GraphTracer:
             results = self._outputs(_Interpreter(self.graph, self).run(*fakes))
             program = trace.program(starts)
         is_tracked = any(fake.grad_fn is not None for fake in recorder.fakes.values())
-        if recorder.assigned or is_tracked or not torch.equal(state, torch.get_rng_state()):
-            raise UntraceableError("it changes a tensor's data or history, or the generator")
+        if recorder.assigned or is_tracked:
+            raise UntraceableError("it changes a tensor's data or its history")
         places = {id(value): index for index, value in enumerate(self.arguments.values)}
         tensors = recorder.evaluator.tensors
         sources = [places.get(id(t), None if v.name else t) for v, t in tensors.items()]

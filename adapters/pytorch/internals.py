@@ -264,6 +264,8 @@ def exchange(first: Tensor, second: Tensor) -> None:
     first.__class__, second.__class__ = second.__class__, first.__class__
     first.__dict__, second.__dict__ = second.__dict__, first.__dict__
     torch._C._swap_tensor_impl(first, second)
+    if first._backward_hooks:  # the table stays with the object, and its hooks with the tensor
+        first._backward_hooks = None
 
 
 def below_autograd(is_on: bool) -> AbstractContextManager[None]:

@@ -22,7 +22,7 @@ from meshplan.adapters.pytorch.program import Call, Kernel, Value, flatten, subs
 from meshplan.adapters.pytorch.rewrites import REWRITES
 from meshplan.adapters.pytorch.shape_cache import Answers
 from meshplan.adapters.pytorch.shapes import fake_result
-from meshplan.adapters.pytorch.tape import Tape, is_view, try_out
+from meshplan.adapters.pytorch.tape import is_view, try_out
 from meshplan.adapters.pytorch.variants import out_of_place
 from meshplan.schemas.errors import InputError
 

@@ -57,6 +57,7 @@ class Settings:
         rules: Mapping[Any, Any],
     ) -> Self:
         shared: dict[str, Any] = {name: getattr(record, name) for name in _RECORDED}
+        shared["loss_only"] &= loss_fn is None
         cpu = Cpu(record.threads, record.vector_floats)
         return cls(target, loss_fn=loss_fn, rules=rules, cpu=cpu, **shared)
 

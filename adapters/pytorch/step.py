@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import internals, kernels
+from meshplan.adapters.pytorch.chance import CHANCES, steer
 from meshplan.adapters.pytorch.describe import describe
 from meshplan.adapters.pytorch.evaluation import TrialEvaluator, UnknownValueError
 from meshplan.adapters.pytorch.failures import explained
@@ -80,14 +81,32 @@ def capture_step(
     device = device_of(model, *invocation.tensors().values())
     if device.type != settings.target:
         device = torch.device("cpu")
-    trace = Trace(settings, device, TrialEvaluator())
     roots = (model, settings.loss_fn, invocation.arguments)
-    with internals.collector_paused(), undone(*roots), explained(), trace.recording():
-        run_forward(trace, model, forward or model, invocation, shares_memory=False)
-        program = trace.program()
-    require_gradients(program, settings)
-    _fill_caches(trace)
-    return Step.of(program, settings, model), trace.recorder.evaluator.tensors
+
+    def trial(chance: float) -> tuple[Step, dict[Value, Tensor], bool]:
+        evaluator = TrialEvaluator(chance)
+        trace = Trace(settings, device, evaluator)
+        with internals.collector_paused(), undone(*roots):
+            has_drawn = steer(chance)
+            with explained(), trace.recording():
+                run_forward(trace, model, forward or model, invocation, shares_memory=False)
+                program = trace.program()
+            is_chancy = has_drawn() or evaluator.has_tossed
+        _fill_caches(trace)
+        return Step.of(program, settings, model), evaluator.tensors, is_chancy
+
+    step, tensors, is_chancy = trial(CHANCES[0])
+    for chance in CHANCES[1:] if is_chancy else ():
+        with suppress(InputError):  # code need not work for draws that never come in practice
+            other, other_tensors, _ = trial(chance)
+            if _made_bytes(other.program) > _made_bytes(step.program):
+                step, tensors = other, other_tensors
+    require_gradients(step.program, settings)
+    return step, tensors
+
+
+def _made_bytes(program: Program) -> int:
+    return sum(v.size_bytes for call in program.calls if not call.view for v in call.outputs)
 
 
 def require_gradients(program: Program, settings: Settings) -> None:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 MOST_OBJECTS = 500_000
-_TRIAL_SEED = 0
 _LEAVES = (Tensor, ModuleType, str, bytes, int, float, type(None))
 _ITERATORS = (itertools.count, itertools.cycle, type(iter([])), type(iter(range(0))))
 _LIBRARIES = sys.stdlib_module_names | {"torch", "transformers", "numpy", "meshplan"}
@@ -25,17 +24,12 @@ _Undo = Callable[[], object]
 
 @contextmanager
 def undone(*roots: object) -> Iterator[None]:
-    """Restores the generators, and whatever can be reached from the roots.
-
-    The global generators are seeded meanwhile, so that a trial goes the same way in any process.
-    """
+    """Restores the generators, and whatever can be reached from the roots."""
     numpy = sys.modules.get("numpy")
     shared = [torch.default_generator, random.random.__self__]  # type: ignore[attr-defined]
     shared += torch.cuda.default_generators
     shared += [numpy.random.random.__self__] if numpy else []
     undos = _Snapshot([*shared, *roots]).undos
-    for generator in shared:
-        getattr(generator, "manual_seed", generator.seed)(_TRIAL_SEED)
     try:
         yield
     finally:

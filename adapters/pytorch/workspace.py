@@ -19,7 +19,7 @@ from meshplan.adapters.pytorch.settings import Cpu, Settings
 
 NUMBER_BYTES = 16
 """A CPU kernel holds a Python number as a tensor, and again in its operand's dtype."""
-_GENERATOR_STATE_BYTES = 5056
+GENERATOR_STATE_BYTES = 5056
 """The CPU's generator is restored through a tensor."""
 _FLOAT_BYTES, _INDEX_BYTES = 4, 8
 _FEW_INDICES = 3072
@@ -53,7 +53,7 @@ def workspace_bytes(call: Call, settings: Settings) -> int:
     if own is None and _is_unknown(call):
         own = _unknown
     total = _copied_bytes(call) + _promoted_bytes(call) + (own(call, settings.cpu) if own else 0)
-    return max(total, _GENERATOR_STATE_BYTES) if call.random else total
+    return max(total, GENERATOR_STATE_BYTES) if call.random else total
 
 
 def _is_unknown(call: Call) -> bool:

@@ -88,7 +88,7 @@ class RankLowering(Lowering):
     def _begin_backward(self) -> None:
         self._sums.switch_to(self._standing)
         self._held_back.begin(self.plan, self._final_reductions.values())
-        self._sums.begin_backward(self.plan.phases[0].repeat)
+        self._sums.begin_backward(self.plan.phases[0].repeat // self.plan.request.options.in_flight)
 
     def _standing_sum(self, step: Start) -> StandingSum:
         gradient = self._whole(step.source)

@@ -4,7 +4,6 @@ import copy
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 

@@ -1,12 +1,20 @@
 """Holds a planned model against eager PyTorch."""
 
 import copy
+import random
+from contextlib import contextmanager
+from unittest.mock import patch
 
+import numpy as np
 import torch
 
 import meshplan
 from meshplan.adapters.pytorch.structure import tensors_in
+from meshplan.adapters.pytorch.tracing import Trace
 from meshplan.runtime.measure import peak_bytes
+from meshplan.schemas.request import Options
+from meshplan.simulator.resolve import resolve_request
+from meshplan.solver import solve
 from tests.runtime.schedules import forced_plan
 
 
@@ -61,3 +69,27 @@ def measured_peak_bytes(model, kwargs, passes=1, optimizer=torch.optim.AdamW):
     states = [tensor for state in optimizer.state.values() for tensor in state.values()]
     inputs = tensors_in(kwargs, "").values()
     return peak_bytes(step, [*model.parameters(), *model.buffers(), *inputs, *states])
+
+
+def solved(graph, memory=None, **options):
+    """The solver's plan for one CPU, within a second."""
+    request = resolve_request(graph.hash, "cpu", memory, 1, Options(**options))
+    return solve(graph, request).plan
+
+
+def seed(number):
+    for seeding in (torch.manual_seed, random.seed, np.random.seed):
+        seeding(number)
+
+
+@contextmanager
+def counted_traces():
+    """A list with an item for each time that the model's Python, or a graph of it, is traced."""
+    traces, recording = [], Trace.finish
+
+    def finish(trace, *arguments):
+        traces.append(trace.settings)
+        return recording(trace, *arguments)
+
+    with patch.object(Trace, "finish", finish):
+        yield traces

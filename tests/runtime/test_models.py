@@ -7,18 +7,8 @@ import torch
 from torch import nn
 
 import meshplan
-from meshplan.schemas.request import Options
-from meshplan.simulator.resolve import resolve_request
-from meshplan.solver import solve
 from tests.adapters import zoo
-from tests.runtime.checks import assert_same, measured_peak_bytes, observe
-
-TIME_LIMIT_S = 1
-
-
-def solved(graph, memory=None, **options):
-    request = resolve_request(graph.hash, "cpu", memory, TIME_LIMIT_S, Options(**options))
-    return solve(graph, request).plan
+from tests.runtime.checks import assert_same, measured_peak_bytes, observe, solved
 
 
 def assert_peak_as_predicted(planned, measured, tolerance=0.02):

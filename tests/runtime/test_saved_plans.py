@@ -11,12 +11,12 @@ from torch import nn
 import meshplan
 from meshplan import InputError, InvalidPlanError, NoPlanError
 from meshplan.adapters.pytorch import capture_source
-from meshplan.runtime import solved_plans
 from meshplan.schemas.plan import Free
 from tests.adapters import zoo
 from tests.runtime.checks import assert_same, observe
-from tests.runtime.in_process import solve_in_process
 from tests.runtime.schedules import forced_plan
+
+pytestmark = pytest.mark.usefixtures("solves")
 
 
 class Regression(nn.Module):
@@ -34,19 +34,6 @@ X = torch.linspace(-1, 1, 32).reshape(8, 4)
 
 def plan_of(model, **options):
     return forced_plan(meshplan.capture(model, (X,), **options), recompute=True)
-
-
-@pytest.fixture(autouse=True)
-def solves(monkeypatch):
-    """The requests that reach the solver."""
-    requests = []
-
-    def counted(graph, request):
-        requests.append(request)
-        return solve_in_process(graph, request)
-
-    monkeypatch.setattr(solved_plans, "solve_supervised", counted)
-    return requests
 
 
 def test_apply_serves_a_smaller_batch_and_names_a_larger_one():
