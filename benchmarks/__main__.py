@@ -11,6 +11,7 @@ NAMES = (
     "this_machine",
     "peers",
     "compiled",
+    "host_time",
     "service",
     "faults",
     "fuzz",

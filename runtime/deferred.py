@@ -112,11 +112,11 @@ class DeferredStep:
         with suppress(Exception):
             fakes = recorder.referenced()
             with self._trace.recording():
-                reals = [recorder.evaluated(fake).detach() for fake in fakes]
+                reals = [recorder.evaluated(fake) for fake in fakes]
             changed = [(v, a.value) for v, a in recorder.lasting.items() if a.value is not v]
             for given, last in [(given, self._evaluator(last)) for given, last in changed]:
                 self._evaluator.tensors[given].detach().copy_(last)
-            recorder.materialise(fakes, reals)
+            recorder.materialise(fakes, [real.detach() for real in reals])
 
 
 def _view(real: Tensor, alias: aliases.Alias, requires_grad: bool) -> Tensor:

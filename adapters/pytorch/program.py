@@ -220,13 +220,17 @@ class Program:
         )
 
 
-def substitute(arguments: dict[str, Any], replace: Callable[[Value], Any]) -> dict[str, Any]:
-    def visit(given: Any) -> Any:
-        if isinstance(given, list | tuple):
-            return [visit(item) for item in given]
-        return replace(given) if isinstance(given, Value) else given
+def substitute(
+    arguments: dict[str, Any], replace: Callable[[Any], Any], kind: type = Value
+) -> dict[str, Any]:
+    """The arguments, with each one of this kind replaced."""
+    return {name: _substituted(given, replace, kind) for name, given in arguments.items()}
 
-    return {name: visit(given) for name, given in arguments.items()}
+
+def _substituted(given: Any, replace: Callable[[Any], Any], kind: type) -> Any:
+    if isinstance(given, list | tuple):
+        return [_substituted(item, replace, kind) for item in given]
+    return replace(given) if isinstance(given, kind) else given
 
 
 def flatten(result: Any) -> list[Any]:

@@ -166,7 +166,7 @@ class Recorder(internals.TorchDispatchMode):
         with internals.functions_unintercepted():
             if op is aten.lift_fresh.default:
                 return self._literal(args[0])
-            result = self._record(op, _map_tensors(named, self.stand_in))
+            result = self._record(op, substitute(named, self.stand_in, Tensor))
             for call in self.tape.calls[recorded:]:
                 if not call.view and call.may_draw:
                     call.draw, self._draws = self._draws, self._draws + 1
@@ -174,7 +174,7 @@ class Recorder(internals.TorchDispatchMode):
         return result
 
     def _record(self, op: OpOverload, fakes: dict[str, Any]) -> Any:
-        arguments = _map_tensors(fakes, self.read)
+        arguments = substitute(fakes, self.read, Tensor)
         if op is aten._local_scalar_dense.default:
             return self.evaluator.scalar(arguments["self"])
         if torch.Tag.data_dependent_output in op.tags:
@@ -352,12 +352,3 @@ def _place(fake: Tensor) -> tuple[Any, ...]:
     if internals.is_symbolic(fake):
         numbers = tuple(map(symbols.expression, numbers))
     return internals.storage_id(fake), numbers, fake.dtype
-
-
-def _map_tensors(arguments: dict[str, Any], convert: Callable[[Tensor], Any]) -> dict[str, Any]:
-    def visit(given: Any) -> Any:
-        if isinstance(given, list | tuple):
-            return [visit(item) for item in given]
-        return convert(given) if isinstance(given, Tensor) else given
-
-    return {name: visit(given) for name, given in arguments.items()}

@@ -12,7 +12,7 @@ from meshplan.adapters.ops import rules
 from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.convolution_workspace import cpu_convolution_bytes
 from meshplan.adapters.pytorch.entries import entry_for
-from meshplan.adapters.pytorch.kernels import OnCopies
+from meshplan.adapters.pytorch.kernels import OnCopies, backward_hook
 from meshplan.adapters.pytorch.linalg_workspace import LINALG_KERNELS
 from meshplan.adapters.pytorch.program import Call, Value
 from meshplan.adapters.pytorch.settings import Cpu, Settings
@@ -47,6 +47,8 @@ _NEVER_CHANNELS_LAST = (
 def workspace_bytes(call: Call, settings: Settings) -> int:
     if call.kind in (routed.MATMUL, routed.OUTER):
         return _SORT_INDICES * _INDEX_BYTES * int(call.get("experts").elements)
+    if call.kernel is backward_hook:  # the copies that the hook is given, and what it returns
+        return 2 * sum(value.size_bytes for value in call.inputs) + NUMBER_BYTES
     if settings.target == "cuda":
         return _copied_bytes(call) + _cuda_bytes(call)
     own = _resampling if "upsample" in call.kind else _CPU_KERNELS.get(call.kind)

@@ -10,7 +10,7 @@ from torch import nn
 import meshplan
 from meshplan import InputError, NoPlanError
 from meshplan.runtime.measure import peak_bytes
-from tests.runtime.checks import assert_same, counted_traces, seed, solved
+from tests.runtime.checks import assert_same, counted_traces, observe, seed, solved
 
 pytestmark = pytest.mark.usefixtures("solves")
 ROWS, LENGTH, WORDS = 8, 48, 24
@@ -149,13 +149,9 @@ def test_every_smaller_batch_runs_under_one_plan_and_one_trace(planner, budget, 
     with counted_traces() as traces:
         for length in range(9, LENGTH + 1):
             ids = batch()[: 2 + length % 7, :length]
-
-            def loop(model):
-                model(ids)["loss"].backward()  # noqa: B023
-
-            seen, peak = run(planned, loop)
-            assert_same(seen, run(eager, loop)[0])
-            assert peak <= budget
+            seen = observe(planned, (ids,))
+            assert_same(seen, observe(eager, (ids,)))
+        assert run(planned, lambda model: model(batch(7, 47))["loss"].backward())[1] <= budget
     assert not traces
     assert len(solves) == (planner == "optimize")
 

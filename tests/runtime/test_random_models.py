@@ -158,8 +158,7 @@ def test_a_random_model_trains_as_eager_does(number, solves):
     model, x = build(number), torch.randn(ROWS, WIDTH)
     graph = meshplan.capture(model, (x,), optimizer="sgd")
     least, most = (solved(graph, objective=own).summary.peak_bytes for own in ("memory", "time"))
-    # A change may add an op, and the loop's hooks make a tensor of their own.
-    least += 2 * x.nbytes
+    least += 2 * x.nbytes  # for the ops that a change or a branch on data adds
     budget = int(least + random.Random(number).choice([0, 0.3, 1]) * max(most - least, 0))
     planned = meshplan.optimize(model, (x,), memory=budget, optimizer="sgd", time_limit=1)
     seen, peak = train(planned, number)

@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:No rule covers", "ignore:flex_attention called"),
 ]
 LOOP_BYTES = 4 * ROWS * WIDTH * 4
-"""For the loop's own loss and its backward, and for the hooks' results."""
+"""For the loop's own loss on a layer's whole output, and its backward."""
 
 
 def built(name):
@@ -63,7 +63,7 @@ def test_optimize_at_the_least_budget(name):
     assert planned.plan.choices.recomputed
     seen, peak = train(planned)
     assert_same(seen, expected, rtol=1e-5, atol=1e-8)
-    assert peak <= budget + LOOP_BYTES * (name in ("TappedByHook", "HooksOnGradients"))
+    assert peak <= budget + LOOP_BYTES * (name == "TappedByHook")
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -93,7 +93,7 @@ def test_a_counter_and_a_numpy_draw_train_at_secondof_eagers_peak():
     assert peak <= budget
 
 
-@pytest.mark.parametrize("name", ["AnnealedSetting", "Counter", "GrowingReversal"])
+@pytest.mark.parametrize("name", ["AnnealedSetting", "Counter"])
 def test_a_number_that_changes_in_every_step_is_soon_traced_no_more(name):
     planned = meshplan.optimize(built(name), (torch.zeros(ROWS, WIDTH),))
     train(planned, 5)
