@@ -152,7 +152,7 @@ class Budget:
         """For a new pass, or for one whose forward is to run again."""
         named = self._model.named_parameters()
         load = self._beside(own, frozenset(name for name, p in named if p.grad is not None))
-        return load._replace(repeated_bytes=own and own.executable.footprint.output_bytes)
+        return load._replace(repeated_bytes=own.executable.footprint.output_bytes if own else None)
 
     def _beside(self, own: Pass | None, standing: frozenset[str]) -> Load:
         others = self._others(own)

@@ -48,7 +48,7 @@ class Chains:
                 yield chain or rest[0]
                 del rest[: len(chain.steps) if chain else 1]
 
-    def _may_join(self, step: Step) -> bool:
+    def _may_join(self, step: Step | None) -> bool:
         if not isinstance(step, Run):
             return isinstance(step, Free)
         call = self._lowering.calls[step.op]
@@ -85,5 +85,5 @@ class Chains:
         return best
 
 
-def _computes(step: Step) -> bool:
+def _computes(step: Step | None) -> bool:
     return isinstance(step, Run) and step.do != "view"

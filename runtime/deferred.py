@@ -6,7 +6,7 @@ one, and every fake that it has stored or returned becomes a real tensor in its 
 
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,9 @@ from meshplan.adapters.pytorch.tracing import OUTPUT, Trace
 from meshplan.runtime.traced import Traced
 from meshplan.schemas.errors import InputError
 
+BACKWARDS_KEPT = 128
+Backwards = dict[Hashable, tuple[Hashable, list[Any]]]
+"""By all that is known of a forward pass, the key and the numbers of the whole step."""
 _FIXED = frozenset({"dim", "dims", "dim0", "dim1", "order", "reduction"})
 """The integers that say what an op does, and not how much."""
 _LAYOUT = ("stride of a value", "offset of a value")
@@ -44,7 +47,9 @@ class DeferredStep:
         invocation: Invocation,
         starts: Collection[str],
         shares_memory: bool,
+        backwards: Backwards,
     ) -> Traced:
+        """Runs forward. Backward is traced too, unless an equal forward pass is in `backwards`."""
         trace = self._trace
         try:
             with explained(is_live=True), trace.recording():
@@ -56,7 +61,24 @@ class DeferredStep:
                 self._salvage()
             raise
         self._evaluator.release()
-        return self.traced(starts)
+        if trace.recorder.has_python_backward:
+            return self.traced(starts)
+        first_half = trace.forward_program()
+        key, numbers = _fingerprint(first_half)
+        key = (key, *numbers, *trace.recorder.tracking, frozenset(starts), trace.starts)
+        if key in backwards:
+            given: list[Tensor | None] = [
+                self._evaluator.tensors[value] for value in first_half.given
+            ]
+            key, numbers = backwards[key]
+            whole, draws = cache(partial(self.traced, starts)), self._evaluator.states
+            return Traced(key, given, numbers, lambda: whole().program(), self.traced, draws=draws)
+        traced = self.traced(starts)
+        if len(traced.given) == len(first_half.given):
+            backwards[key] = traced.key, list(traced.numbers)
+            if len(backwards) > BACKWARDS_KEPT:
+                del backwards[next(iter(backwards))]
+        return traced
 
     def traced(self, starts: Collection[str]) -> Traced:
         trace = self._trace
@@ -107,7 +129,7 @@ class DeferredStep:
         return returned
 
     def _salvage(self) -> None:
-        """After an exception, the model holds what it would have held by then, without gradients."""
+        """After an exception, the model holds what it would by then, without gradients."""
         recorder = self._trace.recorder
         with suppress(Exception):
             fakes = recorder.referenced()

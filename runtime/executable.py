@@ -15,7 +15,8 @@ from meshplan.runtime.frame import Frame
 from meshplan.runtime.fusing import Fuse
 from meshplan.runtime.lowering import Lowered, Lowering, released
 from meshplan.runtime.namespace import NUMBERS
-from meshplan.schemas.plan import Deliver, Plan, Run, Start
+from meshplan.runtime.view_folding import folded
+from meshplan.schemas.plan import Deliver, Plan, Run, Start, Step
 
 MOST_GROUPED_BYTES = 2**20
 """Gradients go to autograd in groups of up to this size, if the budget has room for that."""
@@ -43,12 +44,12 @@ class Executable:
         """Whether it calls only kernels that know nothing of autograd."""
         values = [*program.given, *(value for call in program.calls for value in call.outputs)]
         sizes = (size for value in values for size in value.shape if isinstance(size, Slot))
-        self.limits = list({size.index: int(size) for size in sizes}.items())  # type: ignore[call-overload]
+        self.limits = list({size.index: int(size) for size in sizes}.items())
 
         self.order: dict[int, int] = {}
         """By the place of each leaf, how many gradients are made up to and including its own."""
         self._function = lowering.names.function(
-            f"given, {NUMBERS}, frame", self._lines(lowering, fuse or _one_by_one)
+            f"given, {NUMBERS}, frame", self._lines(lowering, fuse)
         )
         self.groups = self._groups()
 
@@ -66,12 +67,16 @@ class Executable:
         """The tensors on which the code computes. They keep their data if `.data` is assigned."""
         return [None if tensor is None else tensor.detach() for tensor in given]
 
-    def _lines(self, lowering: Lowering, fuse: Fuse) -> list[str]:
-        program, plan = self.program, self.plan
+    def _lines(self, lowering: Lowering, fusing: Fuse | None) -> list[str]:
+        program, plan, fuse = self.program, self.plan, fusing or _one_by_one
         steps = {phase.name: phase.steps for phase in plan.phases}
+        passes: list[Step | None] = [*steps.get("forward", ()), *steps.get("backward", ())]
         done = len(steps.get("forward", ()))
-        passes = [*steps.get("forward", ()), *steps.get("backward", ())]
-        lowered = [Lowered(n, step, lowering.lines(step)) for n, step in enumerate(passes)]
+        if not fusing and not plan.request.mesh:
+            passes = folded(passes, lowering.calls)
+        lowered = [
+            Lowered(n, step, lowering.lines(step) if step else []) for n, step in enumerate(passes)
+        ]
         last_reads = {
             lowering.owner(value): number
             for number, step in enumerate(passes)

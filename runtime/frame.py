@@ -46,7 +46,7 @@ def laid_out(
     device: torch.device,
 ) -> Tensor:
     """The gradient as it lay when it was traced, or zeros for none."""
-    if gradient is not None and gradient.permute(order).is_contiguous():
+    if gradient is not None and gradient.permute(list(order)).is_contiguous():
         return gradient
     made = kernels.empty(shape, order, dtype, device)
     return made.zero_() if gradient is None else made.copy_(gradient)

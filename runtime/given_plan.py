@@ -1,7 +1,7 @@
 """The plan that `apply` was given, which must serve every call without a solve."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -37,17 +37,18 @@ class GivenPlan:
         if device.type != "meta":
             self.move_to(device.type)
         known = remembered(model, plan.summary.graph_hash)
-        loss_fn, rules = loss_fn or (known and known.loss_fn), rules or (known and known.rules)
+        if known is not None:
+            loss_fn, rules = loss_fn or known.loss_fn, rules or known.rules
         assert plan.capture is not None, "a plan gets its record when it is opened"
         if plan.capture.loss_fn and loss_fn is None:
             raise InputError("The plan was captured with a loss_fn. Give apply the same loss_fn=.")
         self.settings = Settings.recorded(plan.capture, plan.target, loss_fn, rules or {})
 
-    def move_to(self, target: Literal["cuda", "cpu"] | str) -> None:
+    def move_to(self, target: str) -> None:
         if target != self.plan.target:
             raise InputError(
-                f"The plan assumes the kernels of the target {self.plan.target!r}, but the model is "
-                f"on {target!r}. Move the model, or capture it with target={target!r}."
+                f"The plan assumes the kernels of the target {self.plan.target!r}, but the model "
+                f"is on {target!r}. Move the model, or capture it with target={target!r}."
             )
 
     def derived(self, step: Step, load: Load) -> tuple[Plan, Plan] | None:

@@ -78,9 +78,8 @@ class GuardedCalls:
     def __init__(self, host: Host, forward: Callable[..., Any]) -> None:
         self._host: Host = weakref.proxy(host)
         self._allowance = Allowance()
-        self._watcher = Watcher(
-            forward, host.settings.loss_fn, partial(_Graph, weakref.proxy(self))
-        )
+        own: Any = weakref.proxy(self)  # Dynamo holds its backends for as long as their code
+        self._watcher = Watcher(forward, host.settings.loss_fn, partial(_Graph, own))
         weakref.finalize(self, self._watcher.forget).atexit = False
         self._assumes_unpacked = True
         self._invocation: Invocation | None = None
@@ -271,7 +270,7 @@ class _Call:
         symbols = [own.item() if isinstance(own, Tensor) else own for own in symbols]
         if (numbers := trace.numbers(*symbols)) is None:
             return None
-        given = [values[own] if type(own) is int else own for own in trace.sources]
+        given: list[Any] = [values[own] if type(own) is int else own for own in trace.sources]
         program = partial(at_numbers, trace.program, numbers)
         return Traced(
             trace, given, numbers, program, self._widened, partial(_enlarged, trace, symbols)

@@ -15,6 +15,7 @@ from meshplan.adapters.pytorch.describe import in_place_kernel
 from meshplan.adapters.pytorch.internals import OpOverload, schema
 from meshplan.adapters.pytorch.program import Call, Kernel, Value, flatten
 from meshplan.adapters.pytorch.symbols import Numbers
+from meshplan.adapters.pytorch.variants import WritingOver
 from meshplan.runtime.namespace import NUMBERS, Namespace
 
 aten = torch.ops.aten
@@ -67,11 +68,15 @@ class KernelCall:
             return next(operands) if isinstance(given, Value) else names.text(given)
 
         texts = {name: text(given) for name, given in self.arguments.items()}
-        leading, is_single = [], False
+        if isinstance(kernel, WritingOver):
+            texts[kernel.out] = texts[kernel.donor]
+            kernel = kernel.op
+        leading, is_single, is_flat = [], False, False
         if isinstance(kernel, OpOverload):
             own = schema(kernel)
             leading = list(takewhile(texts.__contains__, own.arguments[: own.positional]))
-            is_single = own.returns_one_tensor
+            is_single = own.returns == ("Tensor",)
+            is_flat = set(own.returns) == {"Tensor"} or own.returns == ("List[Tensor]",)
             kernel = _METHODS.get(kernel) or internals.unboxed(kernel)
         positional = [texts.pop(name) for name in leading]
         named = [
@@ -83,6 +88,8 @@ class KernelCall:
             return expression
         if is_single:
             return f"{outputs[0]} = {expression}"
+        if is_flat and None not in call.results:
+            return f"{', '.join(outputs)}, = {expression}"
         places = [place for place, value in enumerate(call.results) if value is not None]
         return f"{', '.join(outputs)}, = {names.call(_picked, expression, names.text(places))}"
 

@@ -18,7 +18,7 @@ from meshplan.schemas.plan import Deliver, Free, Plan, Run, Step
 
 class Lowered(NamedTuple):
     number: int
-    step: Step
+    step: Step | None
     lines: list[str]
 
 

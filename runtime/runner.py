@@ -2,11 +2,9 @@
 
 import copy
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import permutations
 from typing import Any
 
 import torch
@@ -21,12 +19,13 @@ from meshplan.adapters.pytorch.settings import Settings, default_target, device_
 from meshplan.adapters.pytorch.stand_ins import full_precision_ids, swapped
 from meshplan.adapters.pytorch.step import Step, capture_step, require_gradients
 from meshplan.runtime.budget import Budget, Plans
-from meshplan.runtime.deferred import DeferredStep
+from meshplan.runtime.deferred import Backwards, DeferredStep
 from meshplan.runtime.executable import Executable
 from meshplan.runtime.footprint import Load
 from meshplan.runtime.fusing import fusing
 from meshplan.runtime.guarded import GuardedCalls
 from meshplan.runtime.lowering import Lowering
+from meshplan.runtime.overlap import require_apart
 from meshplan.runtime.passes import Pass
 from meshplan.runtime.traced import Traced
 from meshplan.schemas.errors import InputError
@@ -48,8 +47,9 @@ class Runner:
         """Whether the loop has taken a parameter or a submodule from the planned model."""
         self._forward: Callable[..., Any] = model.forward
         self._binder = Binder(model, plans.settings.loss_fn)
-        self._budget = Budget(model, plans, partial(type(self)._lowered, weakref.proxy(self)))
+        self._budget = Budget(model, plans, self._lowered)
         self.guarded = GuardedCalls(self, self._forward)
+        self._backwards: Backwards = {}
         self._latest: Plan | None = None
         self._first_step: Step | None = None
         self._is_rehearsal = False
@@ -130,8 +130,16 @@ class Runner:
     def _with_plan(self, invocation: Invocation) -> Any:
         if (result := self.guarded(invocation)) is not MISS:
             return result
-        step = DeferredStep(*self.tracing_for(invocation), self._evaluator())
-        traced = step.record(self.model, self._forward, invocation, self.starts, self.shares_memory)
+        with internals.collector_paused():
+            step = DeferredStep(*self.tracing_for(invocation), self._evaluator())
+            traced = step.record(
+                self.model,
+                self._forward,
+                invocation,
+                self.starts,
+                self.shares_memory,
+                self._backwards,
+            )
         own, outputs = self._pass(traced)
         result = step.result(outputs, self.plain)
         own.watch(outputs)
@@ -145,7 +153,7 @@ class Runner:
         if self._is_rehearsal:
             raise _RehearsedError
         if executable.written:
-            _require_apart(traced, executable)
+            require_apart(traced, executable)
         self._bypass_check.remove()
         self._latest = executable.origin
         own = Pass(self, traced, executable)
@@ -197,33 +205,6 @@ class Runner:
         return invocation.call_loss(settings.loss_fn, output)
 
 
-def _require_apart(traced: Traced, executable: Executable) -> None:
-    """A plan takes its given tensors to be apart, so a write to one would not show in another."""
-    by_storage = defaultdict(list)
-    for place, tensor in enumerate(traced.given):
-        if type(tensor) in (Tensor, nn.Parameter) and executable.program.given[place].name:
-            by_storage[internals.storage_id(tensor)].append((place, tensor))
-    for sharing in (own for own in by_storage.values() if len(own) > 1):
-        for (place, tensor), (other_place, other) in permutations(sharing, 2):
-            if place in executable.written and _overlap(tensor, other):
-                first, second = (executable.program.given[p].name for p in (place, other_place))
-                raise InputError(
-                    f"The model writes to {first!r}, which shares memory with {second!r}. "
-                    "Give it a clone, or take the one from the other within forward."
-                )
-
-
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    def span(tensor: Tensor) -> tuple[int, int]:
-        last = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-    (start, end), (other_start, other_end) = span(first), span(second)
-    return start < other_end and other_start < end
-
-
 def _check_use(reference: weakref.ref[Runner], optimizer: Optimizer, *_: object) -> None:
     """Until its first pass, tells a loop that trains the planned model around its plan."""
     if (runner := reference()) is None or not runner.is_in_use:
@@ -232,7 +213,7 @@ def _check_use(reference: weakref.ref[Runner], optimizer: Optimizer, *_: object)
     if any(id(p) in stepped and p.grad is not None for p in runner.model.parameters()):
         inner = next((name for name, _ in runner.model.named_children()), "model")
         raise InputError(
-            f"The optimizer steps a planned {type(runner.model).__name__} whose plan has never run: "
-            "the loop calls its parts, or another method than forward. Plan the module that is "
-            f"called, as in module.{inner} = meshplan.optimize(module.{inner}, ...)."
+            f"The optimizer steps a planned {type(runner.model).__name__} whose plan has never "
+            "run: the loop calls its parts, or another method than forward. Plan the module that "
+            f"is called, as in module.{inner} = meshplan.optimize(module.{inner}, ...)."
         )

@@ -120,7 +120,7 @@ class Watcher:
             return self._compile(*self._arguments(for_model, for_loss))
 
     def forget(self) -> None:
-        torch._dynamo.reset_code(self._step.__code__)
+        torch._dynamo.eval_frame.remove_from_cache(self._step)
 
     def _arguments(self, for_model: Invocation, for_loss: Invocation) -> tuple[Any, ...]:
         return self._forward, self._loss_fn, *for_model.for_model(), *for_loss.for_loss()
@@ -190,4 +190,4 @@ def counts_up(node: fx.Node) -> bool:
 
 
 def is_checkpoint(op: object) -> bool:
-    return isinstance(op, internals.HigherOrderOperator) and "checkpoint" in op.name()
+    return isinstance(op, internals.HigherOrderOperator) and "checkpoint" in op.__name__

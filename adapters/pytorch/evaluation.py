@@ -171,7 +171,7 @@ class StepEvaluator(DataEvaluator):
 
     def __init__(self, room_bytes: Callable[[], float]) -> None:
         super().__init__(room_bytes)
-        self.states: dict[int, torch.Generator] = {}
+        self.states: dict[int, Any] = {}
         """The generator as each draw found it."""
 
     def drawn(self, call: Call) -> None:
@@ -183,7 +183,7 @@ class StepEvaluator(DataEvaluator):
             self.release()
         if call.kind in _DRAWN_BY_SHAPE or "attention" in call.kind:
             with on_real_tensors():
-                inputs = {value: _zeros(value) for value in call.inputs}
+                inputs = {value: value.blank().zero_() for value in call.inputs}
         else:
             inputs = {value: self(value) for value in call.inputs}
         with on_real_tensors():
@@ -207,12 +207,6 @@ def on_real_tensors() -> Iterator[None]:
         torch.autocast("cuda", enabled=False),
     ):
         yield
-
-
-def _zeros(value: Value) -> Tensor:
-    blank = value.blank()
-    blank.untyped_storage().fill_(0)
-    return blank
 
 
 def _read(calls: Sequence[Call]) -> Iterator[Value]:

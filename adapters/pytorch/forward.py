@@ -74,7 +74,6 @@ def _call(trace: Trace, model: nn.Module, forward: Any, invocation: Invocation) 
         stack.enter_context(trace.scopes.following(model))
         stack.enter_context(huggingface.unpacked_positions(known))
         stack.enter_context(internals.fakes_shown_as(recorder.evaluated))
-        stack.enter_context(internals.compilers_off())
         if settings.routes_experts:
             stack.enter_context(routed_experts())
         if settings.loss_only:

@@ -19,6 +19,7 @@ def register_hook(recorder: Recorder, fake: Tensor, hook: Callable[..., Any]) ->
         result = hook(gradients[0]) if handle.id in registered else None
         return gradients if result is None else [result]
 
+    recorder.has_python_backward = True
     handle: RemovableHandle = fake.register_hook(  # type: ignore[no-untyped-call]
         lambda gradient: None if gradient is None else _recorded(recorder, run, [gradient])[0]
     )

@@ -42,6 +42,7 @@ class Interception(TorchFunctionMode):
             **dict.fromkeys(_SETS_DATA, self._set_data),
             **dict.fromkeys(_RECURRENT, self._as_cells),
             **dict.fromkeys((Tensor.backward, torch.autograd.backward), self._backward),
+            Tensor.grad_fn.__get__: self._grad_fn,  # type: ignore[union-attr]
             _SETS_GRAD: self._set_grad,
             Tensor.__setitem__: self._set_item,
         }
@@ -50,8 +51,8 @@ class Interception(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if isinstance(function, internals.HigherOrderOperator):
-            with self:
-                return _higher_order(function.name(), *args)
+            with self:  # type: ignore[no-untyped-call]
+                return _higher_order(function.__name__, *args)
         return self._special.get(function, self._plain)(function, *args, **kwargs or {})
 
     def stand_ins(self, given: Any) -> Any:
@@ -67,6 +68,15 @@ class Interception(TorchFunctionMode):
         result = function(*fakes, **self.stand_ins(kwargs) if kwargs else kwargs)
         # `self.count += 1` stores what the op returns, which must be the tensor itself.
         return args[0] if args and result is fakes[0] else result
+
+    def for_function(self, given: Any) -> Any:
+        """The arguments of an `autograd.Function`."""
+        self._recorder.has_python_backward = True
+        return self.stand_ins(given)
+
+    def _grad_fn(self, function: Any, /, tensor: Tensor) -> Any:
+        self._recorder.has_python_backward = True  # it may get a hook
+        return self._plain(function, tensor)
 
     def _read_data(self, function: Any, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         real = self._recorder.evaluated(tensor)

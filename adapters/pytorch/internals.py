@@ -39,7 +39,7 @@ class Schema(NamedTuple):
     defaults: dict[str, Any]
     written: tuple[str, ...]
     returns_view: bool
-    returns_one_tensor: bool
+    returns: tuple[str, ...]
 
 
 class FakeLayout(NamedTuple):
@@ -73,7 +73,7 @@ def schema(op: OpOverload) -> Schema:
         defaults={a.name: a.default_value for a in arguments if a.has_default_value()},
         written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
         returns_view=any(r.alias_info and not r.alias_info.is_write for r in op._schema.returns),
-        returns_one_tensor=[str(r.type) for r in op._schema.returns] == ["Tensor"],
+        returns=tuple(str(r.type) for r in op._schema.returns),
     )
 
 
@@ -241,6 +241,10 @@ def module_backward_hooks_as(convert: Callable[[Any, bool], Any]) -> AbstractCon
         stock(own, module, hooks, pre_hooks)
 
     return replaced(base, "__init__", init)
+
+
+def saves_through_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def tensor_hooks(tensor: Tensor) -> Mapping[int, Any]:

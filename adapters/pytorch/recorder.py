@@ -52,6 +52,10 @@ class Recorder(internals.TorchDispatchMode):
         """Of the given values."""
         self.assigned: list[Tensor] = []
         """The stand-ins whose `.data` was replaced."""
+        self.tracking: list[Any] = []
+        """Each op with what autograd tracked of it. Together they imply the backward pass."""
+        self.has_python_backward = False
+        """Whether backward runs the user's Python, which no record of forward implies."""
         self._device, self._target, self._scope = device, target, scope
         self._aliases: dict[int, Alias] = {}
         self._by_place: dict[tuple[Any, ...], Alias] = {}
@@ -60,6 +64,11 @@ class Recorder(internals.TorchDispatchMode):
         self._held: list[Tensor] = []  # so that no id is used twice
         self._draws = 0
         self._answers: Answers | None = None if mode.shape_env is None else {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch would wrap each dispatch to keep Dynamo out, which is off already."""
+        return False
 
     def given(self, real: Tensor, fake: Tensor) -> Value:
         """Introduces a tensor that exists before the step."""
@@ -148,7 +157,10 @@ class Recorder(internals.TorchDispatchMode):
         self._stand_ins = {key: heirs.get(id(own), own) for key, own in self._stand_ins.items()}
 
     def close(self) -> None:
-        """Lets go of every real tensor at once, and not when the cycles here are collected."""
+        """Ends the trace and its programs. They hold real tensors, and many reference cycles."""
+        for call in self.tape.calls:
+            call.results = []
+        self.evaluator.in_use = set
         for table in (self._reals, self.evaluator.tensors, self.evaluator.literals):
             table.clear()
         self.evaluator.release()
@@ -174,7 +186,13 @@ class Recorder(internals.TorchDispatchMode):
         return result
 
     def _record(self, op: OpOverload, fakes: dict[str, Any]) -> Any:
-        arguments = substitute(fakes, self.read, Tensor)
+        def read(fake: Tensor) -> Value:
+            self.tracking.append(fake.requires_grad)
+            return self.read(fake)
+
+        self.tracking += op, torch.is_grad_enabled()
+        self.has_python_backward |= internals.saves_through_hooks()
+        arguments = substitute(fakes, read, Tensor)
         if op is aten._local_scalar_dense.default:
             return self.evaluator.scalar(arguments["self"])
         if torch.Tag.data_dependent_output in op.tags:

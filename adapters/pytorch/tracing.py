@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -64,8 +65,9 @@ class Trace:
             stack.enter_context(internals.collector_paused())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self.settings.mode == "train"))
+            stack.enter_context(internals.compilers_off())
             stack.enter_context(internals.checkpoints_ignored())
-            stack.enter_context(internals.function_arguments_as(interception.stand_ins))
+            stack.enter_context(internals.function_arguments_as(interception.for_function))
             hook = partial(hooks.module_hook, self.recorder)
             stack.enter_context(internals.module_backward_hooks_as(hook))
             if self.device.type != self.settings.target:
@@ -85,6 +87,7 @@ class Trace:
         computing = torch.bfloat16 if precision == "bf16-mixed" else computing
         give = partial(self._give, layouts=layouts)
         with internals.functions_unintercepted():
+            tensor: Tensor
             for name, tensor in model.named_parameters():
                 if nn.parameter.is_lazy(tensor):
                     raise InputError(
@@ -136,22 +139,14 @@ class Trace:
             self.starts = frozenset(path for path in starts if self.outputs[path].requires_grad)
         self.tape.phase = "backward"
 
-    def program(self, starts: Collection[str] = ()) -> Program:
-        """With a backward pass that starts at the expected outputs and at these, while recording."""
-        recorder, earlier = self.recorder, len(self.tape.calls)
+    def forward_program(self) -> Program:
+        """The forward pass alone."""
+        recorder = self.recorder
         with internals.functions_unintercepted():
             trainable = {path: own for path, own in self.outputs.items() if own.requires_grad}
             leaves, interior = _reached(trainable, recorder.fakes)
-            starts = [path for path in trainable if path in self.starts or path in starts]
-            incoming, gradients = self._backward(starts, leaves)
-        # An earlier backward pass may have taken views that this one reads.
-        calls = [
-            call
-            for number, call in enumerate(self.tape.calls)
-            if number >= earlier or call.phase == "forward" or call.view
-        ]
         return Program(
-            calls=_runnable(calls) if earlier else calls,
+            calls=[call for call in self.tape.calls if call.phase == "forward"],
             device=self.device,
             given=list(recorder.evaluator.tensors),
             outputs=dict(self._values),
@@ -159,9 +154,31 @@ class Trace:
             differentiable=frozenset(trainable),
             interior=interior,
             leaves=leaves,
+            incoming={},
+            gradients={},
+            changed={v: a.value for v, a in recorder.lasting.items() if a.value is not v},
+        )
+
+    def program(self, starts: Collection[str] = ()) -> Program:
+        """With backward from the expected outputs and from these. It must be recording."""
+        forward, earlier = self.forward_program(), len(self.tape.calls)
+        starts = forward.differentiable & {*self.starts, *starts}
+        with internals.functions_unintercepted():
+            ordered = [path for path in self.outputs if path in starts]
+            incoming, gradients = self._backward(ordered, forward.leaves)
+        # An earlier backward pass may have taken views that this one reads.
+        calls = [
+            call
+            for number, call in enumerate(self.tape.calls)
+            if number >= earlier or call.phase == "forward" or call.view
+        ]
+        return replace(
+            self.forward_program()
+            if len(forward.given) < len(self.recorder.evaluator.tensors)
+            else forward,
+            calls=_runnable(calls),
             incoming=incoming,
             gradients=gradients,
-            changed={v: a.value for v, a in recorder.lasting.items() if a.value is not v},
         )
 
     def _give(

@@ -16,7 +16,12 @@ from torch import Tensor, nn
 
 MOST_OBJECTS = 500_000
 _LEAVES = (Tensor, ModuleType, str, bytes, int, float, type(None))
-_ITERATORS = (itertools.count, itertools.cycle, type(iter([])), type(iter(range(0))))
+_ITERATORS: tuple[type, ...] = (
+    itertools.count,
+    itertools.cycle,
+    type(iter([])),
+    type(iter(range(0))),
+)
 _LIBRARIES = sys.stdlib_module_names | {"torch", "transformers", "numpy", "meshplan"}
 """Their globals and classes hold no state of the user's."""
 _Undo = Callable[[], object]

@@ -1,6 +1,6 @@
 """An op's other forms: out of place for one that writes, and in place for one that does not."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,18 @@ _ROW_WISE = frozenset(
 )
 """These finish reading an element of the last dim before they write it."""
 _UPDATES = frozenset({"index_put", "index_add", "scatter", "scatter_add", "tril", "triu"})
+
+
+@dataclass(frozen=True)
+class WritingOver:
+    """An op whose argument `out` is given the same tensor as its argument `donor`."""
+
+    op: OpOverload
+    out: str
+    donor: str
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        return self.op(**arguments, **{self.out: arguments[self.donor]})
 
 
 @cache
@@ -45,7 +57,7 @@ def in_place(call: Call, index: int, elementwise: bool) -> Kernel | None:
     if is_first and (elementwise or is_update) and (op := _underscored(call.kernel)):
         return op
     if (elementwise or is_row_wise) and (op := _with_out(call.kernel)):
-        return _writing_over(op, name)
+        return WritingOver(op, schema(op).written[0], name)
     return None
 
 
@@ -55,11 +67,6 @@ def _can_hold_result(call: Call, donor: Value) -> bool:
     is_whole = donor.is_dense and donor.size_bytes == base.size_bytes > 0
     is_read_once = sum(value.base is base for value in call.inputs) == 1
     return is_ours and is_whole and is_read_once and donor.lies_like(call.outputs[0])
-
-
-def _writing_over(op: OpOverload, donor: str) -> Callable[..., Any]:
-    (out,) = schema(op).written
-    return lambda **arguments: op(**arguments, **{out: arguments[donor]})
 
 
 @cache

@@ -218,7 +218,7 @@ class RankExecutable(Executable):
 
 
 def _seeded(
-    draw: int, shard: tuple[int, ...], frame: Frame, generator: torch.Generator
+    draw: Any, shard: tuple[int, ...], frame: Frame, generator: torch.Generator
 ) -> AbstractContextManager[None]:
     seed = frame.draws[draw] if draw in frame.draws else (frame.draws[PASS_SEED], draw)
     return rewound(generator, abs(hash((seed, shard))))

@@ -1,4 +1,4 @@
-"""Whatever the loop keeps around a pass, the step stays within its budget or says what to declare."""
+"""Whatever the loop keeps around a pass, it stays within the budget or says what to declare."""
 
 import copy
 
@@ -176,7 +176,7 @@ def test_a_loop_that_goes_around_the_plan_is_told_what_to_wrap():
     planned = meshplan.optimize(outer, (batch(),))
     optimizer = torch.optim.SGD(planned.parameters())
     one_pass(planned[0])
-    with pytest.raises(InputError, match="never run.*meshplan.optimize"):
+    with pytest.raises(InputError, match=r"never run.*meshplan\.optimize"):
         optimizer.step()
     one_pass(copy.deepcopy(planned))
     one_pass(planned)
