@@ -31,6 +31,9 @@ from meshplan.runtime.traced import Traced
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan
 
+_have_run: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The models of which some plan has run."""
+
 
 class _RehearsedError(Exception):
     """Ends a call once it has its plan, before it has any effect."""
@@ -53,10 +56,8 @@ class Runner:
         self._latest: Plan | None = None
         self._first_step: Step | None = None
         self._is_rehearsal = False
-        self._bypass_check = register_optimizer_step_pre_hook(
-            partial(_check_use, weakref.ref(self))
-        )
-        weakref.finalize(self, self._bypass_check.remove)
+        check = register_optimizer_step_pre_hook(partial(_check_use, weakref.ref(self)))
+        weakref.finalize(self, check.remove)
 
     @property
     def settings(self) -> Settings:
@@ -154,7 +155,7 @@ class Runner:
             raise _RehearsedError
         if executable.written:
             require_apart(traced, executable)
-        self._bypass_check.remove()
+        _have_run.add(self.model)
         self._latest = executable.origin
         own = Pass(self, traced, executable)
         outputs = own.run()
@@ -207,7 +208,7 @@ class Runner:
 
 def _check_use(reference: weakref.ref[Runner], optimizer: Optimizer, *_: object) -> None:
     """Until its first pass, tells a loop that trains the planned model around its plan."""
-    if (runner := reference()) is None or not runner.is_in_use:
+    if (runner := reference()) is None or runner.model in _have_run or not runner.is_in_use:
         return
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
     if any(id(p) in stepped and p.grad is not None for p in runner.model.parameters()):

@@ -51,9 +51,10 @@ class Interception(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if isinstance(function, internals.HigherOrderOperator):
-            with self:  # type: ignore[no-untyped-call]
+            with self:
                 return _higher_order(function.__name__, *args)
-        return self._special.get(function, self._plain)(function, *args, **kwargs or {})
+        handle: Callable[..., Any] = self._special.get(function, self._plain)
+        return handle(function, *args, **kwargs or {})
 
     def stand_ins(self, given: Any) -> Any:
         kind = type(given)

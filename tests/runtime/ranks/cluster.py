@@ -51,13 +51,19 @@ class Cluster:
             )
             self._environment["LD_PRELOAD"] = str(library)
 
-    def run(self, function, *arguments):
-        """What each rank returns. Arguments and results travel as JSON."""
+    def run(self, function, *arguments, guarded=False):
+        """What each rank returns. Arguments and results travel as JSON.
+
+        Dynamo takes seconds on each rank, so the model's Python runs unless it is `guarded`.
+        """
         if self._process is None:
             self._start()
         try:
             for line in self._lines:
-                print(json.dumps([function.__module__, function.__name__, arguments]), file=line)
+                print(
+                    json.dumps([function.__module__, function.__name__, arguments, guarded]),
+                    file=line,
+                )
                 line.flush()
             replies = [json.loads(line.readline()) for line in self._lines]
             failures = [f"Rank {i}: {r['error']}" for i, r in enumerate(replies) if "error" in r]
@@ -129,9 +135,10 @@ def _serve(store, rank, line):
         "gloo", f"file://{store}", timedelta(seconds=PATIENCE_S / 2), RANKS, rank
     )
     for request in line:
-        module, name, arguments = json.loads(request)
+        module, name, arguments, guarded = json.loads(request)
         try:
-            with warnings.catch_warnings():
+            stance = torch.compiler.set_stance("default" if guarded else "force_eager")
+            with warnings.catch_warnings(), stance:
                 reply = {"result": getattr(importlib.import_module(module), name)(*arguments)}
         except BaseException:
             reply = {"error": traceback.format_exc()}
