@@ -11,6 +11,7 @@ NAMES = (
     "this_machine",
     "peers",
     "compiled",
+    "architectures",
     "service",
     "faults",
     "fuzz",
