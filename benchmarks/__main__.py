@@ -12,6 +12,7 @@ NAMES = (
     "peers",
     "compiled",
     "host_time",
+    "architectures",
     "service",
     "faults",
     "fuzz",

@@ -210,7 +210,8 @@ def _check_use(reference: weakref.ref[Runner], optimizer: Optimizer, *_: object)
     """Until its first pass, tells a loop that trains the planned model around its plan."""
     if (runner := reference()) is None or runner.model in _have_run or not runner.is_in_use:
         return
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    # Distributed checkpoints make an optimizer's state by a step at a rate of 0.
+    stepped = {id(p) for own in optimizer.param_groups if own.get("lr", 1) for p in own["params"]}
     if any(id(p) in stepped and p.grad is not None for p in runner.model.parameters()):
         inner = next((name for name, _ in runner.model.named_children()), "model")
         raise InputError(

@@ -17,13 +17,13 @@ _HERE = Path(__file__).resolve().parent
 _NOT_THE_USERS = (Path(torch.__file__).resolve().parent, _HERE, _HERE.parent.parent / "runtime")
 _MASK = (
     "Keep the full size and mask the result, as in torch.where(mask, x, 0) or "
-    "(x * mask).sum() / mask.sum(). For experts, use Hugging Face's default implementation."
+    "(x * mask).sum() / mask.sum(). For experts, use a model with Hugging Face's "
+    "experts_implementation='grouped_mm', and no loop over them."
 )
 _SIZE_CURES = {
     "repeat_interleave": "Pass output_size=.",
     "bincount": "Count with scatter_add into a tensor of a fixed size.",
     "unique": "Sort, and mask each element that equals the one before it.",
-    "ctc_loss": "Return the logits, and compute the CTC loss in the loop.",
     "pack_padded": "Run the padded batch, and mask the steps past each row's length.",
 }
 
@@ -37,7 +37,7 @@ def explained(*, is_live: bool = False) -> Iterator[None]:
         cure = next((c for op, c in _SIZE_CURES.items() if op in str(error.func)), _MASK)
         raise InputError(
             f"The size of a tensor depends on a tensor's value{_place(error)}\n"
-            f"No plan can bound its memory. {cure}"
+            f"A plan needs its sizes before the step. {cure}"
         ) from None
     except (UnknownValueError, internals.DATA_DEPENDENT_VALUE) as error:
         raise InputError(

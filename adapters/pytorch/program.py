@@ -57,7 +57,7 @@ class Value:
     @property
     def order(self) -> list[int]:
         """The dims from the outermost in memory to the innermost."""
-        return sorted(range(self.rank), key=lambda d: (-self.stride[d], self.shape[d] == 1))
+        return sorted(range(self.rank), key=lambda d: (-self.stride[d], bool(self.shape[d] == 1)))
 
     @property
     def is_dense(self) -> bool:

@@ -137,7 +137,7 @@ def disagreements(path, other_path):
         "tuple": refusal(lambda: meshplan.apply(build(), model.plan, mesh=(4,))),
         "models": refusal(lambda: meshplan.apply(other, model.plan, mesh=mesh)),
         "data": refusal(lambda: model(**batch(seed=int(rank == 1)))),
-        "shape": refusal(lambda: model(**batch(rows=9))),
+        "shape": refusal(lambda: model(**batch(rows=11))),
         "loss": model(**batch())["loss"].item(),
         "shapes": refusal(lambda: model(**batch(rows=9 if rank == 3 else 10))),
         "rows": refusal(lambda: planned(path, inputs="local")(**batch(rows=5) if rank else mine)),
@@ -157,7 +157,7 @@ def test_ranks_that_disagree_all_get_an_error_and_none_hangs(ranks, saved):
         assert "takes a DeviceMesh" in found["tuple"]
         assert "The plan is for another model" in found["models"]
         assert "'ids' is not the same on rank 1" in found["data"]
-        assert "int64 [9, 4] here but int64 [10, 4] in the plan" in found["shape"]
+        assert "int64 [11, 4] here but int64 [10, 4] in the plan" in found["shape"]
         assert found["loss"] == pytest.approx(build()(**batch())["loss"].item())
         assert "The call on rank 3 differs" in found["shapes"]
         assert "hold [3, 5, 5, 5] rows" in found["rows"]

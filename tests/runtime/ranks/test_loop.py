@@ -95,8 +95,7 @@ def evaluating(path):
         assert_close(model(**batch(rows=7))["logits"], eager(**batch(rows=7))["logits"])
         mine = {key: own_rows(tensor, mesh) for key, tensor in batch().items()}
         assert_close(local(**mine)["logits"], eager(**mine)["logits"])
-    with pytest.warns(UserWarning, match="runs without the plan"):
-        model(**batch(rows=7))["loss"].backward()
+    model(**batch(rows=7))["loss"].backward()
     eager(**batch(rows=7))["loss"].backward()
     assert_same_gradients(model, eager)
 

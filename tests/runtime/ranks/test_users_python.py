@@ -21,7 +21,7 @@ SETTINGS = {"recipe": "fsdp/block", "time_limit": 1, "optimizer": "sgd"}
 
 def built(names):
     seed(0)
-    return Deep(nn.Sequential(*(PROGRAMS[name]() for name in names)))
+    return Deep(nn.Sequential(*(PROGRAMS[name]() for name in names))).double()
 
 
 def train(model, own=lambda x: x):
@@ -30,7 +30,7 @@ def train(model, own=lambda x: x):
         seed(step)
         for part in model.part:
             part.before(step)
-        loss = model(own(torch.randn(ROWS, WIDTH))) + sum(part.extra_loss() for part in model.part)
+        loss = model(own(torch.randn(ROWS, WIDTH).double())) + sum(part.extra_loss() for part in model.part)
         loss.backward()
         seen += [loss.detach(), *(own for part in model.part for own in part.seen().values())]
         optimizer.step()
@@ -41,13 +41,13 @@ def train(model, own=lambda x: x):
 def as_on_one_device(names, inputs, most_traces):
     mesh = mesh_of(4)
     own = (lambda x: own_rows(x, mesh)) if inputs == "local" else lambda x: x
-    example = own(torch.zeros(ROWS, WIDTH))
+    example = own(torch.zeros(ROWS, WIDTH).double())
     planned = meshplan.optimize(built(names), (example,), mesh=mesh, inputs=inputs, **SETTINGS)
     with counted_traces() as traces:
         seen = train(planned, own)
     for found, expected in zip(seen, train(built(names)), strict=True):
         assert_close(found, expected)
-    assert len(traces) <= most_traces
+    assert len(traces) <= most_traces, planned._meshplan_runner.guarded.obstacle
 
 
 def test_guarded_python(ranks):
@@ -69,7 +69,7 @@ def test_python_that_runs_in_every_step(ranks, names):
 def draws_of_differently_seeded_ranks():
     model = built(["SkipsByTorch", "LogOfValues", "SharedMask"])
     model.part[2].other = model.part[2].layer
-    planned = meshplan.optimize(model, (torch.ones(ROWS, WIDTH),), mesh=mesh_of(4), **SETTINGS)
+    planned = meshplan.optimize(model, (torch.ones(ROWS, WIDTH).double(),), mesh=mesh_of(4), **SETTINGS)
     torch.manual_seed(dist.get_rank())
     planned.part[2].register_forward_hook(
         lambda part, _, out: setattr(part, "gap", out.abs().max())
@@ -78,7 +78,7 @@ def draws_of_differently_seeded_ranks():
         lambda part, _, out: setattr(part, "top", out.abs().mean())
     )
     for _ in range(3):
-        planned(torch.ones(ROWS, WIDTH)).backward()
+        planned(torch.ones(ROWS, WIDTH).double()).backward()
         assert planned.part[2].gap == 0
         assert planned.part[1].top >= abs(planned.part[1].log[-4])
     return planned.part[1].log
@@ -90,7 +90,7 @@ def test_every_rank_reads_the_first_ranks_draws_and_a_rewind_repeats_them(ranks)
 
 
 def ranks_that_part_ways():
-    x = torch.ones(ROWS, WIDTH)
+    x = torch.ones(ROWS, WIDTH).double()
     planned = meshplan.optimize(built(["NumpyNoise"]), (x,), mesh=mesh_of(4), **SETTINGS)
     np.random.seed(dist.get_rank())
     with pytest.raises(InputError, match="seed alike"):
