@@ -18,6 +18,7 @@ from meshplan.adapters.pytorch import dynamo, huggingface, internals
 from meshplan.adapters.pytorch.dynamo import MISS, UntraceableError, Watcher
 from meshplan.adapters.pytorch.experts import routed_experts
 from meshplan.adapters.pytorch.graph_tracing import (
+    Argument,
     Arguments,
     GraphTrace,
     PackedPositionsError,
@@ -111,14 +112,15 @@ class GuardedCalls:
         outputs = self._host.run(traced)
         if not self._host.shares_memory:
             outputs |= {p: self._host.plain(t) for p, t in outputs.items() if p.startswith("kept")}
-        return [
-            outputs[result]
-            if isinstance(result, str)
-            else traced.numbers[result.index]
-            if isinstance(result, Slot)
-            else result
-            for result in trace.results
-        ]
+
+        def value_of(result: Any) -> Any:
+            if isinstance(result, Argument):
+                return values[result.place]
+            if isinstance(result, Slot):
+                return traced.numbers[result.index]
+            return outputs[result] if isinstance(result, str) else result
+
+        return list(map(value_of, trace.results))
 
     def _call(self, for_model: Invocation, for_loss: Invocation) -> Any:
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -21,6 +21,12 @@ class PackedPositionsError(UntraceableError):
     """Positions that were assumed to count up come from data."""
 
 
+class Argument(NamedTuple):
+    """A result of the graph that is one of its arguments."""
+
+    place: int
+
+
 @dataclass(eq=False)
 class GraphTrace:
     """A program, and how to run it in place of the graph."""
@@ -32,7 +38,7 @@ class GraphTrace:
     sources: list[int | Tensor | None]
     """For each given value, an argument of the graph, a constant, or None if it is not read."""
     results: list[Any]
-    """For each result of the graph, the path of an output, a slot or a constant."""
+    """For each result of the graph, the path of an output, an argument, a slot or a constant."""
     dims: dict[int, tuple[str, int]]
     """For a symbol that is the size of an input, that input's path and the dim."""
 
@@ -104,7 +110,7 @@ class _GraphTracer:
                 numbers[index] if index in numbers else self._fake(index, layouts)
                 for index in range(len(self.nodes))
             ]
-            results = self._outputs(_Interpreter(self.graph, self).run(*fakes))
+            results = self._outputs(fakes, _Interpreter(self.graph, self).run(*fakes))
             program = trace.program(starts)
         is_tracked = any(fake.grad_fn is not None for fake in recorder.fakes.values())
         if recorder.assigned or is_tracked:
@@ -171,10 +177,12 @@ class _GraphTracer:
         is_as_shown = fake.dtype == dynamo.example_of(self.nodes[index]).dtype
         return fake if is_as_shown else self.trace.uncast(real)
 
-    def _outputs(self, results: Sequence[Any]) -> list[Any]:
+    def _outputs(self, arguments: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         recorder, settings = self.trace.recorder, self.trace.settings
         given = set(map(id, recorder.lasting.values()))
-        tensors = {id(own): own for own in results if isinstance(own, Tensor)}
+        # `self.count += 1` makes a result of the very tensor that the graph was given.
+        passed = {id(own): Argument(place) for place, own in enumerate(arguments) if isinstance(own, Tensor)}
+        tensors = {id(t): t for t in results if isinstance(t, Tensor) and id(t) not in passed}
         paths = {key: path for key, (path, _) in self.paths.items() if key in tensors}
         plain = [path for key, (path, is_plain) in self.paths.items() if is_plain and key in paths]
         loss = find_loss({path: tensors[key] for key, path in paths.items() if path in plain})
@@ -187,7 +195,7 @@ class _GraphTracer:
             if any(id(recorder.alias(own).root) in given for own in tensors.values()):
                 raise UntraceableError("it lets out a view of a tensor that it was given")
         self.trace.finish({path: tensors[key] for key, path in paths.items()}, plain)
-        return [paths.get(id(own)) if isinstance(own, Tensor) else own for own in results]
+        return [(paths | passed).get(id(own)) if isinstance(own, Tensor) else own for own in results]
 
 
 class _Interpreter(fx.Interpreter):

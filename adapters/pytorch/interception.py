@@ -46,7 +46,6 @@ class Interception(TorchFunctionMode):
             _SETS_GRAD: self._set_grad,
             Tensor.__setitem__: self._set_item,
             **dict.fromkeys((Tensor.masked_select, torch.masked_select), self._select_labels),
-            **dict.fromkeys((torch.nn.functional.ctc_loss, torch.ctc_loss), self._ctc_loss),
         }
 
     def __torch_function__(
@@ -147,17 +146,6 @@ class Interception(TorchFunctionMode):
         tensor, mask = torch.broadcast_tensors(*self.stand_ins((tensor, mask)))
         first = mask.flatten().to(torch.uint8).argsort(descending=True, stable=True)
         return tensor.flatten()[first[: int(mask.sum())]]
-
-    def _ctc_loss(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Its table has a column for each label of the longest target, so the lengths are read."""
-
-        def read(lengths: Any) -> Any:
-            is_tensor = isinstance(lengths, Tensor)
-            return self.stand_ins(lengths).flatten().tolist() if is_tensor else lengths
-
-        args = (*args[:2], *map(read, args[2:4]), *args[4:])
-        kwargs = {name: read(own) if "lengths" in name else own for name, own in kwargs.items()}
-        return self._plain(function, *args, **kwargs)
 
     def _as_cells(self, function: Any, /, *args: Any) -> Any:
         """The fused kernels of cuDNN and oneDNN keep a buffer of a size known only as they run."""

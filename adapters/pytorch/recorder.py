@@ -202,7 +202,8 @@ class Recorder(internals.TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return self._restride(op, fakes, arguments)
         try:
-            result = fake_result(op, fakes, self._target, self._answers)
+            is_ctc = schema(op).name.startswith("_ctc_loss")
+            result = self._ctc(fakes) if is_ctc else fake_result(op, fakes, self._target, self._answers)
         except internals.DATA_DEPENDENT_SHAPE:
             result = self._of_fixed_size(op, arguments)
         if written := _written(op, arguments):
@@ -217,6 +218,18 @@ class Recorder(internals.TorchDispatchMode):
         elif result is None:  # a check, such as that a matrix could be inverted
             self.effect(op, arguments, [])
         return result
+
+    def _ctc(self, fakes: dict[str, Any]) -> Any:
+        """The CTC loss has two columns for each label of its longest target, so that is read."""
+        chances, lengths = fakes["log_probs"], fakes["target_lengths"]
+        if "grad" in fakes:
+            return chances.new_empty(chances.shape)
+        if isinstance(lengths, Tensor):
+            real = self.evaluated(lengths)
+            with on_real_tensors():
+                lengths = real.tolist()
+        steps, rows, _ = chances.shape
+        return chances.new_empty(rows), chances.new_empty(rows, steps, 2 * max(lengths) + 1)
 
     def _of_fixed_size(self, op: OpOverload, arguments: dict[str, Any]) -> Any:
         """The result of an op whose size depends on values that are the same in every step."""
