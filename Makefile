@@ -3,8 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The oldest and the newest that adapters/pytorch/internals.py accepts.
+TORCH_VERSIONS ?= 2.11 2.16
+TORCH_VENVS ?= .venv-torch
+TORCH_TESTS ?= tests/runtime
 
-.PHONY: install run test lint unit wheel-check bench format schemas pins
+.PHONY: install run test lint unit wheel-check test-torch-versions bench format schemas pins
 
 install: $(VENV)/.dev  ## everything, with PyTorch and the test tools
 
@@ -24,6 +28,13 @@ unit: install
 
 wheel-check: install  ## a built wheel works outside the checkout
 	$(BIN)/python .ci/check_wheel.py
+
+# Not part of `test`: each version takes several GB. For others: TORCH_VERSIONS="2.12 2.14"
+test-torch-versions: $(TORCH_VERSIONS:%=$(TORCH_VENVS)/%/.dev)  ## the runtime on other PyTorches
+	@failed=; for version in $(TORCH_VERSIONS); do \
+	  echo "Testing on PyTorch $$version ..."; \
+	  $(TORCH_VENVS)/$$version/bin/pytest $(TORCH_TESTS) $(ARGS) || failed="$$failed $$version"; \
+	done; test -z "$$failed" || { echo "Failed on PyTorch$$failed"; exit 1; }
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -49,4 +60,15 @@ $(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN
 	@echo "Installing meshplan[$*] into $(VENV) ..."
 	$(INSTALL) --editable '.[$*]'
 	$(BIN)/python -m meshplan.solver.precompile
+	@touch $@
+
+# PyTorch chooses the versions of what it needs itself, so their pins are left out.
+$(TORCH_VENVS)/%/.dev: pyproject.toml constraints.txt
+	@echo "Installing meshplan[dev] with PyTorch $* into $(@D) ..."
+	$(PYTHON) -m venv $(@D)
+	grep -Eiv '^(torch|triton|setuptools|sympy|mpmath|(nvidia|cuda)[-_].*)==' constraints.txt \
+	  > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt \
+	  'torch==$*.*' --editable '.[dev]'
+	$(@D)/bin/python -m meshplan.solver.precompile
 	@touch $@

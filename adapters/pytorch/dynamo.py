@@ -15,6 +15,8 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor, fx, nn
+from torch._dynamo import variables
+from torch._dynamo.comptime import comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.distributions import Distribution
 
@@ -37,6 +39,7 @@ _SETTINGS = {
     "suppress_errors": False,
     "recompile_limit": 64,
 }
+_LISTS_ATTRIBUTES = hasattr(variables.dicts, "DunderDictVariable")
 _serial_numbers = itertools.count()
 torch.compiler.allow_in_graph(routed.routed_matmul)  # type: ignore[no-untyped-call]
 
@@ -81,10 +84,29 @@ def _find_tensors(tree: Any, path: str, is_plain: bool, depth: int, found: list[
     elif isinstance(tree, (list, tuple)):
         children = zip(getattr(tree, "_fields", range(len(tree))), tree)  # noqa: B905
     elif not isinstance(tree, nn.Module) and not callable(tree) and hasattr(tree, "__dict__"):
-        children = tree.__dict__.items()
+        children = _attributes(tree)
         is_plain = is_plain and hasattr(type(tree), "__dataclass_fields__")
     for key, child in children:
         _find_tensors(child, f"{path}.{key}", is_plain, depth - 1, found)
+
+
+def _attributes(tree: Any) -> Iterable[tuple[str, Any]]:
+    if _LISTS_ATTRIBUTES:
+        return tree.__dict__.items()  # type: ignore[no-any-return]
+    names: list[str] = []
+    comptime(_name_attributes)
+    return [(name, tree.__dict__[name]) for name in names if name in tree.__dict__]
+
+
+def _name_attributes(context: Any) -> None:
+    """Fills `names` for a Dynamo that can look into a `__dict__`, but cannot list it."""
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tree, names = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+        for name in ("tree", "names")
+    )
+    assigned = tracer.output.side_effects.store_attr_mutations.get(tree, {})
+    names.items.extend(map(variables.ConstantVariable.create, vars(tree.value) | assigned))
 
 
 class Watcher:

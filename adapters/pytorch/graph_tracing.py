@@ -181,7 +181,11 @@ class _GraphTracer:
         recorder, settings = self.trace.recorder, self.trace.settings
         given = set(map(id, recorder.lasting.values()))
         # `self.count += 1` makes a result of the very tensor that the graph was given.
-        passed = {id(own): Argument(place) for place, own in enumerate(arguments) if isinstance(own, Tensor)}
+        passed = {
+            id(own): Argument(place)
+            for place, own in enumerate(arguments)
+            if isinstance(own, Tensor)
+        }
         tensors = {id(t): t for t in results if isinstance(t, Tensor) and id(t) not in passed}
         paths = {key: path for key, (path, _) in self.paths.items() if key in tensors}
         plain = [path for key, (path, is_plain) in self.paths.items() if is_plain and key in paths]
@@ -195,7 +199,9 @@ class _GraphTracer:
             if any(id(recorder.alias(own).root) in given for own in tensors.values()):
                 raise UntraceableError("it lets out a view of a tensor that it was given")
         self.trace.finish({path: tensors[key] for key, path in paths.items()}, plain)
-        return [(paths | passed).get(id(own)) if isinstance(own, Tensor) else own for own in results]
+        return [
+            (paths | passed).get(id(own)) if isinstance(own, Tensor) else own for own in results
+        ]
 
 
 class _Interpreter(fx.Interpreter):

@@ -4,7 +4,6 @@ import gc
 import logging
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -22,7 +21,7 @@ from meshplan.schemas.errors import MissingExtraError
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
-OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 DATA_DEPENDENT_VALUE = fake_tensor.DataDependentOutputException
 DATA_DEPENDENT_SHAPE = fake_tensor.DynamicOutputShapeException
 NO_SHAPE_FUNCTION = fake_tensor.UnsupportedOperatorException
@@ -51,14 +50,14 @@ class FakeLayout(NamedTuple):
 
 
 def check_version() -> None:
+    """Refuses a newer release too: a change in a private API can make gradients wrong, silently."""
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if version < OLDEST_TORCH:
+    if not OLDEST_TORCH <= version <= NEWEST_TORCH:
+        oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST_TORCH, NEWEST_TORCH))
         raise MissingExtraError(
-            f"Capture needs PyTorch 2.11 or newer, not {torch.__version__}. "
-            "Run: pip install 'meshplan[torch]'"
+            f"This meshplan works with PyTorch {oldest} to {newest}, not {torch.__version__}. "
+            f"Install one of those, as with: pip install 'torch=={newest}.*'"
         )
-    if version > NEWEST_TORCH:
-        warnings.warn(f"meshplan is untested on PyTorch {torch.__version__}.", stacklevel=3)
 
 
 @cache

@@ -30,7 +30,9 @@ def train(model, own=lambda x: x):
         seed(step)
         for part in model.part:
             part.before(step)
-        loss = model(own(torch.randn(ROWS, WIDTH).double())) + sum(part.extra_loss() for part in model.part)
+        loss = model(own(torch.randn(ROWS, WIDTH).double())) + sum(
+            part.extra_loss() for part in model.part
+        )
         loss.backward()
         seen += [loss.detach(), *(own for part in model.part for own in part.seen().values())]
         optimizer.step()
@@ -69,7 +71,9 @@ def test_python_that_runs_in_every_step(ranks, names):
 def draws_of_differently_seeded_ranks():
     model = built(["SkipsByTorch", "LogOfValues", "SharedMask"])
     model.part[2].other = model.part[2].layer
-    planned = meshplan.optimize(model, (torch.ones(ROWS, WIDTH).double(),), mesh=mesh_of(4), **SETTINGS)
+    planned = meshplan.optimize(
+        model, (torch.ones(ROWS, WIDTH).double(),), mesh=mesh_of(4), **SETTINGS
+    )
     torch.manual_seed(dist.get_rank())
     planned.part[2].register_forward_hook(
         lambda part, _, out: setattr(part, "gap", out.abs().max())
