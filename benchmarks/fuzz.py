@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import meshplan
-from meshplan.adapters import formats
+from meshplan.cli import inputs as formats
 from meshplan.schemas.document import decompress
 from meshplan.schemas.job import OPEN_STATES
 from meshplan.schemas.layout import parse_layout

@@ -26,10 +26,10 @@ from meshplan.schemas.request import Request
 from meshplan.simulator.presets import preset_devices
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
-from meshplan.solver.clock import Clock
-from meshplan.solver.incumbents import OPTIMAL_GAP, Incumbents
+from meshplan.solver.engines.clock import Clock
+from meshplan.solver.search.incumbent import OPTIMAL_GAP, Incumbents
+from meshplan.solver.search.starts import Recipes
 from meshplan.solver.space.space import Space
-from meshplan.solver.starts import Recipes
 
 
 class Model(NamedTuple):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ortools.sat.python import cp_model
 
-from meshplan.adapters.formats import read_input
-from meshplan.schemas.sharding_problem import ShardingProblem, Table
+from meshplan.cli.inputs import read_input
+from meshplan.solver.contests.problems import ShardingProblem, Table
 
 # CP-SAT refuses an objective whose terms could add up to more.
 LARGEST_SUM = 2**61

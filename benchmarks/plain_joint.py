@@ -18,12 +18,12 @@ from ortools.sat.python import cp_model_helper as sat
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
 from meshplan.simulator.resolve import resolve_request
-from meshplan.solver import cpsat
+from meshplan.solver.engines import cpsat
+from meshplan.solver.engines.program import Row
 from meshplan.solver.model.joint import JointModel
-from meshplan.solver.model.program import Row
 from meshplan.solver.model.scope import Scope
-from meshplan.solver.refine import ROWS_PER_ROUND, crests
-from meshplan.solver.schedule import Schedule
+from meshplan.solver.schedule.schedule import Schedule
+from meshplan.solver.search.refine import ROWS_PER_ROUND, crests
 from meshplan.solver.space import blocks
 from meshplan.solver.space.space import Space
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from ortools.sat.python import cp_model
 
-from meshplan.adapters.buffer_list import write_offsets
-from meshplan.adapters.formats import read_input
-from meshplan.schemas.public import BufferList, RematGraph
+from meshplan.cli.inputs import read_input
+from meshplan.solver.contests.buffer_list import write_offsets
+from meshplan.solver.contests.problems import BufferList, RematGraph
 
 Value = Callable[[cp_model.IntVar], int]
 AnswerText = Callable[[Value], str]

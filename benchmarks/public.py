@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.records import CAPACITY, CONTEST, MINIMALLOC_S, MOCCASIN, Contest, Moccasin
-from meshplan.schemas.public import ProblemSummary
+from meshplan.solver.contests.problems import ProblemSummary
 
 ROOT = Path(__file__).parents[1]
 DEFAULT_DATA = ROOT.parent / "shared/data"

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Free, Plan, Run, Start, Wait
 from meshplan.schemas.request import Request
-from meshplan.solver.buckets import bucketed
-from meshplan.solver.checkpoints import decide, interior
-from meshplan.solver.layouts import Layouts
-from meshplan.solver.schedule import Schedule
+from meshplan.solver.heuristics.checkpoints import decide, interior
+from meshplan.solver.schedule.buckets import bucketed
+from meshplan.solver.schedule.layouts import Layouts
+from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.space import Space
 from meshplan.solver.space.tables import ABSENT

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from meshplan.adapters.formats import read_graph
+from meshplan.cli.inputs import read_graph
 from meshplan.cli.plan import DEFAULT_DEVICES, read_devices, read_mesh
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import Dims, ExitStatus, check_writable, say

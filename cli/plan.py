@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 from rich.console import Console
 
-from meshplan.adapters.formats import read_input
+from meshplan.cli.inputs import read_input
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import EXIT_STATUSES, Dims, check_writable, command_start, say
 from meshplan.report import cost_of_pins, render

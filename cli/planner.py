@@ -12,8 +12,8 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
 from meshplan.schemas.plan import Plan
 from meshplan.simulator.resolve import resolve_job_request
-from meshplan.solver.clock import too_late
 from meshplan.solver.collector import patient_collector
+from meshplan.solver.engines.clock import too_late
 from meshplan.solver.supervisor import SolverProcess
 
 if TYPE_CHECKING:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
-from meshplan.adapters.buffer_list import write_offsets
 from meshplan.cli.terminal import (
     EXIT_STATUSES,
     ExitStatus,
@@ -20,16 +19,22 @@ from meshplan.cli.terminal import (
     noting_interrupts,
     say,
 )
-from meshplan.report.public import describe_answer, describe_problem, explain_no_answer
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.extras import require_extra
-from meshplan.schemas.public import BufferList, ProblemSummary, PublicProblem, RematGraph
 from meshplan.schemas.request import DEFAULT_TIME_LIMIT_S
-from meshplan.schemas.sharding_problem import ShardingProblem
 from meshplan.schemas.units import parse_bytes
+from meshplan.solver.contests.buffer_list import write_offsets
+from meshplan.solver.contests.problems import (
+    BufferList,
+    ProblemSummary,
+    PublicProblem,
+    RematGraph,
+    ShardingProblem,
+)
+from meshplan.solver.contests.text import describe_answer, describe_problem, explain_no_answer
 
 if TYPE_CHECKING:
-    from meshplan.solver.public import Task
+    from meshplan.solver.contests.answers import Task
 
 CHECK_INTERVAL_S = 0.05
 # Checking and writing an answer take less than reading its problem did; exiting takes a moment.
@@ -57,7 +62,7 @@ def plan_problem(
 ) -> None:
     _check_flags(problem, flags, context)
     require_extra("solver")
-    from meshplan.solver.public import Task, summarise
+    from meshplan.solver.contests.answers import Task, summarise
 
     budget = problem.usage_limit if isinstance(problem, ShardingProblem) else None
     if flags.memory is not None:
@@ -87,7 +92,7 @@ class _Search(threading.Thread):
     """The engine has a thread of its own, so that the time limit and Ctrl-C always hold."""
 
     def __init__(self, task: "Task") -> None:
-        from meshplan.solver.public import Finding
+        from meshplan.solver.contests.answers import Finding
 
         super().__init__(daemon=True)
         self._task = task
@@ -95,7 +100,7 @@ class _Search(threading.Thread):
         self.latest = (Finding(), time.monotonic())
 
     def run(self) -> None:
-        from meshplan.solver.public import Finding, search
+        from meshplan.solver.contests.answers import Finding, search
 
         def keep(finding: Finding) -> None:
             before, found_at = self.latest

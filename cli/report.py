@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from meshplan.adapters.formats import read_graph
+from meshplan.cli.inputs import read_graph
 from meshplan.cli.terminal import Dims, check_writable, say
 from meshplan.schemas.document import write_file
 from meshplan.schemas.errors import InvalidPlanError

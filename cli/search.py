@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
-from meshplan.adapters.formats import read_graph
+from meshplan.cli.inputs import read_graph
 from meshplan.cli.plan import read_devices, read_mesh
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import EXIT_STATUSES, Dims, check_writable, live_status, say

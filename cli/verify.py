@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from meshplan import simulator
-from meshplan.adapters.formats import read_graph
+from meshplan.cli.inputs import read_graph
 from meshplan.cli.terminal import Dims, say
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.plan import Plan

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from meshplan.solver.search import Outcome, solve
+    from meshplan.solver.search.solve import Outcome, solve
 
 __all__ = ["PLANNER_VERSION", "Outcome", "solve"]
 
@@ -14,6 +14,6 @@ PLANNER_VERSION = "3"
 def __getattr__(name: str) -> Any:
     if name not in ("Outcome", "solve"):
         raise AttributeError(name)
-    from meshplan.solver import search
+    from meshplan.solver.search import solve as search
 
     return getattr(search, name)

@@ -26,7 +26,7 @@ from meshplan.schemas.request import Request
 from meshplan.solver.collector import PATIENT_THRESHOLDS
 
 if TYPE_CHECKING:
-    from meshplan.solver.search import Outcome
+    from meshplan.solver.search.solve import Outcome
 
 
 class Message(NamedTuple):
@@ -119,7 +119,7 @@ def _run(
 
 
 def _load_solver() -> Callable[..., "Outcome"]:
-    import meshplan.solver.search  # noqa: F401  (paid for before the first request)
+    import meshplan.solver.search.solve  # noqa: F401  (paid for before the first request)
     from meshplan.solver import solve
 
     return solve

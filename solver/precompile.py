@@ -7,9 +7,10 @@ import math
 
 import numpy as np
 
-from meshplan.solver import choose, sequence
+from meshplan.solver import choose
 from meshplan.solver.choose.search import SMALL_NODES
-from meshplan.solver.pack import pack_within
+from meshplan.solver.engines import sequence
+from meshplan.solver.engines.pack import pack_within
 
 WORK = 0.3
 

@@ -17,7 +17,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Remedy, RemedyKind, Summary
 from meshplan.simulator.presets import preset_devices, presets
-from meshplan.solver.clock import first_plan_s
+from meshplan.solver.engines.clock import first_plan_s
 from meshplan.solver.rebatch import batch_of, rebatch
 
 MOST_GROWTH = 16

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Floats, Ints, owners_of, ranges, starts_of
 from meshplan.solver.choose.network import Network
+from meshplan.solver.engines.arrays import Floats, Ints, owners_of, ranges, starts_of
 
 PROHIBITIVE = 1e27
 """Above any total, yet finite: a search can tell one forbidden pair from two, and repair both."""

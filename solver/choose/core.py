@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arcs import PROHIBITIVE, Links, links_of
-from meshplan.solver.choose.arrays import least_of
 from meshplan.solver.choose.bound.waves import Sweep, plain_sweep
 from meshplan.solver.choose.lanes import Lane
 from meshplan.solver.choose.network import EXACT, Network
+from meshplan.solver.engines.arrays import least_of
 
 
 class Core(NamedTuple):

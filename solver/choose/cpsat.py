@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from ortools.sat.python import cp_model_helper as sat
 
-from meshplan.solver.choose.arrays import Floats, Ints, most_of
 from meshplan.solver.choose.lanes import Lane
 from meshplan.solver.choose.network import EXACT, Network
+from meshplan.solver.engines.arrays import Floats, Ints, most_of
 
 # Work per unit of CP-SAT's own deterministic time, and per variable to build and load a model.
 SLOWNESS = 2.0

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.choose.bound.prices import worst_rows
 from meshplan.solver.choose.lanes import Lane, Report
 from meshplan.solver.choose.network import Network
 from meshplan.solver.choose.reduce.reduction import reduce
+from meshplan.solver.engines.arrays import Ints
 
 
 class Exact(NamedTuple):

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.choose.network import EXACT, offset_of
 from meshplan.solver.choose.problem import Choice, Problem
+from meshplan.solver.engines.arrays import Ints
 
 # Covers the rounding of sums that are too large to be exact.
 ROUNDING = 1e-9

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Ints
-from meshplan.solver.rounds import Rounds
+from meshplan.solver.engines.arrays import Ints
+from meshplan.solver.engines.rounds import Rounds
 
 if TYPE_CHECKING:
     from meshplan.solver.choose.bound.dual import Dual

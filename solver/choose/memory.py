@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import (
+from meshplan.solver.engines.arrays import (
     Bools,
     Floats,
     Ints,

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Floats, Ints
 from meshplan.solver.choose.memory import Memory, memory_of
 from meshplan.solver.choose.problem import Problem
+from meshplan.solver.engines.arrays import Floats, Ints
 
 EXACT = 2**53
 """Floats hold every whole number up to this."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from meshplan.schemas.sharding_problem import ShardingProblem
-from meshplan.solver.choose.arrays import Bools, Ints, profile, starts_of
+from meshplan.solver.contests.problems import ShardingProblem
+from meshplan.solver.engines.arrays import Bools, Ints, profile, starts_of
 
 Costs = Sequence[int | None] | NDArray[Any]
 """Whole numbers. None in a list, or infinity in an array of floats, marks what is forbidden."""

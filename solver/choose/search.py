@@ -5,7 +5,6 @@ from contextlib import closing
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.choose.bound.proving import prove
 from meshplan.solver.choose.core import core_of
 from meshplan.solver.choose.improve.improving import improve
@@ -14,7 +13,8 @@ from meshplan.solver.choose.lanes import Lane, Search, reports
 from meshplan.solver.choose.network import Network, network_of
 from meshplan.solver.choose.problem import Choice, Problem
 from meshplan.solver.choose.reduce.reduction import Reduced, reduce
-from meshplan.solver.rounds import LEAST_SECONDS_TO_COMPILE, Rounds
+from meshplan.solver.engines.arrays import Ints
+from meshplan.solver.engines.rounds import LEAST_SECONDS_TO_COMPILE, Rounds
 
 # A problem that is within both sizes is searched without kernels first: for so much work, or to
 # the end if there may be no time to compile them.

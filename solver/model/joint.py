@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from meshplan.solver.events import COMPUTE, Moment
+from meshplan.solver.engines.program import Program, Sum, weighted
 from meshplan.solver.model.memory import MemoryRows
-from meshplan.solver.model.program import Program, Sum, weighted
 from meshplan.solver.model.repeats import RepeatVariables
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.model.sharding import ShardingVariables
+from meshplan.solver.schedule.events import COMPUTE, Moment
 from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Node
 from meshplan.solver.space.space import Decisions, Space
 

@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from meshplan.simulator.layouts import local_bytes
-from meshplan.solver.events import COMPUTE, Moment, start_stage, tick, wait_stage
-from meshplan.solver.model.kinship import status_of
-from meshplan.solver.model.program import ONE, ZERO, Program, Sum, total, weighted
+from meshplan.solver.engines.program import ONE, ZERO, Program, Sum, total, weighted
 from meshplan.solver.model.repeats import Family, RepeatVariables, Route
 from meshplan.solver.model.sharding import Pair, ShardingVariables
+from meshplan.solver.model.symmetry import status_of
 from meshplan.solver.model.timing import TimingVariables
-from meshplan.solver.schedule import Schedule
+from meshplan.solver.schedule.events import COMPUTE, Moment, start_stage, tick, wait_stage
+from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import BACKWARD, FORWARD, Buffer, Node, Read
 from meshplan.solver.space.space import RunCost, Space, Standing
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from meshplan.schemas.layout import Layout
-from meshplan.solver.model.kinship import kinship_of
-from meshplan.solver.model.program import ZERO, Program, Sum, total
+from meshplan.solver.engines.program import ZERO, Program, Sum, total
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.model.sharding import ShardingVariables
-from meshplan.solver.schedule import Schedule
+from meshplan.solver.model.symmetry import kinship_of
+from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import Decisions, Space
 

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeVar
 
 from meshplan.schemas.layout import Layout
-from meshplan.solver.model.program import ONE, Program, Sum, total
+from meshplan.solver.engines.program import ONE, Program, Sum, total
 from meshplan.solver.model.scope import Scope
 from meshplan.solver.space.flow import Read
 from meshplan.solver.space.groups import Group, Port

@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from meshplan.solver.model.kinship import reads_of
-from meshplan.solver.model.program import ZERO, Program, Sum
+from meshplan.solver.engines.program import ZERO, Program, Sum
 from meshplan.solver.model.repeats import Cell, RepeatVariables
 from meshplan.solver.model.sharding import ShardingVariables
-from meshplan.solver.schedule import Schedule
+from meshplan.solver.model.symmetry import reads_of
+from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Node, Read
 from meshplan.solver.space.space import Space
 

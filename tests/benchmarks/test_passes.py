@@ -6,8 +6,8 @@ from benchmarks.passes import BEST, cases_of, summary_rows
 from benchmarks.sequential import Passes, State, greedy_reuse_bytes
 from meshplan.solver.space.space import Space
 from tests.solver.graphs import Builder, chain, mlp, request
-from tests.solver.test_model import replayed
-from tests.solver.test_search import planned
+from tests.solver.model.test_model import replayed
+from tests.solver.search.test_search import planned
 
 ACTIVATION_BYTES = 4096
 

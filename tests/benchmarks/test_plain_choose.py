@@ -1,5 +1,5 @@
 from benchmarks.plain_choose import plain_choose
-from meshplan.simulator.sharding_checks import check_sharding
+from meshplan.solver.contests.checks import check_sharding
 from tests.solver.choose.problems import least_cost, random_problem
 
 

@@ -7,8 +7,8 @@ from ortools.sat.python import cp_model
 
 from benchmarks import public
 from benchmarks.plain_public import remat_model
-from meshplan.simulator.remat_checks import check_runs
-from tests.solver.test_sequence_engine import least_cost, random_dag
+from meshplan.solver.contests.checks import check_runs
+from tests.solver.engines.test_sequence import least_cost, random_dag
 
 JUDGE = """
 import csv, json, sys

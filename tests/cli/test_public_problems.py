@@ -10,7 +10,7 @@ import pytest
 
 from tests.cli import test_commands
 from tests.schemas.examples import MLP_FILE
-from tests.solver.test_pack_engine import NEEDS_A_GAP
+from tests.solver.engines.test_pack import NEEDS_A_GAP
 
 run = test_commands.run
 

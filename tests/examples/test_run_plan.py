@@ -17,14 +17,14 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import CollectiveKind
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.verifier import replay
-from meshplan.solver.buckets import bucketed
-from meshplan.solver.emit import draft_plan
-from meshplan.solver.nested import NestedSchedule, Stages
+from meshplan.solver.emit.plan import draft_plan
+from meshplan.solver.heuristics.nested import NestedSchedule, Stages
+from meshplan.solver.schedule.buckets import bucketed
 from meshplan.solver.space.space import Space
 from tests.schemas.examples import ROOT
 from tests.solver.graphs import devices, request
-from tests.solver.test_model import random_schedule
-from tests.solver.test_search import collectives, planned
+from tests.solver.model.test_model import random_schedule
+from tests.solver.search.test_search import collectives, planned
 
 SCRIPT, GRAPH_FILE = ROOT / "examples/run_plan.py", ROOT / "examples/small_mlp.json"
 INTERPRETER = runpy.run_path(str(SCRIPT))

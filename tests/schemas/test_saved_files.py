@@ -6,7 +6,7 @@ import json
 import pytest
 
 from meshplan import Devices, Graph, InputError
-from meshplan.adapters.formats import read_graph
+from meshplan.cli.inputs import read_graph
 from meshplan.schemas.pins import Pins
 from tests.schemas.examples import DEVICES_FILE, MLP_FILE
 

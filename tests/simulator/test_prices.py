@@ -10,7 +10,7 @@ from meshplan.simulator.fusion import touched_operands
 from meshplan.simulator.prices import Prices
 from meshplan.simulator.throughput import throughput
 from tests.solver.graphs import Builder, devices, mlp, random_graph, request
-from tests.solver.test_search import planned
+from tests.solver.search.test_search import planned
 
 FLOPS_PER_S, BYTES_PER_S = 1e6, 1e7
 

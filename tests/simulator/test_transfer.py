@@ -14,12 +14,12 @@ from meshplan.simulator import verify
 from meshplan.simulator.transfer import transfer
 from meshplan.simulator.verifier import replay
 from meshplan.solver import solve
-from meshplan.solver.buckets import bucketed
-from meshplan.solver.emit import draft_plan
-from meshplan.solver.nested import NestedSchedule, Stages
+from meshplan.solver.emit.plan import draft_plan
+from meshplan.solver.heuristics.nested import NestedSchedule, Stages
+from meshplan.solver.schedule.buckets import bucketed
 from meshplan.solver.space.space import Space
 from tests.solver.graphs import Builder, chain, devices, mlp, random_graph, request
-from tests.solver.test_model import MESHES, random_schedule
+from tests.solver.model.test_model import MESHES, random_schedule
 
 
 def with_budget(plan, size_bytes):

@@ -12,7 +12,7 @@ from meshplan.solver.setups.candidates import batches, job_of, meshes_of
 from meshplan.solver.setups.search import search_here
 from meshplan.solver.space.space import Space
 from tests.solver.graphs import devices, mlp, random_graph, request
-from tests.solver.test_model import random_schedule, replayed
+from tests.solver.model.test_model import random_schedule, replayed
 
 GRAPH = mlp(rows=8, width=8, hidden=64, blocks=1, optimizer=False)
 

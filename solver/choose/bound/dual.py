@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Floats
 from meshplan.solver.choose.bound.prices import Prices, prices_of
 from meshplan.solver.choose.bound.slacks import Slacks, slacks_of
 from meshplan.solver.choose.core import Core
 from meshplan.solver.choose.lanes import Lane, Report, Search
+from meshplan.solver.engines.arrays import Floats
 
 EPSILON = float(np.finfo(np.float64).eps)
 # Costs are cut off at this many times the scale, lest huge ones drown the rest in rounding.

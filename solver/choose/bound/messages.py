@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from meshplan.solver.choose.arcs import Links
-from meshplan.solver.choose.arrays import Floats, Ints
 from meshplan.solver.choose.bound.waves import Sweep
-from meshplan.solver.kernels import entry
+from meshplan.solver.engines.arrays import Floats, Ints
+from meshplan.solver.engines.kernels import entry
 
 # A term of a soft minimum is left out if it is this many temperatures above the least.
 COLD = 12.0

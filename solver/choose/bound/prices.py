@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Floats, Ints, best_of, most_of
 from meshplan.solver.choose.memory import Memory
 from meshplan.solver.choose.network import Network
+from meshplan.solver.engines.arrays import Floats, Ints, best_of, most_of
 
 ROWS_AT_ONCE = 4
 # Prices change by factors, so none may fall to zero. These are shares of their total.

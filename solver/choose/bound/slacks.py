@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arcs import Columns, Links, Slots
-from meshplan.solver.choose.arrays import Floats, chunks, least_of
+from meshplan.solver.engines.arrays import Floats, chunks, least_of
 
 
 class Slacks(NamedTuple):

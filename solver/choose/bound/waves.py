@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arcs import Columns, Links, Slots
-from meshplan.solver.choose.arrays import Floats, Ints, best_of, least_of, ranges, starts_of
+from meshplan.solver.engines.arrays import Floats, Ints, best_of, least_of, ranges, starts_of
 
 Sweep = Callable[[Floats, Floats, int, float, float, Floats, Ints], float]
 """From costs, messages, a direction, a temperature and a cap to beliefs, labels and a bound."""

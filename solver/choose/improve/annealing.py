@@ -5,12 +5,12 @@ from collections.abc import Generator
 import numpy as np
 
 from meshplan.solver.choose.arcs import PROHIBITIVE
-from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.choose.bound.dual import Ascent
 from meshplan.solver.choose.bound.prices import Prices
 from meshplan.solver.choose.core import Core
 from meshplan.solver.choose.improve.moves import Scratch, Terms, Walk, walk
 from meshplan.solver.choose.lanes import Lane, Report
+from meshplan.solver.engines.arrays import Ints
 
 LARGEST_TREE = 200.0
 # The first temperature, in units of a node's mean cost.

@@ -4,10 +4,10 @@ from collections.abc import Generator
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import best_of, most_of, ranges
 from meshplan.solver.choose.bound.dual import Ascent, Dual
 from meshplan.solver.choose.core import Core
 from meshplan.solver.choose.lanes import Lane, Report
+from meshplan.solver.engines.arrays import best_of, most_of, ranges
 
 STAGES = 16
 # The least and the greatest temperature, as powers of ten.

@@ -4,9 +4,9 @@ from collections.abc import Generator
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.choose.bound.dual import Ascent
 from meshplan.solver.choose.lanes import Lane, Report
+from meshplan.solver.engines.arrays import Ints
 
 MOST_RISES = 8
 # The logarithm of the first rise is this many times the row's excess, as a share of its room.

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import Ints
 from meshplan.solver.choose.bound.dual import Ascent, Dual, first_dual
 from meshplan.solver.choose.core import Core
 from meshplan.solver.choose.exact import solve_exactly
 from meshplan.solver.choose.improve.diving import dive
 from meshplan.solver.choose.improve.economising import economise
 from meshplan.solver.choose.lanes import Lane, Report, Search
+from meshplan.solver.engines.arrays import Ints
 
 GROWTH = 1.25
 # So many of the latest repairs are fused with the best labels.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arcs import Links
-from meshplan.solver.choose.arrays import Floats, Ints
-from meshplan.solver.kernels import entry, inner
+from meshplan.solver.engines.arrays import Floats, Ints
+from meshplan.solver.engines.kernels import entry, inner
 
 # Beyond this many widths over its limit, a row's price stops growing.
 STEEPEST = 8.0

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.arrays import (
+from meshplan.solver.choose.memory import memory_of
+from meshplan.solver.choose.network import Network
+from meshplan.solver.engines.arrays import (
     Floats,
     Ints,
     best_of,
@@ -13,8 +15,6 @@ from meshplan.solver.choose.arrays import (
     ranges,
     starts_of,
 )
-from meshplan.solver.choose.memory import memory_of
-from meshplan.solver.choose.network import Network
 
 
 class Contraction(NamedTuple):

@@ -3,10 +3,10 @@
 import numpy as np
 
 from meshplan.solver.choose.arcs import Arcs
-from meshplan.solver.choose.arrays import Floats, Ints, ranges, starts_of
 from meshplan.solver.choose.network import Network
 from meshplan.solver.choose.reduce.contraction import Contraction, dropping, following
-from meshplan.solver.kernels import entry
+from meshplan.solver.engines.arrays import Floats, Ints, ranges, starts_of
+from meshplan.solver.engines.kernels import entry
 
 # A follower's tables grow by its leader's number of labels over its own.
 GROWTH = 4

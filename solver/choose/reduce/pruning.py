@@ -3,9 +3,9 @@
 import numpy as np
 
 from meshplan.solver.choose.arcs import Arcs
-from meshplan.solver.choose.arrays import Bools, Floats, Ints
 from meshplan.solver.choose.network import Network
-from meshplan.solver.kernels import entry
+from meshplan.solver.engines.arrays import Bools, Floats, Ints
+from meshplan.solver.engines.kernels import entry
 
 # Comparing labels takes cubic time, so nodes with more than this are left as they are.
 MOST_RIVALS = 80

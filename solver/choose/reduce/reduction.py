@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arcs import arcs_of
-from meshplan.solver.choose.arrays import Ints, least_of
 from meshplan.solver.choose.network import Network
 from meshplan.solver.choose.reduce.contraction import Contraction, contract, dropping
+from meshplan.solver.engines.arrays import Ints, least_of
 
 # Reducing ends with a round that leaves more than this share of the network.
 STALLED = 0.99

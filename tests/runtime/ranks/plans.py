@@ -9,9 +9,9 @@ from meshplan.schemas.summary import Summary
 from meshplan.simulator.resolve import resolve_request
 from meshplan.simulator.verifier import replay
 from meshplan.solver import solve
-from meshplan.solver.emit import draft_plan
+from meshplan.solver.emit.plan import draft_plan
 from meshplan.solver.space.space import Space
-from tests.solver.test_model import random_schedule
+from tests.solver.model.test_model import random_schedule
 
 KINDS = {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "slice", "mask"}
 

@@ -5,8 +5,8 @@ import random
 from dataclasses import replace
 
 from meshplan.schemas.errors import InvalidPlanError
-from meshplan.schemas.sharding_problem import ShardingProblem
-from meshplan.simulator.sharding_checks import check_sharding
+from meshplan.solver.contests.checks import check_sharding
+from meshplan.solver.contests.problems import ShardingProblem
 
 
 def random_problem(seed, nodes=6, cheapest=0, dearest=30):

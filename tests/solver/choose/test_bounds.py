@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from ortools.linear_solver import pywraplp
 
-from meshplan.solver.choose import Problem, arrays
+from meshplan.solver.choose import Problem
 from meshplan.solver.choose.bound.dual import Ascent, first_dual
 from meshplan.solver.choose.core import core_of
 from meshplan.solver.choose.lanes import Lane
 from meshplan.solver.choose.network import network_of
 from meshplan.solver.choose.reduce.reduction import reduce
+from meshplan.solver.engines import arrays
 from tests.solver.choose.problems import ladder, least_cost, random_problem
 
 either_way = pytest.mark.parametrize("compiles", [False, True])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks.plain_choose import plain_choose
-from meshplan.simulator.sharding_checks import check_sharding
 from meshplan.solver.choose import Problem, choose, search
+from meshplan.solver.contests.checks import check_sharding
 from tests.solver.choose.problems import ladder, least_cost, random_problem
 
 HUGE = 10**18 - 1

@@ -1,0 +1,1 @@
+"""The public contest formats: their readers, checkers and answers. Only answers need numpy."""

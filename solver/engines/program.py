@@ -1,0 +1,195 @@
+"""An integer program on plain lists, which CP-SAT and the relaxation both read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from meshplan.solver.schedule.schedule import Schedule
+
+Key = TypeVar("Key", bound=Hashable)
+Number = TypeVar("Number", int, float)
+
+
+class Sum:
+    """A linear expression with integer coefficients. Treat it as immutable."""
+
+    __slots__ = ("_key", "constant", "terms")
+
+    def __init__(self, constant: int = 0, terms: dict[int, int] | None = None) -> None:
+        self.constant, self.terms = constant, terms or {}
+        self._key: Hashable = None
+
+    def __add__(self, other: Sum | int) -> Sum:
+        return self._plus(1, other)
+
+    def __sub__(self, other: Sum | int) -> Sum:
+        return self._plus(-1, other)
+
+    def _plus(self, sign: int, other: Sum | int) -> Sum:
+        if isinstance(other, int):
+            return Sum(self.constant + sign * other, self.terms) if other else self
+        if not other.terms:
+            return self._plus(sign, other.constant)
+        terms = self.terms.copy()
+        for variable, coefficient in other.terms.items():
+            if merged := terms.get(variable, 0) + sign * coefficient:
+                terms[variable] = merged
+            else:
+                del terms[variable]
+        return Sum(self.constant + sign * other.constant, terms)
+
+    def __rsub__(self, other: int) -> Sum:
+        return Sum(other) - self
+
+    def __mul__(self, factor: int) -> Sum:
+        return self if factor == 1 else weighted([(factor, self)])
+
+    def __bool__(self) -> bool:
+        return bool(self.constant or self.terms)
+
+    @property
+    def key(self) -> Hashable:
+        if self._key is None:
+            self._key = (self.constant, frozenset(self.terms.items()))
+        return self._key
+
+    def at(self, values: Sequence[Number]) -> Number:
+        return self.constant + sum([c * values[variable] for variable, c in self.terms.items()])
+
+
+ZERO, ONE = Sum(0), Sum(1)
+
+
+def weighted(parts: Iterable[tuple[int, Sum]]) -> Sum:
+    constant = 0
+    terms: dict[int, int] = {}
+    for weight, part in parts:
+        constant += weight * part.constant
+        for variable, coefficient in part.terms.items():
+            terms[variable] = terms.get(variable, 0) + weight * coefficient
+    return Sum(constant, {variable: c for variable, c in terms.items() if c})
+
+
+def total(parts: Iterable[Sum]) -> Sum:
+    return weighted((1, part) for part in parts)
+
+
+Meaning = Callable[[Sequence[int], Schedule], int]
+"""A variable's value in a given schedule, from the values of the variables before it."""
+
+
+class Row(NamedTuple):
+    """`expression` is at most zero, or equal to it."""
+
+    expression: Sum
+    is_equality: bool
+
+
+class Program:
+    """Variables run from 0 to their upper limit, and each knows what it means."""
+
+    def __init__(self) -> None:
+        self.upper: list[int] = []
+        self.rows: list[Row] = []
+        self._meanings: list[Meaning] = []
+        self._made: dict[Hashable, Sum] = {}
+        self._shares: dict[Hashable, list[Sum]] = {}
+
+    def variable(self, upper: int, meaning: Meaning) -> Sum:
+        self.upper.append(upper)
+        self._meanings.append(meaning)
+        return Sum(0, {len(self.upper) - 1: 1})
+
+    def at_most(self, left: Sum, right: Sum | int) -> None:
+        excess = left - right
+        if self.highest(excess) > 0:
+            self.rows.append(Row(excess, is_equality=False))
+
+    def equal(self, left: Sum, right: Sum | int) -> None:
+        if difference := left - right:
+            self.rows.append(Row(difference, is_equality=True))
+
+    def highest(self, expression: Sum) -> int:
+        upper = self.upper
+        return expression.constant + sum(
+            [c * upper[v] for v, c in expression.terms.items() if c > 0]
+        )
+
+    def values_in(self, schedule: Schedule) -> list[int]:
+        """The point of the program that stands for a schedule: a complete hint."""
+        values: list[int] = []
+        for upper, meaning in zip(self.upper, self._meanings, strict=True):
+            values.append(max(0, min(upper, meaning(values, schedule))))
+        return values
+
+    def at_least(self, bounds: Iterable[Sum], upper: int) -> Sum:
+        """A count that is no less than zero or any bound. For use where less is better."""
+        distinct = {bound.key: bound for bound in bounds if bound and self.highest(bound) > 0}
+        parts = list(distinct.values())
+        if not parts:
+            return ZERO
+        if any(not part.terms and part.constant >= upper for part in parts):
+            return Sum(upper)
+        if len(parts) == 1 and self.highest(parts[0] * -1) <= 0:
+            return parts[0]
+        key = ("at_least", frozenset(distinct), upper)
+        if key not in self._made:
+            count = self.variable(upper, lambda values, _: max(part.at(values) for part in parts))
+            for part in parts:
+                self.at_most(part, count)
+            self._made[key] = count
+        return self._made[key]
+
+    def any_of(self, literals: Iterable[Sum]) -> Sum:
+        """Exactly the disjunction of expressions that are 0 or 1."""
+        distinct = {literal.key: literal for literal in literals if literal}
+        parts = list(distinct.values())
+        if any(not part.terms for part in parts):
+            return ONE
+        if len(parts) <= 1:
+            return total(parts)
+        key = ("any_of", frozenset(distinct))
+        if key not in self._made:
+            result = self.variable(1, lambda values, _: max(part.at(values) for part in parts))
+            for part in parts:
+                self.at_most(part, result)
+            self.at_most(result, total(parts))
+            self._made[key] = result
+        return self._made[key]
+
+    def both(self, first: Sum, second: Sum) -> Sum:
+        """Exactly the conjunction of two expressions that are 0 or 1."""
+        return 1 - self.any_of([1 - first, 1 - second])
+
+    def spread(self, count: Sum, cases: Mapping[Key, Sum]) -> dict[Key, Sum]:
+        """`count` under the one case that holds, and zero under the others.
+
+        This is the product of a count and a one-hot choice, in its tightest linear form.
+        """
+        if len(cases) == 1:
+            return dict.fromkeys(cases, count)
+        choice = tuple(case.key for case in cases.values())
+        if not count.terms:
+            return {name: case * count.constant for name, case in cases.items()}
+        parts = [(count.constant, list(cases.values()))]
+        for variable, coefficient in count.terms.items():
+            if (variable, choice) not in self._shares:
+                self._shares[variable, choice] = self._share_out(variable, list(cases.values()))
+            parts.append((coefficient, self._shares[variable, choice]))
+        return {
+            name: weighted((weight, shares[index]) for weight, shares in parts)
+            for index, name in enumerate(cases)
+        }
+
+    def _share_out(self, variable: int, cases: list[Sum]) -> list[Sum]:
+        upper = self.upper[variable]
+
+        def share(case: Sum) -> Sum:
+            part = self.variable(upper, lambda values, _: values[variable] * case.at(values))
+            self.at_most(part, case * upper)
+            return part
+
+        shares = [share(case) for case in cases]
+        self.equal(total(shares), Sum(0, {variable: 1}))
+        return shares

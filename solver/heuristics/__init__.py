@@ -1,0 +1,1 @@
+"""Ways to find good schedules without the joint model. Each returns candidates."""

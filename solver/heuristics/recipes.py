@@ -1,0 +1,125 @@
+"""The recipes that people use today, each a narrowing of the same search space."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from meshplan.schemas.graph import Tensor
+from meshplan.schemas.layout import PARTIAL, REPLICATED
+from meshplan.simulator.layouts import local_bytes
+from meshplan.solver.heuristics.checkpoints import decide
+from meshplan.solver.schedule.layouts import Layouts
+from meshplan.solver.schedule.schedule import Schedule
+from meshplan.solver.space.flow import Node
+from meshplan.solver.space.groups import Group
+from meshplan.solver.space.labels import Label
+from meshplan.solver.space.space import Space
+
+Domains = tuple[tuple[int, ...], ...]
+
+CHECKPOINT_SETTINGS = {
+    "none": "no activation checkpointing",
+    "selective": "selective checkpointing of each block, saving matmul and attention results",
+    "half": "torch.utils.checkpoint around every second block",
+    "block": "torch.utils.checkpoint around every block",
+}
+
+
+class ShardingRecipe(NamedTuple):
+    """Mesh axes by their use: for the batch, for parameters, and for tensor parallelism."""
+
+    name: str
+    data_axes: Sequence[int]
+    parameter_axes: Sequence[int]
+    tensor_axes: Sequence[int]
+    gathers_again: bool
+    settings: str
+
+
+def sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:
+    every = range(len(space.mesh))
+    outer, inner = every[:-1], every[-1:]
+    count = space.request.devices.count
+    near = space.mesh[-1] if space.mesh else 1
+    shard = f"fully_shard on each block over {count} ranks, reshard_after_forward="
+    hybrid = f"fully_shard on each block with a ({count // near}, {near}) replicate-shard mesh"
+    titan = f"torchtitan, tensor_parallel_degree={near}, data_parallel_shard_degree={count // near}"
+    ddp = _ddp_settings(count)
+    if space.flow.may_hold:
+        ddp += ", with no_sync() around all passes but the last"
+        hybrid += ", and set_requires_all_reduce(False) on all passes but the last"
+    recipes = (
+        ShardingRecipe("ddp", every, (), (), False, ddp),
+        ShardingRecipe("zero2", every, every, (), False, f"{shard}False"),
+        ShardingRecipe("fsdp", every, every, (), True, f"{shard}True"),
+        ShardingRecipe("hsdp", every, inner, (), True, hybrid),
+        ShardingRecipe("fsdp+tp", outer, every, inner, True, titan),
+    )
+    return {recipe.name: recipe for recipe in recipes}
+
+
+def distinct_recipes(space: Space) -> list[ShardingRecipe]:
+    """The recipes that differ on this mesh, likeliest to fit first."""
+    names = ["fsdp", "zero2", "ddp", "fsdp+tp", "hsdp"]
+    recipes = sharding_recipes(space)
+    return [recipes[name] for name in (["ddp"], names[:4], names)[min(len(space.mesh), 2)]]
+
+
+def domains_of(space: Space, recipe: ShardingRecipe) -> Domains | None:
+    """The labels that the recipe leaves open; None if the batch is too small for it."""
+    batch_atoms = space.offers.batch_atoms
+    domains = tuple(_domain(space, recipe, group) for group in space.groups)
+    splits_batch = any(
+        all(group.labels[domain[0]].atoms[axis] in batch_atoms for axis in recipe.data_axes)
+        for group, domain in zip(space.groups, domains, strict=True)
+    )
+    return domains if splits_batch else None
+
+
+def schedules_of(
+    space: Space,
+    recipe: ShardingRecipe,
+    layouts: Layouts,
+    policies: dict[str, set[Node]],
+) -> Iterator[tuple[str, Schedule]]:
+    for policy, nodes in policies.items():
+        decisions = decide(space, layouts, nodes, recipe.gathers_again)
+        if not recipe.parameter_axes or not space.mesh:
+            # Without a gather to keep, a checkpoint repeats the casts of its weights too.
+            decisions = decisions._replace(recomputed=frozenset(nodes))
+        yield policy, Schedule(space, decisions, layouts)
+
+
+def _domain(space: Space, recipe: ShardingRecipe, group: Group) -> tuple[int, ...]:
+    offers, leader = space.offers, group.leader
+    domain = tuple(range(len(group.labels)))
+
+    def keep_most(score: Callable[[Label], int]) -> tuple[int, ...]:
+        best = max(score(group.labels[label]) for label in domain)
+        return tuple(label for label in domain if score(group.labels[label]) == best)
+
+    if isinstance(leader, Tensor):
+        others = [axis for axis in range(len(space.mesh)) if axis not in recipe.parameter_axes]
+        domain = keep_most(lambda label: all(label.strategy[0][a] == REPLICATED for a in others))
+        domain = keep_most(lambda label: sum(p != REPLICATED for p in label.strategy[0]))
+        held = others if space.flow.may_hold else []
+        domain = keep_most(lambda label: _held_axes(label) == held)
+        if recipe.tensor_axes:
+            return domain
+        return keep_most(lambda label: -local_bytes(leader, label.strategy[0], space.mesh))
+    domain = keep_most(
+        lambda label: sum(label.atoms[a] in offers.batch_atoms for a in recipe.data_axes)
+    )
+    if isinstance(leader, Node) and leader.is_dense:
+        domain = keep_most(
+            lambda label: sum(label.atoms[a] in offers.parameter_atoms for a in recipe.tensor_axes)
+        )
+    return domain
+
+
+def _held_axes(label: Label) -> list[int]:
+    """The axes on which a parameter's gradient is reduced only after the last pass."""
+    return [axis for axis, placement in enumerate(label.strategy[-1]) if placement == PARTIAL]
+
+
+def _ddp_settings(count: int) -> str:
+    return f"DistributedDataParallel on {count} ranks" if count > 1 else "one device"

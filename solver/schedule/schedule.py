@@ -1,0 +1,149 @@
+"""Turns decisions into timed events, and finds their memory and step time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from meshplan.simulator.prices import phase_time_s
+from meshplan.solver.schedule.arena import Placed, place
+from meshplan.solver.schedule.events import EARLY, LATE, Events, Holds, Loads, Moment, moment_of
+from meshplan.solver.schedule.layouts import Layouts
+from meshplan.solver.schedule.timeline import Issue, holds_of, lay_out, loads_of, with_other_passes
+from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Node
+from meshplan.solver.space.space import Copy, Decisions, Space
+from meshplan.solver.space.tables import Flags, Integers
+
+
+class Timed:
+    """Events, with the memory and the time that follow from them."""
+
+    def __init__(self, space: Space, layouts: Layouts, events: Events) -> None:
+        self.space, self.layouts, self.events = space, layouts, events
+
+    @cached_property
+    def own_time_s(self) -> float:
+        return self._time(are_buckets_full=False)
+
+    @cached_property
+    def least_time_s(self) -> float:
+        """The time if every bucket were full, which is what the joint model counts."""
+        return self._time(are_buckets_full=True)
+
+    @property
+    def holds(self) -> Holds:
+        return holds_of(self.space.tables, self.layouts, self.events)
+
+    @cached_property
+    def loads(self) -> Loads:
+        flow, holds = self.space.flow, self.holds
+        loads = loads_of(self.events, holds, self.layouts.standing_bytes)
+        if flow.in_flight == 1:
+            return loads
+        return with_other_passes(loads, holds, flow, self.layouts.second_sum_bytes)
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return int(self.loads.size_bytes.max())
+
+    @property
+    def peak_moment(self) -> Moment:
+        """The last, if there are several."""
+        return moment_of(int(self.loads.at[self.loads.size_bytes == self.peak_bytes][-1]))
+
+    @cached_property
+    def placed(self) -> Placed:
+        return place(self)
+
+    @property
+    def needed_bytes(self) -> int:
+        """What the budget must cover."""
+        if self.space.request.options.arena:
+            outside_bytes = self.layouts.standing_bytes + self.layouts.second_sum_bytes
+            arenas_bytes = self.space.flow.in_flight * self.placed.size_bytes
+            return max(outside_bytes + arenas_bytes, self.peak_bytes)
+        return self.peak_bytes
+
+    def _time(self, are_buckets_full: bool) -> float:
+        layouts, (runs, _, _, moves, buckets) = self.layouts, self.events
+        hides, wire_s = moves.is_background, layouts.wire_s[moves.copy]
+        moving_s = layouts.local_s[moves.copy] + np.where(hides, 0.0, wire_s.sum(axis=1))
+        if are_buckets_full:
+            wire_s[hides] = layouts.least_wire_s[moves.copy[hides]]
+        elif followers := [move for bucket in buckets for move in bucket[1:]]:
+            wire_s[followers] -= layouts.latency_s[moves.copy[followers]]
+        phases = np.where(runs.is_repeat, BACKWARD, self.space.tables.nodes.phase[runs.node])
+        total_s = 0.0
+        for phase, running_s in enumerate(np.bincount(phases, layouts.time_s[runs.node], 3)):
+            within = moves.phase == phase
+            once_s = phase_time_s(running_s + moving_s @ within, within @ wire_s)
+            total_s += once_s * (1 if phase == OPTIMIZER else self.space.flow.passes)
+        return float(total_s)
+
+
+class Schedule(Timed):
+    """Each recompute falls due at the position of its first reader."""
+
+    def __init__(self, space: Space, decisions: Decisions, layouts: Layouts | None = None) -> None:
+        self.space, self.layouts = space, layouts or Layouts(space, decisions.labels)
+        early = self.layouts.made_early
+        is_dropped = np.zeros_like(self.layouts.must_stay)
+        is_dropped[[early[copy] for copy in decisions.repeated if copy in early]] = True
+        is_kept = self.layouts.is_made_early & (self.layouts.must_stay | ~is_dropped)
+        # By read: a copy kept from the forward pass serves it. An absent copy indexes the end.
+        self._is_served: list[bool] = np.append(is_kept, False)[self.layouts.copy_of].tolist()
+        repeats = list(self._repeats(decisions.recomputed))
+        self.due = dict(repeats)
+        numbered = [(node.index, position) for node, position in repeats]
+        events = lay_out(space.tables, self.layouts, numbered, is_kept, self._late_copies)
+        super().__init__(space, self.layouts, events)
+        # These events with their best buckets so far, if those have been needed.
+        self.merged: Timed = self
+
+    @property
+    def time_s(self) -> float:
+        return self.merged.own_time_s
+
+    @cached_property
+    def made_late(self) -> frozenset[Copy]:
+        moves, copies = self.events.moves, self.layouts.copies
+        return frozenset([copies[copy] for copy in moves.copy[moves.era != EARLY].tolist()])
+
+    @cached_property
+    def decisions(self) -> Decisions:
+        """Those that took effect."""
+        repeated = self.made_late.intersection(self.layouts.made_early)
+        return Decisions(self.layouts.labels, frozenset(self.due), repeated)
+
+    def _repeats(self, recomputed: frozenset[Node]) -> Iterable[tuple[Node, int]]:
+        """Each recompute and its position. One that nothing reads does not run."""
+        flow, is_served = self.space.flow, self._is_served
+        due: dict[Node, int] = {}
+        for node in reversed(flow.repeatable):
+            is_chosen = node in recomputed
+            if not (is_chosen or flow.has_recompute_pins):
+                continue
+            positions = []
+            for buffer in node.writes:
+                for read in buffer.reads:
+                    position = read.node.at if read.is_late else due.get(read.node)
+                    if position is None or is_served[read.index]:
+                        continue
+                    positions.append(flow.ahead[position] if read.leads else position)
+                    if not is_chosen:
+                        is_split = not (read.is_late or read in self.layouts.copied)
+                        is_chosen = not (
+                            buffer.may_be_split_point if is_split else buffer.may_be_kept
+                        )
+            if positions and is_chosen:
+                due[node] = min(positions)
+        return due.items()
+
+    def _late_copies(self, read: Integers, position: Integers, is_repeat: Flags) -> Issue:
+        nodes, reads, buffers = self.space.tables
+        is_background = buffers.moves_late_in_background[reads.buffer[read]]
+        for_repeat = np.where(reads.leads[read] & is_background, nodes.ahead[position], position)
+        issue_at = np.where(is_repeat, for_repeat, reads.issue_at[read])
+        return Issue(np.full(len(read), LATE), issue_at, is_background)

@@ -1,0 +1,1 @@
+"""The search: its parameters, the incumbent, and the list of stages."""

@@ -1,0 +1,163 @@
+"""States what a search found: a verified plan with its summary, or a refusal."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.summary import Baseline, Progress, Summary
+from meshplan.simulator.throughput import throughput
+from meshplan.simulator.verifier import Replay, check_claims, replay
+from meshplan.solver import PLANNER_VERSION
+from meshplan.solver.emit.plan import draft_plan
+from meshplan.solver.schedule.buckets import bucketed
+from meshplan.solver.schedule.schedule import Schedule
+from meshplan.solver.search.incumbent import OPTIMAL_GAP, PROVED_MEMORY_GAP, Incumbents
+from meshplan.solver.space.space import Space
+
+NAMES_SHOWN = 5
+
+
+class Reporter:
+    def __init__(self, state: Incumbents, baselines: Sequence[Baseline]) -> None:
+        self._state, self._baselines = state, baselines
+        self._space, self._request = state.space, state.space.request
+        # The last plan that was sent early is often the final one.
+        self._replayed = lru_cache(maxsize=1)(self._replay)
+
+    def progress(self) -> Progress:
+        best, bound_s = self._state.fastest, self._state.bound_s
+        return Progress(
+            elapsed_s=self._state.clock.elapsed_s,
+            step_time_s=best and best.time_s,
+            lower_bound_s=bound_s or None,
+            gap=best and _gap(best.time_s, bound_s),
+        )
+
+    def plan(self, schedule: Schedule, is_final: bool = True) -> Plan:
+        """The schedule as a plan. The verifier supplies its figures."""
+        state = self._state
+        draft, found = self._replayed(schedule, state.budget_bytes)
+        bound_s = self._space.least_compute_s() if schedule is state.nested else state.bound_s
+        bound_s = min(bound_s, found.step_time_s)
+        gap = _gap(found.step_time_s, bound_s)
+        is_optimal = is_final and gap <= OPTIMAL_GAP
+        least: dict[str, Any] = {}
+        if self._request.options.objective == "memory":
+            least = self._least_memory(schedule.needed_bytes)
+            is_optimal &= state.bound_bytes >= schedule.needed_bytes * (1 - OPTIMAL_GAP)
+        summary = self._summary(
+            status="optimal" if is_optimal else "feasible",
+            step_time_s=found.step_time_s,
+            lower_bound_s=bound_s,
+            gap=gap,
+            peak_bytes=found.peak_bytes,
+            arena_peak_bytes=found.arena_peak_bytes,
+            peak=found.peak,
+            time=found.time,
+            throughput=throughput(self._space.graph, self._request, found.step_time_s),
+            **least,
+        )
+        plan = draft.model_copy(update={"summary": summary, "memory_bytes": found.memory_bytes})
+        check_claims(plan, found)
+        stamp = {"plan_id": plan.id, "solve_time_s": self._state.clock.elapsed_s}
+        return plan.model_copy(update={"summary": summary.model_copy(update=stamp)})
+
+    def refusal(self, leanest: Schedule) -> Summary:
+        """The least memory that it states holds a plan which the verifier has replayed."""
+        state = self._state
+        found = replay(self._space.graph, draft_plan(leanest, self._summary(status="unknown")))
+        return self._summary(
+            status="infeasible" if state.bound_bytes > state.budget_bytes else "unknown",
+            peak=found.peak,
+            **self._least_memory(within_reach(leanest.needed_bytes, state.bound_bytes)),
+        )
+
+    def _replay(self, schedule: Schedule, budget_bytes: int) -> tuple[Plan, Replay]:
+        merged = schedule.merged
+        if merged is schedule:
+            merged = bucketed(schedule, budget_bytes)
+        draft = draft_plan(schedule, self._summary(status="feasible"), merged)
+        return draft, replay(self._space.graph, draft)
+
+    def _least_memory(self, peak_bytes: int) -> dict[str, Any]:
+        is_proved = self._state.bound_bytes > (1 - PROVED_MEMORY_GAP) * peak_bytes
+        return {"min_memory_bytes": peak_bytes, "min_memory_proved": is_proved}
+
+    def _summary(self, **figures: Any) -> Summary:
+        request = self._request
+        return Summary(
+            graph_hash=request.graph_hash,
+            request=request,
+            memory_budget_bytes=request.memory_budget_bytes,
+            baselines=tuple(self._baselines),
+            search_space=_search_space(self._space, self._state.nested is not None),
+            warnings=_warnings(self._space),
+            solve_time_s=self._state.clock.elapsed_s,
+            planner_version=PLANNER_VERSION,
+            **figures,
+        )
+
+
+def within_reach(found_bytes: int, bound_bytes: int) -> int:
+    """A budget at which another search should find a plan, though it takes another path.
+
+    A search that has closed its gap will do so again. Any other gets what slack a proof allows.
+    """
+    if bound_bytes >= found_bytes * (1 - OPTIMAL_GAP):
+        return found_bytes
+    proved_bytes = math.ceil(bound_bytes / (1 - PROVED_MEMORY_GAP)) - 2
+    slack_bytes = math.ceil(found_bytes * (1 + PROVED_MEMORY_GAP))
+    return proved_bytes if proved_bytes >= found_bytes else slack_bytes
+
+
+def _gap(time_s: float, bound_s: float) -> float:
+    return max(0.0, 1 - bound_s / time_s) if time_s else 0.0
+
+
+def _search_space(space: Space, has_nested: bool) -> str:
+    options = space.request.options
+    if options.recipe:
+        return f"The recipe {options.recipe} alone."
+    order = "an order that frees memory early" if space.is_reordered else "the graph's order"
+    parts = [f"Ops run in {order}"]
+    if space.mesh:
+        parts.append(
+            "each parameter, matmul, convolution, attention, embedding and loss takes any layout "
+            "that its rule allows, with elementwise ops following an operand"
+        )
+        if space.blocks.part_of:
+            parts.append("repeated blocks share their layouts")
+        parts.append("each resharded copy is kept or made again")
+    if space.flow.may_hold:
+        parts.append("each gradient is reduced in every pass or once")
+    parts.append("each forward result is kept, or recomputed once just before it is read")
+    if options.reuse:
+        parts.append("any legal in-place reuse is allowed")
+    if options.pins:
+        parts.append("the pins hold")
+    if has_nested:
+        parts.append("beside these, nested checkpoints on the leanest recipes' layouts")
+    return "; ".join(parts) + "."
+
+
+def _warnings(space: Space) -> tuple[str, ...]:
+    request, warnings = space.request, []
+    if request.memory_budget_bytes > request.devices.memory_bytes:
+        warnings.append(
+            f"The budget of {request.memory_budget_bytes} bytes is more than the device's "
+            f"{request.devices.memory_bytes}; the plan may not fit on it."
+        )
+    unruled: dict[str, list[str]] = {}
+    for op in space.graph.ops if space.mesh else ():
+        if op.rule is None and not op.strategies:
+            unruled.setdefault(op.kind, []).append(op.name)
+    for kind, names in unruled.items():
+        shown = ", ".join(map(repr, names[:NAMES_SHOWN]))
+        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+        warnings.append(
+            f"No sharding rule for {kind!r}, so these ops run replicated: {shown}{more}. "
+            "Give them a rule to let them be split."
+        )
+    return tuple(warnings)

@@ -1,6 +1,0 @@
-"""Orders the runs of a graph's nodes, some more than once, to fit a budget at the least cost."""
-
-from meshplan.solver.sequence.problem import Problem
-from meshplan.solver.sequence.search import Sequenced, sequence
-
-__all__ = ["Problem", "Sequenced", "sequence"]

@@ -1,0 +1,86 @@
+"""The reductions and the fallback that let a search take on large graphs."""
+
+from itertools import product
+
+import pytest
+
+from meshplan.schemas.graph import Graph
+from meshplan.simulator import verify
+from meshplan.solver import solve
+from meshplan.solver.engines.clock import Clock
+from meshplan.solver.heuristics import pairwise
+from meshplan.solver.schedule.schedule import Schedule
+from meshplan.solver.search import stages
+from meshplan.solver.search.incumbent import Incumbents
+from meshplan.solver.space.space import Decisions, Space
+from tests.solver.graphs import Builder, devices, mlp, request
+from tests.solver.search.test_search import FAST_LINKS
+
+
+def rescoped(graph, rename):
+    content = graph.model_dump(mode="json")
+    for op in content["ops"]:
+        op["scope"] = rename(op["scope"])
+    return Graph.parse(content)
+
+
+@pytest.mark.parametrize("rename", [lambda _: "", lambda scope: scope.replace(".", "_")])
+def test_blocks_that_no_number_names_are_found_and_plan_as_well(rename):
+    named, on = mlp(rows=512, blocks=40), devices(2, **FAST_LINKS)
+    bare = rescoped(named, rename)
+    assert len(set(Space(bare, request(bare, on)).blocks.block_of.values())) == 40
+    budget = solve(named, request(named, on, recipe="ddp/half")).summary.peak_bytes
+    ours, theirs = (solve(g, request(g, on, budget, work_limit=1)).summary for g in (bare, named))
+    assert ours.step_time_s == pytest.approx(theirs.step_time_s, rel=0.005)
+    assert ours.gap < 0.01
+
+
+def test_each_stack_of_like_blocks_is_a_family_of_its_own():
+    build = Builder()
+    x = build.input(8, 8)
+    for width, depth in ((16, 30), (24, 20)):
+        x = build.linear(x, width)
+        for _ in range(depth):
+            x = build.add(x, build.linear(build.activation(build.linear(x, 64)), width))
+    graph = build.finish(x)
+    blocks = set(Space(graph, request(graph, devices(2))).blocks.block_of.values())
+    families = [block.family for block in blocks]
+    assert sorted(map(families.count, set(families))) == [20, 30]
+
+
+def test_the_choose_engine_finds_the_best_layouts_where_costs_are_pairwise():
+    build = Builder()
+    x = build.linear(build.linear(build.input(8, 64), 256), 64)
+    build.tensors[x]["role"] = "output"
+    graph = build.graph(mode="infer")
+    asked = request(graph, devices(2, **FAST_LINKS), overlap=False)
+    space = Space(graph, asked)
+    state = Incumbents(space, Clock(asked), 1, lambda: None)
+    domains = [range(len(group.labels)) for group in space.groups]
+    start_s = state.evaluate(Decisions((0,) * len(domains))).time_s
+
+    def time_s(labels):
+        return Schedule(space, Decisions(labels)).time_s
+
+    found_s = min(map(time_s, pairwise.candidates(state, domains, 30)))
+    assert found_s == pytest.approx(min(map(time_s, product(*domains))))
+    assert found_s < start_s
+
+
+def test_a_space_too_large_for_the_joint_model_still_beats_the_recipes(monkeypatch):
+    graph, on = mlp(rows=8, width=256, hidden=1024, blocks=3), devices(2, 2, **FAST_LINKS)
+    best_s = solve(graph, request(graph, on)).summary.step_time_s
+    fixed_pairs = len(Space(graph, request(graph, on)).edges)
+    monkeypatch.setattr(
+        stages._Stages,
+        "_is_affordable",
+        lambda self, scope: pairwise.pair_count(self._space, scope.domains) <= fixed_pairs,
+    )
+    # The budget does not bind, so the relaxation with no memory rows is tight.
+    bounded = solve(graph, request(graph, on, work_limit=12)).summary
+    assert bounded.lower_bound_s == pytest.approx(best_s, rel=2e-4)
+
+    monkeypatch.setattr(stages._Stages, "_ignore_memory", lambda self: None)
+    summary, plan = solve(graph, request(graph, on, work_limit=12))
+    assert summary.status == "feasible"
+    assert verify(graph, plan).step_time_s < min(r.step_time_s for r in summary.baselines)
