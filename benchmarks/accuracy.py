@@ -18,7 +18,7 @@ from benchmarks.fitting import Work, fit
 from benchmarks.published_runs import MptRun, captured, mpt_runs, planned
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.summary import Summary
-from meshplan.solver.rebatch import rebatch
+from meshplan.solver.studies.rebatch import rebatch
 
 ROOT = Path(__file__).parents[1]
 LLAMA = ROOT / "examples/models/llama-3-8b.json"

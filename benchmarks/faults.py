@@ -17,8 +17,8 @@ import httpx
 import psutil
 
 import meshplan
-from meshplan.service import tables
-from meshplan.service.migrations import opened
+from meshplan.service.db import tables
+from meshplan.service.db.migrations import opened
 from meshplan.service.settings import Settings
 from tests.service.postgresql import KINDS, new_database
 from tests.service.running import Command, Server, eventually
@@ -64,7 +64,7 @@ class Fleet(contextlib.ExitStack):
     def _kill_when_solving(self, victim_of) -> None:
         """Or soon after, if the solver stays idle."""
         worker = self._rng.choice(self._workers)
-        solver = eventually(lambda: worker.descendants("solver.child"))[0]
+        solver = eventually(lambda: worker.descendants("process.child"))[0]
         deadline = time.monotonic() + 1
         with contextlib.suppress(psutil.NoSuchProcess):
             while solver.status() != psutil.STATUS_RUNNING and time.monotonic() < deadline:

@@ -10,8 +10,8 @@ from meshplan.schemas.devices import Devices
 from meshplan.schemas.graph import Graph, Op
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Plan, Run
-from meshplan.simulator.prices import Prices
-from meshplan.simulator.strategies import Strategy
+from meshplan.simulator.cost.prices import Prices
+from meshplan.simulator.cost.strategies import Strategy
 
 ROUNDS = 12
 NUDGE = 1e-3

@@ -25,12 +25,12 @@ from meshplan.cli import inputs as formats
 from meshplan.schemas.document import decompress
 from meshplan.schemas.job import OPEN_STATES
 from meshplan.schemas.layout import parse_layout
-from meshplan.schemas.pins import Pins
+from meshplan.schemas.request import Pins
 from meshplan.schemas.rule import bind, normalise
-from meshplan.service.intake import GraphReader, read_submission
+from meshplan.service.jobs.intake import GraphReader, read_submission
+from meshplan.service.jobs.screening import screen
 from meshplan.service.limits import Limits
-from meshplan.service.screening import screen
-from meshplan.simulator.presets import preset_devices
+from meshplan.simulator.cost.presets import preset_devices
 from meshplan.simulator.resolve import resolve_budget
 from tests.schemas.examples import DEVICES_FILE, mlp, mlp_json
 from tests.service.postgresql import KINDS, new_database

@@ -23,7 +23,7 @@ from benchmarks.sequential import Labels, Passes, State, greedy_reuse_bytes
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
-from meshplan.simulator.presets import preset_devices
+from meshplan.simulator.cost.presets import preset_devices
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
 from meshplan.solver.engines.clock import Clock

@@ -12,7 +12,7 @@ from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Options
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
-from meshplan.solver.rebatch import rebatch
+from meshplan.solver.studies.rebatch import rebatch
 
 CAPTURED_BATCH = 8
 # Every run is planned, whether or not it fits.

@@ -20,10 +20,10 @@ from subprocess import DEVNULL
 import meshplan
 from benchmarks.load import Line, rate_per_s
 from meshplan.cli.serve import DEMO_GRAPH
-from meshplan.service import tables
-from meshplan.service.cache import cache_key
-from meshplan.service.database import note_bulk_load
-from meshplan.service.migrations import opened
+from meshplan.service.db import tables
+from meshplan.service.db.cache import cache_key
+from meshplan.service.db.connections import note_bulk_load
+from meshplan.service.db.migrations import opened
 from meshplan.service.settings import Settings
 from meshplan.simulator.resolve import resolve_request
 from tests.schemas.examples import mlp

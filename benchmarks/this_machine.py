@@ -23,7 +23,7 @@ from benchmarks.peers import CONFIGS, LanguageModelLoss, Step, times_in_turns_s
 from meshplan.runtime.profile.machine import profile
 from meshplan.schemas.request import CHECKPOINT_RECIPES, Options
 from meshplan.simulator.resolve import resolve_request
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.verifier.replay import replay
 from meshplan.solver import solve
 
 STILL = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}

@@ -17,7 +17,7 @@ def backup(
     """Save a service's graphs, plans, jobs and tokens in one file, while it runs."""
     settings = settings_of(data, database)
     check_writable(file)
-    from meshplan.service.backup import back_up
+    from meshplan.service.db.backup import back_up
 
     say(f"Wrote {file}: {_contents(back_up(settings, file))}.")
 
@@ -29,7 +29,7 @@ def restore(
 ) -> None:
     """Load a backup into an empty database, of either kind."""
     settings = settings_of(data, database)
-    from meshplan.service.backup import restore
+    from meshplan.service.db.backup import restore
 
     say(f"Restored into {settings.database_name}: {_contents(restore(settings, file))}.")
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from meshplan.cli.terminal import check_writable, live_status, say
-from meshplan.schemas.extras import require_extra
+from meshplan.schemas.errors import require_extra
 from meshplan.schemas.units import format_bytes
 
 

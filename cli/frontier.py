@@ -11,12 +11,12 @@ from meshplan.cli.plan import DEFAULT_DEVICES, read_devices, read_mesh
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import Dims, ExitStatus, check_writable, say
 from meshplan.schemas.document import write_file
-from meshplan.schemas.frontier import DEFAULT_SOLVES, Frontier, FrontierRequest
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
+from meshplan.schemas.studies import DEFAULT_SOLVES, Frontier, FrontierRequest
 from meshplan.schemas.summary import Summary
-from meshplan.solver.frontier import first_request, frontier_of, next_request, start_for
+from meshplan.solver.studies.frontier import first_request, frontier_of, next_request, start_for
 
 
 def frontier(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from meshplan.schemas.extras import require_extra
+from meshplan.schemas.errors import require_extra
 
 if TYPE_CHECKING:
     from meshplan.service.settings import Settings

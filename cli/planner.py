@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING
 
 from meshplan.cli.terminal import live_status, noting_interrupts, say
 from meshplan.report import progress_line
-from meshplan.schemas.answer import Answer
 from meshplan.schemas.errors import MissingExtraError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
-from meshplan.schemas.plan import Plan
+from meshplan.schemas.plan import Answer, Plan
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.engines.clock import too_late
-from meshplan.solver.supervisor import SolverProcess
+from meshplan.solver.process.supervisor import SolverProcess
 
 if TYPE_CHECKING:
     from meshplan.client import Client

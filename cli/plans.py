@@ -13,8 +13,8 @@ from meshplan.cli.listing import DEFAULT_LIMIT, DEFAULT_SERVER, SHORT_HASH, AsJs
 from meshplan.cli.terminal import check_writable, say
 from meshplan.client import Client
 from meshplan.report import render
-from meshplan.schemas.answer import Answer
 from meshplan.schemas.graph import Graph
+from meshplan.schemas.plan import Answer
 from meshplan.schemas.summary import Summary
 from meshplan.schemas.units import format_bytes
 

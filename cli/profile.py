@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from meshplan.cli.terminal import check_writable, say
-from meshplan.schemas.extras import require_extra
+from meshplan.schemas.errors import require_extra
 from meshplan.schemas.units import format_bytes
 
 

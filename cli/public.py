@@ -19,8 +19,7 @@ from meshplan.cli.terminal import (
     noting_interrupts,
     say,
 )
-from meshplan.schemas.errors import InputError
-from meshplan.schemas.extras import require_extra
+from meshplan.schemas.errors import InputError, require_extra
 from meshplan.schemas.request import DEFAULT_TIME_LIMIT_S
 from meshplan.schemas.units import parse_bytes
 from meshplan.solver.contests.buffer_list import write_offsets

@@ -5,12 +5,12 @@ import time
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import say
 from meshplan.report.remedies import describe_remedies
-from meshplan.schemas.answer import explain_no_plan
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
+from meshplan.schemas.plan import explain_no_plan
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
-from meshplan.solver.remedies import check_s, find_remedies
+from meshplan.solver.studies.remedies import check_s, find_remedies
 
 
 def refuse(

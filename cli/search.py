@@ -12,11 +12,11 @@ from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import EXIT_STATUSES, Dims, check_writable, live_status, say
 from meshplan.report import render
 from meshplan.report.setups import render_setups
-from meshplan.schemas.answer import Answer
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
-from meshplan.schemas.setups import DEFAULT_MAX_SOLVES, SetupAnswer, SetupRequest, SetupSearch
+from meshplan.schemas.plan import Answer
+from meshplan.schemas.studies import DEFAULT_MAX_SOLVES, SetupAnswer, SetupRequest, SetupSearch
 
 
 def search(
@@ -86,7 +86,7 @@ def search(
 
 def _search_here(graph: Graph, asked: SetupRequest) -> SetupAnswer:
     """Ctrl-C during a solve ends the search, and keeps the best so far."""
-    from meshplan.solver.setups.search import search_here
+    from meshplan.solver.studies.setups import search_here
 
     with Planner(None, None) as planner:
 

@@ -59,7 +59,7 @@ def worker(
     settings = settings_of(data, database, workers=workers).with_default("workers", 1)
     if not settings.workers:
         raise InputError("With 0 workers there is nothing to do. Give --workers 1 or more.")
-    from meshplan.service import pool
+    from meshplan.service.worker import pool
 
     started = f"Solving with {settings.workers} workers; data in {settings.database_name}"
     pool.work(settings, lambda: say(started))

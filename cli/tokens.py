@@ -12,7 +12,7 @@ from meshplan.cli.operator import Data, Database, settings_of
 from meshplan.cli.terminal import say
 
 if TYPE_CHECKING:
-    from meshplan.service.tokens import Tokens
+    from meshplan.service.db.tokens import Tokens
 
 app = typer.Typer(name="tokens", help="Create, list and revoke tokens.", no_args_is_help=True)
 
@@ -56,9 +56,9 @@ def revoke(
 @contextlib.contextmanager
 def _tokens(data: Path | None, database: str | None) -> Iterator["Tokens"]:
     settings = settings_of(data, database)
-    from meshplan.service.database import explained
-    from meshplan.service.migrations import opened
-    from meshplan.service.tokens import Tokens
+    from meshplan.service.db.connections import explained
+    from meshplan.service.db.migrations import opened
+    from meshplan.service.db.tokens import Tokens
 
     with opened(settings) as engine, explained(f"use the database in {settings.database_name}"):
         yield Tokens(engine)

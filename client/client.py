@@ -9,13 +9,17 @@ from urllib.parse import quote
 import httpx
 
 from meshplan.client.connection import Connection, ServiceError, error_of
-from meshplan.schemas.answer import Answer
 from meshplan.schemas.devices import Devices
-from meshplan.schemas.frontier import Frontier, FrontierRequest
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import GraphReceipt, Job, JobList, JobRequest, JobState, PlanList
-from meshplan.schemas.plan import Plan
-from meshplan.schemas.setups import SetupAnswer, SetupRequest, SetupSearch
+from meshplan.schemas.plan import Answer, Plan
+from meshplan.schemas.studies import (
+    Frontier,
+    FrontierRequest,
+    SetupAnswer,
+    SetupRequest,
+    SetupSearch,
+)
 from meshplan.schemas.summary import Summary
 
 Page = TypeVar("Page", JobList, PlanList)

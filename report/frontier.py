@@ -13,10 +13,9 @@ from rich.text import Text
 
 from meshplan.report.charts import LEFT, WIDTH, Axis, DoublingAxis, Tick, padded, path, stairs
 from meshplan.report.text import plain
-from meshplan.schemas.frontier import Frontier, Point
-from meshplan.schemas.spreadsheets import text_cell
+from meshplan.schemas.studies import Frontier, Point
 from meshplan.schemas.summary import Baseline
-from meshplan.schemas.units import format_bytes, format_seconds
+from meshplan.schemas.units import format_bytes, format_seconds, text_cell
 
 BAR_CELLS = 20
 # The chart leaves out recipes that are this many times beyond the frontier's own range.

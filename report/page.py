@@ -13,9 +13,9 @@ from meshplan.report.memory_chart import STACK, memory_chart
 from meshplan.report.tables import largest_at_peak, recipe_grid, scope_table, traffic_table
 from meshplan.report.words import in_words
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.frontier import Frontier
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import CHECKPOINT_RECIPES
+from meshplan.schemas.studies import Frontier
 from meshplan.schemas.units import format_bytes, format_seconds
 
 INPUTS_SHOWN = 3

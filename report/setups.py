@@ -5,7 +5,7 @@ from collections import Counter
 from rich.console import Group, RenderableType
 
 from meshplan.report.text import plain, table_of
-from meshplan.schemas.setups import Setup, SetupSearch
+from meshplan.schemas.studies import Setup, SetupSearch
 from meshplan.schemas.units import format_bytes, format_seconds
 
 _UNSOLVED = {

@@ -11,8 +11,7 @@ from rich.text import Text
 
 from meshplan.report.scopes import ScopeRow, scope_rows
 from meshplan.report.words import in_words
-from meshplan.schemas.answer import Answer, explain_no_plan
-from meshplan.schemas.plan import LayoutText, Plan
+from meshplan.schemas.plan import Answer, LayoutText, Plan, explain_no_plan
 from meshplan.schemas.summary import MemoryKind, Peak, Progress, Summary, Throughput
 from meshplan.schemas.units import format_bytes, format_seconds
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshplan.report.memory import bytes_by_kind, lives
-from meshplan.schemas.plan import Plan
-from meshplan.schemas.timeline import Timeline
+from meshplan.schemas.plan import Plan, Timeline
 
 _PROCESS = {"pid": 1}
 

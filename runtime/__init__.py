@@ -1,6 +1,6 @@
 """Runs a plan in PyTorch."""
 
-from meshplan.schemas.extras import require_extra
+from meshplan.schemas.errors import require_extra
 
 require_extra("torch")
 

@@ -14,7 +14,7 @@ from meshplan.runtime.lowering import Lowered, Lowering, listed, released, varia
 from meshplan.runtime.namespace import NUMBERS, indented
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Run
-from meshplan.simulator.fusion import touched_operands
+from meshplan.simulator.cost.fusion import touched_operands
 
 MOST_VARIANTS = 3
 """A chain is compiled for so many shapes and numbers. For any others its ops run one by one."""

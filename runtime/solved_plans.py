@@ -20,9 +20,9 @@ from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
 from meshplan.simulator import verify
-from meshplan.simulator.presets import preset_devices, presets
+from meshplan.simulator.cost.presets import preset_devices, presets
 from meshplan.simulator.resolve import resolve_job_request
-from meshplan.solver.supervisor import solve_supervised
+from meshplan.solver.process.supervisor import solve_supervised
 
 PLANS_KEPT = 4
 _STAND_IN_GPU = "a100"

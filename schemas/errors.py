@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from meshplan.schemas.summary import Summary
@@ -30,3 +31,32 @@ class NoPlanError(MeshplanError):
     def __init__(self, message: str, summary: Summary) -> None:
         super().__init__(message)
         self.summary = summary
+
+
+Extra = Literal["solver", "server", "torch", "onnx"]
+
+_SOLVER_MODULES = ("ortools", "psutil")
+_SERVER_MODULES = (
+    "fastapi",
+    "uvicorn",
+    "dbos",
+    "alembic",
+    "pydantic_settings",
+    "prometheus_client",
+    "python_multipart",
+)
+_NEEDS: dict[Extra, tuple[str, tuple[str, ...]]] = {
+    "solver": ("Solving on this machine", _SOLVER_MODULES),
+    "server": ("The service", (*_SERVER_MODULES, *_SOLVER_MODULES)),
+    "onnx": ("Reading an ONNX model", ("onnx",)),
+    "torch": ("Capturing or running a PyTorch model", ("torch",)),
+}
+
+
+def require_extra(extra: Extra) -> None:
+    """Raises `MissingExtraError` unless the extra is installed. Imports none of it."""
+    purpose, modules = _NEEDS[extra]
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise MissingExtraError(
+            f"{purpose} needs {', '.join(missing)}. Run: pip install 'meshplan[{extra}]'"
+        )

@@ -1,14 +1,39 @@
 """The graph: one training or inference step at global shapes, with no weights."""
 
+import heapq
 import math
+from collections import Counter
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from meshplan.schemas import rule as rules
-from meshplan.schemas.capture import Capture
-from meshplan.schemas.document import Document, Record, content_hash
+from meshplan.schemas.document import Document, Record, content_hash, suggestion
+from meshplan.schemas.layout import parse_placement
+
+Precision = Literal["fp32", "bf16", "bf16-mixed"]
+
+
+class Capture(Record):
+    """The settings of a capture. They are part of neither a graph's hash nor a plan's id."""
+
+    mode: Literal["train", "infer"] = "train"
+    optimizer: str = Field("adamw", max_length=64)
+    precision: Precision | None = Field(None, description="Default: the model's own dtypes.")
+    autocast: str | None = Field(
+        None, max_length=64, description="The dtype of the autocast in force, such as bfloat16."
+    )
+    loss_fn: bool = Field(False, description="A loss function was given beside the model.")
+    loss_only: bool = Field(False, description="Every output but the loss was dropped.")
+    portable: bool = Field(False, description="CUDA's kernels were chosen without a GPU.")
+    routes_experts: bool = Field(True, description="Experts were traced as routed matmuls.")
+    threads: int = Field(2, ge=1, description="For which CPU kernels' workspace was counted.")
+    vector_floats: int = Field(16, ge=1, description="In one of that CPU's vector registers.")
+    derived: bool = Field(
+        False, description="Read from a plan's contents, since its graph had no such record."
+    )
+
 
 DType = Literal[
     "float64", "float32", "float16", "bfloat16", "float8", "complex64", "complex128",
@@ -109,7 +134,6 @@ class Graph(Document):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        from meshplan.schemas.graph_checks import check_graph
 
         if "ordered_ops" not in self.__dict__:  # Pydantic asks again when a request holds it.
             check_graph(self)
@@ -128,7 +152,6 @@ class Graph(Document):
     @cached_property
     def ordered_ops(self) -> tuple[Op, ...]:
         """The ops by phase and then as listed, except that a writer comes before its readers."""
-        from meshplan.schemas.graph_checks import run_order
 
         return run_order(self)
 
@@ -150,3 +173,186 @@ class Graph(Document):
         return f"<Graph {self.title!r}: {len(self.ops)} ops, {len(self.tensors)} tensors>"
 
     __str__ = __repr__
+
+
+def check_graph(graph: Graph) -> None:
+    _check_unique("tensor", [tensor.name for tensor in graph.tensors])
+    _check_unique("op", [op.name for op in graph.ops])
+    _check_phases(graph)
+    for tensor in graph.tensors:
+        _check_tensor(graph, tensor)
+    gradients = Counter(t.gradient_of for t in graph.tensors if t.gradient_of)
+    for parameter, count in gradients.items():
+        if count > 1:
+            raise ValueError(
+                f"parameter {parameter!r} has {count} gradients. Add an op that sums them."
+            )
+    for op in graph.ops:
+        try:
+            _check_operands(graph, op)
+            _check_traits(graph, op)
+            _check_sharding(graph, op)
+        except ValueError as error:
+            raise ValueError(f"op {op.name!r} {error}") from None
+    _check_writers(graph)
+    _ = graph.ordered_ops
+
+
+def run_order(graph: Graph) -> tuple[Op, ...]:
+    ops = graph.ops
+    writer = {name: index for index, op in enumerate(ops) for name in op.outputs}
+    sources = [{writer[name] for name in op.inputs if name in writer} for op in ops]
+    readers: list[list[int]] = [[] for _ in ops]
+    for index, op_sources in enumerate(sources):
+        for source in op_sources:
+            readers[source].append(index)
+    rank = [(PHASES.index(op.phase), index) for index, op in enumerate(ops)]
+    ready = sorted(rank[index] for index in range(len(ops)) if not sources[index])
+    order = []
+    while ready:
+        _, index = heapq.heappop(ready)
+        order.append(ops[index])
+        for reader in readers[index]:
+            sources[reader].remove(index)
+            if not sources[reader]:
+                heapq.heappush(ready, rank[reader])
+    if len(order) < len(ops):
+        names = " <- ".join(repr(ops[index].name) for index in _cycle(sources)[:12])
+        raise ValueError(f"ops form a cycle: {names}. Remove one of these dependencies.")
+    return tuple(order)
+
+
+def _cycle(sources: list[set[int]]) -> list[int]:
+    index = next(index for index, waiting in enumerate(sources) if waiting)
+    seen: dict[int, int] = {}
+    while index not in seen:
+        seen[index] = len(seen)
+        index = min(sources[index])
+    return [*list(seen)[seen[index] :], index]
+
+
+def _check_unique(word: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"{count} {word}s are named {name!r}. Give each its own name.")
+
+
+def _check_phases(graph: Graph) -> None:
+    repeats = {phase.name: phase.repeat for phase in graph.phases}
+    if [phase.name for phase in graph.phases] != [name for name in PHASES if name in repeats]:
+        raise ValueError("list each phase at most once, in the order forward, backward, optimizer.")
+    if repeats.get("optimizer", 1) != 1 or repeats.get("backward", graph.passes) != graph.passes:
+        raise ValueError("forward and backward must repeat equally often, and the optimizer once.")
+    for op in graph.ops:
+        if op.phase not in repeats:
+            raise ValueError(f"op {op.name!r} is in phase {op.phase!r}. Add that to 'phases'.")
+        if graph.mode == "infer" and op.phase != "forward":
+            raise ValueError(f"op {op.name!r} is in phase {op.phase!r}. Set 'mode' to 'train'.")
+
+
+def _check_tensor(graph: Graph, tensor: Tensor) -> None:
+    subject = f"tensor {tensor.name!r}"
+    if tensor.size_bytes > MAX_BYTES:
+        raise ValueError(f"{subject} is over the limit of 2^56 bytes. Check its shape.")
+    if tensor.batch_dim is not None and tensor.batch_dim >= len(tensor.shape):
+        raise ValueError(f"{subject} has no dim {tensor.batch_dim}. Correct its 'batch_dim'.")
+    for role, owner in (("gradient", tensor.gradient_of), ("state", tensor.state_of)):
+        if (tensor.role == role) != (owner is not None):
+            raise ValueError(f"{subject} needs both role {role!r} and '{role}_of', or neither.")
+        if owner is None:
+            continue
+        parameter = graph.tensor_by_name.get(owner)
+        if parameter is None or parameter.role != "parameter":
+            known = (t.name for t in graph.tensors if t.role == "parameter")
+            raise ValueError(
+                f"{subject} belongs to {owner!r}, which is no parameter.{suggestion(owner, known)}"
+            )
+        if role == "gradient" and tensor.shape != parameter.shape:
+            raise ValueError(f"{subject} needs the shape of {owner!r}, {list(parameter.shape)}.")
+
+
+def _check_operands(graph: Graph, op: Op) -> None:
+    for name in op.inputs + op.outputs:
+        if name not in graph.tensor_by_name:
+            cure = suggestion(name, graph.tensor_by_name) or " Add it to 'tensors'."
+            raise ValueError(f"uses the unknown tensor {name!r}.{cure}")
+    for index in (*op.overwrites, *op.updates, *op.addends, *(i for s in op.linear for i in s)):
+        if index >= len(op.inputs):
+            raise ValueError(f"refers to input {index} of {len(op.inputs)}. Count inputs from 0.")
+
+
+def _check_traits(graph: Graph, op: Op) -> None:
+    tensors = graph.tensor_by_name
+    if op.view and (len(op.inputs) != 1 or op.random or op.impure or op.updates or op.overwrites):
+        raise ValueError("is a view, so give it exactly one input and no other trait.")
+    for index in op.updates:
+        if tensors[op.inputs[index]].role not in ("parameter", "buffer", "state"):
+            raise ValueError(
+                f"updates {op.inputs[index]!r}, which is no parameter, buffer or state. "
+                "Give the op an output, and use 'overwrites'."
+            )
+    for index in op.overwrites:
+        donor = tensors[op.inputs[index]]
+        result = tensors[op.outputs[0]] if op.outputs else None
+        if result is None or (donor.shape, donor.dtype) != (result.shape, result.dtype):
+            raise ValueError(
+                f"may overwrite {donor.name!r}, whose shape or dtype is not that of its first "
+                "output. Take it out of 'overwrites'."
+            )
+
+
+def _check_sharding(graph: Graph, op: Op) -> None:
+    if op.strategies and (op.rule is not None or op.linear or op.addends):
+        raise ValueError("has both 'strategies' and a rule. Keep one of them.")
+    if not all(op.linear):
+        raise ValueError("has an empty set in 'linear'. Remove it.")
+    try:
+        graph.rule_of(op)
+    except ValueError as error:
+        raise ValueError(
+            f"does not match its rule {op.rule!r}: {error}. Correct the rule or the shapes."
+        ) from None
+    for row in op.strategies:
+        if (len(row.inputs), len(row.outputs)) != (len(op.inputs), len(op.outputs)):
+            raise ValueError("needs one placement per input and per output in each strategy.")
+        shapes = graph.shapes(op.inputs + op.outputs)
+        for text, shape in zip(row.inputs + row.outputs, shapes, strict=True):
+            try:
+                parse_placement(text, shape)
+            except ValueError as error:
+                raise ValueError(f"has a bad strategy: {error}.") from None
+
+
+def _check_writers(graph: Graph) -> None:
+    writer: dict[str, Op] = {}
+    for op in graph.ops:
+        for name in op.outputs:
+            role = graph.tensor_by_name[name].role
+            if role in GIVEN_ROLES:
+                raise ValueError(
+                    f"op {op.name!r} writes the {role} {name!r}. Give the result a new name, "
+                    "or list the tensor among its inputs and in 'updates'."
+                )
+            if name in writer:
+                raise ValueError(
+                    f"ops {writer[name].name!r} and {op.name!r} both write {name!r}. "
+                    "Give each result its own name."
+                )
+            if role == "gradient" and op.phase != "backward":
+                raise ValueError(
+                    f"op {op.name!r} writes the gradient {name!r}. Set its phase to 'backward'."
+                )
+            writer[name] = op
+    for tensor in graph.tensors:
+        if tensor.role not in GIVEN_ROLES and tensor.name not in writer:
+            raise ValueError(
+                f"no op writes the {tensor.role} {tensor.name!r}. Add that op, "
+                "or give the tensor the role 'input', 'parameter', 'buffer' or 'state'."
+            )
+    for op in graph.ops:
+        for source in (writer[name] for name in op.inputs if name in writer):
+            if PHASES.index(source.phase) > PHASES.index(op.phase):
+                raise ValueError(
+                    f"op {op.name!r} in phase {op.phase!r} reads a result of {source.name!r}, "
+                    f"which runs later, in {source.phase!r}. Correct one of the two phases."
+                )

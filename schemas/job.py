@@ -10,8 +10,7 @@ from pydantic import Field, field_validator
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import Document, Record
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.pins import Pins
-from meshplan.schemas.request import Hash, Options, Request
+from meshplan.schemas.request import Hash, Options, Pins, Request
 from meshplan.schemas.summary import Progress, Summary
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
-from meshplan.schemas.capture import Capture, Precision
-from meshplan.schemas.graph import DType
+from meshplan.schemas.graph import Capture, DType, Precision
 
 if TYPE_CHECKING:
     from meshplan.schemas.plan import Plan

@@ -3,17 +3,19 @@
 A value is one tensor in one layout, made once. Steps name values by their index in `values`.
 """
 
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from meshplan.schemas.capture import Capture
 from meshplan.schemas.document import Document, Record, content_hash
-from meshplan.schemas.graph import DType, Graph, PhaseName, Role
+from meshplan.schemas.errors import NoPlanError
+from meshplan.schemas.graph import Capture, DType, Graph, PhaseName, Role
 from meshplan.schemas.migration import derived_capture
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
+from meshplan.schemas.units import format_bytes
 
 BUCKET_ALIGNMENT = 64
 
@@ -212,3 +214,49 @@ class Plan(Document):
         return f"<Plan {summary.status}: {summary.step_time_s} s, {summary.peak_bytes} bytes>"
 
     __str__ = __repr__
+
+
+@dataclass(frozen=True)
+class Answer:
+    summary: Summary
+    plan: Plan | None
+
+    def require_plan(self) -> Plan:
+        if self.plan is None:
+            raise NoPlanError(explain_no_plan(self.summary), self.summary)
+        return self.plan
+
+
+def explain_no_plan(summary: Summary) -> str:
+    """Why a summary has no plan, and what to change."""
+    budget = format_bytes(summary.memory_budget_bytes)
+    if summary.status == "infeasible":
+        recipe = summary.request.options.recipe
+        cause = f"The recipe {recipe} does not fit" if recipe else "The step does not fit"
+        cause += f" in {budget} per device."
+        cure = "Raise the budget, add devices or use a smaller batch."
+    else:
+        cause = f"No plan within {budget} per device was found in time, though one may exist."
+        cure = "Raise the time limit or the budget."
+    if summary.min_memory_bytes is None:
+        return f"{cause} {cure}"
+    least = format_bytes(summary.min_memory_bytes, round_up=True)
+    proof = "nothing fits in 1% less" if summary.min_memory_proved else "less may be possible"
+    return f"{cause} It fits in {least} ({proof}). {cure}"
+
+
+class Span(NamedTuple):
+    lane: str
+    name: str
+    category: str
+    start_s: float
+    duration_s: float
+    step: int | None = None
+
+
+class Timeline(NamedTuple):
+    """One pass through each phase."""
+
+    lanes: tuple[str, ...]
+    spans: tuple[Span, ...]
+    step_starts_s: tuple[float, ...]

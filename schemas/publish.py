@@ -6,12 +6,11 @@ from pathlib import Path
 
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import Document
-from meshplan.schemas.frontier import Frontier, FrontierRequest
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
-from meshplan.schemas.setups import SetupRequest, SetupSearch
+from meshplan.schemas.studies import Frontier, FrontierRequest, SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
 
 DOCUMENTS: dict[str, type[Document]] = {

@@ -48,3 +48,11 @@ def format_seconds(time_s: float) -> str:
         if time_s * scale >= 0.99995:
             return f"{time_s * scale:#.4g} {unit}"
     return f"{time_s * 1e9:.4g} ns"
+
+
+_FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![0-9.]*$))")
+
+
+def text_cell(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    return f"'{text}" if _FORMULA.match(text) else text

@@ -7,22 +7,14 @@ from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from meshplan.schemas.frontier import FrontierRequest
 from meshplan.schemas.job import JobRequest, Problem
-from meshplan.schemas.setups import SetupRequest
+from meshplan.schemas.studies import FrontierRequest, SetupRequest
+from meshplan.service.api.routes import frontier, graphs, jobs, operations, plans, setups
+from meshplan.service.api.state import Parts
 from meshplan.service.gate import GUARDED_PREFIX, Gate
-from meshplan.service.parts import Parts
+from meshplan.service.pages import routes as pages
+from meshplan.service.pages import sessions
 from meshplan.service.replies import PROBLEM_JSON, error_reply
-from meshplan.service.routes import (
-    frontier,
-    graphs,
-    jobs,
-    operations,
-    pages,
-    plans,
-    sessions,
-    setups,
-)
 
 SCHEMAS = "#/components/schemas/"
 

@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from meshplan.schemas.errors import InputError
 from meshplan.service import logs
-from meshplan.service.access import SIGN_IN_PATH, TOKEN_COOKIE, is_page
-from meshplan.service.parts import Parts
+from meshplan.service.api.access import SIGN_IN_PATH, TOKEN_COOKIE, is_page
+from meshplan.service.api.state import Parts
 from meshplan.service.replies import error_reply
 
 GUARDED_PREFIX = "/v1/"

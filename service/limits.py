@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
-from meshplan.simulator.strategies import sharding_of
+from meshplan.simulator.cost.strategies import sharding_of
 
 _FACTOR_NAME = re.compile(r"[A-Za-z]\w*")
 

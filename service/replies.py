@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import Problem
-from meshplan.service.access import SIGN_IN_PATH, is_page
-from meshplan.service.database import FAILURES, cause_of, is_disk_failure
+from meshplan.service.api.access import SIGN_IN_PATH, is_page
+from meshplan.service.db.connections import FAILURES, cause_of, is_disk_failure
+from meshplan.service.pages.views import page
 from meshplan.service.problems import DISK_FAILURE, ProblemError
-from meshplan.service.views import page
 
 PROBLEM_JSON = "application/problem+json"
 

@@ -14,12 +14,12 @@ import uvicorn
 
 from meshplan.schemas.errors import InputError
 from meshplan.service import logs
+from meshplan.service.api.state import Parts
 from meshplan.service.app import create_app
-from meshplan.service.migrations import migrate, opened
-from meshplan.service.parts import Parts
-from meshplan.service.pool import WorkerPool
+from meshplan.service.db.migrations import migrate, opened
+from meshplan.service.db.tokens import Tokens
 from meshplan.service.settings import Settings
-from meshplan.service.tokens import Tokens
+from meshplan.service.worker.pool import WorkerPool
 
 BACKLOG = 4096
 # Longer than clients keep an idle connection, so that they never write to one as it closes.

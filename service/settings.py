@@ -11,7 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from meshplan.schemas.errors import InputError
 from meshplan.service.limits import Limits
-from meshplan.solver.supervisor import DEFAULT_GRACE_S, DEFAULT_MEMORY_SHARE
+from meshplan.solver.process.supervisor import DEFAULT_GRACE_S, DEFAULT_MEMORY_SHARE
 
 DEFAULT_PROJECT = "default"
 DAY_S = 86_400.0

@@ -1,5 +1,5 @@
 """What a plan means: layouts, strategies, prices and the verifier."""
 
-from meshplan.simulator.verifier import Replay, verify
+from meshplan.simulator.verifier.replay import Replay, verify
 
 __all__ = ["Replay", "verify"]

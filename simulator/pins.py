@@ -10,9 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph, Op
 from meshplan.schemas.layout import Layout, parse_layout
-from meshplan.schemas.pins import SELECTORS, Pin
-from meshplan.schemas.request import Request
-from meshplan.simulator.layouts import can_rest, is_legal, plainly
+from meshplan.schemas.request import SELECTORS, Pin, Request
+from meshplan.simulator.cost.layouts import can_rest, is_legal, plainly
 
 Mark = TypeVar("Mark")
 

@@ -15,7 +15,7 @@ from meshplan.schemas.request import (
     Request,
 )
 from meshplan.schemas.units import parse_bytes
-from meshplan.simulator.presets import preset_devices
+from meshplan.simulator.cost.presets import preset_devices
 
 # No real device has less, so a bare number below this is a count of GiB that lost its unit.
 SMALLEST_BARE_BUDGET_BYTES = 1024

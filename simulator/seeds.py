@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph, Op
 from meshplan.schemas.layout import REPLICATED
-from meshplan.simulator.strategies import AxisStrategy, Strategy
+from meshplan.simulator.cost.strategies import AxisStrategy, Strategy
 
 
 class Redraw(NamedTuple):

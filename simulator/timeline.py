@@ -5,11 +5,10 @@ each begins at its start or when its axis is free, and earlier if it would outla
 """
 
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Deliver, PhaseSteps, Plan, Run, Start, Step
-from meshplan.schemas.timeline import Span, Timeline
-from meshplan.simulator.machine import Clock, Machine
-from meshplan.simulator.prices import phase_time_s
-from meshplan.simulator.verifier import verify
+from meshplan.schemas.plan import Deliver, PhaseSteps, Plan, Run, Span, Start, Step, Timeline
+from meshplan.simulator.cost.prices import phase_time_s
+from meshplan.simulator.verifier.machine import Clock, Machine
+from meshplan.simulator.verifier.replay import verify
 
 PHASES, COMPUTE = "phases", "compute"
 

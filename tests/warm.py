@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from meshplan.cli import planner
-from meshplan.solver import supervisor
+from meshplan.solver.process import supervisor
 
 
 @pytest.fixture(scope="module")

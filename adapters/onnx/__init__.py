@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from meshplan.schemas.errors import InputError
-from meshplan.schemas.extras import require_extra
+from meshplan.schemas.errors import InputError, require_extra
 from meshplan.schemas.graph import Graph
 
 __all__ = ["is_onnx", "parse_dims", "read_onnx"]

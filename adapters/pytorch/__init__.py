@@ -1,6 +1,6 @@
 """Captures a PyTorch model's training or inference step as a graph, with no weights and no GPU."""
 
-from meshplan.schemas.extras import require_extra
+from meshplan.schemas.errors import require_extra
 
 require_extra("torch")
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from meshplan.adapters.pytorch.invocation import LossFunction
-from meshplan.schemas.capture import Capture
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Capture
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "optimizer": ("adamw", "sgd", "none"),

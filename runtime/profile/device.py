@@ -13,7 +13,7 @@ from meshplan.adapters.pytorch.describe import dtype_name
 from meshplan.adapters.pytorch.timing import mean_time_s, median_time_s
 from meshplan.runtime.solved_plans import devices_in_use
 from meshplan.schemas.devices import Devices
-from meshplan.simulator.dense import BACKWARD_PRODUCTS, FORWARD_PRODUCTS
+from meshplan.simulator.cost.dense import BACKWARD_PRODUCTS, FORWARD_PRODUCTS
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MATMUL_SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)

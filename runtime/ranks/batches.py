@@ -14,7 +14,7 @@ from meshplan.runtime.ranks import dtensors
 from meshplan.runtime.ranks.team import Team, digest
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import Shard
-from meshplan.simulator.layouts import local_shape
+from meshplan.simulator.cost.layouts import local_shape
 
 _TABLE_WIDTH = 509  # A prime, so that the rows of a batch do not line up with the table's.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -29,8 +29,8 @@ from meshplan.runtime.ranks.standing_sums import StandingSum, StandingSums
 from meshplan.runtime.ranks.team import Team, digest
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Shard, parse_layout
 from meshplan.schemas.plan import Deliver, Plan, Run, Start, Step, Wait
-from meshplan.simulator.collectives import Hop
-from meshplan.simulator.layouts import can_rest, replicated
+from meshplan.simulator.cost.collectives import Hop
+from meshplan.simulator.cost.layouts import can_rest, replicated
 
 PASS_SEED = -1
 """In a frame's draws, the seed from which those without their own derive theirs."""

@@ -13,8 +13,8 @@ from meshplan.runtime.ranks.position import Grid, Position, copy_order
 from meshplan.runtime.ranks.staging import Transfer, exchange
 from meshplan.runtime.ranks.wire import Wire
 from meshplan.schemas.layout import Layout, Shard
-from meshplan.simulator.collectives import Hop
-from meshplan.simulator.layouts import replicated
+from meshplan.simulator.cost.collectives import Hop
+from meshplan.simulator.cost.layouts import replicated
 
 
 class Move:

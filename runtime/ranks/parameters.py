@@ -15,7 +15,7 @@ from meshplan.runtime.ranks.optimizers import EarlyOptimizers
 from meshplan.runtime.ranks.team import Team, digest
 from meshplan.schemas.layout import REPLICATED, Layout
 from meshplan.schemas.plan import Plan
-from meshplan.simulator.layouts import replicated
+from meshplan.simulator.cost.layouts import replicated
 
 _SAMPLE_SIZE = 32
 _OTHER_EXTRAS = (

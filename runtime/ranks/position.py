@@ -8,7 +8,7 @@ from torch import Tensor
 from meshplan.adapters.pytorch.program import Value
 from meshplan.schemas.layout import Layout, Placement, Shard
 from meshplan.schemas.rule import Shape
-from meshplan.simulator.layouts import Mesh, local_shape, ranges_at
+from meshplan.simulator.cost.layouts import Mesh, local_shape, ranges_at
 
 
 class Position(NamedTuple):

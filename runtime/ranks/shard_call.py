@@ -18,7 +18,7 @@ from meshplan.runtime.ranks import experts, vocabulary
 from meshplan.runtime.ranks.position import Position
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.rule import Shape
-from meshplan.simulator.strategies import Strategy
+from meshplan.simulator.cost.strategies import Strategy
 
 _RESULT_SHAPES = ("size", "input_size", "input_sizes")
 """The arguments that spell out the shape of the first result."""

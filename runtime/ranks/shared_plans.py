@@ -16,9 +16,8 @@ from meshplan.runtime.solved_plans import SolvedPlans, devices_in_use
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
-from meshplan.schemas.pins import MOST_PINS, Pin
 from meshplan.schemas.plan import Plan
-from meshplan.schemas.request import Request
+from meshplan.schemas.request import MOST_PINS, Pin, Request
 
 
 @dataclass

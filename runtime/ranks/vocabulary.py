@@ -11,7 +11,7 @@ from meshplan.adapters.pytorch.symbols import Numbers
 from meshplan.runtime.local_call import KernelCall, LocalCall
 from meshplan.runtime.ranks.position import Position
 from meshplan.schemas.layout import Shard
-from meshplan.simulator.strategies import Strategy
+from meshplan.simulator.cost.strategies import Strategy
 
 
 def masked(

@@ -6,12 +6,11 @@ from typing import NamedTuple
 from meshplan.schemas.errors import InputError, InvalidPlanError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.layout import PARTIAL
-from meshplan.schemas.pins import Pin
 from meshplan.schemas.plan import Plan, tensor_infos
-from meshplan.schemas.request import Request
+from meshplan.schemas.request import Pin, Request
 from meshplan.schemas.summary import Summary
+from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.pins import Pinned
-from meshplan.simulator.throughput import throughput
 from meshplan.simulator.transfer.layouts import Layouts, resting_layouts
 from meshplan.simulator.transfer.matching import Matching
 from meshplan.simulator.transfer.precedent import Precedent
@@ -19,7 +18,7 @@ from meshplan.simulator.transfer.schedule import Evictions, Problem, schedule
 from meshplan.simulator.transfer.store import Routes
 from meshplan.simulator.transfer.tasks import Tasks
 from meshplan.simulator.transfer.writing import Writer
-from meshplan.simulator.verifier import Replay, replay
+from meshplan.simulator.verifier.replay import Replay, replay
 
 # A repair schedules the graph again in each round, so a large graph gets fewer.
 MOST_REPAIR_ROUNDS, FEWEST_REPAIR_ROUNDS, REPAIR_OPS = 16, 3, 20_000

@@ -10,10 +10,8 @@ from meshplan.schemas.graph import GIVEN_ROLES, Graph, Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shard
 from meshplan.schemas.request import Request
 from meshplan.schemas.rule import Shape
-from meshplan.simulator.layouts import Mesh, can_rest, is_legal, plainly, replicated
-from meshplan.simulator.pins import Pinned
-from meshplan.simulator.seeds import redraws
-from meshplan.simulator.strategies import (
+from meshplan.simulator.cost.layouts import Mesh, can_rest, is_legal, plainly, replicated
+from meshplan.simulator.cost.strategies import (
     AxisStrategy,
     Sharding,
     Strategy,
@@ -21,6 +19,8 @@ from meshplan.simulator.strategies import (
     combine,
     sharding_of,
 )
+from meshplan.simulator.pins import Pinned
+from meshplan.simulator.seeds import redraws
 from meshplan.simulator.transfer.matching import Matching, wildcarded
 from meshplan.simulator.transfer.precedent import Placed, Precedent
 from meshplan.simulator.transfer.tasks import Task, Tasks

@@ -7,10 +7,10 @@ from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import Graph, Op, PhaseName, Tensor
 from meshplan.schemas.layout import Layout, Shard, format_layout
 from meshplan.schemas.request import Request
-from meshplan.simulator.collectives import Hop, hop_between
-from meshplan.simulator.prices import Prices
-from meshplan.simulator.routes import Router
-from meshplan.simulator.strategies import Strategy
+from meshplan.simulator.cost.collectives import Hop, hop_between
+from meshplan.simulator.cost.prices import Prices
+from meshplan.simulator.cost.routes import Router
+from meshplan.simulator.cost.strategies import Strategy
 from meshplan.simulator.transfer.layouts import Layouts
 from meshplan.simulator.transfer.tasks import Operand
 from meshplan.simulator.transfer.values import Action, Instance

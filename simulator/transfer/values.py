@@ -7,7 +7,7 @@ from typing import Literal
 
 from meshplan.schemas.graph import Op, PhaseName, Tensor
 from meshplan.schemas.layout import Layout
-from meshplan.simulator.collectives import Hop
+from meshplan.simulator.cost.collectives import Hop
 
 
 @dataclass(eq=False, repr=False, slots=True)

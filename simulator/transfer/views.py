@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.layout import REPLICATED, Layout, Placement
-from meshplan.simulator.layouts import Mesh
-from meshplan.simulator.strategies import AxisStrategy, Strategy, allows, combine, sharding_of
+from meshplan.simulator.cost.layouts import Mesh
+from meshplan.simulator.cost.strategies import AxisStrategy, Strategy, allows, combine, sharding_of
 from meshplan.simulator.transfer.tasks import Operand
 
 

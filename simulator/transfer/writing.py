@@ -6,9 +6,9 @@ from typing import Any
 
 from meshplan.schemas.graph import PHASES
 from meshplan.schemas.layout import format_layout
-from meshplan.simulator.dense import is_dense
-from meshplan.simulator.layouts import local_bytes
-from meshplan.simulator.prices import Prices, weight_tensors
+from meshplan.simulator.cost.dense import is_dense
+from meshplan.simulator.cost.layouts import local_bytes
+from meshplan.simulator.cost.prices import Prices, weight_tensors
 from meshplan.simulator.transfer.schedule import Problem
 from meshplan.simulator.transfer.store import Store
 from meshplan.simulator.transfer.values import Action, Instance

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.spreadsheets import text_cell
+from meshplan.schemas.units import text_cell
 from meshplan.solver.contests.problems import Buffer, BufferList
 from meshplan.solver.engines import MOST_TOTAL_BYTES
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from meshplan.schemas.graph import Op, Tensor
 from meshplan.schemas.layout import Layout, format_layout
-from meshplan.simulator.collectives import Hop
-from meshplan.simulator.layouts import local_bytes
+from meshplan.simulator.cost.collectives import Hop
+from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.schedule.events import END, position_of
 from meshplan.solver.schedule.schedule import Timed
 from meshplan.solver.space.flow import Buffer, Read

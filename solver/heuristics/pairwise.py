@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from meshplan.schemas.layout import Layout
-from meshplan.simulator.layouts import local_bytes
+from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.choose import Choice, Problem, choose
 from meshplan.solver.schedule.events import tick
 from meshplan.solver.schedule.schedule import Schedule

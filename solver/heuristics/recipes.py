@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED
-from meshplan.simulator.layouts import local_bytes
+from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.heuristics.checkpoints import decide
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.schedule import Schedule

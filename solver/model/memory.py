@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from meshplan.simulator.layouts import local_bytes
+from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.engines.program import ONE, ZERO, Program, Sum, total, weighted
 from meshplan.solver.model.repeats import Family, RepeatVariables, Route
 from meshplan.solver.model.sharding import Pair, ShardingVariables

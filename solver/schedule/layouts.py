@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from meshplan.schemas.layout import Layout
-from meshplan.simulator.layouts import local_bytes
-from meshplan.simulator.routes import Route
+from meshplan.simulator.cost.layouts import local_bytes
+from meshplan.simulator.cost.routes import Route
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import Copy, RunCost, Space, Standing
 from meshplan.solver.space.tables import ABSENT, Floats, flags, integers, number_kinds, starts_of

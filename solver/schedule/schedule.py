@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from meshplan.simulator.prices import phase_time_s
+from meshplan.simulator.cost.prices import phase_time_s
 from meshplan.solver.schedule.arena import Placed, place
 from meshplan.solver.schedule.events import EARLY, LATE, Events, Holds, Loads, Moment, moment_of
 from meshplan.solver.schedule.layouts import Layouts

@@ -7,8 +7,8 @@ from typing import Any
 
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.summary import Baseline, Progress, Summary
-from meshplan.simulator.throughput import throughput
-from meshplan.simulator.verifier import Replay, check_claims, replay
+from meshplan.simulator.cost.throughput import throughput
+from meshplan.simulator.verifier.replay import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
 from meshplan.solver.emit.plan import draft_plan
 from meshplan.solver.schedule.buckets import bucketed

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Op, Tensor
-from meshplan.simulator.strategies import Sharding
+from meshplan.simulator.cost.strategies import Sharding
 from meshplan.solver.space.flow import Flow
 
 

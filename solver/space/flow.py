@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph, Op, Tensor
 from meshplan.schemas.request import Request
-from meshplan.simulator.dense import is_dense
+from meshplan.simulator.cost.dense import is_dense
+from meshplan.simulator.cost.prices import weight_tensors
+from meshplan.simulator.cost.strategies import sharding_of
 from meshplan.simulator.pins import Pinned
-from meshplan.simulator.prices import weight_tensors
-from meshplan.simulator.strategies import sharding_of
 
 FORWARD, BACKWARD, OPTIMIZER = range(3)
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Op, Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement
-from meshplan.simulator.layouts import Mesh, plainly
+from meshplan.simulator.cost.layouts import Mesh, plainly
+from meshplan.simulator.cost.strategies import Sharding, Strategy, allows, combine
 from meshplan.simulator.seeds import Redraw, redraws
-from meshplan.simulator.strategies import Sharding, Strategy, allows, combine
 from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
 from meshplan.solver.space.labels import Label, Offers

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Op, Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shard
-from meshplan.simulator.layouts import Mesh, can_rest, is_legal, plainly, replicated
-from meshplan.simulator.strategies import (
+from meshplan.simulator.cost.layouts import Mesh, can_rest, is_legal, plainly, replicated
+from meshplan.simulator.cost.strategies import (
     AxisStrategy,
     Sharding,
     Split,

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from meshplan.schemas.graph import Graph, Op, Tensor
 from meshplan.schemas.layout import Layout, Shard
 from meshplan.schemas.request import Request
-from meshplan.simulator.collectives import Hop
-from meshplan.simulator.layouts import local_bytes
-from meshplan.simulator.prices import Prices
-from meshplan.simulator.routes import Router
-from meshplan.simulator.strategies import Strategy
+from meshplan.simulator.cost.collectives import Hop
+from meshplan.simulator.cost.layouts import local_bytes
+from meshplan.simulator.cost.prices import Prices
+from meshplan.simulator.cost.routes import Router
+from meshplan.simulator.cost.strategies import Strategy
 from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
 from meshplan.solver.space.groups import Group, Groups, Port, passage

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import (
+    Extra,
     InputError,
     InvalidPlanError,
     MeshplanError,
     MissingExtraError,
     NoPlanError,
+    require_extra,
 )
-from meshplan.schemas.extras import Extra, require_extra
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
-from meshplan.schemas.setups import DEFAULT_MAX_SOLVES, SetupAnswer, SetupRequest
+from meshplan.schemas.studies import DEFAULT_MAX_SOLVES, SetupAnswer, SetupRequest
 from meshplan.schemas.summary import Summary
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from meshplan.client import Client, ServiceError
     from meshplan.runtime import apply, optimize
     from meshplan.simulator import verify
-    from meshplan.solver.supervisor import SolverError
+    from meshplan.solver.process.supervisor import SolverError
 
 __version__ = version("meshplan")
 __all__ = [
@@ -63,7 +64,7 @@ _LAZY: dict[str, tuple[str, Extra | None]] = {
     "verify": ("meshplan.simulator", None),
     "Client": ("meshplan.client", None),
     "ServiceError": ("meshplan.client", None),
-    "SolverError": ("meshplan.solver.supervisor", None),
+    "SolverError": ("meshplan.solver.process.supervisor", None),
 }
 
 
@@ -91,7 +92,7 @@ def plan(
             return client.solve(asked).require_plan()
 
     from meshplan.simulator.resolve import resolve_job_request
-    from meshplan.solver.supervisor import solve_supervised
+    from meshplan.solver.process.supervisor import solve_supervised
 
     return solve_supervised(graph, resolve_job_request(asked)).require_plan()
 
@@ -121,8 +122,8 @@ def search(
             return client.search(asked)
 
     from meshplan.simulator.resolve import resolve_job_request
-    from meshplan.solver.setups.search import search_here
-    from meshplan.solver.supervisor import SolverProcess
+    from meshplan.solver.process.supervisor import SolverProcess
+    from meshplan.solver.studies.setups import search_here
 
     with SolverProcess() as solver:
         return search_here(

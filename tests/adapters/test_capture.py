@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from meshplan import InputError
 from meshplan.adapters.pytorch import capture, capture_source
-from meshplan.solver.rebatch import rebatch
+from meshplan.solver.studies.rebatch import rebatch
 from tests.adapters import zoo
 
 MODELS = Path(__file__).parents[2] / "examples/models"

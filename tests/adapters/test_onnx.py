@@ -10,8 +10,8 @@ from onnx.reference import ReferenceEvaluator
 from meshplan.adapters.onnx import is_onnx, parse_dims, read_onnx
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import PARTIAL, REPLICATED
-from meshplan.simulator.dense import attention_of
-from meshplan.simulator.strategies import Split, sharding_of
+from meshplan.simulator.cost.dense import attention_of
+from meshplan.simulator.cost.strategies import Split, sharding_of
 from tests.adapters.onnx_models import convnet, model
 
 DIMS = {"batch": 8, "side": 32}

@@ -5,7 +5,7 @@ import pytest
 from meshplan.adapters.onnx import read_onnx
 from meshplan.adapters.onnx.runtime_shapes import RESULTS
 from meshplan.adapters.onnx.table import READERS
-from meshplan.simulator.strategies import sharding_of
+from meshplan.simulator.cost.strategies import sharding_of
 from tests.adapters.onnx_models import model
 
 CONSTANTS = "<float s = {0.5}, uint8 z = {3}, int8 zero = {0}, int32 total = {3}>"

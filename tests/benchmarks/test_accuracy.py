@@ -4,8 +4,8 @@ from benchmarks.accuracy import GIB, ROOT, TITAN_RUNS, rate_of
 from benchmarks.fitting import Constants, Work, fit
 from benchmarks.published_runs import planned
 from meshplan import Devices, Graph
-from meshplan.simulator.presets import preset_devices
-from meshplan.solver.rebatch import rebatch
+from meshplan.simulator.cost.presets import preset_devices
+from meshplan.solver.studies.rebatch import rebatch
 from tests.solver.graphs import mlp
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import meshplan
 from meshplan.cli import main
-from meshplan.schemas.answer import Answer
+from meshplan.schemas.plan import Answer
 from meshplan.schemas.units import format_bytes
 from tests.schemas.examples import DEVICES_FILE, MLP_FILE, mlp, mlp_json
 from tests.service.canned import canned_summary

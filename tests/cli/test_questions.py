@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from meshplan import Graph
-from meshplan.schemas.frontier import Frontier
-from meshplan.solver.rebatch import rebatch
+from meshplan.schemas.studies import Frontier
+from meshplan.solver.studies.rebatch import rebatch
 from tests import warm
 from tests.adapters.onnx_models import convnet
 from tests.cli import test_commands

@@ -10,7 +10,7 @@ import pytest
 
 from meshplan import Client, InputError, MeshplanError, ServiceError
 from meshplan.client import connection
-from meshplan.schemas.capture import Capture
+from meshplan.schemas.graph import Capture
 from meshplan.schemas.job import Job
 from meshplan.simulator.resolve import resolve_request
 from tests.schemas.examples import mlp

@@ -16,7 +16,7 @@ import pytest
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import CollectiveKind
 from meshplan.schemas.summary import Summary
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.verifier.replay import replay
 from meshplan.solver.emit.plan import draft_plan
 from meshplan.solver.heuristics.nested import NestedSchedule, Stages
 from meshplan.solver.schedule.buckets import bucketed

@@ -17,7 +17,7 @@ import typer.main
 import meshplan
 from meshplan.cli.app import app
 from meshplan.service.settings import Settings
-from meshplan.simulator.presets import preset_devices
+from meshplan.simulator.cost.presets import preset_devices
 from tests.schemas.examples import ROOT
 from tests.service.running import Server
 

@@ -13,9 +13,9 @@ from meshplan.report.memory import Life, bytes_by_kind, lives
 from meshplan.report.page import report_page
 from meshplan.report.tables import largest_at_peak, scope_table, traffic_table
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.frontier import Frontier, Point
+from meshplan.schemas.studies import Frontier, Point
 from meshplan.schemas.units import format_bytes, format_seconds
-from meshplan.simulator.machine import Machine
+from meshplan.simulator.verifier.machine import Machine
 from tests.report.plans import HOSTILE_NAMES, by_recipe, named, planned
 from tests.solver.graphs import devices, random_graph
 

@@ -5,8 +5,7 @@ from rich.console import Console
 
 from meshplan.report import render
 from meshplan.report.scopes import fold
-from meshplan.schemas.answer import Answer
-from meshplan.schemas.plan import Choices, PhaseSteps, RepeatedCopy, Run, TensorInfo, Value
+from meshplan.schemas.plan import Answer, Choices, PhaseSteps, RepeatedCopy, Run, TensorInfo, Value
 from meshplan.schemas.summary import Baseline, HeldTensor, Peak
 from meshplan.simulator.resolve import resolve_request
 from tests.service.canned import canned_plan, canned_summary

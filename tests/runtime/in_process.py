@@ -1,4 +1,4 @@
-from meshplan.schemas.answer import Answer
+from meshplan.schemas.plan import Answer
 from meshplan.solver import solve
 
 

@@ -4,7 +4,7 @@ from meshplan.schemas.graph import GIVEN_ROLES
 from meshplan.schemas.plan import Deliver, Free, PhaseSteps, Plan, Run, TensorInfo, Value
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.resolve import resolve_request
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.verifier.replay import replay
 
 
 def forced_plan(graph, *, recompute):

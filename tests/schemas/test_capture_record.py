@@ -5,11 +5,10 @@ import json
 
 import pytest
 
-from meshplan.schemas.capture import Capture
-from meshplan.schemas.graph import Graph
+from meshplan.schemas.graph import Capture, Graph
 from meshplan.schemas.plan import Plan
 from meshplan.solver import solve
-from meshplan.solver.rebatch import rebatch
+from meshplan.solver.studies.rebatch import rebatch
 from tests.simulator.test_released import FOLDER
 from tests.solver.graphs import mlp, request
 

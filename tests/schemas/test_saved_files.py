@@ -7,7 +7,7 @@ import pytest
 
 from meshplan import Devices, Graph, InputError
 from meshplan.cli.inputs import read_graph
-from meshplan.schemas.pins import Pins
+from meshplan.schemas.request import Pins
 from tests.schemas.examples import DEVICES_FILE, MLP_FILE
 
 DEVICES_YAML = """\

@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from meshplan.service.database import connect
-from meshplan.service.migrations import migrate
+from meshplan.service.db.connections import connect
+from meshplan.service.db.migrations import migrate
 from meshplan.service.settings import Settings
 from tests.service.desk import Desk
 from tests.service.inside import Inside

@@ -2,15 +2,15 @@
 
 import sqlalchemy as sa
 
-from meshplan.service import tables
-from meshplan.service.cache import cache_key
-from meshplan.service.claims import Claims
-from meshplan.service.intake import PackedGraph, Submission
-from meshplan.service.jobs import Jobs, document
-from meshplan.service.queue import Ticket
-from meshplan.service.store import Store
+from meshplan.service.db import tables
+from meshplan.service.db.cache import cache_key
+from meshplan.service.db.queue import Ticket
+from meshplan.service.db.store import Store
+from meshplan.service.jobs.claims import Claims
+from meshplan.service.jobs.intake import PackedGraph, Submission
+from meshplan.service.jobs.lifecycle import Jobs, document
 from meshplan.simulator.resolve import resolve_request
-from meshplan.solver.supervisor import SupervisedAnswer
+from meshplan.solver.process.supervisor import SupervisedAnswer
 from tests.service.canned import canned_plan, canned_summary
 
 HASH = "0" * 64

@@ -2,8 +2,8 @@
 
 from starlette.testclient import TestClient
 
+from meshplan.service.api.state import Parts
 from meshplan.service.app import create_app
-from meshplan.service.parts import Parts
 from meshplan.service.settings import Settings
 from tests.service.desk import Desk
 

@@ -66,7 +66,7 @@ class Command:
     @contextlib.contextmanager
     def frozen_solver(self):
         """Holds the one solver still, so that its job runs for as long as the test needs."""
-        solver = eventually(lambda: self.descendants("solver.child"))[0]
+        solver = eventually(lambda: self.descendants("process.child"))[0]
         solver.suspend()
         try:
             yield solver

@@ -10,8 +10,8 @@ from itertools import combinations
 from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Plan
-from meshplan.simulator.layouts import local_bytes
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.cost.layouts import local_bytes
+from meshplan.simulator.verifier.replay import replay
 from tests.solver.graphs import devices, request
 
 SLOT_BYTES = 1024

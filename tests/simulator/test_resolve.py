@@ -2,7 +2,7 @@ import pytest
 
 from meshplan import InputError
 from meshplan.schemas.request import Options
-from meshplan.simulator.presets import preset_devices, presets
+from meshplan.simulator.cost.presets import preset_devices, presets
 from meshplan.simulator.resolve import resolve_request
 from tests.schemas.examples import DEVICES_FILE
 

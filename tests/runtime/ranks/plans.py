@@ -7,7 +7,7 @@ from meshplan.schemas.plan import Start
 from meshplan.schemas.request import Options
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.resolve import resolve_request
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.verifier.replay import replay
 from meshplan.solver import solve
 from meshplan.solver.emit.plan import draft_plan
 from meshplan.solver.space.space import Space

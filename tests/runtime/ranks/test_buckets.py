@@ -14,7 +14,7 @@ from meshplan.runtime.ranks.moves import Move
 from meshplan.runtime.ranks.team import Team
 from meshplan.runtime.ranks.wire import GlooWire
 from meshplan.schemas.layout import parse_layout
-from meshplan.simulator.collectives import hop_between
+from meshplan.simulator.cost.collectives import hop_between
 from meshplan.solver import solve
 from tests.runtime.ranks.cluster import mesh_of
 from tests.runtime.ranks.plans import request_for

@@ -15,11 +15,11 @@ from meshplan.runtime.ranks.wire import Wire
 from meshplan.schemas.graph import Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Shard
 from meshplan.schemas.request import NETWORK_KINDS
-from meshplan.simulator.collectives import hop_between
-from meshplan.simulator.layouts import is_legal
-from meshplan.simulator.prices import Prices
+from meshplan.simulator.cost.collectives import hop_between
+from meshplan.simulator.cost.layouts import is_legal
+from meshplan.simulator.cost.prices import Prices
+from meshplan.simulator.cost.routes import Router
 from meshplan.simulator.resolve import resolve_request
-from meshplan.simulator.routes import Router
 from tests.runtime.ranks import shards
 from tests.runtime.ranks.cluster import CAN_MEASURE, held_bytes, mesh_of, take_peak_bytes
 from tests.runtime.ranks.plans import KINDS

@@ -17,7 +17,7 @@ from meshplan.runtime.ranks.moves import Move
 from meshplan.runtime.ranks.position import Position
 from meshplan.runtime.ranks.wire import Wire
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Shard
-from meshplan.simulator.collectives import hop_between
+from meshplan.simulator.cost.collectives import hop_between
 from tests.adapters import zoo
 from tests.runtime.ranks import models
 from tests.runtime.ranks.plans import KINDS

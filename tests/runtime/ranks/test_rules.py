@@ -12,7 +12,7 @@ from meshplan.adapters.pytorch import routed
 from meshplan.runtime.ranks.position import Position, copy_order
 from meshplan.runtime.ranks.shard_call import shard_call
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Shard
-from meshplan.simulator.strategies import Split, allows, combine, sharding_of
+from meshplan.simulator.cost.strategies import Split, allows, combine, sharding_of
 from tests.adapters import zoo
 from tests.adapters.stepping import real_calls
 from tests.runtime.ranks import shards

@@ -10,7 +10,7 @@ from meshplan.report.memory import bytes_by_kind, lives
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
 from meshplan.simulator import verify
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.verifier.replay import replay
 from meshplan.solver import solve
 from meshplan.solver.space.space import Space
 from tests.solver.graphs import Builder, chain, devices, mlp, request

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from meshplan.schemas.summary import Summary
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.verifier.replay import replay
 from meshplan.solver.emit.plan import draft_plan
 from meshplan.solver.engines.cpsat import Effort, minimise
 from meshplan.solver.engines.program import Row, total

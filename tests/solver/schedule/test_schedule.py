@@ -16,7 +16,7 @@ from meshplan.simulator import verify
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
 from meshplan.solver.engines.pack import pack
-from meshplan.solver.rebatch import rebatch
+from meshplan.solver.studies.rebatch import rebatch
 from tests.schemas.examples import MLP_FILE
 from tests.solver.graphs import Builder, chain, devices, mlp, random_graph, request
 from tests.solver.search.test_search import planned, steps

@@ -7,7 +7,7 @@ import pytest
 from meshplan import InvalidPlanError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan, Start
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.verifier.replay import replay
 from meshplan.solver.space.space import Space
 from tests.examples.test_run_plan import TRAINING, is_right
 from tests.solver.graphs import devices, mlp, request

@@ -3,8 +3,8 @@
 import pytest
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.pins import Pins
 from meshplan.schemas.plan import Free, Run, Start
+from meshplan.schemas.request import Pins
 from meshplan.solver import solve
 from tests.solver.graphs import chain, devices, mlp, request
 from tests.solver.search.test_search import FAST_LINKS, collectives, planned, steps

@@ -8,7 +8,7 @@ from meshplan import InputError, InvalidPlanError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan, Run
 from meshplan.simulator.seeds import redraws
-from meshplan.simulator.verifier import replay
+from meshplan.simulator.verifier.replay import replay
 from meshplan.solver.space.space import Space
 from tests.simulator.test_released import FOLDER
 from tests.solver.graphs import Builder, devices, request

@@ -1,0 +1,35 @@
+"""For load balancers and orchestrators."""
+
+from importlib.metadata import version
+
+import sqlalchemy as sa
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+
+from meshplan.schemas.job import Health
+from meshplan.service.api.context import Service
+from meshplan.service.db.tables import jobs
+
+HEALTHY = Health(version=version("meshplan"))
+
+router = APIRouter(tags=["operations"])
+
+
+@router.get("/healthz")
+async def get_health() -> Health:
+    """The process is alive."""
+    return HEALTHY
+
+
+@router.get("/readyz")
+def get_readiness(service: Service) -> Health:
+    """The database answers, so jobs can be accepted. 503 if not."""
+    with service.engine.connect() as connection:
+        connection.execute(sa.select(jobs.c.id).limit(1)).all()
+    return HEALTHY
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def get_metrics(service: Service) -> PlainTextResponse:
+    """For Prometheus, in its text format."""
+    return PlainTextResponse(service.metrics.text(), media_type="text/plain; version=0.0.4")

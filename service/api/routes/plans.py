@@ -1,0 +1,82 @@
+"""Plans, by id and by graph."""
+
+import contextlib
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import HTMLResponse
+
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.job import PlanList
+from meshplan.schemas.plan import Plan
+from meshplan.service.api.bodies import stored_response
+from meshplan.service.api.context import Cursor, PageSize, Project, Service, parts_of, project_of
+from meshplan.service.api.state import Parts
+from meshplan.service.db.store import PlanFilter
+from meshplan.service.pages.views import html
+from meshplan.service.problems import ProblemError, unknown_graph
+from meshplan.simulator.cost.presets import preset_devices
+from meshplan.simulator.resolve import resolve_budget
+
+router = APIRouter(prefix="/v1", tags=["plans"])
+
+DevicesFilter = Annotated[str | None, Query(description="A preset, or the devices' name.")]
+MemoryFilter = Annotated[str | None, Query(description="Only plans whose peak fits this.")]
+
+
+@router.get("/graphs/{hash}/plans")
+def list_plans(
+    hash: str,
+    service: Service,
+    project: Project,
+    devices: DevicesFilter = None,
+    memory: MemoryFilter = None,
+    limit: PageSize = 50,
+    cursor: Cursor = None,
+) -> PlanList:
+    """The summaries of a graph's stored plans, newest first."""
+    if not service.store.has_graph(project, hash):
+        raise unknown_graph(hash)
+    return service.store.list_plans(project, _filter(hash, devices, memory), limit, cursor)
+
+
+@router.get("/plans")
+def list_all_plans(
+    service: Service,
+    project: Project,
+    devices: DevicesFilter = None,
+    memory: MemoryFilter = None,
+    limit: PageSize = 50,
+    cursor: Cursor = None,
+) -> PlanList:
+    """The summaries of the project's stored plans, newest first."""
+    return service.store.list_plans(project, _filter(None, devices, memory), limit, cursor)
+
+
+@router.get("/plans/{id}", response_model=Plan)
+async def get_plan(id: str, request: Request) -> Response:
+    """The plan. An id always names the same plan."""
+    content = await _stored(parts_of(request), project_of(request), id)
+    return await stored_response(request, content)
+
+
+@router.get("/plans/{id}/report", response_class=HTMLResponse)
+async def get_report(id: str, service: Service, project: Project) -> Response:
+    """The plan as one HTML page."""
+    content = await _stored(service, project, id)
+    title = await service.shared_read(service.store.title_of_plan, project, id)
+    return html(await service.reports.page(project, id, title, content))
+
+
+async def _stored(service: Parts, project: str, plan_id: str) -> bytes:
+    content = await service.shared_read(service.store.plan, project, plan_id)
+    if content is None:
+        raise ProblemError("not-found", f"No plan has the id {plan_id}. Use a job's `plan_id`.")
+    return content
+
+
+def _filter(graph_hash: str | None, devices: str | None, memory: str | None) -> PlanFilter:
+    if devices is not None:
+        with contextlib.suppress(InputError):
+            devices = preset_devices(devices).name
+    return PlanFilter(graph_hash, devices, None if memory is None else resolve_budget(memory))

@@ -1,0 +1,87 @@
+"""The rules of the plan cache: which earlier job, if any, stands for a request."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from meshplan.schemas.document import content_hash
+from meshplan.schemas.job import OPEN_STATES
+from meshplan.schemas.request import Request
+from meshplan.schemas.summary import Summary
+from meshplan.solver import PLANNER_VERSION
+from meshplan.solver.process.supervisor import SupervisedAnswer
+
+JobRow = sa.Row[Any]
+Answers = Literal["any", "within_limit", "repeats"]
+"""Which requests with its key an ended job answers. A failure answers repeats, for a while."""
+
+
+def cache_key(request: Request) -> str:
+    """Of everything that decides a plan but the time limit. Rows add the project."""
+    return _key(request, PLANNER_VERSION, {"time_limit_s"})
+
+
+def family_key(request: Request, planner: str | None = None) -> str:
+    """Equal for requests that differ only in budget and time limit, so can swap plans."""
+    return _key(request, planner or PLANNER_VERSION, {"time_limit_s", "memory_budget_bytes"})
+
+
+def cost_of(summary: Summary) -> float:
+    """What the request's objective makes least."""
+    is_memory = summary.request.options.objective == "memory"
+    return (_needed_bytes(summary) if is_memory else summary.step_time_s) or 0.0
+
+
+def plan_columns(summary: Summary, planner: str | None = None) -> dict[str, Any]:
+    return {
+        "family": family_key(summary.request, planner),
+        "needed_bytes": _needed_bytes(summary),
+        "cost": cost_of(summary),
+    }
+
+
+def what_it_answers(answer: SupervisedAnswer) -> Answers | None:
+    if answer.interrupted or answer.summary.status == "unknown":
+        return None
+    return "within_limit" if answer.summary.status == "feasible" else "any"
+
+
+def cached_job(earlier: Sequence[JobRow], time_limit_s: float) -> JobRow | None:
+    """Of the jobs with a request's key, the first to finish with an answer for this time limit.
+
+    The first and not the best, so that a rank that asks late gets the plan of the others.
+    """
+    hits = [
+        row
+        for row in earlier
+        if row.answers == "any"
+        or (row.answers == "within_limit" and row.time_limit_s >= time_limit_s)
+    ]
+    return min(hits, key=lambda row: row.finished_at_s, default=None)
+
+
+def shared_job(
+    earlier: Sequence[JobRow], time_limit_s: float, remember_failure_s: float
+) -> JobRow | None:
+    """The job to give a new request, or `None` if it needs one of its own."""
+    same = [row for row in earlier if row.time_limit_s == time_limit_s]
+    last = max(same, key=lambda row: row.generation, default=None)
+    if last and (last.state in OPEN_STATES or last.answers in ("any", "within_limit")):
+        return last
+    if hit := cached_job(earlier, time_limit_s):
+        return hit
+    if last and last.answers and time.time() < last.finished_at_s + remember_failure_s:
+        return last
+    return None
+
+
+def _key(request: Request, planner: str, left_out: set[str]) -> str:
+    content = request.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+    return content_hash({"request": content, "planner": planner})
+
+
+def _needed_bytes(summary: Summary) -> int:
+    is_arena = summary.request.options.arena
+    return (summary.arena_peak_bytes if is_arena else summary.peak_bytes) or 0

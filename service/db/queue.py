@@ -1,0 +1,130 @@
+"""The durable queue, and the only module that knows DBOS. It carries ids, never documents."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
+
+from meshplan.schemas.job import MAX_PRIORITY
+from meshplan.service.db.connections import is_sqlite
+
+APPLICATION = "meshplan"
+QUEUE = "solves-by-project"
+WORKFLOW = "run_job"
+# DBOS would use a hash of the code, and strand every queued job at an upgrade.
+APPLICATION_VERSION = "1"
+POLL_INTERVAL_S = 0.1
+STOP_TIMEOUT_S = 5
+PRUNED_AT_ONCE = 500
+
+
+class Ticket(NamedTuple):
+    """A job's place in the queue. A job that gets a new ticket ignores its old ones."""
+
+    project: str
+    job_id: str
+    id: str
+
+
+def migrate_queue(engine: sa.Engine) -> None:
+    url = engine.url
+    DBOS.migrate(f"sqlite:///{url.database}" if is_sqlite(engine) else url.render_as_string(False))
+    # A partition per project: a free worker picks one at random, so none can starve another.
+    _client(engine).register_queue(
+        QUEUE,
+        worker_concurrency=1,
+        partition_worker_concurrency=1,
+        polling_interval_sec=POLL_INTERVAL_S,
+    )
+
+
+class Queue:
+    """The end at which jobs go in."""
+
+    def __init__(self, engine: sa.Engine) -> None:
+        self._engine = engine
+        self._client = _client(engine)
+        names = ("workflow_uuid", "status", "queue_name", "created_at")
+        schema = None if is_sqlite(engine) else "dbos"
+        self._tickets = sa.table("workflow_status", *map(sa.column, names), schema=schema).c
+
+    def put(self, transaction: sa.Connection, ticket: Ticket, priority: int) -> None:
+        """Commits with the job's own row, so that neither can exist without the other."""
+        options: EnqueueOptions = {
+            "queue_name": QUEUE,
+            "queue_partition_key": ticket.project,
+            "workflow_name": WORKFLOW,
+            "workflow_id": ticket.id,
+            "app_version": APPLICATION_VERSION,
+            "priority": 2 + MAX_PRIORITY - priority,  # DBOS runs the lowest first, from 1.
+        }
+        self._client.enqueue_in_transaction(transaction, options, *ticket)
+
+    def withdraw(self, ticket_id: str) -> None:
+        """Spares the workers a ticket that its job no longer holds."""
+        self._client.cancel_workflow(ticket_id)
+
+    def is_waiting(self, ticket_id: sa.ColumnElement[str]) -> sa.Exists:
+        """As SQL: whether a worker has yet to take this ticket."""
+        tickets = self._tickets
+        return sa.exists().where(
+            tickets.workflow_uuid == ticket_id,
+            tickets.status == "ENQUEUED",
+            tickets.queue_name == QUEUE,
+        )
+
+    def prune(self, before_s: float, held: sa.Select[Any]) -> None:
+        """Deletes the tickets from before this time, but for the ids that `held` selects."""
+        tickets = self._tickets
+        query = (
+            sa.select(tickets.workflow_uuid)
+            .where(tickets.created_at < int(before_s * 1000), tickets.workflow_uuid.not_in(held))
+            .limit(PRUNED_AT_ONCE)
+        )
+        while True:
+            with self._engine.connect() as connection:
+                spent = list(connection.scalars(query))
+            if not spent:
+                return
+            self._client.delete_workflows(spent)
+
+
+def start_consuming(engine: sa.Engine, worker_id: str, run: Callable[[Ticket], None]) -> None:
+    """Calls `run` on a background thread, for one ticket at a time. Once per process."""
+    DBOS(
+        config={
+            "name": APPLICATION,
+            # With an engine, DBOS reads only the kind of database from the URL.
+            "system_database_url": "sqlite:///unused" if is_sqlite(engine) else None,
+            "system_database_engine": engine,
+            "application_version": APPLICATION_VERSION,
+            "executor_id": worker_id,
+            "serializer": DBOSPortableJSONSerializer(),
+            "run_migrations": False,
+            "use_listen_notify": False,
+            "log_level": "WARNING",
+        }
+    )
+
+    @DBOS.workflow(name=WORKFLOW)
+    def run_job(project: str, job_id: str, ticket_id: str) -> None:
+        DBOS.run_step({"name": "solve"}, run, Ticket(project, job_id, ticket_id))
+
+    DBOS.listen_queues([QUEUE])
+    DBOS.launch()
+
+
+def stop_consuming() -> None:
+    """Takes no more tickets, and waits a little for `run` to return."""
+    DBOS.destroy(workflow_completion_timeout_sec=STOP_TIMEOUT_S)
+
+
+def _client(engine: sa.Engine) -> DBOSClient:
+    return DBOSClient(
+        system_database_engine=engine,
+        serializer=DBOSPortableJSONSerializer(),
+        application_name=APPLICATION,
+        retry_connection_errors=False,
+        lazy=True,
+    )

@@ -1,0 +1,111 @@
+"""Jobs as workers see them. Only the worker that holds the latest claim can end a job."""
+
+import time
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from meshplan.schemas.job import JobState, Problem
+from meshplan.schemas.request import Request
+from meshplan.schemas.summary import Progress, Standing
+from meshplan.service.db.cache import JobRow, cache_key, cached_job, what_it_answers
+from meshplan.service.db.queue import Ticket
+from meshplan.service.db.tables import jobs
+from meshplan.service.db.tallies import tally_end
+from meshplan.service.jobs.lifecycle import Jobs, ending, job_update
+from meshplan.service.settings import Settings
+from meshplan.solver.process.supervisor import SupervisedAnswer
+
+# A client can mend these by asking again, so they are not remembered.
+PASSING_STATUSES = (HTTPStatus.NOT_FOUND, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+class Claim(NamedTuple):
+    """A worker's hold on a job. It lapses if the job is cancelled or gets a new ticket."""
+
+    ticket: Ticket
+    request: Request
+    key: str
+    runs: int
+
+
+class Claims:
+    def __init__(self, engine: sa.Engine, settings: Settings) -> None:
+        self._engine = engine
+        self._jobs = Jobs(engine, settings)
+
+    def claim(self, ticket: Ticket, worker_id: str) -> Claim | None:
+        """Starts the job, unless it has ended or holds a newer ticket. Safe to repeat."""
+        is_queued = jobs.c.state == "queued"
+        is_ours = (jobs.c.state == "running") & (jobs.c.worker == worker_id)
+        runs = jobs.c.runs + sa.case((is_queued, 1), else_=0)
+        row = self._apply(
+            _holding(ticket)
+            .where(is_queued | is_ours)
+            .values(state="running", worker=worker_id, runs=runs, started_at_s=time.time())
+        )
+        if row is None:
+            return None
+        return Claim(ticket, Request.model_validate_json(row.request), row.cache_key, row.runs)
+
+    def answer_from_cache(self, claim: Claim) -> bool:
+        """Ends the job with a result that arrived while it waited, if there is one."""
+        name = (claim.ticket.project, claim.key)
+        if hit := cached_job(self._jobs.with_keys([name])[name], claim.request.time_limit_s):
+            result = {"summary": hit.summary, "plan_id": hit.plan_id, "answers": hit.answers}
+            self._end(claim, "succeeded", **result)
+        return hit is not None
+
+    def report(self, claim: Claim, progress: Progress) -> bool:
+        """Records progress. Returns whether the claim still holds."""
+        return self._apply(_held(claim).values(progress=progress.model_dump_json())) is not None
+
+    def succeed(
+        self, claim: Claim, answer: SupervisedAnswer, course: tuple[Standing, ...] = ()
+    ) -> None:
+        summary = answer.summary
+        progress = Progress(
+            elapsed_s=summary.solve_time_s,
+            step_time_s=summary.step_time_s,
+            lower_bound_s=summary.lower_bound_s,
+            gap=summary.gap,
+            earlier=course,
+        )
+        # In an upgrade, the key may name another version of the planner than the one that solved.
+        is_true_to_key = claim.key == cache_key(claim.request)
+        self._end(
+            claim,
+            "succeeded",
+            gap=summary.gap,
+            summary=summary.model_dump_json(),
+            progress=progress.model_dump_json(),
+            plan_id=summary.plan_id,
+            answers=what_it_answers(answer) if is_true_to_key else None,
+        )
+
+    def fail(self, claim: Claim, problem: Problem) -> None:
+        answers = None if problem.status in PASSING_STATUSES else "repeats"
+        self._end(claim, "failed", error=problem.model_dump_json(), answers=answers)
+
+    def release(self, claim: Claim) -> None:
+        """Hands the job back to the queue; the run does not count against it."""
+        self._jobs.requeue(_held(claim).values(runs=jobs.c.runs - 1), is_resumed=True)
+
+    def _end(self, claim: Claim, state: JobState, gap: float | None = None, **values: Any) -> None:
+        update = _held(claim).values(**ending(state), **values).returning(jobs)
+        with self._engine.begin() as transaction:
+            if row := transaction.execute(update).first():
+                tally_end(transaction, row, gap)
+
+    def _apply(self, update: sa.Update) -> JobRow | None:
+        with self._engine.begin() as transaction:
+            return transaction.execute(update.returning(jobs)).first()
+
+
+def _holding(ticket: Ticket) -> sa.Update:
+    return job_update(ticket.project, ticket.job_id).filter_by(ticket=ticket.id)
+
+
+def _held(claim: Claim) -> sa.Update:
+    return _holding(claim.ticket).filter_by(state="running")

@@ -1,0 +1,159 @@
+"""Turns bodies into checked documents. Large ones are read in another process, so this
+module imports little, and its functions return only small records and bytes."""
+
+import contextlib
+import gc
+import gzip
+import io
+import json
+import resource
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic_core import PydanticSerializationError
+
+from meshplan.adapters.onnx import is_onnx, parse_dims, read_onnx
+from meshplan.schemas.document import decode_json, decode_json_or_yaml, decompress
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.job import JobRequest
+from meshplan.schemas.request import Request
+from meshplan.schemas.studies import FrontierRequest, SetupRequest
+from meshplan.service.db.cache import cache_key
+from meshplan.service.jobs.screening import screen
+from meshplan.service.limits import Limits, check_graph_content, check_request, most_strategies
+from meshplan.simulator.resolve import resolve_job_request
+from meshplan.solver.collector import PATIENT_THRESHOLDS
+from meshplan.solver.studies.frontier import first_request
+
+LONGEST_TITLE = 120
+T = TypeVar("T")
+Reader = Callable[[bytes, Limits], T]
+
+
+class PackedGraph(NamedTuple):
+    hash: str
+    content: bytes
+    strategies: int
+    title: str = ""
+
+
+class Submission(NamedTuple):
+    request: Request
+    key: str
+    priority: int = 0
+    graph: PackedGraph | None = None
+
+
+class Turn(NamedTuple):
+    """One request of a search over set-ups. `asked` names its graph by hash."""
+
+    asked: SetupRequest
+    key: str
+    graph: PackedGraph | None
+
+
+class FrontierTurn(NamedTuple):
+    first: Submission
+    solves: int
+    jobs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GraphReader:
+    """Reads a graph or an ONNX model. Equal readers are equal, so they share their work."""
+
+    dims: tuple[str, ...] = ()
+    file_name: str = ""
+
+    def __call__(self, body: bytes, limits: Limits) -> PackedGraph:
+        body, dims = decompress(body), parse_dims(self.dims)
+        if is_onnx(body):
+            graph = read_onnx(body, dims, self.file_name.partition(".")[0])
+            check_graph_content(graph.model_dump(mode="json", include={"ops", "tensors"}), limits)
+            return pack(graph)
+        if dims:
+            raise InputError("Dimensions are for ONNX models, and this is none. Leave them out.")
+        content = decode_json(body)
+        check_graph_content(content, limits)
+        with _whole_characters():
+            return pack(Graph.parse(content))
+
+
+@dataclass(frozen=True)
+class YamlReader:
+    reader: Reader[Any]
+
+    def __call__(self, body: bytes, limits: Limits) -> Any:
+        try:
+            as_json = json.dumps(decode_json_or_yaml(body), default=str).encode()
+        except TypeError:
+            raise InputError("A key in the YAML is no name. Put it in quotes.") from None
+        screen(io.BytesIO(as_json), limits)
+        return self.reader(as_json, limits)
+
+
+def read_frontier_turn(body: bytes, limits: Limits) -> FrontierTurn:
+    with _whole_characters():
+        asked = FrontierRequest.parse(_decode_request(body, limits))
+        limits.require(
+            "max_search_solves", asked.solves, "The frontier has {} solves", "Use fewer."
+        )
+        first = first_request(asked)
+        limited = {"memory": f"{first.memory_budget_bytes}B", "time_limit_s": first.time_limit_s}
+        whole = submission_of(asked.model_copy(update=limited), limits)
+        return FrontierTurn(whole, asked.solves, asked.jobs)
+
+
+def read_submission(body: bytes, limits: Limits) -> Submission:
+    with _whole_characters():
+        return submission_of(JobRequest.parse(_decode_request(body, limits)), limits)
+
+
+def read_turn(body: bytes, limits: Limits) -> Turn:
+    with _whole_characters():
+        asked = SetupRequest.parse(_decode_request(body, limits))
+        solves = max(asked.max_solves, len(asked.jobs))
+        limits.require("max_search_solves", solves, "The search asks for {} solves", "Allow fewer.")
+        whole = submission_of(asked, limits)
+        return Turn(asked.model_copy(update={"graph": asked.graph_hash}), whole.key, whole.graph)
+
+
+def submission_of(asked: JobRequest, limits: Limits) -> Submission:
+    request = resolve_job_request(asked)
+    check_request(request, limits)
+    if "\0" in request.devices.name:  # PostgreSQL's text cannot hold one.
+        raise InputError("The devices' name has a NUL character. Remove it.")
+    graph = pack(asked.graph) if isinstance(asked.graph, Graph) else None
+    return Submission(request, cache_key(request), asked.priority, graph)
+
+
+def read_spooled(reader: Reader[T], path: str, limits: Limits) -> T:
+    """For a process of its own, whose memory this caps."""
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    with contextlib.suppress(ValueError):  # A lower cap is in force already.
+        resource.setrlimit(resource.RLIMIT_DATA, (limits.max_read_bytes, ceiling))
+    gc.set_threshold(*PATIENT_THRESHOLDS)
+    return reader(Path(path).read_bytes(), limits)
+
+
+def pack(graph: Graph) -> PackedGraph:
+    content = gzip.compress(graph.to_bytes(), compresslevel=6)
+    title = "".join(filter(str.isprintable, graph.title[:LONGEST_TITLE]))
+    return PackedGraph(graph.hash, content, most_strategies(graph), title)
+
+
+def _decode_request(body: bytes, limits: Limits) -> object:
+    content = decode_json(body)
+    check_graph_content(content.get("graph") if isinstance(content, dict) else None, limits)
+    return content
+
+
+@contextlib.contextmanager
+def _whole_characters() -> Iterator[None]:
+    try:
+        yield
+    except (PydanticSerializationError, UnicodeEncodeError):
+        raise InputError("A string has half of a surrogate pair. Remove it.") from None

@@ -1,0 +1,201 @@
+"""Jobs as the API sees them. Each change of state is one guarded update, so processes may race.
+
+queued ──▶ running ──▶ succeeded | failed
+   ▲──────────┘ (its worker stops)            cancelled, from queued or running
+"""
+
+import contextlib
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+from pydantic_core import to_json
+
+from meshplan.schemas.job import OPEN_STATES, Job, JobList, JobState
+from meshplan.service.db.cache import JobRow, shared_job
+from meshplan.service.db.connections import FAILURES, locked, read_page
+from meshplan.service.db.expiry import is_use_news, record_use
+from meshplan.service.db.queue import Queue, Ticket
+from meshplan.service.db.quotas import require_place_in_queue, require_storage
+from meshplan.service.db.tables import graphs, jobs
+from meshplan.service.db.tallies import tally_end
+from meshplan.service.jobs.intake import Submission
+from meshplan.service.limits import check_layout_pairs
+from meshplan.service.problems import unknown_graph
+from meshplan.service.settings import Settings
+
+FORMAT = Job.model_fields["format"].default
+Name = tuple[str, str]
+"""A project, and a job's id or cache key within it."""
+
+_PROJECT = sa.bindparam("project", type_=sa.Text)
+_NAMES = sa.bindparam("names", type_=sa.Text, expanding=True)
+_IS_OPEN = sa.or_(*(jobs.c.state == state for state in OPEN_STATES))
+_BY_ID = jobs.select().where(jobs.c.project == _PROJECT, jobs.c.id.in_(_NAMES))
+_OPEN_BY_ID = _BY_ID.with_only_columns(jobs.c.project, jobs.c.id).where(_IS_OPEN)
+_BY_KEY = jobs.select().where(
+    jobs.c.project == _PROJECT, jobs.c.cache_key.in_(_NAMES), _IS_OPEN | jobs.c.answers.is_not(None)
+)
+
+
+class Jobs:
+    def __init__(self, engine: sa.Engine, settings: Settings) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._queue = Queue(engine)
+
+    def with_ids(self, names: Collection[Name]) -> dict[Name, JobRow]:
+        return {(row.project, row.id): row for row in self._read(_BY_ID, names)}
+
+    def still_open(self, names: Collection[Name]) -> set[Name]:
+        return {(row.project, row.id) for row in self._read(_OPEN_BY_ID, names)}
+
+    def with_keys(self, names: Collection[Name]) -> dict[Name, list[JobRow]]:
+        """The jobs that could stand for a request with each of these keys."""
+        found: dict[Name, list[JobRow]] = defaultdict(list)
+        for row in self._read(_BY_KEY, names):
+            found[row.project, row.cache_key].append(row)
+        return found
+
+    def get(self, project: str, job_id: str) -> Job | None:
+        return next(map(document, self._read(_BY_ID, [(project, job_id)])), None)
+
+    def page(self, project: str, state: JobState | None, limit: int, cursor: str | None) -> JobList:
+        query = jobs.select().filter_by(project=project, **({"state": state} if state else {}))
+        rows, next_cursor = read_page(self._engine, query, limit, cursor)
+        return JobList(jobs=tuple(map(document, rows)), next_cursor=next_cursor)
+
+    def ready_answer(self, earlier: list[JobRow], asked: Submission) -> JobRow | None:
+        """The earlier job that stands for a request, if giving it out needs no write."""
+        row = self._shared(earlier, asked)
+        if row is None or _is_outranked(row, asked) or self._is_use_news(row):
+            return None
+        return row
+
+    def submit(self, project: str, asked: Submission) -> tuple[JobRow, bool]:
+        """The job that stands for a request, and whether it is new."""
+        row = self._shared(self.with_keys([(project, asked.key)])[project, asked.key], asked)
+        if row is None:
+            with locked(self._engine, project) as transaction:
+                earlier = transaction.execute(_BY_KEY, {"project": project, "names": [asked.key]})
+                row = self._shared(list(earlier), asked)
+                if row is None:
+                    return self._create(transaction, project, asked), True
+        if _is_outranked(row, asked):
+            row = self._raise_priority(row, asked.priority)
+        elif self._is_use_news(row):
+            record_use(self._engine, jobs, project=project, id=row.id)
+        return row, False
+
+    def cancel(self, project: str, job_id: str) -> Job | None:
+        update = job_update(project, job_id).where(_IS_OPEN).values(**ending("cancelled"))
+        with self._engine.begin() as transaction:
+            if row := transaction.execute(update.returning(jobs)).first():
+                tally_end(transaction, row)
+        if row and row.started_at_s is None:
+            self._withdraw(row.ticket)
+        return self.get(project, job_id)
+
+    def requeue(self, update: sa.Update, *, is_resumed: bool) -> JobRow | None:
+        """Gives a job a new ticket. One that had its turn goes ahead of others of its priority."""
+        fresh = {"ticket": uuid.uuid4().hex, "progress": None, "started_at_s": None}
+        update = update.values(state="queued", **fresh).returning(jobs)
+        with self._engine.begin() as transaction:
+            if row := transaction.execute(update).first():
+                ticket = Ticket(row.project, row.id, row.ticket)
+                self._queue.put(transaction, ticket, row.priority + is_resumed)
+        return row
+
+    def _shared(self, earlier: list[JobRow], asked: Submission) -> JobRow | None:
+        return shared_job(earlier, asked.request.time_limit_s, self._settings.remember_failure_s)
+
+    def _is_use_news(self, row: JobRow) -> bool:
+        return row.state == "succeeded" and is_use_news(row.used_at_s, self._settings)
+
+    def _create(self, transaction: sa.Connection, project: str, asked: Submission) -> JobRow:
+        request, request_json = asked.request, asked.request.model_dump_json()
+        graph = sa.select(graphs.c.strategies).filter_by(project=project, hash=request.graph_hash)
+        if (strategies := transaction.scalar(graph)) is None:
+            raise unknown_graph(request.graph_hash)
+        check_layout_pairs(strategies, request, self._settings)
+        require_place_in_queue(transaction, project, self._settings)
+        require_storage(transaction, project, len(request_json), self._settings)
+
+        ticket = Ticket(project, uuid.uuid4().hex, uuid.uuid4().hex)
+        series = {"project": project, "cache_key": asked.key, "time_limit_s": request.time_limit_s}
+        last = transaction.scalar(sa.select(sa.func.max(jobs.c.generation)).filter_by(**series))
+        insert = jobs.insert().values(
+            **series,
+            generation=1 + (last or 0),
+            id=ticket.job_id,
+            graph_hash=request.graph_hash,
+            request=request_json,
+            size_bytes=len(request_json),
+            priority=asked.priority,
+            state="queued",
+            ticket=ticket.id,
+            runs=0,
+            created_at_s=time.time(),
+            used_at_s=time.time(),
+        )
+        row = transaction.execute(insert.returning(jobs)).one()
+        self._queue.put(transaction, ticket, asked.priority)
+        return row
+
+    def _raise_priority(self, row: JobRow, priority: int) -> JobRow:
+        update = job_update(row.project, row.id).where(jobs.c.priority < priority)
+        update = update.values(priority=priority)
+        if moved := self.requeue(update.filter_by(state="queued"), is_resumed=False):
+            self._withdraw(row.ticket)
+            return moved
+        with self._engine.begin() as transaction:  # It runs, but may yet come back to the queue.
+            return transaction.execute(update.where(_IS_OPEN).returning(jobs)).first() or row
+
+    def _withdraw(self, ticket_id: str) -> None:
+        with contextlib.suppress(*FAILURES):  # A stale ticket costs a worker only a moment.
+            self._queue.withdraw(ticket_id)
+
+    def _read(self, query: sa.Executable, names: Iterable[Name]) -> list[JobRow]:
+        by_project = defaultdict(list)
+        for project, name in names:
+            by_project[project].append(name)
+        rows: list[JobRow] = []
+        with self._engine.connect() as connection:
+            for project, listed in by_project.items():
+                rows += connection.execute(query, {"project": project, "names": listed}).all()
+        return rows
+
+
+def job_update(project: str, job_id: str) -> sa.Update:
+    return jobs.update().filter_by(project=project, id=job_id)
+
+
+def ending(state: JobState) -> dict[str, object]:
+    return {"state": state, "finished_at_s": time.time(), "used_at_s": time.time()}
+
+
+def job_json(row: JobRow) -> bytes:
+    """The `Job` document. Its stored parts are spliced in, which halves the cost of a reply."""
+    moments = {
+        "created_at": row.created_at_s,
+        "started_at": row.started_at_s,
+        "finished_at": row.finished_at_s,
+    }
+    head = {"format": FORMAT, "id": row.id, "state": row.state, "priority": row.priority}
+    tail = {name: at_s and datetime.fromtimestamp(at_s, UTC) for name, at_s in moments.items()}
+    stored = (
+        f',"request":{row.request},"progress":{row.progress or "null"},'
+        f'"summary":{row.summary or "null"},"error":{row.error or "null"},'
+    )
+    return to_json(head)[:-1] + stored.encode() + to_json({"plan_id": row.plan_id} | tail)[1:]
+
+
+def document(row: JobRow) -> Job:
+    return Job.model_validate_json(job_json(row))
+
+
+def _is_outranked(row: JobRow, asked: Submission) -> bool:
+    return row.state in OPEN_STATES and asked.priority > row.priority

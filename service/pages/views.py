@@ -1,0 +1,68 @@
+"""The service's pages as replies. They share the report's style, and run no script."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import jinja2
+from fastapi import Request, Response
+
+from meshplan.report.charts import Axis, Tick, padded, path, stairs
+from meshplan.report.page import templates
+from meshplan.schemas.job import Job
+from meshplan.schemas.plan import explain_no_plan
+from meshplan.schemas.summary import Standing
+from meshplan.service.api.access import TOKEN_COOKIE
+from meshplan.solver.studies.frontier import UNLIMITED_BYTES
+
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
+    "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Convergence(NamedTuple):
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    best: str
+    bound: str
+
+
+def html(content: bytes, status: int = 200) -> Response:
+    return Response(content, status, PAGE_HEADERS, media_type="text/html")
+
+
+def page(request: Request, name: str, status: int = 200, **parts: Any) -> Response:
+    is_signed_in = TOKEN_COOKIE in request.cookies and hasattr(request.state, "project")
+    project = request.state.project if is_signed_in else None
+    text = _templates().get_template(name).render(parts, project=project)
+    return html(text.encode(errors="backslashreplace"), status)
+
+
+def convergence(job: Job) -> Convergence | None:
+    """The best time and its bound over the solve, if there is either yet."""
+    course: list[Standing] = [*job.progress.earlier, job.progress] if job.progress else []
+    times = [time_s for at in course for time_s in (at.step_time_s, at.lower_bound_s) if time_s]
+    if not times:
+        return None
+    x, y = Axis.across(0, 1.05 * max(at.elapsed_s for at in course)), Axis.upward(*padded(times))
+
+    def line(name: str) -> str:
+        known = [at for at in course if getattr(at, name)]
+        xs = [*(x(at.elapsed_s) for at in known), x.end]
+        return path(stairs(xs, [y(getattr(at, name)) for at in known]))
+
+    return Convergence(x.time_ticks(), y.time_ticks(), line("step_time_s"), line("lower_bound_s"))
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    loaders = [jinja2.PackageLoader(f"meshplan.{name}") for name in ("service.pages", "report")]
+    environment = templates().overlay(loader=jinja2.ChoiceLoader(loaders))
+    environment.globals = environment.globals | {
+        "explain_no_plan": explain_no_plan,
+        "UNLIMITED_BYTES": UNLIMITED_BYTES,
+    }
+    return environment

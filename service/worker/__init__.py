@@ -1,0 +1,1 @@
+"""The worker processes, which take jobs from the queue and solve them."""

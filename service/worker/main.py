@@ -1,0 +1,103 @@
+"""A worker process: takes one job at a time from the queue and solves it in a warm child.
+
+It reads its settings from the first line of standard input, and stops at once when that closes.
+SIGTERM drains it: the job in hand gets `drain_s` to end.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import uuid
+
+from meshplan.service import logs
+from meshplan.service.db import queue
+from meshplan.service.db.connections import FAILURES, connect
+from meshplan.service.jobs import liveness
+from meshplan.service.jobs.periodic import chore
+from meshplan.service.settings import Settings
+from meshplan.service.worker.runner import Runner
+from meshplan.solver.collector import PATIENT_THRESHOLDS
+from meshplan.solver.process.supervisor import SolverProcess
+
+log = logging.getLogger("meshplan.worker")
+
+
+class Worker:
+    def __init__(self, settings: Settings, solver: SolverProcess) -> None:
+        self._id = uuid.uuid4().hex
+        self._settings = settings
+        self._engine = connect(settings)
+        self._solver = solver
+        self._runner = Runner(self._engine, settings, solver, self._id)
+        self._busy = threading.Lock()
+        self._draining = threading.Event()
+
+    def drain(self) -> None:
+        self._draining.set()
+
+    def stop(self) -> None:
+        self._runner.stopping.set()
+        self._draining.set()
+
+    def work(self) -> None:
+        """Until it is drained or stopped."""
+        interval_s = self._settings.heartbeat_s
+        sweeper = liveness.Sweeper(self._engine, self._settings)
+        with chore("beat", self._beat, interval_s), chore("sweep", sweeper.sweep, interval_s):
+            queue.start_consuming(self._engine, self._id, self._take)
+            log.info("The worker is ready.", extra={"worker_id": self._id})
+            self._draining.wait()
+            log.info("The worker drains.", extra={"worker_id": self._id})
+            if self._busy.acquire(timeout=self._settings.drain_s):
+                self._busy.release()
+            self.stop()
+            with self._busy:
+                log.info("The worker stops.", extra={"worker_id": self._id})
+            queue.stop_consuming()
+        with contextlib.suppress(*FAILURES):
+            liveness.sign_off(self._engine, self._id)
+
+    def _beat(self) -> None:
+        liveness.beat(self._engine, self._id)
+        if self._settings.heartbeat_file:
+            self._settings.heartbeat_file.touch()
+
+    def _take(self, ticket: queue.Ticket) -> None:
+        with self._busy, logs.context(job_id=ticket.job_id, project=ticket.project):
+            if self._draining.is_set():
+                self.stop()
+            try:
+                self._runner.run(ticket)
+            except Exception:
+                # The job is still ours, and others take over only from a worker that is dead.
+                log.exception("Cannot record the end of the job; exiting.")
+                os._exit(1)
+            if not self._draining.is_set():
+                self._solver.warm()
+
+
+def main() -> None:
+    settings = Settings.model_validate_json(sys.stdin.readline())
+    logs.configure(settings.log_level)
+    gc.set_threshold(*PATIENT_THRESHOLDS)  # Reading a large plan must not hold up the heartbeat.
+    with SolverProcess(
+        memory_cap_bytes=settings.bytes_per_solve, grace_s=settings.solver_grace_s
+    ) as solver:
+        worker = Worker(settings, solver)
+
+        def stop_with_parent() -> None:
+            os.read(sys.stdin.fileno(), 1)
+            worker.stop()
+
+        threading.Thread(target=stop_with_parent, daemon=True).start()
+        # From a thread, as the code that the signal interrupts may hold the event's own lock.
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=worker.drain).start())
+        worker.work()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""A solve that began from a stored plan never answers with less than that plan."""
+
+from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.summary import Summary
+from meshplan.service.db.cache import cost_of
+from meshplan.service.db.store import StoredPlan
+from meshplan.simulator import verify
+from meshplan.solver.process.supervisor import SupervisedAnswer
+
+
+def no_worse_than(
+    stored: StoredPlan, answer: SupervisedAnswer, graph_json: bytes
+) -> SupervisedAnswer:
+    """The solver may be cut short, or unable to take up the start. The start then stands."""
+    if answer.plan is not None and cost_of(answer.summary) <= stored.cost:
+        return answer
+    start = Plan.from_bytes(stored.content)
+    plan = start.model_copy(update={"summary": _restated(start.summary, answer.summary)})
+    try:
+        verify(Graph.from_bytes(graph_json), plan)
+    except InvalidPlanError:
+        return answer
+    summary = plan.summary.model_copy(update={"plan_id": plan.id})
+    plan = plan.model_copy(update={"summary": summary})
+    return SupervisedAnswer(summary, plan, answer.interrupted)
+
+
+def _restated(old: Summary, new: Summary) -> Summary:
+    """The old plan's figures under the new request, with the best bound that holds for it."""
+    budget_bytes, time_s = new.memory_budget_bytes, old.step_time_s or 0.0
+    # More memory may allow a faster plan, so a bound carries only to a budget that is no larger.
+    bounds = [
+        new.lower_bound_s,
+        old.lower_bound_s if budget_bytes <= old.memory_budget_bytes else 0,
+    ]
+    bound_s = max((bound for bound in bounds if bound and bound <= time_s), default=0.0)
+    baselines = new.baselines or tuple(
+        baseline.model_copy(update={"fits": baseline.peak_bytes <= budget_bytes})
+        for baseline in old.baselines
+    )
+    return old.model_copy(
+        update={
+            "request": new.request,
+            "memory_budget_bytes": budget_bytes,
+            "status": "optimal" if new.status == "optimal" else "feasible",
+            "lower_bound_s": bound_s,
+            "gap": 1 - bound_s / time_s if time_s else 0.0,
+            "baselines": baselines,
+            "warnings": (*new.warnings, "The solve found nothing better than this stored plan."),
+            "solve_time_s": new.solve_time_s,
+        }
+    )

@@ -1,0 +1,39 @@
+"""What the network's levels come to along one mesh axis."""
+
+import math
+from typing import NamedTuple
+
+from meshplan.schemas.devices import Devices
+from meshplan.simulator.cost.layouts import Mesh
+
+
+class Link(NamedTuple):
+    """The figures with which the ring formulas price an axis."""
+
+    bandwidth_bytes_per_s: float
+    latency_s: float
+    all_to_all_bytes_per_s: float
+
+
+def link_of(devices: Devices, mesh: Mesh, axis: int) -> Link:
+    """The slowest level that an axis crosses sets its pace. Ranks below a level share its load."""
+    ranks, first = mesh[axis], math.prod(mesh[axis + 1 :])
+    last = first * ranks
+    bandwidth = direct_bandwidth = math.inf
+    longest_s, rings_s, below = 0.0, 0.0, 1
+    for level in reversed(devices.levels):
+        span = below * level.size
+        # An axis whose ranks do not line up with a level's groups reaches the next level too.
+        if level.size > 1 and first < span and below % last:
+            near = max(1, below // first)
+            bandwidth = min(bandwidth, level.bandwidth_bytes_per_s * near)
+            longest_s = max(longest_s, level.latency_s)
+            members = max(2, math.ceil(min(span, last) / max(below, first)))
+            rings_s += (members - 1) * level.latency_s
+            # In an all-to-all each rank has its own bytes for the far ones, so nothing is shared.
+            far_share = max(1, ranks - near) / (ranks - 1)
+            direct_bandwidth = min(direct_bandwidth, level.bandwidth_bytes_per_s / far_share)
+        below = span
+    if not devices.hierarchical:
+        return Link(bandwidth, longest_s, bandwidth)
+    return Link(bandwidth, min(longest_s, rings_s / (ranks - 1)), direct_bandwidth)

@@ -1,0 +1,164 @@
+"""Replays a plan, and holds what it claims against what the replay finds."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.graph import PHASES, Graph, PhaseName
+from meshplan.schemas.plan import Free, Plan, Run, Step, Wait
+from meshplan.schemas.summary import HeldTensor, MemoryKind, Peak, TimeSplit
+from meshplan.simulator.cost.prices import phase_time_s
+from meshplan.simulator.verifier.arena_checks import check_arena
+from meshplan.simulator.verifier.bucket_checks import check_buckets
+from meshplan.simulator.verifier.in_flight import OtherPasses, other_passes
+from meshplan.simulator.verifier.machine import Machine, require
+
+LARGEST_SHOWN = 10
+TIME_TOLERANCE = 1e-9
+
+
+class Replay(NamedTuple):
+    """What a plan's steps cost under the cost model."""
+
+    step_time_s: float
+    peak_bytes: int
+    memory_bytes: tuple[int, ...]
+    peak: Peak
+    time: TimeSplit
+    arena_peak_bytes: int | None
+
+
+def verify(graph: Graph, plan: Plan) -> Replay:
+    """Raises `InvalidPlanError` unless the plan is legal, fits and states its true figures."""
+    found = replay(graph, plan)
+    check_claims(plan, found)
+    return found
+
+
+def replay(graph: Graph, plan: Plan) -> Replay:
+    """Checks that the steps are legal and prices them, whatever the budget."""
+    _check_subject(graph, plan)
+    machine = Machine(graph, plan)
+    machine.receive_given()
+    for phase in plan.phases:
+        repeat = 1 if phase.name == "optimizer" else machine.passes
+        require(phase.repeat == repeat, f"phase {phase.name} must run {repeat} times")
+        machine.begin(phase.name)
+        for step in phase.steps:
+            try:
+                machine.execute(step)
+            except InvalidPlanError as error:
+                raise InvalidPlanError(f"step {machine.ledger.step}: {error}") from None
+        machine.end_phase()
+    machine.finish()
+    check_buckets(graph, plan, machine)
+    others = other_passes(machine)
+    arena_peak_bytes = check_arena(plan, machine, others)
+    machine.ledger.step = max(machine.ledger.step, 1)
+    memory_bytes = others.added_to(machine.ledger.bytes_by_step())
+    peak_bytes = max(memory_bytes)
+    time = _time_split(machine)
+    step_time_s = time.compute_s + time.recompute_s + time.communication_s + time.optimizer_s
+    peak = _peak(machine, others, memory_bytes.index(peak_bytes))
+    return Replay(step_time_s, peak_bytes, memory_bytes, peak, time, arena_peak_bytes)
+
+
+def check_claims(plan: Plan, found: Replay) -> None:
+    summary = plan.summary
+    budget = plan.request.memory_budget_bytes
+    require(
+        found.peak_bytes <= budget,
+        f"the peak of {found.peak_bytes} bytes, at {found.peak.at!r}, is over the budget, {budget}",
+    )
+    arena_bytes = found.arena_peak_bytes
+    is_bound = plan.request.options.arena
+    require(
+        not is_bound or (arena_bytes or 0) <= budget,
+        f"the arena makes {arena_bytes} bytes: too many",
+    )
+    require(
+        summary.arena_peak_bytes == arena_bytes, f"the arena's true peak is {arena_bytes} bytes"
+    )
+    require(summary.memory_budget_bytes == budget, "the summary states another budget")
+    require(summary.peak_bytes == found.peak_bytes, f"the true peak is {found.peak_bytes} bytes")
+    require(plan.memory_bytes == found.memory_bytes, "the memory at each step is misstated")
+    claimed_s = summary.step_time_s
+    require(
+        claimed_s is not None
+        and math.isclose(claimed_s, found.step_time_s, rel_tol=TIME_TOLERANCE),
+        f"the true step time is {found.step_time_s} s",
+    )
+    require(
+        (summary.lower_bound_s or 0.0) <= found.step_time_s * (1 + TIME_TOLERANCE),
+        "the lower bound is above the plan's own time",
+    )
+
+
+def _check_subject(graph: Graph, plan: Plan) -> None:
+    request = plan.request
+    require(
+        request.graph_hash == plan.summary.graph_hash == graph.hash,
+        f"the plan is for graph {request.graph_hash[:12]}, and this one is {graph.hash[:12]}",
+    )
+    require(math.prod(request.mesh) == request.devices.count, "the mesh does not fit the devices")
+    require(plan.target == graph.target, f"the graph's kernels are for {graph.target}")
+    names = [phase.name for phase in plan.phases]
+    require(names == [name for name in PHASES if name in names], "the phases are out of order")
+    for tensor in graph.tensors:
+        info = plan.tensors.get(tensor.name)
+        if info is None or (info.shape, info.dtype) != (tensor.shape, tensor.dtype):
+            raise InvalidPlanError(f"the plan misstates the shape or dtype of {tensor.name!r}")
+
+
+def _time_split(machine: Machine) -> TimeSplit:
+    compute_s = recompute_s = communication_s = optimizer_s = 0.0
+    for phase, clock in machine.clocks.items():
+        work_s = clock.compute_s + clock.recompute_s
+        total_s = phase_time_s(work_s + clock.blocking_s, clock.traffic_s)
+        if phase == "optimizer":
+            optimizer_s += total_s
+        else:
+            compute_s += machine.passes * clock.compute_s
+            recompute_s += machine.passes * clock.recompute_s
+            communication_s += machine.passes * (total_s - work_s)
+    return TimeSplit(
+        compute_s=compute_s,
+        recompute_s=recompute_s,
+        communication_s=communication_s,
+        optimizer_s=optimizer_s,
+    )
+
+
+def _peak(machine: Machine, others: OtherPasses, step: int) -> Peak:
+    plan = machine.plan
+    held = machine.ledger.held_at(step)
+    by_kind: Counter[MemoryKind] = Counter()
+    for buffer in held:
+        by_kind[buffer.kind] += buffer.size_bytes
+    by_kind.update(others.held_at(step))
+    tensors = [buffer for buffer in held if buffer.kind not in ("reserve", "workspace")]
+    largest = sorted(tensors, key=lambda buffer: -buffer.size_bytes)[:LARGEST_SHOWN]
+    steps: list[tuple[PhaseName, Step]] = [(p.name, s) for p in plan.phases for s in p.steps]
+    return Peak(
+        step=step,
+        phase=steps[step][0] if steps else "forward",
+        at=_subject_of(plan, steps[step][1]) if steps else "",
+        bytes_by_kind=dict(by_kind),
+        largest=tuple(
+            HeldTensor(
+                name=b.tensor, scope=plan.tensors[b.tensor].scope, kind=b.kind,
+                size_bytes=b.size_bytes,
+            )
+            for b in largest
+        ),
+    )  # fmt: skip
+
+
+def _subject_of(plan: Plan, step: Step) -> str:
+    if isinstance(step, Run):
+        return step.op
+    if isinstance(step, Free):
+        return ""
+    value = step.target if isinstance(step, Wait) or step.do == "start" else step.value
+    return plan.values[value].tensor

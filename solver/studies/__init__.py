@@ -1,0 +1,1 @@
+"""Series of solves: the frontier, what would fit, and set-ups."""

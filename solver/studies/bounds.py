@@ -1,0 +1,94 @@
+"""Bounds that hold on any mesh: each op and tensor is split evenly, and nothing is sent."""
+
+from typing import NamedTuple
+
+from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op
+from meshplan.schemas.request import Request
+from meshplan.simulator.cost.prices import Prices
+
+
+class Bounds(NamedTuple):
+    step_time_s: float
+    peak_bytes: float
+
+
+def bounds(graph: Graph, request: Request) -> Bounds:
+    count, passes = request.devices.count, graph.passes * request.options.passes
+    prices = Prices(_as_one_device(request))
+    base: dict[str, str] = {}
+    time_s: dict[str, float] = {}
+    for op in graph.ordered_ops:
+        if op.view:
+            base.update(dict.fromkeys(op.outputs, base.get(op.inputs[0], op.inputs[0])))
+        elif op.time_s is None:
+            time_s[op.name] = prices.op(graph, op, ((),) * len(op.inputs + op.outputs)).time_s
+        else:
+            time_s[op.name] = op.time_s / count
+    ops = [op for op in graph.ops if not op.view]
+    in_passes = [op for op in ops if op.phase != "optimizer"]
+    gradients = [tensor for tensor in graph.tensors if tensor.role == "gradient"]
+    gradient_bytes = sum(tensor.size_bytes for tensor in gradients)
+    standing_bytes = sum(t.size_bytes for t in graph.tensors if t.role in GIVEN_ROLES)
+    pass_s = sum(time_s[op.name] for op in in_passes)
+    if passes > 1:
+        standing_bytes, gradient_bytes = standing_bytes + gradient_bytes, 0
+        pass_s += sum(prices.accumulation_s(tensor, ()) for tensor in gradients)
+
+    reserve_bytes = request.devices.reserve_bytes
+    room_bytes = (request.memory_budget_bytes - reserve_bytes) * count - standing_bytes
+    saved = {base.get(name, name) for op in ops if op.phase == "backward" for name in op.inputs}
+    kept = [
+        _Kept(time_s[op.name], sum(_size(graph, name) for name in op.outputs if name in saved))
+        for op in ops
+        if op.phase == "forward"
+    ]
+    pass_s += _least_recompute_s(kept, room_bytes / request.options.in_flight)
+    optimizer_s = sum(time_s[op.name] for op in ops if op.phase == "optimizer")
+    busiest_bytes = max([gradient_bytes, *(_operand_bytes(graph, op, base) for op in in_passes)])
+    peak_bytes = reserve_bytes + (standing_bytes + busiest_bytes) / count
+    return Bounds(passes * pass_s + optimizer_s, peak_bytes)
+
+
+class _Kept(NamedTuple):
+    """A forward op, and the bytes of its results that backward reads."""
+
+    time_s: float
+    size_bytes: int
+
+
+def _least_recompute_s(kept: list[_Kept], room_bytes: float) -> float:
+    """What does not fit when backward begins is made again: the cheapest bytes, in any part."""
+    excess_bytes, total_s = sum(each.size_bytes for each in kept) - room_bytes, 0.0
+    for s_per_byte, size_bytes in sorted((time_s / size, size) for time_s, size in kept if size):
+        total_s += s_per_byte * min(size_bytes, max(excess_bytes, 0))
+        excess_bytes -= size_bytes
+    return total_s
+
+
+def _operand_bytes(graph: Graph, op: Op, base: dict[str, str]) -> int:
+    """What must be in memory while the op runs, beside the given tensors."""
+    read = {base.get(name, name): name for name in op.inputs}
+    made = op.outputs[1:] if op.overwrites else op.outputs
+    return sum(_size(graph, name) for name in made) + sum(
+        min(_size(graph, owner), _size(graph, name))
+        for owner, name in read.items()
+        if graph.tensor_by_name[owner].role not in GIVEN_ROLES
+    )
+
+
+def _size(graph: Graph, name: str) -> int:
+    return graph.tensor_by_name[name].size_bytes
+
+
+def _as_one_device(request: Request) -> Request:
+    """With the rates of all the devices together."""
+    devices, count = request.devices, request.devices.count
+    together = {
+        "levels": (),
+        "flops_per_s": {dtype: rate * count for dtype, rate in devices.flops_per_s.items()},
+        "memory_bandwidth_bytes_per_s": devices.memory_bandwidth_bytes_per_s * count,
+    }
+    options = request.options.model_copy(update={"mesh": ()})
+    return request.model_copy(
+        update={"devices": devices.model_copy(update=together), "options": options}
+    )

@@ -1,0 +1,192 @@
+"""The pages' guards, and the routes for frontiers, ONNX and YAML, with no browser or worker."""
+
+import gzip
+import html
+import re
+
+import pytest
+
+from meshplan.adapters.onnx import read_onnx
+from meshplan.schemas.graph import Graph
+from meshplan.service.api import access
+from meshplan.service.db import tokens
+from meshplan.service.db.tokens import Tokens
+from meshplan.solver.studies.rebatch import batch_of
+from tests.adapters.onnx_models import convnet
+from tests.report.plans import HOSTILE_NAMES, named
+from tests.report.test_page import Page
+from tests.schemas.examples import MLP_FILE, mlp
+from tests.schemas.test_saved_files import DEVICES_YAML
+
+OWN = {"Origin": "http://127.0.0.1:8000", "Sec-Fetch-Site": "same-origin"}
+pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
+
+
+@pytest.fixture
+def api(inside, monkeypatch):
+    for module in (access, tokens):
+        monkeypatch.setattr(module, "REFRESH_S", 0)
+    made = inside(max_body_bytes=2**20)
+    made.follow_redirects = False
+    return made
+
+
+def sign_in(api, project, **fields):
+    token = Tokens(api.parts.engine).create(project)
+    return token, api.post("/ui/sign-in", data={"token": token, **fields}, headers=OWN)
+
+
+def send_form(api, headers=OWN, files=(), **fields):
+    files = {"graph": ("g.json", MLP_FILE.read_bytes()), **dict(files)}
+    return api.post("/ui/jobs", data={"devices": "h100:4"} | fields, files=files, headers=headers)
+
+
+def test_with_tokens_a_browser_signs_in_until_its_token_is_revoked(api):
+    keys = Tokens(api.parts.engine)
+    keys.create("other")
+    assert api.get("/ui/plans").headers["Location"] == "/ui/sign-in?next=%2Fui%2Fplans"
+    assert api.post("/ui/sign-in", data={"token": "mp_wrong"}, headers=OWN).status_code == 401
+    token, reply = sign_in(api, "team", next="/ui/plans")
+    assert reply.headers["Location"] == "/ui/plans"
+    assert "HttpOnly" in reply.headers["Set-Cookie"]
+    page = api.get("/")
+    assert ("team" in page.text, token in page.text) == (True, False)
+    assert "frame-ancestors 'none'" in page.headers["Content-Security-Policy"]
+    keys.revoke(token)
+    assert (api.get("/").status_code, api.get("/v1/jobs").status_code) == (303, 401)
+
+
+@pytest.mark.parametrize("elsewhere", ["//other.test", "https://other.test/ui/", "/ui/\r\nA: b"])
+def test_signing_in_leads_only_to_our_own_pages(api, elsewhere):
+    assert sign_in(api, "team", next=elsewhere)[1].headers["Location"] == "/"
+
+
+@pytest.mark.parametrize("has_tokens", [False, True])
+def test_another_site_cannot_use_the_forms(api, has_tokens):
+    foreign = [
+        {"Origin": "http://127.0.0.1:9"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+    ]
+    if has_tokens:
+        token, _ = sign_in(api, "team")
+        foreign.append({})
+    job = send_form(api).headers["Location"]
+    for headers in foreign:
+        replies = [send_form(api, headers), api.post(f"{job}/cancel", headers=headers)]
+        replies.append(api.submit(mlp(), headers))
+        if has_tokens:
+            replies.append(api.post("/ui/sign-in", data={"token": token}, headers=headers))
+        assert {reply.status_code for reply in replies} == {403}, headers
+    assert [job["state"] for job in api.get("/v1/jobs").json()["jobs"]] == ["queued"]
+    api.post(f"{job}/cancel", headers=OWN)
+    assert "cancelled" in api.get(job).text
+
+
+def test_the_pages_keep_projects_apart(api):
+    sign_in(api, "p")
+    job_id = send_form(api).headers["Location"].rpartition("/")[2]
+    plan_id = api.desk.finish(api.desk.jobs.get("p", job_id), "optimal").plan_id
+    assert job_id in api.get("/ui/jobs").text and plan_id in api.get("/ui/plans").text
+    sign_in(api, "q")
+    for path in (
+        f"/ui/jobs/{job_id}",
+        f"/ui/jobs/{job_id}/what-fits",
+        f"/ui/frontier?job={job_id}",
+        f"/v1/plans/{plan_id}/report",
+    ):
+        assert api.get(path).status_code == 404
+    assert api.post(f"/ui/jobs/{job_id}/cancel", headers=OWN).status_code == 404
+    lists = "".join(api.get(path).text for path in ("/", "/ui/jobs", "/ui/plans"))
+    assert job_id not in lists and plan_id not in lists
+
+
+def test_the_form_takes_yaml_and_explains_bad_input(api):
+    files = {"devices_file": ("d", DEVICES_YAML), "pins": ("p", "- {op: up, recompute: never}")}
+    job = send_form(api, files=files, mesh="4", memory="20 GiB").headers["Location"]
+    request = api.get(job.replace("ui", "v1")).json()["request"]
+    assert (request["devices"]["name"], request["options"]["mesh"]) == ("two workstations", [4])
+    assert request["options"]["pins"][0]["op"] == "up"
+    reply = send_form(api, memory="<b>lots")
+    assert (reply.status_code, "is not a size" in reply.text) == (422, True)
+    assert f'name="graph_hash" value="{mlp().hash}"' in reply.text
+    assert 'value="&lt;b&gt;lots"' in reply.text and "<b>lots" not in reply.text
+    assert send_form(api, files={"graph": ("g", b" " * 2**21)}).status_code == 413
+    for headers in ({}, {"Content-Type": "multipart/form-data; boundary=x"}):
+        assert api.post("/ui/jobs", content=b"no form", headers=OWN | headers).status_code == 422
+
+
+def test_a_job_may_be_asked_for_in_yaml(api):
+    graph_hash = api.post("/v1/graphs", content=MLP_FILE.read_text().encode("utf-16")).json()[
+        "hash"
+    ]
+    body = f"graph: '{graph_hash}'\ndevices:\n  " + DEVICES_YAML.replace("\n", "\n  ")
+    reply = api.post("/v1/jobs", content=body, headers={"Content-Type": "application/yaml"})
+    assert reply.json()["request"]["devices"]["memory_bytes"] == 25 * 10**9
+
+
+def test_an_onnx_model_is_stored_as_its_graph(api):
+    made = convnet()
+    made.doc_string = "As large as one with weights. " * 2**14
+    data = made.SerializeToString()
+    expected = read_onnx(data, {"batch": 8, "side": 32}).hash
+    for body in (data, gzip.compress(data)):
+        reply = api.post("/v1/graphs?dim=batch=8&dim=side=32", content=body)
+        assert reply.json() == {"hash": expected}
+    assert "?dim=side=SIZE" in api.post("/v1/graphs?dim=batch=8", content=data).json()["detail"]
+
+
+@pytest.mark.parametrize("name", [*HOSTILE_NAMES, "a\0b"])
+def test_the_pages_call_a_graph_by_its_title_which_stays_text(api, name):
+    files = {"graph": ("g", named(name).to_bytes())}
+    job = send_form(api, files=files).headers["Location"]
+    frontier = send_form(api, files=files, do="frontier").headers["Location"]
+    api.desk.finish(api.desk.jobs.get("default", job.rpartition("/")[2]), "optimal")
+    for path in ("/", "/ui/jobs", "/ui/plans", job, frontier):
+        page = Page(api.get(path).content)
+        assert (name.replace("\0", "") in page.text, "script" in page.tags) == (True, False), path
+
+
+def test_what_would_fit_is_a_series_of_jobs_of_which_some_may_fail(api):
+    refused = send_form(api, devices="h100:2", memory="5GiB").headers["Location"]
+    assert api.get(f"{refused}/what-fits").headers["Location"] == refused
+    api.desk.finish(api.desk.jobs.get("default", refused.rpartition("/")[2]), "infeasible")
+    page = api.get(f"{refused}/what-fits").text
+    while address := re.search(r'content="0; url=(.*?)"', page):
+        check = api.desk.jobs.get("default", address[1].rpartition("=")[2])
+        count, graph = (
+            check.request.devices.count,
+            api.get(f"/v1/graphs/{check.request.graph_hash}"),
+        )
+        if count == 4:
+            api.delete(f"/v1/jobs/{check.id}")
+        else:
+            fits = count >= 6 or batch_of(Graph.from_bytes(graph.content)) <= 2**15
+            api.desk.finish(check, "feasible" if fits else "infeasible")
+        page = api.get(html.unescape(address[1])).text
+    text = Page(page.encode()).text
+    assert "devices h100:6 " in text and "a batch of 32,768, from 65,536" in text
+    assert page.count("/report") == 2
+
+
+def test_a_frontier_is_a_series_of_jobs(api):
+    body = {"graph": mlp().model_dump(mode="json"), "devices": "h100:4", "solves": 4}
+    answers = [(1.0, 8 * 2**30), (3.0, 4 * 2**30), None, (2.0, 6 * 2**30)]
+    for answer in answers:
+        reply = api.post("/v1/frontier", json=body)
+        assert (reply.status_code, reply.json()["ended"]) == (202, False)
+        body["jobs"] = reply.json()["jobs"]
+        job = api.desk.jobs.get("default", body["jobs"][-1])
+        figures = dict(zip(("step_time_s", "peak_bytes"), answer or (), strict=False))
+        api.desk.finish(job, "feasible" if answer else "unknown", **figures)
+    reply = api.post("/v1/frontier", json=body)
+    assert (reply.status_code, len(api.get("/v1/jobs").json()["jobs"])) == (200, 4)
+    assert [point["step_time_s"] for point in reply.json()["points"]] == [3.0, 2.0, 1.0]
+
+
+def test_cancelling_a_job_ends_its_frontier(api):
+    body = {"graph": mlp().model_dump(mode="json"), "devices": "h100:4"}
+    body["jobs"] = api.post("/v1/frontier", json=body).json()["jobs"]
+    api.delete(f"/v1/jobs/{body['jobs'][0]}")
+    reply = api.post("/v1/frontier", json=body)
+    assert (reply.status_code, "was cancelled" in reply.json()["warnings"][0]) == (200, True)
