@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 import meshplan
 from meshplan.runtime.measure import peak_bytes
-from meshplan.runtime.solved_plans import devices_in_use
+from meshplan.runtime.plans.solved import devices_in_use
 
 GIB = 2**30
 ROUNDS = 5

@@ -26,7 +26,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import meshplan
 from meshplan.runtime.measure import peak_bytes
-from meshplan.runtime.solved_plans import devices_in_use
+from meshplan.runtime.plans.solved import devices_in_use
 
 aten = torch.ops.aten
 Step = Callable[[], None]

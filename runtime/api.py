@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch.invocation import LossFunction
-from meshplan.adapters.pytorch.settings import Cpu, Settings, device_of
+from meshplan.adapters.pytorch.settings import CaptureSettings, Cpu, device_of
 from meshplan.adapters.pytorch.step import example_call
-from meshplan.runtime.given_plan import GivenPlan
 from meshplan.runtime.planned import original, planned_model
-from meshplan.runtime.runner import Runner
-from meshplan.runtime.solved_plans import SolvedPlans, require_one_device
+from meshplan.runtime.plans.given import GivenPlan
+from meshplan.runtime.plans.solved import SolvedPlans, require_one_device
+from meshplan.runtime.runner import ModelRunner
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan
@@ -56,11 +56,11 @@ def apply(
     if mesh is None:
         require_one_device(plan.request.devices)
         plans = GivenPlan(plain, plan, loss_fn, rules, device)
-        return cast(Model, planned_model(Runner(plain, plans, compile)))
-    from meshplan.runtime.ranks import api as ranks  # DTensor is slow to import
+        return cast(Model, planned_model(ModelRunner(plain, plans, compile)))
+    from meshplan.runtime.distributed import api as distributed  # DTensor is slow to import
 
     inputs = inputs or plan.request.options.inputs
-    runner = ranks.applied(plain, plan, mesh, inputs, loss_fn, rules, compile)
+    runner = distributed.applied(plain, plan, mesh, inputs, loss_fn, rules, compile)
     return cast(Model, planned_model(runner))
 
 
@@ -96,7 +96,7 @@ def optimize(
     plain = original(model)
     invocation, own_target = example_call(plain, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
-    settings = Settings(
+    settings = CaptureSettings(
         optimizer=optimizer,
         precision=precision,
         loss_fn=loss_fn,
@@ -106,12 +106,12 @@ def optimize(
     options = {"fused": True} | options if compile else options
     plans = SolvedPlans(settings, devices, memory, time_limit, server, options)
     if mesh is not None:
-        from meshplan.runtime.ranks import api as ranks  # DTensor is slow to import
+        from meshplan.runtime.distributed import api as distributed  # DTensor is slow to import
 
-        on_ranks = ranks.optimized(plain, invocation, plans, mesh, target, compile)
+        on_ranks = distributed.optimized(plain, invocation, plans, mesh, target, compile)
         return cast(Model, planned_model(on_ranks))
     if settings.target != own_target and device_of(plain).type != "meta":
         raise InputError(f"The model is on {own_target!r}. Move it to {target!r}, or drop target=.")
-    runner = Runner(plain, plans, compile)
+    runner = ModelRunner(plain, plans, compile)
     runner.rehearse(invocation).warn()
     return cast(Model, planned_model(runner))

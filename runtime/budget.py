@@ -10,16 +10,14 @@ import torch
 from torch import nn
 
 from meshplan.adapters.pytorch import internals
-from meshplan.adapters.pytorch.program import Program
-from meshplan.adapters.pytorch.settings import Settings
-from meshplan.adapters.pytorch.step import Step
-from meshplan.runtime.executable import Executable
-from meshplan.runtime.footprint import Footprint, Load
+from meshplan.adapters.pytorch.program import TracedProgram
+from meshplan.adapters.pytorch.settings import CaptureSettings
+from meshplan.adapters.pytorch.step import CapturedStep
+from meshplan.runtime.calls.traced import Traced
+from meshplan.runtime.lowering.executable import Executable
 from meshplan.runtime.passes import Pass
-from meshplan.runtime.traced import Traced
-from meshplan.schemas.errors import InputError
+from meshplan.runtime.plans.footprint import Footprint, Load, over_budget
 from meshplan.schemas.plan import Plan
-from meshplan.schemas.units import format_bytes
 
 PROGRAMS_KEPT = 64
 VARIANTS_KEPT = 64
@@ -28,7 +26,7 @@ VARIANTS_KEPT = 64
 class Plans(Protocol):
     """Where plans come from: the user, or the solver."""
 
-    settings: Settings
+    settings: CaptureSettings
 
     @property
     def plan(self) -> Plan: ...
@@ -42,16 +40,19 @@ class Plans(Protocol):
 
     def move_to(self, target: Literal["cuda", "cpu"]) -> None: ...
 
-    def derived(self, step: Step, load: Load) -> tuple[Plan, Plan] | None:
+    def derived(self, step: CapturedStep, load: Load) -> tuple[Plan, Plan] | None:
         """A plan that fits with no solve, and the known plan that it comes from."""
 
-    def solved(self, step: Step, load: Load, device: torch.device) -> Plan:
+    def solved(self, step: CapturedStep, load: Load, device: torch.device) -> Plan:
         """Raises an error that says what to change if there is none."""
 
 
 class Budget:
     def __init__(
-        self, model: nn.Module, plans: Plans, lower: Callable[[Step, Plan, Plan], Executable]
+        self,
+        model: nn.Module,
+        plans: Plans,
+        lower: Callable[[CapturedStep, Plan, Plan], Executable],
     ) -> None:
         self._model, self._plans, self._lower = model, plans, lower
         self._executables: OrderedDict[Hashable, list[Executable]] = OrderedDict()
@@ -122,7 +123,7 @@ class Budget:
         held_bytes = footprint.resting_bytes + footprint.input_bytes + load.other_bytes
         return self._plans.budget_bytes - held_bytes - footprint.standing_bytes(load)
 
-    def _planned(self, traced: Traced, load: Load) -> tuple[Step, Plan, Plan]:
+    def _planned(self, traced: Traced, load: Load) -> tuple[CapturedStep, Plan, Plan]:
         """One plan at the planned shapes serves every smaller call, so that is tried first."""
         for known in self._plans.known[:1]:
             self._trained.update(
@@ -142,8 +143,8 @@ class Budget:
         plan = self._plans.solved(step, load, step.program.device)
         return step, plan, plan
 
-    def _step(self, program: Program) -> Step:
-        return Step.of(program, self._plans.settings, self._model, self._trained)
+    def _step(self, program: TracedProgram) -> CapturedStep:
+        return CapturedStep.of(program, self._plans.settings, self._model, self._trained)
 
     def _fits(self, executable: Executable, load: Load) -> bool:
         return executable.footprint.peak_bytes(load) <= self._plans.budget_bytes
@@ -164,21 +165,3 @@ class Budget:
         return [
             p for p in self.passes if p is not own and p.backward_id in (None, now) and p.traced
         ]
-
-
-def over_budget(load: Load, needed_bytes: int, budget_bytes: int) -> InputError:
-    causes = []
-    if load.other_passes:
-        causes.append(f"{load.other_passes + 1} forward passes await one backward")
-    if load.standing:
-        causes.append("the parameters hold gradients from an earlier pass")
-    cure = f"Plan with {load.option}" if load.option else "Give your whole loss as loss_fn="
-    if load.other_passes:
-        cure += ", or put a pass that needs no gradient under torch.no_grad()"
-    elif load.standing:
-        cure += ", or call zero_grad() before the forward pass"
-    cause = " and ".join(causes) or "backward runs twice, or starts at outputs besides the loss"
-    return InputError(
-        f"In this loop {cause}, which takes {format_bytes(needed_bytes)} where the budget is "
-        f"{format_bytes(budget_bytes)}. {cure}."
-    )

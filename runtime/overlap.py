@@ -6,8 +6,8 @@ from itertools import permutations
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import internals
-from meshplan.runtime.executable import Executable
-from meshplan.runtime.traced import Traced
+from meshplan.runtime.calls.traced import Traced
+from meshplan.runtime.lowering.executable import Executable
 from meshplan.schemas.errors import InputError
 
 

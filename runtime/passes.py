@@ -19,13 +19,13 @@ import torch
 from torch import Tensor
 
 from meshplan.adapters.pytorch import internals
-from meshplan.runtime.executable import Executable
-from meshplan.runtime.frame import Frame
-from meshplan.runtime.traced import Traced
+from meshplan.runtime.calls.traced import Traced
+from meshplan.runtime.lowering.executable import Executable
+from meshplan.runtime.lowering.frame import Frame
 from meshplan.schemas.errors import InputError
 
 
-class Host(Protocol):
+class PassOwner(Protocol):
     """What keeps the passes of a model within its budget."""
 
     def for_backward(self, own: "Pass", starts: set[str]) -> Executable: ...
@@ -34,7 +34,7 @@ class Host(Protocol):
 
 
 class Pass:
-    def __init__(self, host: Host, traced: Traced, executable: Executable) -> None:
+    def __init__(self, host: PassOwner, traced: Traced, executable: Executable) -> None:
         self.executable = executable
         self.traced: Traced | None = traced
         """None once backward cannot run again."""

@@ -8,13 +8,13 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from meshplan.runtime.runner import Runner
+from meshplan.runtime.runner import ModelRunner
 from meshplan.schemas.plan import Plan
 
 _RUNNER = "_meshplan_runner"
 
 
-def planned_model(runner: Runner) -> Any:
+def planned_model(runner: ModelRunner) -> Any:
     """It is of the model's class and shares its attributes, so names and state stay the same."""
     model = runner.model
     attributes = vars(model)
@@ -27,14 +27,14 @@ def planned_model(runner: Runner) -> Any:
 
 
 def original(model: nn.Module) -> nn.Module:
-    runner: Runner | None = getattr(model, _RUNNER, None)
+    runner: ModelRunner | None = getattr(model, _RUNNER, None)
     return model if runner is None else runner.model
 
 
 @functools.cache
 def _planned_class(base: Any) -> type[nn.Module]:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def run(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(runner: ModelRunner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return runner(args, kwargs)
 
     @functools.wraps(base.forward)
@@ -56,7 +56,7 @@ def _planned_class(base: Any) -> type[nn.Module]:
 
     def plan(self: nn.Module) -> Plan:
         """The plan of the latest call."""
-        runner: Runner = getattr(self, _RUNNER)
+        runner: ModelRunner = getattr(self, _RUNNER)
         return runner.plan
 
     def set_requires_gradient_sync(self: nn.Module, requires_gradient_sync: bool) -> None:
@@ -64,7 +64,7 @@ def _planned_class(base: Any) -> type[nn.Module]:
         getattr(self, _RUNNER).hold_back_gradients(not requires_gradient_sync)
 
     def deep_copy(self: nn.Module, memo: dict[int, Any]) -> Any:
-        runner: Runner = getattr(self, _RUNNER)
+        runner: ModelRunner = getattr(self, _RUNNER)
         return planned_model(runner.copy_for(copy.deepcopy(runner.model, memo)))
 
     def reduce(self: nn.Module, protocol: int) -> Any:

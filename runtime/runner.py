@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshplan.adapters.pytorch import internals
-from meshplan.adapters.pytorch.dynamo import MISS
-from meshplan.adapters.pytorch.evaluation import StepEvaluator
 from meshplan.adapters.pytorch.invocation import Binder, Invocation
-from meshplan.adapters.pytorch.settings import Settings, default_target, device_of
-from meshplan.adapters.pytorch.stand_ins import full_precision_ids, swapped
-from meshplan.adapters.pytorch.step import Step, capture_step, require_gradients
+from meshplan.adapters.pytorch.record.evaluation import StepEvaluator
+from meshplan.adapters.pytorch.settings import CaptureSettings, default_target, device_of
+from meshplan.adapters.pytorch.step import CapturedStep, capture_step, require_gradients
+from meshplan.adapters.pytorch.swapping import full_precision_ids, swapped
+from meshplan.adapters.pytorch.trace.dynamo import MISS
 from meshplan.runtime.budget import Budget, Plans
-from meshplan.runtime.deferred import Backwards, DeferredStep
-from meshplan.runtime.executable import Executable
-from meshplan.runtime.footprint import Load
-from meshplan.runtime.fusing import fusing
-from meshplan.runtime.guarded import GuardedCalls
-from meshplan.runtime.lowering import Lowering
+from meshplan.runtime.calls.deferred import Backwards, DeferredStep
+from meshplan.runtime.calls.guarded import GuardedCalls
+from meshplan.runtime.calls.traced import Traced
+from meshplan.runtime.compiling.fusing import fusing
+from meshplan.runtime.lowering.executable import Executable
+from meshplan.runtime.lowering.steps import Lowering
 from meshplan.runtime.overlap import require_apart
 from meshplan.runtime.passes import Pass
-from meshplan.runtime.traced import Traced
+from meshplan.runtime.plans.footprint import Load
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan
 
@@ -39,7 +39,7 @@ class _RehearsedError(Exception):
     """Ends a call once it has its plan, before it has any effect."""
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: nn.Module, plans: Plans, compiles: bool = False) -> None:
         self.model, self.plans, self.compiles = model, plans, compiles
         self.starts = frozenset[str]()
@@ -54,13 +54,13 @@ class Runner:
         self.guarded = GuardedCalls(self, self._forward)
         self._backwards: Backwards = {}
         self._latest: Plan | None = None
-        self._first_step: Step | None = None
+        self._first_step: CapturedStep | None = None
         self._is_rehearsal = False
         check = register_optimizer_step_pre_hook(partial(_check_use, weakref.ref(self)))
         weakref.finalize(self, check.remove)
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> CaptureSettings:
         return self.plans.settings
 
     @property
@@ -85,7 +85,7 @@ class Runner:
                 own.detach().copy_(copied.detach())
         return result
 
-    def rehearse(self, invocation: Invocation) -> Step:
+    def rehearse(self, invocation: Invocation) -> CapturedStep:
         """Obtains the plan for a call without making it."""
         if device_of(self.model).type != "meta":
             self._is_rehearsal = True
@@ -95,13 +95,13 @@ class Runner:
         step, self._first_step = self._first_step, None
         return step or self._plan_by_trial(invocation)
 
-    def copy_for(self, model: nn.Module) -> "Runner":
-        return Runner(model, copy.copy(self.plans), self.compiles)
+    def copy_for(self, model: nn.Module) -> "ModelRunner":
+        return ModelRunner(model, copy.copy(self.plans), self.compiles)
 
     def hold_back_gradients(self, is_holding: bool) -> None:
         """One device has no reduction to hold back."""
 
-    def tracing_for(self, invocation: Invocation) -> tuple[Settings, torch.device]:
+    def tracing_for(self, invocation: Invocation) -> tuple[CaptureSettings, torch.device]:
         """The loop may have moved the model since it was planned."""
         device = device_of(self.model, *invocation.tensors().values())
         if device.type == "meta":
@@ -167,13 +167,13 @@ class Runner:
     def _admitted(self, traced: Traced) -> Executable:
         return self._budget.known(traced) or self._budget.new(traced)
 
-    def _plan_by_trial(self, invocation: Invocation) -> Step:
+    def _plan_by_trial(self, invocation: Invocation) -> CapturedStep:
         step, _ = capture_step(self.model, invocation, self.settings, self._forward)
         self._require_dtypes(step)
         self.plans.solved(step, Load(), device_of(self.model, *invocation.tensors().values()))
         return step
 
-    def _lowered(self, step: Step, plan: Plan, origin: Plan) -> Executable:
+    def _lowered(self, step: CapturedStep, plan: Plan, origin: Plan) -> Executable:
         self._require_dtypes(step)
         if self._is_rehearsal:
             require_gradients(step.program, self.settings)
@@ -181,7 +181,7 @@ class Runner:
         lowering = Lowering(step.program, plan, step.program.device)
         return Executable(lowering, origin, fusing(lowering, step.graph) if self.compiles else None)
 
-    def _require_dtypes(self, step: Step) -> None:
+    def _require_dtypes(self, step: CapturedStep) -> None:
         for value in step.program.given if self.settings.precision else ():
             if value.role == "parameter":
                 held = self.model.get_parameter(value.name).dtype
@@ -206,7 +206,7 @@ class Runner:
         return invocation.call_loss(settings.loss_fn, output)
 
 
-def _check_use(reference: weakref.ref[Runner], optimizer: Optimizer, *_: object) -> None:
+def _check_use(reference: weakref.ref[ModelRunner], optimizer: Optimizer, *_: object) -> None:
     """Until its first pass, tells a loop that trains the planned model around its plan."""
     if (runner := reference()) is None or runner.model in _have_run or not runner.is_in_use:
         return

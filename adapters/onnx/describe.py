@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import chain, repeat
 from typing import Any
 
-from meshplan.adapters.onnx.model import Call, Model, Node, Value
+from meshplan.adapters.onnx.model import Model, OnnxCall, OnnxNode, OnnxValue
 from meshplan.adapters.onnx.scopes import scopes_from_parameters
 from meshplan.adapters.onnx.table import RANDOM, READERS, VIEWS, Reading
 from meshplan.adapters.ops import rules
@@ -41,23 +41,23 @@ def describe(model: Model, title: str) -> Graph:
     return Graph.parse(fields | {"tensors": tensors, "ops": ops, "metadata": metadata})
 
 
-def _tensor(value: Value, batch_dim: int | None) -> dict[str, Any]:
+def _tensor(value: OnnxValue, batch_dim: int | None) -> dict[str, Any]:
     fields = {"name": value.name, "shape": value.shape, "dtype": value.dtype.name}
     return fields | {"role": value.role, "batch_dim": batch_dim}
 
 
-def _call(node: Node) -> tuple[Call, Entry | None]:
+def _call(node: OnnxNode) -> tuple[OnnxCall, Entry | None]:
     everything = [("self", value) for value in node.inputs if value]
     if node.op_type not in READERS:
-        return Call(node.op_type, everything, node.results), None
+        return OnnxCall(node.op_type, everything, node.results), None
     reading = READERS[node.op_type](node)
     operands = _operands(node, reading)
     if any(name == SETTING for name, _ in operands):  # It may ask for anything at run time.
-        return Call(node.op_type, everything, node.results), Entry(rules.whole)
-    return Call(reading.kind, operands, node.results, reading.arguments), reading.entry
+        return OnnxCall(node.op_type, everything, node.results), Entry(rules.whole)
+    return OnnxCall(reading.kind, operands, node.results, reading.arguments), reading.entry
 
 
-def _operands(node: Node, reading: Reading) -> list[tuple[str, Value]]:
+def _operands(node: OnnxNode, reading: Reading) -> list[tuple[str, OnnxValue]]:
     """Without constant settings, and without the numbers in arithmetic, as in PyTorch."""
     names = reading.inputs.rstrip("*").split()
     rest = repeat(names[-1] if reading.inputs.endswith("*") else SETTING)
@@ -70,7 +70,7 @@ def _operands(node: Node, reading: Reading) -> list[tuple[str, Value]]:
     ]
 
 
-def _op(node: Node, call: Call, entry: Entry | None) -> dict[str, Any]:
+def _op(node: OnnxNode, call: OnnxCall, entry: Entry | None) -> dict[str, Any]:
     inputs, outputs = call.inputs, call.outputs
     fields: dict[str, Any] = {
         "kind": node.op_type,

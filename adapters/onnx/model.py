@@ -20,7 +20,7 @@ class ElementType(NamedTuple):
 
 
 @dataclass(eq=False)
-class Value:
+class OnnxValue:
     name: str
     shape: tuple[int, ...]
     dtype: ElementType
@@ -46,18 +46,18 @@ class Value:
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
     """An optional input or output that is left out is None."""
 
     name: str
     op_type: str
     version: int
     scope: str
-    inputs: list[Value | None]
-    results: list[Value | None]
+    inputs: list[OnnxValue | None]
+    results: list[OnnxValue | None]
     attributes: dict[str, Any]
 
-    def input(self, place: int) -> Value | None:
+    def input(self, place: int) -> OnnxValue | None:
         return self.inputs[place] if place < len(self.inputs) else None
 
     def shape(self, place: int) -> tuple[int, ...]:
@@ -71,21 +71,21 @@ class Node:
 
 
 @dataclass
-class Call:
+class OnnxCall:
     """A node under the names of ATen's arguments."""
 
     kind: str
-    operands: list[tuple[str, Value]]
-    results: list[Value | None]
+    operands: list[tuple[str, OnnxValue]]
+    results: list[OnnxValue | None]
     arguments: dict[str, Any] = field(default_factory=dict)
     random: bool = False
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[OnnxValue]:
         return [value for _, value in self.operands]
 
     @property
-    def outputs(self) -> list[Value]:
+    def outputs(self) -> list[OnnxValue]:
         return [value for value in self.results if value is not None]
 
     def get(self, name: str) -> Any:
@@ -93,7 +93,7 @@ class Call:
 
 
 class Model(NamedTuple):
-    inputs: list[Value]
-    nodes: list[Node]
+    inputs: list[OnnxValue]
+    nodes: list[OnnxNode]
     batch_dims: dict[str, int]
     producer: str

@@ -10,21 +10,21 @@ import numpy as np
 import onnx
 from onnx import helper, shape_inference
 
-from meshplan.adapters.onnx.model import Node
+from meshplan.adapters.onnx.model import OnnxNode
 
 Shape = tuple[int, ...]
 
 
-class Result(NamedTuple):
+class ResultShape(NamedTuple):
     typed_like: int
     """The place of the input that has its type."""
     shape: Shape
 
 
-Results = Callable[[Node], list[Result | None]]
+Results = Callable[[OnnxNode], list[ResultShape | None]]
 
 
-def _standard(op_type: str, node: Node, shapes: list[Shape]) -> Shape:
+def _standard(op_type: str, node: OnnxNode, shapes: list[Shape]) -> Shape:
     """What a standard op makes of these shapes, with those of the attributes that it knows."""
     schema = onnx.defs.get_schema(op_type)
     attributes = {
@@ -41,16 +41,16 @@ def _standard(op_type: str, node: Node, shapes: list[Shape]) -> Shape:
 
 def _like(op_type: str, *places: int, typed_like: int = 0) -> Results:
     return lambda node: [
-        Result(typed_like, _standard(op_type, node, list(map(node.shape, places))))
+        ResultShape(typed_like, _standard(op_type, node, list(map(node.shape, places))))
     ]
 
 
-def _unchanged(node: Node) -> list[Result | None]:
+def _unchanged(node: OnnxNode) -> list[ResultShape | None]:
     """The fourth result of a norm is the sum that it normalises."""
-    return [same := Result(0, node.shape(0)), None, None, same]
+    return [same := ResultShape(0, node.shape(0)), None, None, same]
 
 
-def _fused_matmul(node: Node) -> list[Result | None]:
+def _fused_matmul(node: OnnxNode) -> list[ResultShape | None]:
     shapes = []
     for place, side in enumerate("AB"):
         shape = node.shape(place)
@@ -59,45 +59,45 @@ def _fused_matmul(node: Node) -> list[Result | None]:
         if node.attributes.get(f"trans{side}"):
             shape = (*shape[:-2], *shape[-2:][::-1])
         shapes.append(shape)
-    return [Result(0, _standard("MatMul", node, shapes))]
+    return [ResultShape(0, _standard("MatMul", node, shapes))]
 
 
 def _pool(op_type: str) -> Results:
-    def results(node: Node) -> list[Result | None]:
+    def results(node: OnnxNode) -> list[ResultShape | None]:
         rows, *rest = node.shape(0)
         if not node.attributes.get("channels_last"):
             return _like(op_type, 0)(node)
         _, channels, *sides = _standard(op_type, node, [(rows, rest[-1], *rest[:-1])])
-        return [Result(0, (rows, *sides, channels))]
+        return [ResultShape(0, (rows, *sides, channels))]
 
     return results
 
 
-def _packed_gather(node: Node) -> list[Result | None]:
+def _packed_gather(node: OnnxNode) -> list[ResultShape | None]:
     table, axis = list(node.shape(0)), node.attributes.get("gather_axis", 0)
     if (packed := node.input(0)) and packed.dtype.name == "uint8":
         table[-1] *= 8 // node.attributes.get("bits", 4)
     axis %= len(table)
-    return [Result(2, (*table[:axis], *node.shape(1), *table[axis + 1 :]))]
+    return [ResultShape(2, (*table[:axis], *node.shape(1), *table[axis + 1 :]))]
 
 
-def _embedding(node: Node) -> list[Result | None]:
-    states = Result(2, (*node.shape(0), node.shape(2)[-1]))
-    return [states, Result(0, node.shape(0)[:1]), states]
+def _embedding(node: OnnxNode) -> list[ResultShape | None]:
+    states = ResultShape(2, (*node.shape(0), node.shape(2)[-1]))
+    return [states, ResultShape(0, node.shape(0)[:1]), states]
 
 
 def _projecting_attention(past: int, typed_like: int) -> Results:
-    def results(node: Node) -> list[Result | None]:
+    def results(node: OnnxNode) -> list[ResultShape | None]:
         rows, length, _ = node.shape(0)
         width = node.attributes.get("qkv_hidden_sizes", [node.shape(1)[-1] // 3])[-1]
         heads, total = node.attributes["num_heads"], length + sum(node.shape(past)[3:4])
         cache = (2, rows, heads, total, width // heads)
-        return [Result(typed_like, (rows, length, width)), Result(typed_like, cache)]
+        return [ResultShape(typed_like, (rows, length, width)), ResultShape(typed_like, cache)]
 
     return results
 
 
-def _multi_head_attention(node: Node) -> list[Result | None]:
+def _multi_head_attention(node: OnnxNode) -> list[ResultShape | None]:
     query, heads = node.shape(0), node.attributes["num_heads"]
 
     def cache(place: int) -> Shape:
@@ -108,29 +108,31 @@ def _multi_head_attention(node: Node) -> list[Result | None]:
         length = shape[1] + sum(node.shape(5 + place)[2:3])
         return (query[0], heads, length, shape[-1] // (heads if len(shape) == 3 else 1))
 
-    return [Result(0, shape) for shape in ((*query[:2], heads * cache(2)[-1]), cache(1), cache(2))]
+    return [
+        ResultShape(0, shape) for shape in ((*query[:2], heads * cache(2)[-1]), cache(1), cache(2))
+    ]
 
 
-def _grouped_attention(node: Node) -> list[Result | None]:
+def _grouped_attention(node: OnnxNode) -> list[ResultShape | None]:
     rows, length, width = node.shape(0)
     heads, key_heads = node.attributes["num_heads"], node.attributes["kv_num_heads"]
     head_width = width // (heads if node.input(1) else heads + 2 * key_heads)
     cache = (rows, key_heads, length + sum(node.shape(3)[2:3]), head_width)
-    kept = Result(3 if node.input(3) else 0, cache)
-    return [Result(0, (rows, length, heads * head_width)), kept, kept]
+    kept = ResultShape(3 if node.input(3) else 0, cache)
+    return [ResultShape(0, (rows, length, heads * head_width)), kept, kept]
 
 
-def _recurrent(node: Node) -> list[Result | None]:
+def _recurrent(node: OnnxNode) -> list[ResultShape | None]:
     (steps, rows, _), ways = node.shape(0), node.shape(1)[0]
-    state = Result(0, (ways, rows, node.attributes["hidden_size"]))
-    return [Result(0, (steps, *state.shape)), state, state]
+    state = ResultShape(0, (ways, rows, node.attributes["hidden_size"]))
+    return [ResultShape(0, (steps, *state.shape)), state, state]
 
 
 _ROWS: dict[str, Results] = {
     """BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding SkipLayerNormalization
     SkipSimplifiedLayerNormalization QLinearLeakyRelu QLinearSigmoid QLinearSoftmax""": _unchanged,
     "QLinearAdd QLinearMul": lambda node: [
-        Result(0, np.broadcast_shapes(node.shape(0), node.shape(3)))
+        ResultShape(0, np.broadcast_shapes(node.shape(0), node.shape(3)))
     ],
     "QLinearConcat": lambda node: _like("Concat", *range(2, len(node.inputs), 3), typed_like=1)(
         node
@@ -142,7 +144,9 @@ _ROWS: dict[str, Results] = {
     "QGemm": lambda node: _like("Gemm", 0, 3, typed_like=8 if node.input(8) else 1)(node),
     "FusedMatMul": _fused_matmul,
     "DynamicQuantizeMatMul MatMulIntegerToFloat": _like("MatMul", 0, 1, typed_like=2),
-    "MatMulNBits MatMulBnb4": lambda node: [Result(0, (*node.shape(0)[:-1], node.attributes["N"]))],
+    "MatMulNBits MatMulBnb4": lambda node: [
+        ResultShape(0, (*node.shape(0)[:-1], node.attributes["N"]))
+    ],
     "GatherBlockQuantized": _packed_gather,
     "EmbedLayerNormalization": _embedding,
     "Attention": _projecting_attention(past=4, typed_like=0),

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 import onnx
 
-from meshplan.adapters.onnx.model import Node
+from meshplan.adapters.onnx.model import OnnxNode
 
 _MODULES_KEY = "pkg.torch.onnx.name_scopes"
 
@@ -19,7 +19,7 @@ def scope_of(node: onnx.NodeProto) -> str:
     return ".".join(part for part, child in pairs if not child.startswith(f"{part}."))
 
 
-def scopes_from_parameters(nodes: list[Node]) -> None:
+def scopes_from_parameters(nodes: list[OnnxNode]) -> None:
     """Where no node names its module, each joins that of the last parameter with a dotted name."""
     if any(node.scope for node in nodes):
         return

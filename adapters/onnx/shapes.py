@@ -15,7 +15,7 @@ from onnx import helper, inliner, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
 from meshplan.adapters.onnx import declared
-from meshplan.adapters.onnx.model import Model, Node, Value
+from meshplan.adapters.onnx.model import Model, OnnxNode, OnnxValue
 from meshplan.adapters.onnx.runtime_shapes import RESULTS
 from meshplan.adapters.onnx.scopes import scope_of
 from meshplan.schemas.errors import InputError
@@ -55,11 +55,11 @@ class _Walk:
     def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int]) -> None:
         self._model, self._dims = model, dims
         self._versions = {_domain(opset.domain): opset.version for opset in model.opset_import}
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, OnnxValue] = {}
         self._types: dict[str, onnx.TypeProto] = {}
         self._data: dict[str, onnx.TensorProto] = {}
         self._declared: dict[str, onnx.ValueInfoProto] = {}
-        self._nodes: list[Node] = []
+        self._nodes: list[OnnxNode] = []
         self._read = set(_names_read(model.graph))
 
     def run(self) -> Model:
@@ -124,7 +124,7 @@ class _Walk:
         domain = _domain(node.domain)
         op_type, version = f"{domain}.{node.op_type}".lstrip("."), self._versions.get(domain, 1)
         name = node.name or f"{node.op_type}_{len(self._nodes)}"
-        read = Node(name, op_type, version, scope_of(node), inputs, [], attributes)
+        read = OnnxNode(name, op_type, version, scope_of(node), inputs, [], attributes)
         types = self._infer(node, read)
         for place, name in enumerate(node.output):
             # A runtime does not make the likes of Dropout's mask if nothing reads them.
@@ -135,7 +135,7 @@ class _Walk:
             self._nodes.append(read)
         return None
 
-    def _infer(self, node: onnx.NodeProto, read: Node) -> dict[str, onnx.TypeProto]:
+    def _infer(self, node: onnx.NodeProto, read: OnnxNode) -> dict[str, onnx.TypeProto]:
         if read.op_type in RESULTS:
             return {
                 name: helper.make_tensor_type_proto(
@@ -155,7 +155,7 @@ class _Walk:
             opset_imports=list(self._model.opset_import),
         )
 
-    def _result(self, node: onnx.NodeProto, name: str, types: dict[str, Any]) -> Value:
+    def _result(self, node: onnx.NodeProto, name: str, types: dict[str, Any]) -> OnnxValue:
         inferred = helper.make_value_info(name, types.get(name, onnx.TypeProto()))
         for info in filter(None, (inferred, self._declared.get(name))):
             if declared.shape_of(info, self._dims) is not None:
@@ -171,7 +171,7 @@ class _Walk:
         )
 
     def _fold(
-        self, node: onnx.NodeProto, inputs: list[Value | None], results: list[Value | None]
+        self, node: onnx.NodeProto, inputs: list[OnnxValue | None], results: list[OnnxValue | None]
     ) -> bool:
         is_known = all(value.known is not None for value in filter(None, inputs))
         is_small = all(_is_small(value.shape) for value in filter(None, results))
@@ -196,16 +196,16 @@ class _Walk:
             self._data[name] = tensor
             value.known = numpy_helper.to_array(tensor).ravel().tolist()
 
-    def _declare(self, info: onnx.ValueInfoProto, role: Role) -> Value:
+    def _declare(self, info: onnx.ValueInfoProto, role: Role) -> OnnxValue:
         shape = declared.shape_of(info, self._dims) or ()
         return self._define(info.name, info.type.tensor_type.elem_type, shape, role)
 
-    def _define(self, name: str, data_type: int, shape: tuple[int, ...], role: Role) -> Value:
+    def _define(self, name: str, data_type: int, shape: tuple[int, ...], role: Role) -> OnnxValue:
         self._types[name] = helper.make_tensor_type_proto(data_type, shape)
-        self._values[name] = Value(name, shape, declared.element_type(data_type, name), role)
+        self._values[name] = OnnxValue(name, shape, declared.element_type(data_type, name), role)
         return self._values[name]
 
-    def _value(self, name: str) -> Value:
+    def _value(self, name: str) -> OnnxValue:
         if name not in self._values:
             raise InputError(f"{name!r} is read before a node makes it. Sort the model's nodes.")
         return self._values[name]

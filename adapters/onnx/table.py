@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from meshplan.adapters.onnx.model import Node
+from meshplan.adapters.onnx.model import OnnxNode
 from meshplan.adapters.ops import costs, rules
-from meshplan.adapters.ops.calls import Call, Value
+from meshplan.adapters.ops.calls import CallLike, ValueLike
 from meshplan.adapters.ops.notation import Dims, Factor, numbered, spell
 from meshplan.adapters.ops.rules import along, pattern
 from meshplan.adapters.ops.table import ELEMENTWISE, TABLE, Entry
@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     arguments: dict[str, Any]
 
 
-Reader = Callable[[Node], Reading]
+Reader = Callable[[OnnxNode], Reading]
 VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"})
 RANDOM = frozenset({
     "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
@@ -52,11 +52,11 @@ def _along(dims: Any, inputs: str = "self") -> Reading:
     )
 
 
-def _axis(node: Node, default: int = 0) -> int:
+def _axis(node: OnnxNode, default: int = 0) -> int:
     return int(node.attributes.get("axis", default))
 
 
-def _from_axis(node: Node, axis: int) -> range:
+def _from_axis(node: OnnxNode, axis: int) -> range:
     rank = len(node.shape(0))
     return range(axis % max(rank, 1), rank)
 
@@ -70,7 +70,7 @@ def _product(depth: int, result: str, inputs: str, **patterns: str) -> Reading:
 
 
 def _matmul(inputs: str) -> Reader:
-    def read(node: Node) -> Reading:
+    def read(node: OnnxNode) -> Reading:
         left, right = (node.shape(inputs.split().index(name)) for name in ("a", "b"))
         m, n = "m" * (len(left) > 1), "n" * (len(right) > 1)
         # Sums that are rounded to 8 bits cannot be added up afterwards.
@@ -81,7 +81,7 @@ def _matmul(inputs: str) -> Reader:
     return read
 
 
-def _gemm(node: Node) -> Reading:
+def _gemm(node: OnnxNode) -> Reading:
     flips_a, flips_b = (bool(node.attributes.get(name)) for name in ("transA", "transB"))
     patterns = {"a": "k m" if flips_a else "m k", "b": "n k" if flips_b else "k n", "bias": "m n"}
     return _product(node.shape(0)[not flips_a], "m n", "a b bias", **patterns)
@@ -90,7 +90,7 @@ def _gemm(node: Node) -> Reading:
 def _closed_gemm(inputs: str) -> Reader:
     """An activation or a rounding follows the sums, so they are not split."""
 
-    def read(node: Node) -> Reading:
+    def read(node: OnnxNode) -> Reading:
         flips_a, flips_b = (bool(node.attributes.get(name)) for name in ("transA", "transB"))
         patterns = {"a": "_ m" if flips_a else "m _", "b": "n _" if flips_b else "_ n"}
         return _product(node.shape(0)[not flips_a], "m n", inputs, added="m n", **patterns)
@@ -98,7 +98,7 @@ def _closed_gemm(inputs: str) -> Reader:
     return read
 
 
-def _fused_matmul(node: Node) -> Reading:
+def _fused_matmul(node: OnnxNode) -> Reading:
     patterns = {"a": ["...", "m", "k"], "b": ["...", "k", "n"]}
     for name, words in patterns.items():
         if node.attributes.get(f"trans{name.upper()}"):
@@ -109,14 +109,14 @@ def _fused_matmul(node: Node) -> Reading:
     return _product(depth, "... m n", "a b", **{k: " ".join(v) for k, v in patterns.items()})
 
 
-def _packed_matmul(node: Node) -> Reading:
+def _packed_matmul(node: OnnxNode) -> Reading:
     """Weights and scales hold a run of bytes for each column of the result, often flattened."""
     columns = node.attributes["N"]
 
-    def rule(call: Call) -> str:
+    def rule(call: CallLike) -> str:
         rows = numbered(call.inputs[0].rank, [-1])
 
-        def dims(name: str, value: Value) -> Dims | None:
+        def dims(name: str, value: ValueLike) -> Dims | None:
             if name != "column" or not value.rank or value.shape[0] % columns:
                 return rows if name == "a" else None
             first = (Factor("n", columns), Factor(None, value.shape[0] // columns))
@@ -128,7 +128,7 @@ def _packed_matmul(node: Node) -> Reading:
     return _own(entry, "a column column column order column")
 
 
-def _einsum(node: Node) -> Reading:
+def _einsum(node: OnnxNode) -> Reading:
     left, arrow, right = node.attributes["equation"].decode().replace(" ", "").partition("->")
     terms, letters = left.split(","), left.replace(".", "").replace(",", "")
     if not arrow:
@@ -150,7 +150,7 @@ def _einsum(node: Node) -> Reading:
 
 
 def _convolution(inputs: str) -> Reader:
-    def read(node: Node) -> Reading:
+    def read(node: OnnxNode) -> Reading:
         is_transposed, groups = node.op_type == "ConvTranspose", node.attributes.get("group", 1)
         reading = _like("convolution", inputs, groups=groups, transposed=is_transposed)
         if node.op_type != "QLinearConv":
@@ -161,7 +161,7 @@ def _convolution(inputs: str) -> Reader:
     return read
 
 
-def _gather(node: Node) -> Reading:
+def _gather(node: OnnxNode) -> Reading:
     table, indices = node.inputs
     assert table and indices
     axis = _axis(node) % table.rank
@@ -173,7 +173,7 @@ def _gather(node: Node) -> Reading:
 
 
 def _reduction(kind: str) -> Reader:
-    def read(node: Node) -> Reading:
+    def read(node: OnnxNode) -> Reading:
         axes = node.setting("axes", 1)
         if not axes and node.attributes.get("noop_with_empty_axes"):
             return _like("clone")
@@ -182,12 +182,12 @@ def _reduction(kind: str) -> Reader:
     return read
 
 
-def _slice(node: Node) -> Reading:
+def _slice(node: OnnxNode) -> Reading:
     axes = node.setting("axes", 3) or range(len(node.setting("starts", 1) or ()))
     return _copy("slice", dim=list(axes))
 
 
-def _pad(node: Node) -> Reading:
+def _pad(node: OnnxNode) -> Reading:
     pads = node.setting("pads", 1) or []
     axes = node.setting("axes", 3) or range(len(pads) // 2)
     ends = zip(axes, pads, pads[len(axes) :], strict=False)
@@ -195,7 +195,7 @@ def _pad(node: Node) -> Reading:
     return _along(padded) if padded else _own(Entry(along()))
 
 
-def _quantize(node: Node) -> Reading:
+def _quantize(node: OnnxNode) -> Reading:
     dims = ["_" if node.attributes.get("block_size") else "c"]
     after = len(_from_axis(node, _axis(node, 1))) - 1 if node.shape(1) else 0
     whole = " ".join(["...", *dims, *(f"z{place}" for place in range(after))])
@@ -203,7 +203,7 @@ def _quantize(node: Node) -> Reading:
     return _own(Entry(pattern(whole, self=whole, scale=scale)), "self scale*")
 
 
-def _attention(node: Node) -> Reading:
+def _attention(node: OnnxNode) -> Reading:
     query, key = node.shape(0), node.shape(1)
     if len(query) == 4:
         is_causal = node.attributes.get("is_causal")
@@ -217,7 +217,7 @@ def _attention(node: Node) -> Reading:
 def _runtime_attention(inputs: str, past: int) -> Reader:
     """By batch only. `cache` has keys and values stacked, and `weight` projects the input first."""
 
-    def read(node: Node) -> Reading:
+    def read(node: OnnxNode) -> Reading:
         is_stacked = "weight" in inputs
         keys = node.shape(0) if is_stacked else node.shape(1) or node.shape(0)
         length = keys[2 if len(keys) == 4 else 1] + sum(node.shape(past)[-2:-1])
@@ -235,17 +235,17 @@ def _runtime_attention(inputs: str, past: int) -> Reader:
     return read
 
 
-def _by_batch(inputs: str, flops: Callable[[Call], float] = costs.element_flops) -> Reader:
+def _by_batch(inputs: str, flops: Callable[[CallLike], float] = costs.element_flops) -> Reader:
     return lambda node: _own(Entry(pattern("b *, b *, b *", rows="b *"), flops), inputs)
 
 
-def _fused_convolution(node: Node) -> Reading:
+def _fused_convolution(node: OnnxNode) -> Reading:
     rule = pattern("n *", input="n *", added="n *")
     reading = _own(Entry(rule, costs.convolution_flops), "input weight bias added")
     return reading._replace(kind="convolution")
 
 
-def _recurrent(node: Node) -> Reading:
+def _recurrent(node: OnnxNode) -> Reading:
     is_batch_first = node.attributes.get("layout")
     rows, steps = ("b *", "b *") if is_batch_first else ("_ b _", "_ _ b _")
     flops = 2 * math.prod(node.shape(0)[:2]) * (math.prod(node.shape(1)) + math.prod(node.shape(2)))
@@ -253,16 +253,16 @@ def _recurrent(node: Node) -> Reading:
     return _own(entry, "x weight weight weight lengths x x weight")
 
 
-def _layer_norm(node: Node) -> Reading:
+def _layer_norm(node: OnnxNode) -> Reading:
     width = _from_axis(node, _axis(node, -1))
     return _like("native_layer_norm", "input weight bias", normalized_shape=width)
 
 
-def _skip_norm(node: Node) -> Reading:
+def _skip_norm(node: OnnxNode) -> Reading:
     return _own(Entry(pattern("... _, ... _, ... _, ... _", self="... _")), "self self weight*")
 
 
-def _softmax(node: Node) -> Reading:
+def _softmax(node: OnnxNode) -> Reading:
     dims = [_axis(node, -1)] if node.version >= 13 else _from_axis(node, _axis(node, 1))
     return _like("_softmax", dim=list(dims))
 

@@ -2,43 +2,43 @@
 
 import math
 
-from meshplan.adapters.ops.calls import Call, Value, values_of
+from meshplan.adapters.ops.calls import CallLike, ValueLike, values_of
 
 _CPU_DRAW_NS = 7.5
 """Measured for dropout's masks on one core of an AMD EPYC."""
 
 
-def no_flops(call: Call) -> float:
+def no_flops(call: CallLike) -> float:
     return 0
 
 
-def element_flops(call: Call) -> float:
+def element_flops(call: CallLike) -> float:
     """One per element of the largest operand, which for an elementwise op is the result."""
     return max((value.elements for value in values_of(call)), default=0)
 
 
-def result_flops(call: Call) -> float:
+def result_flops(call: CallLike) -> float:
     return call.outputs[0].elements
 
 
-def matmul_flops(call: Call) -> float:
+def matmul_flops(call: CallLike) -> float:
     left = call.inputs[-2]
     return 2 * call.outputs[0].elements * left.shape[-1]
 
 
-def grouped_matmul_flops(call: Call) -> float:
+def grouped_matmul_flops(call: CallLike) -> float:
     left, right = call.get("self"), call.get("mat2")
     batches = left.shape[0] if left.rank == right.rank == 3 else 1
     return float(2 * batches * math.prod(left.shape[-2:]) * right.shape[-1])
 
 
-def routed_flops(call: Call) -> float:
+def routed_flops(call: CallLike) -> float:
     """Each slot meets one expert's matrix, however many experts there are."""
     _, sorted_left, sorted_right, _ = call.outputs
     return float(2 * sorted_left.elements * sorted_right.shape[1])
 
 
-def convolution_flops(call: Call) -> float:
+def convolution_flops(call: CallLike) -> float:
     is_forward = call.kind == "convolution"
     result = call.outputs[0] if is_forward else call.get("grad_output")
     positions = call.get("input") if call.get("transposed") else result
@@ -46,7 +46,7 @@ def convolution_flops(call: Call) -> float:
     return float(2 * passes * positions.elements * math.prod(call.get("weight").shape[1:]))
 
 
-def attention_flops(call: Call) -> float:
+def attention_flops(call: CallLike) -> float:
     """A causal kernel skips the scores above the diagonal."""
     query, key, value = call.get("query"), call.get("key"), call.get("value")
     rows, columns = query.shape[2], key.shape[2]
@@ -59,28 +59,28 @@ def attention_flops(call: Call) -> float:
     return float(2 * query.shape[0] * query.shape[1] * scores * width)
 
 
-def serial_time_s(call: Call, target: str) -> float | None:
+def serial_time_s(call: CallLike, target: str) -> float | None:
     """The CPU draws random numbers one by one, some 70 times slower than it could write them."""
     is_drawn = target == "cpu" and call.random and call.outputs
     return call.outputs[0].elements * _CPU_DRAW_NS / 1e9 if is_drawn else None
 
 
-def operand_bytes(call: Call) -> int:
+def operand_bytes(call: CallLike) -> int:
     """An expanded input is read once, however large it looks."""
     return sum(map(_distinct_bytes, call.inputs)) + sum(v.size_bytes for v in call.outputs)
 
 
-def lookup_bytes(call: Call) -> int:
+def lookup_bytes(call: CallLike) -> int:
     """A lookup reads only the rows that it returns."""
     table = call.inputs[0]
     return operand_bytes(call) - max(_distinct_bytes(table) - call.outputs[0].size_bytes, 0)
 
 
-def scores_unread_bytes(call: Call) -> int:
+def scores_unread_bytes(call: CallLike) -> int:
     """The negative log-likelihood touches one score per row."""
     return operand_bytes(call) - _distinct_bytes(call.get("self"))
 
 
-def _distinct_bytes(value: Value) -> int:
+def _distinct_bytes(value: ValueLike) -> int:
     sizes = (size for size, stride in zip(value.shape, value.stride, strict=True) if stride)
     return min(math.prod(sizes) * value.dtype.itemsize, value.size_bytes)

@@ -3,11 +3,11 @@
 from typing import Any
 
 from meshplan.adapters.ops import costs
-from meshplan.adapters.ops.calls import Call, values_of
+from meshplan.adapters.ops.calls import CallLike, values_of
 from meshplan.adapters.ops.table import Entry
 
 
-def work_fields(call: Call, entry: Entry | None) -> dict[str, Any]:
+def work_fields(call: CallLike, entry: Entry | None) -> dict[str, Any]:
     """For an op that is no view: its cost, and what it does with partial sums."""
     moved_bytes = entry.moved_bytes(call) if entry else costs.operand_bytes(call)
     is_plain = moved_bytes == sum(value.size_bytes for value in values_of(call))
@@ -19,7 +19,7 @@ def work_fields(call: Call, entry: Entry | None) -> dict[str, Any]:
     }
 
 
-def _linear_sets(call: Call, entry: Entry) -> list[list[int]]:
+def _linear_sets(call: CallLike, entry: Entry) -> list[list[int]]:
     is_broadcast_sum = call.kind in ("add", "sub") and len({v.shape for v in call.inputs}) > 1
     if not entry.linear or is_broadcast_sum or call.get("rounding_mode"):
         return []
@@ -33,7 +33,7 @@ def _linear_sets(call: Call, entry: Entry) -> list[list[int]]:
     return sets
 
 
-def _addends(call: Call, entry: Entry) -> list[int]:
+def _addends(call: CallLike, entry: Entry) -> list[int]:
     if call.get("accumulate") is False:
         return []
     return [index for index, (name, _) in enumerate(call.operands) if name == entry.addend]

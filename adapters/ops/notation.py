@@ -4,7 +4,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from meshplan.adapters.ops.calls import Call, Value
+from meshplan.adapters.ops.calls import CallLike, ValueLike
 
 
 class Factor(NamedTuple):
@@ -19,7 +19,7 @@ Dim = str | tuple[Factor, ...] | None
 Dims = Sequence[Dim]
 
 
-def spell(call: Call, inputs: Sequence[Dims | None], outputs: Sequence[Dims | None]) -> str:
+def spell(call: CallLike, inputs: Sequence[Dims | None], outputs: Sequence[Dims | None]) -> str:
     """The rule, with factors lettered in order of appearance. None is a whole operand."""
     letters: dict[str, str] = {}
 
@@ -40,7 +40,7 @@ def spell(call: Call, inputs: Sequence[Dims | None], outputs: Sequence[Dims | No
         words += [f"{letter(f.name)}:{f.size}" if f.name else str(f.size) for f in rest]
         return f"({' '.join(words)})"
 
-    def side(values: Sequence[Value], operands: Sequence[Dims | None]) -> str:
+    def side(values: Sequence[ValueLike], operands: Sequence[Dims | None]) -> str:
         return ", ".join(
             " ".join(word(*pair) for pair in zip(dims or [None] * v.rank, v.shape, strict=True))
             for v, dims in zip(values, operands, strict=True)
@@ -49,7 +49,9 @@ def spell(call: Call, inputs: Sequence[Dims | None], outputs: Sequence[Dims | No
     return f"{side(call.inputs, inputs)} -> {side(call.outputs, outputs)}"
 
 
-def spell_by_name(call: Call, inputs: Mapping[str, Dims], results: Sequence[Dims | None]) -> str:
+def spell_by_name(
+    call: CallLike, inputs: Mapping[str, Dims], results: Sequence[Dims | None]
+) -> str:
     """Inputs by argument, and results by their place in what the kernel returns."""
     outputs = [
         results[place] if place < len(results) else None

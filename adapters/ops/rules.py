@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import count
 
-from meshplan.adapters.ops.calls import Call, Value, values_of
+from meshplan.adapters.ops.calls import CallLike, ValueLike, values_of
 from meshplan.adapters.ops.notation import (
     Dim,
     Dims,
@@ -15,22 +15,22 @@ from meshplan.adapters.ops.notation import (
     spell_by_name,
 )
 
-Rule = Callable[[Call], str]
+Rule = Callable[[CallLike], str]
 
 
-def whole(call: Call) -> str:
+def whole(call: CallLike) -> str:
     """Nothing is split."""
     return spell_by_name(call, {}, [])
 
 
-def elementwise(call: Call) -> str:
+def elementwise(call: CallLike) -> str:
     return spell(call, *([numbered(v.rank) for v in side] for side in (call.inputs, call.outputs)))
 
 
 def pattern(results: str, **inputs: str) -> Rule:
     """A pattern per result, joined by commas, and per argument; see `notation.expand`."""
 
-    def rule(call: Call) -> str:
+    def rule(call: CallLike) -> str:
         given = [expand(inputs.get(name, "*"), value.rank) for name, value in call.operands]
         texts = results.split(",") + ["*"] * len(call.results)
         pairs = zip(texts, call.results, strict=False)
@@ -42,19 +42,19 @@ def pattern(results: str, **inputs: str) -> Rule:
 def along(*arguments: str, last: int = 0) -> Rule:
     """Works along the dims that these arguments name, or the last few; the others pass through."""
 
-    def rule(call: Call) -> str:
+    def rule(call: CallLike) -> str:
         dims = [dim for name in arguments for dim in _dims(call, name)]
         return _passing(call, [*dims, *range(-last, 0)])
 
     return rule
 
 
-def pad(call: Call) -> str:
+def pad(call: CallLike) -> str:
     amounts = call.get("pad") or call.get("padding")
     return _passing(call, [-1 - place // 2 for place, amount in enumerate(amounts) if amount])
 
 
-def _passing(call: Call, whole_dims: Sequence[int]) -> str:
+def _passing(call: CallLike, whole_dims: Sequence[int]) -> str:
     values = [value for value in values_of(call) if value.rank]
     if len({value.rank for value in values}) != 1:
         return whole(call)
@@ -65,7 +65,7 @@ def _passing(call: Call, whole_dims: Sequence[int]) -> str:
     return spell(call, *([dims if value.rank else None for value in side] for side in sides))
 
 
-def _dims(call: Call, argument: str) -> list[int]:
+def _dims(call: CallLike, argument: str) -> list[int]:
     """The dims that an argument names. As in ATen, none means all."""
     given, rank = call.get(argument), call.inputs[0].rank
     return [given] if isinstance(given, int) else list(given or range(rank))
@@ -74,7 +74,7 @@ def _dims(call: Call, argument: str) -> list[int]:
 def reduction(*, sums: bool) -> Rule:
     """Only a reduction that sums may be split along the dims that it removes."""
 
-    def rule(call: Call) -> str:
+    def rule(call: CallLike) -> str:
         if len(call.inputs) > 1:  # max and min of two tensors
             return elementwise(call)
         rank = call.inputs[0].rank
@@ -86,7 +86,7 @@ def reduction(*, sums: bool) -> Rule:
     return rule
 
 
-def reshape(call: Call) -> str:
+def reshape(call: CallLike) -> str:
     source, result = call.inputs[0], call.outputs[0]
     if source.dtype.itemsize != result.dtype.itemsize or not source.elements:
         return whole(call)
@@ -123,7 +123,7 @@ def _common_factors(*shapes: tuple[int, ...]) -> list[list[Dim]]:
     return [[tuple(dim) for dim in side] for side in factors]
 
 
-def permute(call: Call) -> str:
+def permute(call: CallLike) -> str:
     rank = call.inputs[0].rank
     order = call.get("dims") or list(range(rank))
     if call.kind != "permute" and rank > 1:
@@ -133,7 +133,7 @@ def permute(call: Call) -> str:
     return spell(call, [dims], [[dims[dim] for dim in order]])
 
 
-def select(call: Call) -> str:
+def select(call: CallLike) -> str:
     """One side has a dim that the other lacks: `select`, `unbind`, `stack` and their backwards."""
     rank = max(value.rank for value in values_of(call))
     dims = numbered(rank, [call.get("dim")])
@@ -142,7 +142,7 @@ def select(call: Call) -> str:
     return spell(call, *([dims if v.rank == rank else fewer for v in side] for side in sides))
 
 
-def parts(call: Call) -> str:
+def parts(call: CallLike) -> str:
     """`split` and `cat`. Equal parts can each be cut, as fused query, key and value are."""
     pieces = call.inputs if call.kind == "cat" else call.outputs
     if len({piece.shape for piece in pieces}) > 1:
@@ -154,7 +154,7 @@ def parts(call: Call) -> str:
     return spell(call, *(sides if call.kind == "cat" else sides[::-1]))
 
 
-def repeat(call: Call) -> str:
+def repeat(call: CallLike) -> str:
     source, repeats = call.inputs[0], call.get("repeats")
     dims = numbered(len(repeats), [dim for dim, times in enumerate(repeats) if times != 1])
     sizes = (1,) * (len(repeats) - source.rank) + source.shape
@@ -166,7 +166,7 @@ def repeat(call: Call) -> str:
     return spell(call, [inner[len(inner) - source.rank :]], [result])
 
 
-def windows(call: Call) -> str:
+def windows(call: CallLike) -> str:
     """`unfold` and its backward: one dim becomes windows, and a last dim runs through each."""
     rank = min(call.inputs[0].rank, call.outputs[0].rank)
     dims = numbered(rank, _dims(call, "dimension" if call.kind == "unfold" else "dim"))
@@ -174,7 +174,7 @@ def windows(call: Call) -> str:
     return spell(call, *([[*dims, None][: v.rank] for v in side] for side in sides))
 
 
-def grouped_matmul(call: Call) -> str:
+def grouped_matmul(call: CallLike) -> str:
     """The dim that the offsets cut into groups stays whole."""
     left, right, result = {
         (2, 3): ("_ k", "_ k n", "_ n"),
@@ -185,12 +185,12 @@ def grouped_matmul(call: Call) -> str:
     return pattern(result, self=left, mat2=right)(call)
 
 
-def routed(call: Call) -> str:
+def routed(call: CallLike) -> str:
     """The ops of `routed.py`. A token's slots stay together."""
     tokens, per_token = call.get("experts").shape
     slots = (Factor("t", tokens), Factor(None, per_token))
 
-    def dims(value: Value, width: str) -> Dims:
+    def dims(value: ValueLike, width: str) -> Dims:
         return ["t" if value.shape[0] == tokens else slots, width]
 
     first, _, second = call.inputs
@@ -201,7 +201,7 @@ def routed(call: Call) -> str:
     return spell(call, [dims(first, "m"), ("t", None), other], [result, *temporaries])
 
 
-def convolution(call: Call) -> str:
+def convolution(call: CallLike) -> str:
     # Every shard of the input channels would make the whole gradient of the bias, not a part.
     makes_bias_gradient = call.kind == "convolution_backward" and call.results[2] is not None
     o = "o" if call.get("groups") == 1 else "_"
@@ -214,18 +214,18 @@ def convolution(call: Call) -> str:
     return pattern(gradients, grad_output=result, input=source, weight=weight)(call)
 
 
-def attention(call: Call) -> str:
+def attention(call: CallLike) -> str:
     """Every operand starts with batch and heads. Query heads come in one group per key head."""
     query_heads, key_heads = call.get("query").shape[1], call.get("key").shape[1]
     grouped = (Factor("kv", key_heads), Factor("g", query_heads // key_heads))
 
-    def dims(value: Value) -> Dims | None:
+    def dims(value: ValueLike) -> Dims | None:
         if value.rank < 2:
             return None
         found: list[Dim] = ["b", grouped if value.shape[1] == query_heads else "kv"]
         return found + [None] * (value.rank - 2)
 
-    def input_dims(name: str, value: Value) -> Dims | None:
+    def input_dims(name: str, value: ValueLike) -> Dims | None:
         if name in ("attn_mask", "attn_bias") and value.rank < 4:
             return [grouped, None, None] if value.rank == 3 else None
         return dims(value)
@@ -234,7 +234,7 @@ def attention(call: Call) -> str:
     return spell(call, inputs, [dims(value) for value in call.outputs])
 
 
-def layer_norm(call: Call) -> str:
+def layer_norm(call: CallLike) -> str:
     """Rows pass through. The weight and bias, and so their gradients, have none."""
     width = len(call.get("normalized_shape"))
     rows = numbered(call.get("input").rank, range(-width, 0))
@@ -242,12 +242,12 @@ def layer_norm(call: Call) -> str:
     return spell_by_name(call, inputs, [rows] * (1 if call.kind.endswith("backward") else 3))
 
 
-def batch_norm(call: Call) -> str:
+def batch_norm(call: CallLike) -> str:
     """In training the statistics are over the whole batch, so only channels are split."""
     is_training = call.get("training") is not False and call.get("train") is not False
     channels = call.get("input").shape[1]
 
-    def dims(value: Value) -> Dims | None:
+    def dims(value: ValueLike) -> Dims | None:
         if value.rank > 1:
             return expand("_ c *" if is_training else "n c *", value.rank)
         return ["c"] if value.shape == (channels,) and value.dtype.is_floating_point else None
@@ -255,13 +255,13 @@ def batch_norm(call: Call) -> str:
     return spell(call, [dims(v) for v in call.inputs], [dims(v) for v in call.outputs])
 
 
-def embedding_backward(call: Call) -> str:
+def embedding_backward(call: CallLike) -> str:
     if call.get("scale_grad_by_freq"):  # counts over the whole batch
         return pattern("_ h", grad_output="* h")(call)
     return pattern("v h", grad_output="... h", indices="...")(call)
 
 
-def nll_loss(call: Call) -> str:
+def nll_loss(call: CallLike) -> str:
     source = call.get("self")
     is_mean = call.get("reduction") == 1 and call.kind.endswith("forward")
     if source.rank == 1 or is_mean:
@@ -273,7 +273,7 @@ def nll_loss(call: Call) -> str:
     return spell_by_name(call, inputs, [by_rank.get(call.outputs[0].rank)])
 
 
-def index_select(call: Call) -> str:
+def index_select(call: CallLike) -> str:
     """Also `index_add`, where a split of the index splits the sum."""
     source = call.get("self")
     if not source.rank or not call.get("index").rank:
@@ -284,7 +284,7 @@ def index_select(call: Call) -> str:
     return spell_by_name(call, {"self": table, "index": ["i"], "source": rows}, [result])
 
 
-def index(call: Call) -> str:
+def index(call: CallLike) -> str:
     """Advanced indexing, to read or to write. The indexed dims stay whole."""
     source, indices = call.get("self"), call.get("indices")
     places = [place for place, given in enumerate(indices) if given is not None]

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from meshplan.adapters.ops import costs, rules
-from meshplan.adapters.ops.calls import ROUTED_MATMUL, ROUTED_OUTER, Call
+from meshplan.adapters.ops.calls import ROUTED_MATMUL, ROUTED_OUTER, CallLike
 from meshplan.adapters.ops.rules import along, elementwise, pattern, reduction, whole
 
 
 @dataclass(frozen=True)
 class Entry:
     rule: rules.Rule
-    flops: Callable[[Call], float] = costs.element_flops
-    moved_bytes: Callable[[Call], int] = costs.operand_bytes
+    flops: Callable[[CallLike], float] = costs.element_flops
+    moved_bytes: Callable[[CallLike], int] = costs.operand_bytes
     linear: tuple[str, ...] = ()
     """Sets of arguments, each joined by spaces, through which a partial sum passes."""
     addend: str | None = None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import sources
 from meshplan.adapters.pytorch.invocation import LossFunction
-from meshplan.adapters.pytorch.settings import Settings
+from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import capture_step, example_call, remember
 from meshplan.adapters.pytorch.timing import with_timed_ops
 from meshplan.schemas.graph import Graph
@@ -40,7 +40,7 @@ def capture(
     """
     invocation, own_target = example_call(model, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
-    settings = Settings(optimizer=optimizer, precision=precision, loss_fn=loss_fn, **choices)
+    settings = CaptureSettings(optimizer=optimizer, precision=precision, loss_fn=loss_fn, **choices)
     step, _ = capture_step(model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step
     step.warn()
@@ -62,7 +62,9 @@ def capture_source(
     """Captures `hf:NAME_OR_CONFIG.json` or `py:MODULE:FACTORY`. The latter runs the user's code."""
     choices: dict[str, Any] = {"target": target, "mode": mode}
     loss_only = source.startswith("hf:") and mode == "train"
-    settings = Settings(optimizer=optimizer, precision=precision, loss_only=loss_only, **choices)
+    settings = CaptureSettings(
+        optimizer=optimizer, precision=precision, loss_only=loss_only, **choices
+    )
     example = sources.load(source, batch, seq, settings)
     invocation, _ = example_call(example.model, example.args, example.kwargs, None)
     step, _ = capture_step(example.model, invocation, settings)

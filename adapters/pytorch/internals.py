@@ -139,7 +139,7 @@ def fake_mode(shape_env: Any = None) -> fake_tensor.FakeTensorMode:
     mode = fake_tensor.FakeTensorMode(
         allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env
     )
-    mode.cache_enabled = False  # `shape_cache` is quicker
+    mode.cache_enabled = False  # the cache in `record/shapes.py` is quicker
     return mode
 
 
@@ -218,10 +218,9 @@ def fakes_shown_as(real: Callable[[Tensor], Tensor]) -> Iterator[None]:
 def function_arguments_as(convert: Callable[[Any], Any]) -> AbstractContextManager[None]:
     """Converts the arguments of every `autograd.Function`, which no mode gets to see."""
     base: Any = torch.autograd.function._SingleLevelFunction
-    thread = threading.get_ident()
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
+        if is_faking():
             args, kwargs = convert(args), convert(kwargs)
         return super(base, cls).apply(*args, **kwargs)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import structure
-from meshplan.adapters.pytorch.program import Value
+from meshplan.adapters.pytorch.program import SsaValue
 from meshplan.schemas.errors import InputError
 
 LossFunction = Callable[..., Tensor]
@@ -35,18 +35,18 @@ class Invocation:
     def tensors(self) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in self.leaves() if isinstance(leaf, Tensor)}
 
-    def on(self, stand_in: Callable[[str, Tensor], Tensor]) -> Self:
+    def on(self, fake_of: Callable[[str, Tensor], Tensor]) -> Self:
         """The same call on other tensors. Only the containers in which one differs are copied."""
         arguments = {
-            name: structure.replace_tensors(given, name, stand_in)
+            name: structure.replace_tensors(given, name, fake_of)
             for name, given in self.arguments.items()
         }
         return replace(self, arguments=arguments)
 
-    def on_arguments(self, stand_in: Callable[[Tensor], Tensor]) -> Self:
+    def on_arguments(self, fake_of: Callable[[Tensor], Tensor]) -> Self:
         """As `on`, but only for the arguments that are tensors themselves."""
         arguments = {
-            name: stand_in(given) if isinstance(given, Tensor) else given
+            name: fake_of(given) if isinstance(given, Tensor) else given
             for name, given in self.arguments.items()
         }
         return replace(self, arguments=arguments)
@@ -61,7 +61,7 @@ class Invocation:
         def pack(tensor: Tensor) -> Tensor:
             if tensor.layout != torch.strided or tensor.is_nested:
                 return tensor
-            if not tensor.is_contiguous() and not Value.like(tensor).is_dense:
+            if not tensor.is_contiguous() and not SsaValue.like(tensor).is_dense:
                 return tensor.contiguous()
             if id(tensor) in seen and not tensor.is_floating_point():
                 return tensor.detach()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,11 +17,13 @@ from meshplan.schemas.graph import PhaseName, Role
 Kernel = Callable[..., Any]
 Convert = Callable[[Any, str], Any]
 """From a part of a layout or an argument, and its name, to what stands for it."""
+GENERATOR_STATE_BYTES = 5056
+"""The CPU's generator is restored through a tensor."""
 _OUR_OWN = ("aten", "meshplan")
 
 
 @dataclass(eq=False)
-class Value:
+class SsaValue:
     """A tensor that is made once and never changed. Its sizes may be symbolic."""
 
     shape: tuple[int, ...]
@@ -28,12 +31,12 @@ class Value:
     dtype: torch.dtype
     device: torch.device
     offset: int = 0
-    maker: Call | None = field(default=None, repr=False)
+    maker: OpCall | None = field(default=None, repr=False)
     name: str = ""
     role: Role = "activation"
 
     @classmethod
-    def like(cls, tensor: Tensor) -> Value:
+    def like(cls, tensor: Tensor) -> SsaValue:
         offset: Any = tensor.storage_offset()
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, quick_device(tensor), offset)
 
@@ -50,7 +53,7 @@ class Value:
         return self.elements * self.dtype.itemsize
 
     @property
-    def base(self) -> Value:
+    def base(self) -> SsaValue:
         """The value that owns this one's memory."""
         return self.maker.inputs[0].base if self.maker and self.maker.view else self
 
@@ -80,7 +83,7 @@ class Value:
             expected *= self.shape[dim]
         return True
 
-    def lies_like(self, other: Value) -> bool:
+    def lies_like(self, other: SsaValue) -> bool:
         """Whether either can stand for the other in any kernel."""
         if (self.shape, self.dtype, self.device) != (other.shape, other.dtype, other.device):
             return False
@@ -93,14 +96,14 @@ class Value:
 
 
 @dataclass(eq=False)
-class Call:
-    """`kernel(**arguments)`, with a `Value` for each tensor."""
+class OpCall:
+    """`kernel(**arguments)`, with a `SsaValue` for each tensor."""
 
     kernel: Kernel
     arguments: dict[str, Any]
     phase: PhaseName
     scope: str
-    results: list[Value | None] = field(default_factory=list)
+    results: list[SsaValue | None] = field(default_factory=list)
     """What the kernel returns, flattened; None for whatever is not a tensor."""
     view: bool = False
     impure: bool = False
@@ -132,16 +135,16 @@ class Call:
         return self.random or (self.op is not None and self.op.namespace not in _OUR_OWN)
 
     @property
-    def operands(self) -> list[tuple[str, Value]]:
+    def operands(self) -> list[tuple[str, SsaValue]]:
         """The inputs in order, each with the name of its argument."""
         return [(name, v) for name, given in self.arguments.items() for v in _values_in(given)]
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[SsaValue]:
         return [value for given in self.arguments.values() for value in _values_in(given)]
 
     @property
-    def outputs(self) -> list[Value]:
+    def outputs(self) -> list[SsaValue]:
         return [value for value in self.results if value is not None]
 
     def get(self, name: str) -> Any:
@@ -150,7 +153,7 @@ class Call:
             return self.arguments.get(name)
         return schema(self.op).defaults.get(name)
 
-    def returning(self, *results: Value | None) -> Call:
+    def returning(self, *results: SsaValue | None) -> OpCall:
         self.results = list(results)
         for value in self.outputs:
             value.maker = self
@@ -158,37 +161,37 @@ class Call:
 
 
 @dataclass(eq=False)
-class Program:
-    calls: list[Call]
+class TracedProgram:
+    calls: list[OpCall]
     device: torch.device
     """Where it was traced, which for the target `cuda` may be the CPU."""
-    given: list[Value]
+    given: list[SsaValue]
     """The inputs, parameters, buffers and other tensors that exist before the step."""
-    outputs: dict[str, Value]
+    outputs: dict[str, SsaValue]
     """By their paths in what the model returned, or as `kept.N` if it stored them elsewhere."""
     loss: str | None
     differentiable: frozenset[str]
     interior: frozenset[str]
     """The outputs from which other outputs are computed."""
-    leaves: list[Value]
+    leaves: list[SsaValue]
     """The given values that a gradient can reach from some output."""
-    incoming: dict[str, Value]
+    incoming: dict[str, SsaValue]
     """The gradient that backward is given, for each output at which it starts."""
-    gradients: dict[Value, Value]
+    gradients: dict[SsaValue, SsaValue]
     """Of parameters, and of inputs that need one."""
-    changed: dict[Value, Value]
+    changed: dict[SsaValue, SsaValue]
     """The last value of each given tensor that the step writes to."""
-    snapshots: dict[Value, Value] = field(default_factory=dict)
+    snapshots: dict[SsaValue, SsaValue] = field(default_factory=dict)
     """The first values of those among them that a second run of forward would need."""
 
-    def with_numbers(self, convert: Convert) -> Program:
+    def with_numbers(self, convert: Convert) -> TracedProgram:
         """A copy in which every size and every argument but the tensors is converted.
 
         They are visited in the order of the given values, and then of the calls.
         """
-        copies: dict[Value, Value] = {}
+        copies: dict[SsaValue, SsaValue] = {}
 
-        def new(value: Value) -> Value:
+        def new(value: SsaValue) -> SsaValue:
             copies[value] = replace(
                 value,
                 shape=tuple(convert(size, "shape") for size in value.shape),
@@ -200,7 +203,7 @@ class Program:
         def argument(given: Any, name: str) -> Any:
             if isinstance(given, list | tuple):
                 return [argument(item, name) for item in given]
-            return copies[given] if isinstance(given, Value) else convert(given, name)
+            return copies[given] if isinstance(given, SsaValue) else convert(given, name)
 
         given, calls = list(map(new, self.given)), []
         for call in self.calls:
@@ -221,7 +224,7 @@ class Program:
 
 
 def substitute(
-    arguments: dict[str, Any], replace: Callable[[Any], Any], kind: type = Value
+    arguments: dict[str, Any], replace: Callable[[Any], Any], kind: type = SsaValue
 ) -> dict[str, Any]:
     """The arguments, with each one of this kind replaced."""
     return {name: _substituted(given, replace, kind) for name, given in arguments.items()}
@@ -239,8 +242,35 @@ def flatten(result: Any) -> list[Any]:
     return [result]
 
 
-def _values_in(given: Any) -> Iterator[Value]:
-    if isinstance(given, Value):
+def _values_in(given: Any) -> Iterator[SsaValue]:
+    if isinstance(given, SsaValue):
         yield given
     elif isinstance(given, list | tuple):
-        yield from (item for item in given if isinstance(item, Value))
+        yield from (item for item in given if isinstance(item, SsaValue))
+
+
+def generator_of(call: OpCall) -> torch.Generator:
+    own: torch.Generator | None = call.get("generator")
+    return default_generator(call) if own is None else own
+
+
+def default_generator(call: OpCall) -> torch.Generator:
+    device = next((value.device for value in call.outputs + call.inputs), torch.device("cpu"))
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return torch.cuda.default_generators[index]
+    return torch.default_generator
+
+
+@contextmanager
+def rewound(generator: torch.Generator, earlier: torch.Generator | int) -> Iterator[None]:
+    """Draws from an earlier state, or from a seed, and then puts the present state back."""
+    present = generator.clone_state()
+    if isinstance(earlier, int):
+        generator.manual_seed(earlier)
+    else:
+        generator.set_state(earlier.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(present.get_state())

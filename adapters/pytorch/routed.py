@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from meshplan.adapters.ops.calls import ROUTED_MATMUL, ROUTED_OUTER
-from meshplan.adapters.pytorch.grouped import grouped_matmul
 
 MATMUL, OUTER = ROUTED_MATMUL, ROUTED_OUTER
 _Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -118,3 +117,23 @@ _define(
     _fake_matmul,
 )
 _define(OUTER, "Tensor left, Tensor experts, Tensor right, int count", _outer, _fake_outer)
+
+
+ROW_ALIGNMENT_BYTES = 16
+
+
+def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    operands = with_aligned_rows(left), with_aligned_rows(right)
+    return torch.nn.functional.grouped_mm(*operands, offs=ends)
+
+
+def with_aligned_rows(matrices: Tensor) -> Tensor:
+    """The grouped kernel needs rows that start 16 bytes apart, and a narrow shard's may not."""
+    unit = ROW_ALIGNMENT_BYTES // matrices.dtype.itemsize
+    if matrices.dim() < 2:
+        return matrices
+    inner, outer = sorted(matrices.stride()[-2:])
+    if inner == 1 and outer % unit == 0 and 1 not in matrices.shape[-2:]:
+        return matrices
+    *leading, width = matrices.shape
+    return matrices.new_empty(*leading, width + -width % unit)[..., :width].copy_(matrices)

@@ -35,7 +35,7 @@ class Cpu:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CaptureSettings:
     target: Literal["cuda", "cpu"]
     mode: Literal["train", "infer"] = "train"
     optimizer: str = "adamw"

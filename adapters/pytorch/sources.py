@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from meshplan.adapters.pytorch.hub_models import build_hub_model
-from meshplan.adapters.pytorch.settings import Settings
+from meshplan.adapters.pytorch.huggingface.models import build_hub_model
+from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError, MeshplanError
 
@@ -26,7 +26,7 @@ class Example(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-def load(source: str, batch: int | None, seq: int | None, settings: Settings) -> Example:
+def load(source: str, batch: int | None, seq: int | None, settings: CaptureSettings) -> Example:
     sizes = {name: size for name, size in (("batch", batch), ("seq", seq)) if size is not None}
     for name, size in sizes.items():
         if size < 1:

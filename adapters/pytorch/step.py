@@ -11,36 +11,40 @@ import torch
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import internals, kernels
-from meshplan.adapters.pytorch.chance import CHANCES, steer
-from meshplan.adapters.pytorch.describe import describe
-from meshplan.adapters.pytorch.evaluation import TrialEvaluator, UnknownValueError
-from meshplan.adapters.pytorch.failures import explained
-from meshplan.adapters.pytorch.forward import run_forward
+from meshplan.adapters.pytorch.describe.graph import describe
+from meshplan.adapters.pytorch.describe.rules import UserRules
 from meshplan.adapters.pytorch.invocation import Binder, Invocation, LossFunction
-from meshplan.adapters.pytorch.ordering import arrange
-from meshplan.adapters.pytorch.program import Program, Value
-from meshplan.adapters.pytorch.settings import Settings, default_target, device_of
-from meshplan.adapters.pytorch.tracing import Trace
-from meshplan.adapters.pytorch.undo import undone
-from meshplan.adapters.pytorch.user_rules import UserRules
+from meshplan.adapters.pytorch.program import SsaValue, TracedProgram
+from meshplan.adapters.pytorch.record.evaluation import TrialEvaluator, UnknownValueError
+from meshplan.adapters.pytorch.record.failures import explained
+from meshplan.adapters.pytorch.settings import CaptureSettings, default_target, device_of
+from meshplan.adapters.pytorch.trace.chance import CHANCES, steer
+from meshplan.adapters.pytorch.trace.forward import run_forward
+from meshplan.adapters.pytorch.trace.ordering import arrange
+from meshplan.adapters.pytorch.trace.tracing import Trace
+from meshplan.adapters.pytorch.trace.undo import undone
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 
-_settings_by_model: WeakKeyDictionary[nn.Module, dict[str, Settings]] = WeakKeyDictionary()
+_settings_by_model: WeakKeyDictionary[nn.Module, dict[str, CaptureSettings]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Step:
+class CapturedStep:
     """A graph, and the program whose calls and values carry the names of its ops and tensors."""
 
     graph: Graph
-    program: Program
-    settings: Settings
+    program: TracedProgram
+    settings: CaptureSettings
 
     @classmethod
     def of(
-        cls, program: Program, settings: Settings, model: nn.Module, trained: Collection[str] = ()
-    ) -> "Step":
+        cls,
+        program: TracedProgram,
+        settings: CaptureSettings,
+        model: nn.Module,
+        trained: Collection[str] = (),
+    ) -> "CapturedStep":
         """Arranges and names the program. `trained` are the parameters that other steps train."""
         with internals.collector_paused():
             arrange(program)
@@ -70,9 +74,9 @@ class Step:
 def capture_step(
     model: nn.Module,
     invocation: Invocation,
-    settings: Settings,
+    settings: CaptureSettings,
     forward: Callable[..., Any] | None = None,
-) -> tuple[Step, dict[Value, Tensor]]:
+) -> tuple[CapturedStep, dict[SsaValue, Tensor]]:
     """Tries the step, and undoes what its Python changed. Also gives the tensors that it was given.
 
     `forward` is called in place of the model, if its own hooks are not part of the step.
@@ -83,7 +87,7 @@ def capture_step(
         device = torch.device("cpu")
     roots = (model, settings.loss_fn, invocation.arguments)
 
-    def trial(chance: float) -> tuple[Step, dict[Value, Tensor], bool]:
+    def trial(chance: float) -> tuple[CapturedStep, dict[SsaValue, Tensor], bool]:
         evaluator = TrialEvaluator(chance)
         trace = Trace(settings, device, evaluator)
         with internals.collector_paused(), undone(*roots):
@@ -93,7 +97,7 @@ def capture_step(
                 program = trace.program()
             is_chancy = has_drawn() or evaluator.has_tossed
         _fill_caches(trace)
-        return Step.of(program, settings, model), evaluator.tensors, is_chancy
+        return CapturedStep.of(program, settings, model), evaluator.tensors, is_chancy
 
     step, tensors, is_chancy = trial(CHANCES[0])
     for chance in CHANCES[1:] if is_chancy else ():
@@ -105,11 +109,11 @@ def capture_step(
     return step, tensors
 
 
-def _made_bytes(program: Program) -> int:
+def _made_bytes(program: TracedProgram) -> int:
     return sum(v.size_bytes for call in program.calls if not call.view for v in call.outputs)
 
 
-def require_gradients(program: Program, settings: Settings) -> None:
+def require_gradients(program: TracedProgram, settings: CaptureSettings) -> None:
     if settings.mode == "train" and not program.incoming:
         raise InputError(
             "No output of the model depends on a parameter that needs a gradient. "
@@ -149,10 +153,10 @@ def example_call(
     return invocation, default_target(device_of(model, *invocation.tensors().values()))
 
 
-def remember(model: nn.Module, step: Step) -> None:
+def remember(model: nn.Module, step: CapturedStep) -> None:
     """A plan cannot hold a loss function, so `apply` finds it by the model and the graph."""
     _settings_by_model.setdefault(model, {})[step.graph.hash] = step.settings
 
 
-def remembered(model: nn.Module, graph_hash: str) -> Settings | None:
+def remembered(model: nn.Module, graph_hash: str) -> CaptureSettings | None:
     return _settings_by_model.get(model, {}).get(graph_hash)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from meshplan.adapters.pytorch import kernels
-from meshplan.adapters.pytorch.program import Call, Value, substitute
-from meshplan.adapters.pytorch.step import Step
+from meshplan.adapters.pytorch.program import OpCall, SsaValue, substitute
+from meshplan.adapters.pytorch.step import CapturedStep
 from meshplan.schemas.errors import InputError
 
 ROUNDS = 5
@@ -43,7 +43,7 @@ def present_device(kind: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def with_timed_ops(step: Step) -> Step:
+def with_timed_ops(step: CapturedStep) -> CapturedStep:
     """Each distinct op runs alone, on made-up values. The user's generators are left as found."""
     traced, device = step.program.device, present_device(step.settings.target)
     device = traced if traced.type == device.type else device
@@ -66,18 +66,18 @@ def with_timed_ops(step: Step) -> Step:
     return replace(step, graph=type(step.graph)(**fields | {"ops": ops}))
 
 
-def _can_time(call: Call) -> bool:
+def _can_time(call: OpCall) -> bool:
     """The work of a grouped matmul lies in its offsets, and a user's op may have side effects."""
     is_aten = call.op is None or call.op.namespace == "aten"
     is_kernel = not (call.view or call.impure or call.kernel is kernels.incoming_gradient)
     return is_aten and is_kernel and call.kind != "_grouped_mm"
 
 
-def _likeness(call: Call) -> Hashable:
+def _likeness(call: OpCall) -> Hashable:
     return call.kernel, repr(substitute(call.arguments, lambda v: (v.shape, v.stride, v.dtype)))
 
 
-def _call_time_s(call: Call, traced: torch.device, device: torch.device) -> float | None:
+def _call_time_s(call: OpCall, traced: torch.device, device: torch.device) -> float | None:
     try:
         arguments = substitute(
             call.arguments, lambda v: _made_up(v, device if v.device == traced else v.device)
@@ -98,7 +98,7 @@ def _call_time_s(call: Call, traced: torch.device, device: torch.device) -> floa
         return None
 
 
-def _made_up(value: Value, device: torch.device) -> Tensor:
+def _made_up(value: SsaValue, device: torch.device) -> Tensor:
     """Zero is a valid index, and numbers just under 1 take no kernel's slow path."""
     span = 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride, strict=True))
     memory = torch.zeros(span if value.elements else 0, dtype=value.dtype, device=device)

@@ -8,7 +8,7 @@ import torch
 
 from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.internals import OpOverload, overloads, schema
-from meshplan.adapters.pytorch.program import Call, Kernel, Value
+from meshplan.adapters.pytorch.program import Kernel, OpCall, SsaValue
 
 _ROW_WISE = frozenset(
     {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
@@ -38,7 +38,7 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     return _find(own.name, _signature(op, without=own.written), writes=0)
 
 
-def in_place(call: Call, index: int, elementwise: bool) -> Kernel | None:
+def in_place(call: OpCall, index: int, elementwise: bool) -> Kernel | None:
     """A kernel that takes the call's arguments and writes the same bits over input `index`."""
     name, donor = call.operands[index]
     if len(call.results) != 1 or call.random or not _can_hold_result(call, donor):
@@ -61,7 +61,7 @@ def in_place(call: Call, index: int, elementwise: bool) -> Kernel | None:
     return None
 
 
-def _can_hold_result(call: Call, donor: Value) -> bool:
+def _can_hold_result(call: OpCall, donor: SsaValue) -> bool:
     base = donor.base
     is_ours = base.maker is not None and base.maker.kernel is not kernels.incoming_gradient
     is_whole = donor.is_dense and donor.size_bytes == base.size_bytes > 0

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from meshplan.adapters.pytorch.describe import dtype_name
+from meshplan.adapters.pytorch.describe.graph import dtype_name
 from meshplan.adapters.pytorch.timing import mean_time_s, median_time_s
-from meshplan.runtime.solved_plans import devices_in_use
+from meshplan.runtime.plans.solved import devices_in_use
 from meshplan.schemas.devices import Devices
 from meshplan.simulator.cost.dense import BACKWARD_PRODUCTS, FORWARD_PRODUCTS
 

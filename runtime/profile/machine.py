@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshplan.adapters.pytorch.timing import present_device
+from meshplan.runtime.distributed.collectives.mesh import RankMesh
 from meshplan.runtime.profile.device import measured_device
 from meshplan.runtime.profile.network import Measured, measured_collectives, typical
-from meshplan.runtime.ranks.team import Team
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
 
@@ -46,11 +46,11 @@ def profile(kind: str | None = None) -> Profile:
 
 def profile_mesh(mesh: DeviceMesh) -> Profile:
     """Of hosts by devices. All compute at once, as in a step, and the slowest sets the pace."""
-    team = Team(mesh)
-    with team.together():
-        own = measured_device(team.device, mesh.shape[-1])
-    (rates,) = team.exchange(int(max(own.flops_per_s.values())))
-    slowest = Devices.from_bytes(team.share(own.to_bytes(), rates.index(min(rates))))
-    by_axis = [measured_collectives(team, at, LEVELS[axis]) for at, axis in enumerate(team.axes)]
+    ranks = RankMesh(mesh)
+    with ranks.together():
+        own = measured_device(ranks.device, mesh.shape[-1])
+    (rates,) = ranks.exchange(int(max(own.flops_per_s.values())))
+    slowest = Devices.from_bytes(ranks.share(own.to_bytes(), rates.index(min(rates))))
+    by_axis = [measured_collectives(ranks, at, LEVELS[axis]) for at, axis in enumerate(ranks.axes)]
     devices = slowest.model_copy(update={"levels": tuple(map(typical, by_axis))})
     return Profile(devices, [measured for axis in by_axis for measured in axis])

@@ -11,7 +11,7 @@ from meshplan import Graph
 from meshplan.schemas.studies import Frontier
 from meshplan.solver.studies.rebatch import rebatch
 from tests import warm
-from tests.adapters.onnx_models import convnet
+from tests.adapters.onnx.models import convnet
 from tests.cli import test_commands
 from tests.schemas.examples import MLP_FILE, SMALL_MLP_FILE, mlp
 

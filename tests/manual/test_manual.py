@@ -24,7 +24,7 @@ from meshplan.cli import main
 from meshplan.cli.app import app
 from meshplan.simulator import resolve
 from tests import warm
-from tests.adapters.onnx_models import convnet
+from tests.adapters.onnx.models import convnet
 from tests.schemas.examples import ROOT
 from tests.service.running import Server
 

@@ -10,7 +10,7 @@ import torch
 
 import meshplan
 from meshplan.adapters.pytorch.structure import tensors_in
-from meshplan.adapters.pytorch.tracing import Trace
+from meshplan.adapters.pytorch.trace.tracing import Trace
 from meshplan.runtime.measure import peak_bytes
 from meshplan.schemas.request import Options
 from meshplan.simulator.resolve import resolve_request

@@ -14,7 +14,7 @@ def plan_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def solves(monkeypatch):
     """The requests that reach the solver, which runs in this process."""
-    from meshplan.runtime import solved_plans
+    from meshplan.runtime.plans import solved
     from tests.runtime.in_process import solve_in_process
 
     requests = []
@@ -23,7 +23,7 @@ def solves(monkeypatch):
         requests.append(request)
         return solve_in_process(graph, request)
 
-    monkeypatch.setattr(solved_plans, "solve_supervised", counted)
+    monkeypatch.setattr(solved, "solve_supervised", counted)
     return requests
 
 

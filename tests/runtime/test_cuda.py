@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import meshplan
-from meshplan.runtime.solved_plans import devices_in_use
-from tests.adapters import zoo
+from meshplan.runtime.plans.solved import devices_in_use
+from tests.adapters.pytorch import zoo
 from tests.runtime.checks import assert_same, forced, loss_of, measured_peak_bytes, observe
 from tests.runtime.schedules import forced_plan
 

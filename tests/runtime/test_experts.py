@@ -9,9 +9,9 @@ from transformers.integrations import moe
 
 import meshplan
 from meshplan.adapters.pytorch import routed
-from meshplan.adapters.pytorch.settings import Settings
+from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import capture_step, example_call
-from tests.adapters import zoo
+from tests.adapters.pytorch import zoo
 from tests.runtime.checks import assert_same, observe
 from tests.runtime.schedules import forced_plan
 
@@ -75,7 +75,7 @@ def test_frozen_experts_get_no_gradient():
 def test_a_plan_for_the_librarys_own_sort_still_applies():
     model, kwargs = build("one slot")
     invocation, _ = example_call(model, (), kwargs, None)
-    graph = capture_step(model, invocation, Settings("cpu", routes_experts=False))[0].graph
+    graph = capture_step(model, invocation, CaptureSettings("cpu", routes_experts=False))[0].graph
     assert "_grouped_mm" in kinds_in(graph)
     assert_recomputed_like_eager(model, kwargs, graph)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import meshplan
-from tests.adapters import zoo
+from tests.adapters.pytorch import zoo
 from tests.runtime.checks import assert_same, measured_peak_bytes, observe, solved
 
 

@@ -14,7 +14,7 @@ from torch import nn
 import meshplan
 from meshplan import InputError
 from meshplan.runtime.measure import peak_bytes
-from tests.adapters import zoo
+from tests.adapters.pytorch import zoo
 from tests.runtime.checks import assert_same, forced, observe
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model returns no loss")

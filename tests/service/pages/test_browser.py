@@ -12,7 +12,7 @@ from meshplan.schemas.studies import FrontierRequest
 from meshplan.service.db.connections import connect
 from meshplan.service.db.tokens import Tokens
 from meshplan.service.settings import Settings
-from tests.adapters.onnx_models import convnet
+from tests.adapters.onnx.models import convnet
 from tests.report.plans import HOSTILE_NAMES, named
 from tests.schemas.examples import SMALL_MLP_FILE
 from tests.service.running import PATIENCE_S, Server, eventually

@@ -12,7 +12,7 @@ from meshplan.service.api import access
 from meshplan.service.db import tokens
 from meshplan.service.db.tokens import Tokens
 from meshplan.solver.studies.rebatch import batch_of
-from tests.adapters.onnx_models import convnet
+from tests.adapters.onnx.models import convnet
 from tests.report.plans import HOSTILE_NAMES, named
 from tests.report.test_page import Page
 from tests.schemas.examples import MLP_FILE, mlp

@@ -11,7 +11,7 @@ import meshplan
 from meshplan.simulator.cost.presets import preset_devices
 from meshplan.simulator.seeds import redraws
 from meshplan.solver import solve
-from tests.runtime.ranks.plans import random_plans
+from tests.runtime.distributed.plans import random_plans
 from tests.simulator.transfer.test_transfer import transferred, with_budget
 from tests.solver.graphs import request
 

@@ -1,0 +1,1 @@
+"""The two ways to learn which ops a call makes: Dynamo's guards, or running its Python."""

@@ -1,0 +1,1 @@
+"""`compile=True`: chains of a plan's light ops, fused by Inductor."""

@@ -1,0 +1,90 @@
+"""The collectives along one mesh axis, on contiguous buffers of equal pieces.
+
+Each returns once its result can be used: on a GPU, by later work on the current stream.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class AxisGroup:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.process_group, self.size, self.rank = group, group.size(), group.rank()
+
+    def all_gather(self, pieces: Tensor, own: Tensor) -> None:
+        """`own` may be this rank's piece of `pieces`."""
+        _all_gather(_bytes(pieces), _bytes(own), group=self.process_group)
+
+    def reduce_scatter(self, own: Tensor, pieces: Tensor) -> None:
+        """`own` may be this rank's piece of `pieces`."""
+        _reduce_scatter(_numbers(own), _numbers(pieces), group=self.process_group)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        dist.all_reduce(_numbers(tensor), group=self.process_group)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        dist.all_to_all_single(_bytes(received), _bytes(sent), group=self.process_group)
+
+    def broadcast(self, tensor: Tensor, sender: int) -> None:
+        dist.broadcast(_bytes(tensor), group=self.process_group, group_src=sender)
+
+
+class GlooGroup(AxisGroup):
+    """Gloo's threads let go of a collective's tensors at some moment after it has ended.
+
+    That would hold freed buffers into later steps, so gloo is lent aliases that are then emptied.
+    """
+
+    def all_gather(self, pieces: Tensor, own: Tensor) -> None:
+        with _lent(_bytes(own), *_bytes(pieces).view(self.size, -1)) as (sent, *received):
+            dist.all_gather(received, sent, group=self.process_group)
+
+    def reduce_scatter(self, own: Tensor, pieces: Tensor) -> None:
+        """Gloo's own is an all-reduce of a hidden copy: twice the traffic, and freed late."""
+        received = pieces.new_empty(self.size, own.numel())
+        self.all_to_all(received, pieces)
+        total = own.view(-1).copy_(received[0])
+        for piece in received[1:]:
+            total += piece
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        with _lent(_numbers(tensor)) as (alias,):
+            dist.all_reduce(alias, group=self.process_group)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        with _lent(_bytes(received), _bytes(sent)) as (inbox, outbox):
+            dist.all_to_all_single(inbox, outbox, group=self.process_group)
+
+    def broadcast(self, tensor: Tensor, sender: int) -> None:
+        with _lent(_bytes(tensor)) as (alias,):
+            dist.broadcast(alias, group=self.process_group, group_src=sender)
+
+
+# PyTorch 2.13 renames these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@contextmanager
+def _lent(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    aliases = [tensor.data for tensor in tensors]
+    yield aliases
+    for alias in aliases:
+        alias.set_()  # type: ignore[call-overload]
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """What is only moved goes as bytes, since no backend takes every dtype."""
+    return _flat(tensor).view(torch.uint8)
+
+
+def _numbers(tensor: Tensor) -> Tensor:
+    return _flat(torch.view_as_real(tensor) if tensor.is_complex() else tensor)

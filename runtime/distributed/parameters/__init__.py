@@ -1,0 +1,1 @@
+"""Parameters and gradients as DTensors, with their hooks, optimizers and late reductions."""

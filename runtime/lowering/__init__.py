@@ -1,0 +1,1 @@
+"""Lowers a plan to straight-line Python with symbolic sizes."""

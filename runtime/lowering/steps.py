@@ -1,0 +1,158 @@
+"""Turns each step of a plan into lines of Python, in which each value is a local variable."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from meshplan.adapters.pytorch import kernels
+from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram, default_generator
+from meshplan.runtime.lowering.frame import laid_out
+from meshplan.runtime.lowering.local_call import NUMBERS, KernelCall, LocalCall, Namespace, indented
+from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.plan import Deliver, Free, Plan, Run, Step
+
+
+class Lowered(NamedTuple):
+    number: int
+    step: Step | None
+    lines: list[str]
+
+
+Fuse = Callable[[Sequence[Lowered]], list[str]]
+"""From adjacent steps to lines that may run several of them as one kernel."""
+
+
+class Lowering:
+    """Is given the steps in order, since what a free releases depends on the views before it."""
+
+    def __init__(self, program: TracedProgram, plan: Plan, device: torch.device) -> None:
+        self.program, self.plan, self.device = program, plan, device
+        self.names = Namespace()
+        self.calls = {call.name: call for call in program.calls}
+        self.sources = _sources(program)
+        """For each value made in backward, a bit per output whose gradient flows into it."""
+        self._owners: dict[int, int] = {}
+        self._views: defaultdict[int, list[int]] = defaultdict(list)
+
+    def owner(self, value: int) -> int:
+        """The value whose memory this one is."""
+        return self._owners.get(value, value)
+
+    def sharing(self, value: int) -> list[int]:
+        """The values in the same memory as this one, among the steps so far."""
+        owner = self.owner(value)
+        return [owner, *self._views.get(owner, ())]
+
+    def lines(self, step: Step) -> list[str]:
+        match step:
+            case Run():
+                return self._run(step)
+            case Deliver():
+                return self._deliver(step)
+            case Free():
+                return released(value for owner in step.values for value in self.sharing(owner))
+        raise InvalidPlanError("a plan for one device has a collective")
+
+    def before_backward(self) -> list[str]:
+        return []
+
+    def local_call(self, call: OpCall, step: Run) -> LocalCall:
+        """The op as this device runs it in this step."""
+        return KernelCall(call, call.arguments, step.overwrites)
+
+    def is_conditional(self, call: OpCall) -> bool:
+        """Whether the call only serves some outputs, which may get no gradient."""
+        every = 2 ** len(self.program.incoming) - 1
+        sources = self.sources.get(next(iter(call.outputs + call.inputs), None), 0)
+        return not call.view and sources not in (0, every)
+
+    def _run(self, step: Run) -> list[str]:
+        call = self.calls[step.op]
+        if call.kernel is kernels.incoming_gradient:
+            return self._receive(call, step)
+        if call.view:
+            owner = self.owner(step.inputs[0])
+            self._owners.update(dict.fromkeys(step.outputs, owner))
+            self._views[owner] += step.outputs
+        lines = [self._statement(call, step)]
+        if call.draw is not None:
+            own = call.get("generator")
+            generator = self.names.text(default_generator(call) if own is None else own)
+            lines = [f"with {self._drawing(call, step, generator)}:", *indented(lines)]
+        if call.kernel is kernels.write_back:
+            lines = ["if frame.writes:", *indented(lines)]
+        if self.is_conditional(call):
+            lines = self._unless_unused(call, step, lines)
+        if step.overwrites is not None:
+            lines += released(self.sharing(step.inputs[step.overwrites]))
+        return lines
+
+    def _statement(self, call: OpCall, step: Run) -> str:
+        local = self.local_call(call, step)
+        inputs, outputs = variables(step.inputs), variables(step.outputs)
+        if isinstance(local, KernelCall):
+            return local.statement(self.names, inputs, outputs)
+        return f"{listed(outputs)} = {self.names.call(local, listed(inputs), NUMBERS)}"
+
+    def _unless_unused(self, call: OpCall, step: Run, lines: list[str]) -> list[str]:
+        """Zeros must not pass through such a call: zero times infinity is not zero."""
+        zeros = [
+            f"v{value} = {self._laid_out('None', whole, value)}"
+            for whole, value in zip(call.outputs, step.outputs, strict=True)
+        ]
+        if step.overwrites is not None:
+            zeros[0] = f"v{step.outputs[0]} = v{step.inputs[step.overwrites]}.zero_()"
+        sources = self.sources[(call.outputs + call.inputs)[0]]
+        otherwise = ["else:", *indented(zeros)] if zeros else []
+        return [f"if frame.received & {sources}:", *indented(lines), *otherwise]
+
+    def _drawing(self, call: OpCall, step: Run, generator: str) -> str:
+        return f"frame.drawing({call.draw}, {generator})"
+
+    def _local_shape(self, whole: SsaValue, value: int) -> Sequence[int]:
+        return whole.shape
+
+    def _laid_out(self, tensor: str, whole: SsaValue, value: int) -> str:
+        layout = (list(self._local_shape(whole, value)), whole.order, whole.dtype, whole.device)
+        return self.names.call(laid_out, tensor, *map(self.names.text, layout))
+
+    def _receive(self, call: OpCall, step: Run) -> list[str]:
+        whole, value = call.outputs[0], step.outputs[0]
+        given = f"frame.incoming.pop({self.names.text(whole.name)}, None)"
+        return [f"v{value} = {self._laid_out(self._own_part(given, whole, value), whole, value)}"]
+
+    def _own_part(self, gradient: str, whole: SsaValue, value: int) -> str:
+        return gradient
+
+    def _deliver(self, step: Deliver) -> list[str]:
+        name = self.names.text(self.plan.values[step.value].tensor)
+        return [f"frame.delivered[{name}] = v{step.value}"]
+
+
+def variables(values: Iterable[int]) -> list[str]:
+    return [f"v{value}" for value in values]
+
+
+def released(values: Iterable[int]) -> list[str]:
+    names = variables(values)
+    return [" = ".join([*names, "None"])] if names else []
+
+
+def listed(texts: Iterable[str]) -> str:
+    return f"[{', '.join(texts)}]"
+
+
+def _sources(program: TracedProgram) -> dict[SsaValue | None, int]:
+    sources: dict[SsaValue | None, int] = {
+        value: 1 << place for place, value in enumerate(program.incoming.values())
+    }
+    for call in program.calls:
+        if call.phase == "backward":
+            bits = 0
+            for value in call.inputs:
+                bits |= sources.get(value, 0)
+            for value in call.outputs:
+                sources.setdefault(value, bits)
+    return sources

@@ -1,0 +1,60 @@
+"""Whether a plan is for this model and these inputs, and if not, where they differ."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+
+from meshplan.adapters.pytorch.describe.graph import dtype_name
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.plan import Plan, Run
+
+_Form = tuple[tuple[int, ...], str]
+_INCIDENTAL = frozenset({"_to_copy", "clone", "copy_as", "snapshot", "write_back"})
+
+
+def parameter_mismatch(model: nn.Module, plan: Plan) -> str | None:
+    """What can be told before the model is first called."""
+    found = {n: (tuple(p.shape), dtype_name(p.dtype)) for n, p in model.named_parameters()}
+    planned = {n: (t.shape, t.dtype) for n, t in plan.tensors.items() if t.role == "parameter"}
+    for name, form in found.items():
+        if name not in planned:
+            return f"the plan has no parameter {name!r}"
+        if planned[name] != form:
+            return _difference("parameter", name, form, planned[name])
+    return next((f"the plan's parameter {n!r} is missing" for n in planned if n not in found), None)
+
+
+def larger_inputs(graph: Graph, plan: Plan) -> Iterator[str]:
+    """The inputs that the plan has too, but smaller in some dim or of another kind."""
+    for tensor in graph.tensors:
+        planned = plan.tensors.get(tensor.name)
+        if tensor.role == "input" and planned and not tensor.name.startswith("constant/"):
+            is_alike = (len(tensor.shape), tensor.dtype) == (len(planned.shape), planned.dtype)
+            if not is_alike or any(map(int.__gt__, tensor.shape, planned.shape)):
+                forms = (tensor.shape, tensor.dtype), (planned.shape, planned.dtype)
+                yield _difference("input", tensor.name, *forms)
+
+
+def replaced_modules(graph: Graph, plan: Plan, model: nn.Module) -> Iterator[str]:
+    """PyTorch's activation layers that share no kind of op with the plan's layer of that name."""
+    forward = (step for step in plan.phases[0].steps if isinstance(step, Run))
+    planned = _kinds(step.op for step in forward if step.do != "view")
+    found = _kinds(op.name for op in graph.ops if op.phase == "forward" and not op.view)
+    for scope, module in model.named_modules():
+        is_activation = type(module).__module__ == nn.ReLU.__module__ and not [*module.children()]
+        if is_activation and found[scope] and planned[scope] and not found[scope] & planned[scope]:
+            yield f"the plan has no op '{scope}/{min(found[scope])}'"
+
+
+def _kinds(ops: Iterable[str]) -> defaultdict[str, set[str]]:
+    kinds = defaultdict(set)
+    for scope, _, kind in (name.partition("#")[0].rpartition("/") for name in ops):
+        if kind not in _INCIDENTAL:
+            kinds[scope].add(kind)
+    return kinds
+
+
+def _difference(role: str, name: str, here: _Form, there: _Form) -> str:
+    shown = [f"{dtype} {list(shape)}" for shape, dtype in (here, there)]
+    return f"the {role} {name!r} is {shown[0]} here but {shown[1]} in the plan"
