@@ -19,7 +19,7 @@ from subprocess import DEVNULL
 
 import meshplan
 from benchmarks.load import Line, rate_per_s
-from meshplan.cli.serve import DEMO_GRAPH
+from meshplan.cli.operator import DEMO_GRAPH
 from meshplan.service.db import tables
 from meshplan.service.db.cache import cache_key
 from meshplan.service.db.connections import note_bulk_load

@@ -1,4 +1,4 @@
-"""The `meshplan` command: parse, call, print. One file per subcommand."""
+"""The `meshplan` command: parse, call, print. `app` lists the subcommands."""
 
 from meshplan.cli.app import main
 

@@ -7,17 +7,14 @@ from typing import Annotated
 import typer
 
 from meshplan import __version__
-from meshplan.cli import jobs, plans, tokens
-from meshplan.cli.backup import backup, restore
 from meshplan.cli.capture import capture
-from meshplan.cli.frontier import frontier
+from meshplan.cli.listings import jobs, plans
+from meshplan.cli.operator import backup, restore, serve, tokens, worker
 from meshplan.cli.plan import plan
 from meshplan.cli.profile import profile
-from meshplan.cli.report import report, timeline
-from meshplan.cli.search import search
-from meshplan.cli.serve import serve, worker
+from meshplan.cli.saved_plans import report, timeline, verify
+from meshplan.cli.studies import frontier, search
 from meshplan.cli.terminal import ExitStatus, complain, say
-from meshplan.cli.verify import verify
 from meshplan.schemas.errors import MeshplanError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -36,7 +33,7 @@ for command in (
     restore,
 ):
     app.command()(command)
-for group in (jobs.app, plans.app, tokens.app):
+for group in (jobs, plans, tokens):
     app.add_typer(group)
 
 

@@ -7,6 +7,7 @@ import typer
 
 from meshplan.cli.terminal import check_writable, live_status, say
 from meshplan.schemas.errors import require_extra
+from meshplan.schemas.graph import Precision
 from meshplan.schemas.units import format_bytes
 
 
@@ -25,9 +26,16 @@ def capture(
         int | None, typer.Option(min=1, help="The global batch of one forward and backward pass.")
     ] = None,
     seq: Annotated[int | None, typer.Option(min=1, help="The sequence length.")] = None,
-    precision: Literal["fp32", "bf16", "bf16-mixed"] = "bf16-mixed",
-    optimizer: Literal["adamw", "sgd", "none"] = "adamw",
-    mode: Literal["train", "infer"] = "train",
+    precision: Annotated[
+        Precision, typer.Option(help="bf16-mixed keeps parameters in fp32, and computes in bf16.")
+    ] = "bf16-mixed",
+    optimizer: Annotated[
+        Literal["adamw", "sgd", "none"],
+        typer.Option(help="The optimizer whose state and step to count."),
+    ] = "adamw",
+    mode: Annotated[
+        Literal["train", "infer"], typer.Option(help="infer traces the forward pass alone.")
+    ] = "train",
     target: Annotated[
         Literal["cuda", "cpu"], typer.Option(help="Whose kernels to assume; no GPU is needed.")
     ] = "cuda",

@@ -1,30 +1,43 @@
-"""`meshplan plan`."""
+"""`meshplan plan`, and what it does when nothing fits."""
 
-import os
-import re
 import time
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
 
+from meshplan.cli.flags import (
+    AccumulateFlag,
+    DevicesFlag,
+    DimFlag,
+    FusedFlag,
+    HoldGradientsFlag,
+    InFlightFlag,
+    InputsFlag,
+    MemoryFlag,
+    MeshFlag,
+    PinsFlag,
+    RecipeFlag,
+    ServerFlag,
+    read_devices,
+    read_mesh,
+    runtime_flag,
+)
 from meshplan.cli.inputs import read_input
 from meshplan.cli.planner import Planner
-from meshplan.cli.terminal import EXIT_STATUSES, Dims, check_writable, command_start, say
+from meshplan.cli.terminal import EXIT_STATUSES, check_writable, command_start, say
 from meshplan.report import cost_of_pins, render
-from meshplan.schemas.devices import Devices
+from meshplan.report.remedies import describe_remedies
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
-from meshplan.schemas.request import NETWORK_KINDS
+from meshplan.schemas.plan import explain_no_plan
+from meshplan.schemas.request import NETWORK_KINDS, Request
+from meshplan.schemas.summary import Summary
+from meshplan.solver.studies.remedies import check_s, find_remedies
 
-DEFAULT_DEVICES = {"cuda": "h100", "cpu": "cpu"}
 ALL_KINDS = ",".join(NETWORK_KINDS)
-
-
-def _runtime(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="What the runtime can do")
 
 
 def plan(
@@ -32,32 +45,23 @@ def plan(
     graph_file: Annotated[
         Path, typer.Argument(metavar="GRAPH", help="A graph, an ONNX model or a public problem.")
     ],
-    devices: Annotated[
-        str | None,
-        typer.Option(
-            help="A preset such as h100:8 or h100:4x8 (4 hosts of 8), or a devices file.",
-            show_default="one h100, or cpu for a cpu graph",
-        ),
+    devices: DevicesFlag = None,
+    mesh: MeshFlag = None,
+    memory: MemoryFlag = None,
+    time_limit: Annotated[
+        float | None, typer.Option(help="The seconds for which to solve.", show_default="60")
     ] = None,
-    mesh: Annotated[
-        str | None,
-        typer.Option(help="Axis sizes, outermost first: 8x4.", show_default="one axis per level"),
-    ] = None,
-    memory: Annotated[
-        str | None, typer.Option(help="The budget per device: 40GiB.", show_default="all of it")
-    ] = None,
-    time_limit: Annotated[float | None, typer.Option(help="Seconds.", show_default="60")] = None,
-    seed: Annotated[int, typer.Option(help="Of the search's random choices.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed of the search's random choices.")] = 0,
     work_limit: Annotated[
         float | None, typer.Option(help="Stop after this much work, in about core-seconds.")
     ] = None,
-    recipe: Annotated[str | None, typer.Option(help="Plan exactly this, as fsdp/block.")] = None,
-    accumulate: Annotated[int, typer.Option(help="Backward calls per optimizer step.")] = 1,
-    in_flight: Annotated[int, typer.Option(help="Forward passes per backward call.")] = 1,
+    recipe: RecipeFlag = None,
+    accumulate: AccumulateFlag = 1,
+    in_flight: InFlightFlag = 1,
     objective: Annotated[
         Literal["time", "memory"], typer.Option(help="What to minimise.")
     ] = "time",
-    pins: Annotated[Path | None, typer.Option(help="A file of choices to fix.")] = None,
+    pins: PinsFlag = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Also solve without the pins, to show their cost.")
     ] = False,
@@ -69,20 +73,26 @@ def plan(
             show_default="what is left of the time limit",
         ),
     ] = None,
-    dim: Dims = None,
+    dim: DimFlag = None,
     deep: Annotated[bool, typer.Option(help="Repeat or reorder ops if nothing else fits.")] = True,
-    collectives: Annotated[str, _runtime("The collectives that it has, or none.")] = ALL_KINDS,
-    bucketed: Annotated[str, _runtime("Those that it can merge into buckets.")] = ALL_KINDS,
-    overlap: Annotated[bool, _runtime("It runs collectives in the background.")] = True,
-    reuse: Annotated[bool, _runtime("It writes results over dead inputs.")] = True,
-    fused: Annotated[bool, _runtime("It fuses light ops, as torch.compile does.")] = False,
-    hold_gradients: Annotated[bool, _runtime("It can reduce gradients once per step.")] = True,
-    arena: Annotated[bool, _runtime("It owns its memory: the budget binds the arena.")] = False,
-    alignment: Annotated[int, _runtime("Of its offsets, in bytes.")] = 64,
-    inputs: Annotated[
-        Literal["whole", "local"], _runtime("A rank gets the whole batch, or its own rows.")
-    ] = "whole",
-    server: Annotated[str | None, typer.Option(help="Solve on the service at this URL.")] = None,
+    collectives: Annotated[
+        str, runtime_flag("The collectives that the runtime has, or none.")
+    ] = ALL_KINDS,
+    bucketed: Annotated[
+        str, runtime_flag("The collectives that it can merge into buckets.")
+    ] = ALL_KINDS,
+    overlap: Annotated[
+        bool, runtime_flag("The runtime runs collectives in the background.")
+    ] = True,
+    reuse: Annotated[bool, runtime_flag("The runtime writes results over dead inputs.")] = True,
+    fused: FusedFlag = False,
+    hold_gradients: HoldGradientsFlag = True,
+    arena: Annotated[
+        bool, runtime_flag("The runtime owns its memory, so the budget binds the arena.")
+    ] = False,
+    alignment: Annotated[int, runtime_flag("The bytes of which every offset is a multiple.")] = 64,
+    inputs: InputsFlag = "whole",
+    server: ServerFlag = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan.")] = None,
     answer_file: Annotated[
         Path | None, typer.Option("--answer", help="Save the answer to a public problem.")
@@ -110,7 +120,7 @@ def plan(
     if compare and pins is None:
         raise InputError("--compare shows what pins cost. Give them with --pins FILE.")
     options = {
-        "mesh": None if mesh is None else read_mesh(mesh),
+        "mesh": read_mesh(mesh),
         "recipe": recipe,
         "accumulate": accumulate,
         "in_flight": in_flight,
@@ -129,7 +139,7 @@ def plan(
         "seed": seed,
         "work_limit": work_limit,
     }
-    chosen = DEFAULT_DEVICES[graph.target] if devices is None else read_devices(devices)
+    chosen = read_devices(devices, graph)
     asked = JobRequest.of(graph, chosen, memory, time_limit, options)
     answer = planner.solve(graph, asked)
 
@@ -145,8 +155,6 @@ def plan(
         unpinned = JobRequest.of(graph, chosen, memory, time_limit, options | {"pins": ()})
         say(cost_of_pins(answer.summary, planner.solve(graph, unpinned).summary), stderr=as_json)
     if answer.plan is None:
-        from meshplan.cli.refusal import refuse
-
         limit_s = answer.summary.request.time_limit_s
         deadline = started + limit_s if what_fits is None else time.monotonic() + what_fits
         refuse(planner, graph, answer.summary, None if what_fits == 0 else deadline, as_json)
@@ -155,17 +163,32 @@ def plan(
         say(f"\nWrote {output}." if output else "\nAdd -o FILE to save the plan.")
 
 
-def read_devices(text: str) -> str | Devices:
-    is_file = os.path.isfile(text) or os.sep in text or Path(text).suffix
-    return Devices.load(text) if is_file else text
-
-
 def _read_kinds(text: str) -> list[str]:
     kinds = text.lower().replace("-", "_").replace(",", " ").split()
     return [] if kinds == ["none"] else kinds
 
 
-def read_mesh(text: str) -> list[int]:
-    if not re.fullmatch(r" *[0-9]{1,9}( *[xX,] *[0-9]{1,9})* *", text):
-        raise InputError(f"{text!r} is no mesh. Write axis sizes, outermost first, as in 8x4.")
-    return [int(size) for size in re.findall("[0-9]+", text)]
+def refuse(
+    planner: Planner, graph: Graph, refusal: Summary, deadline: float | None, as_json: bool
+) -> None:
+    """Checks changes until `deadline`, on the monotonic clock; with none, it checks nothing."""
+
+    def solve(changed: Graph, request: Request) -> Summary:
+        return planner.solve(changed, JobRequest.for_request(changed, request)).summary
+
+    if as_json:
+        say(explain_no_plan(refusal), stderr=True)
+    try:
+        if deadline is not None and not planner.was_interrupted:
+            if (left_s := deadline - time.monotonic()) > check_s(graph):
+                note = f"\nLooking for what would fit, for up to {left_s:.0f} s."
+                say(f"{note} Ctrl-C ends that, and --what-fits 0 skips it.", "dim", stderr=True)
+            remedies = find_remedies(
+                graph, refusal.request, solve, deadline, lambda: planner.was_interrupted
+            )
+            refusal = refusal.model_copy(update={"remedies": remedies.found})
+            if advice := describe_remedies(*remedies, check_s(graph)):
+                say(f"\n{advice}", stderr=as_json)
+    finally:  # The refusal stands, whatever becomes of the checks.
+        if as_json:
+            print(refusal.model_dump_json(indent=2))

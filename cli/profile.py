@@ -14,10 +14,11 @@ from meshplan.schemas.units import format_bytes
 def profile(
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="The devices file. Default: only show the figures."),
+        typer.Option("--output", "-o", help="Save the figures as a devices file."),
     ] = None,
     target: Annotated[
-        Literal["cuda", "cpu"] | None, typer.Option(help="Default: cuda, if there is a GPU.")
+        Literal["cuda", "cpu"] | None,
+        typer.Option(help="What to measure.", show_default="cuda, if there is a GPU"),
     ] = None,
 ) -> None:
     """Measure this machine for --devices. Under torchrun, its collectives too."""

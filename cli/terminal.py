@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated
 
-import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -19,11 +17,6 @@ from meshplan.schemas.errors import InputError, InvalidPlanError, MeshplanError,
 
 LOG_INTERVAL_S = 2.0
 MOST_STARTUP_S = 1.5
-
-Dims = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=SIZE", help="Sets a named dimension of an ONNX model; repeatable."),
-]
 
 
 class ExitStatus(IntEnum):
@@ -43,13 +36,13 @@ EXIT_STATUSES = {"infeasible": ExitStatus.DOES_NOT_FIT, "unknown": ExitStatus.NO
 
 
 def command_start() -> float:
-    """On the monotonic clock. A process can be far older than its command, as after `exec`."""
+    """When the command began, on the monotonic clock. After `exec`, its process is far older."""
     return time.monotonic() - min(time.process_time(), MOST_STARTUP_S)
 
 
 @contextlib.contextmanager
 def noting_interrupts() -> Iterator[threading.Event]:
-    """Ctrl-C sets the event, and does nothing else."""
+    """Gives an event that Ctrl-C sets, in place of raising."""
     interrupted = threading.Event()
     usual_handler = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
     try:
@@ -59,7 +52,7 @@ def noting_interrupts() -> Iterator[threading.Event]:
 
 
 def say(text: str, style: str = "", *, stderr: bool = False) -> None:
-    """Never wraps, so that paths, URLs and commands can be copied."""
+    """Prints text. It never wraps, so that paths, URLs and commands can be copied."""
     Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
 
 

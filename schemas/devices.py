@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from meshplan.schemas.document import Document, Record
+from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import Count, DType
 
 Rate = Annotated[float, Field(ge=1e-3, le=1e30)]
@@ -15,36 +15,51 @@ Seconds = Annotated[float, Field(ge=0, le=1e6)]
 class Level(Record):
     """One level of the network, such as the devices of a host, or the hosts."""
 
-    name: str = ""
-    size: int = Field(ge=1, le=2**20)
-    bandwidth_bytes_per_s: Rate = Field(description="Achievable bus bandwidth per device.")
-    latency_s: Seconds = Field(0.0, description="Of one step of a ring.")
+    name: str = Field("", description="What the level joins, such as hosts or devices.")
+    size: int = Field(ge=1, le=2**20, description="How many members one group of this level has.")
+    bandwidth_bytes_per_s: Rate = Field(description="The achievable bus bandwidth per device.")
+    latency_s: Seconds = Field(0.0, description="The latency of one step of a ring.")
 
 
 class Devices(Document):
+    """A set of like devices: what one of them can do, and the network between them."""
+
     may_be_yaml: ClassVar[bool] = True
 
-    format: Literal["meshplan.devices/1"] = "meshplan.devices/1"
-    name: str = ""
-    memory_bytes: Count
-    reserve_bytes: Count = Field(0, description="Held by the runtime; counts in every peak.")
+    format: Literal["meshplan.devices/1"] = format_field("meshplan.devices/1")
+    name: str = Field("", description="The name shown in reports, such as h100:8.")
+    memory_bytes: Count = Field(description="The memory of one device.")
+    reserve_bytes: Count = Field(0, description="Memory that the runtime holds, in every peak.")
     flops_per_s: dict[DType, Rate] = Field(
-        min_length=1, description="Achievable. A dtype that is not listed gets the lowest."
+        min_length=1,
+        description="The achievable rate for each dtype; one that is not listed gets the lowest.",
     )
-    memory_bandwidth_bytes_per_s: Rate
-    launch_s: Seconds = Field(0.0, description="Added to every kernel.")
-    levels: tuple[Level, ...] = Field((), max_length=8, description="Outermost (slowest) first.")
+    memory_bandwidth_bytes_per_s: Rate = Field(description="The achievable rate of memory traffic.")
+    launch_s: Seconds = Field(0.0, description="The time added to every kernel.")
+    levels: tuple[Level, ...] = Field(
+        (), max_length=8, description="The network's levels, outermost (slowest) first."
+    )
     collective_workspace: float = Field(
-        0.0, ge=0, le=16, description="Held by the library, as a multiple of a collective's bytes."
+        0.0,
+        ge=0,
+        le=16,
+        description="The communication library's scratch, as a multiple of a collective's bytes.",
     )
     peak_flops_per_s: dict[DType, Rate] = Field(
-        {}, description="The maker's rating, for utilisation only. Default: the achievable rate."
+        {}, description="The maker's rating, used for utilisation only; by default flops_per_s."
     )
     matmul_tile: int = Field(
-        1, ge=1, le=2**12, description="Results are computed in whole squares of this side."
+        1,
+        ge=1,
+        le=2**12,
+        description="A matmul's result is computed in whole squares of this side.",
     )
     unhidden_share: float = Field(
-        0.0, ge=0, le=1, description="Of an op's compute or its traffic, whichever is shorter."
+        0.0,
+        ge=0,
+        le=1,
+        description="The share of an op's compute or traffic, whichever is shorter, that the "
+        "other does not hide.",
     )
     attention_efficiency: float = Field(
         1.0, ge=1e-3, le=16, description="Fused attention's rate, as a share of a matmul's."

@@ -11,7 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from meshplan.schemas.errors import InputError
@@ -34,7 +34,11 @@ class Document(Record):
 
     @classmethod
     def parse(cls, content: object) -> Self:
-        """Validates decoded JSON, or raises an `InputError` that says what to change."""
+        """Builds the document from decoded JSON.
+
+        Raises:
+            InputError: If the content is no such document. The message says what to change.
+        """
         try:
             return cls.model_validate(content)
         except ValidationError as error:
@@ -51,11 +55,22 @@ class Document(Record):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Reads the document from the content of a file, as `load` does."""
         return cls.parse(decode_json_or_yaml(data) if cls.may_be_yaml else decode_json(data))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        """Reads a file, gzipped or not, whatever its name."""
+        """Reads the document from a file.
+
+        Args:
+            path: A JSON file, gzipped or not, whatever its name. Devices and pins may be YAML.
+
+        Returns:
+            The document, with every field checked.
+
+        Raises:
+            InputError: If the file cannot be read, or holds no such document.
+        """
         try:
             return cls.from_bytes(Path(path).read_bytes())
         except OSError as error:
@@ -70,12 +85,24 @@ class Document(Record):
         return json.dumps(head | content, separators=(",", ":"), check_circular=False).encode()
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Writes JSON, gzipped if the name ends in `.gz`."""
+        """Writes the document as JSON.
+
+        Args:
+            path: The file to create or replace. It is gzipped if its name ends in `.gz`.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
         write_file(path, self.to_bytes())
 
 
+def format_field(name: str) -> Any:
+    """The `format` field of a document."""
+    return Field(name, description="The kind of document, and its version.")
+
+
 def write_file(path: str | PathLike[str], data: bytes) -> None:
-    """Gzipped, if the name ends in `.gz`."""
+    """Writes a file, gzipped if the name ends in `.gz`."""
     try:
         Path(path).write_bytes(gzip.compress(data, mtime=0) if str(path).endswith(".gz") else data)
     except OSError as error:
@@ -83,7 +110,7 @@ def write_file(path: str | PathLike[str], data: bytes) -> None:
 
 
 def decompress(data: bytes) -> bytes:
-    """The data itself, unless it is gzipped."""
+    """Unzips data that is gzipped, and returns any other as it is."""
     try:
         return gzip.decompress(data) if data.startswith(GZIP_MAGIC) else data
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -104,7 +131,7 @@ def decode_json(data: bytes) -> Any:
 
 
 def decode_json_or_yaml(data: bytes) -> Any:
-    """JSON comes first, since YAML refuses some of it, such as lines indented with tabs."""
+    """Decodes JSON or YAML. JSON is tried first, since YAML refuses tabs as indents."""
     data = decompress(data)
     try:
         return json.loads(data)

@@ -1,4 +1,4 @@
-"""The one exception tree."""
+"""The exceptions, and the check that an optional dependency is installed."""
 
 from __future__ import annotations
 

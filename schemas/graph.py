@@ -1,4 +1,4 @@
-"""The graph: one training or inference step at global shapes, with no weights."""
+"""The graph: one step at global shapes with no weights, and what makes one well formed."""
 
 import heapq
 import math
@@ -9,18 +9,23 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from meshplan.schemas import rule as rules
-from meshplan.schemas.document import Document, Record, content_hash, suggestion
+from meshplan.schemas.document import Document, Record, content_hash, format_field, suggestion
 from meshplan.schemas.layout import parse_placement
 
 Precision = Literal["fp32", "bf16", "bf16-mixed"]
 
 
 class Capture(Record):
-    """The settings of a capture. They are part of neither a graph's hash nor a plan's id."""
+    """How a graph was captured, so that its model can be traced the same way again.
 
-    mode: Literal["train", "infer"] = "train"
-    optimizer: str = Field("adamw", max_length=64)
-    precision: Precision | None = Field(None, description="Default: the model's own dtypes.")
+    It is part of neither a graph's hash nor a plan's id.
+    """
+
+    mode: Literal["train", "infer"] = Field("train", description="Whether backward was traced too.")
+    optimizer: str = Field("adamw", max_length=64, description="The optimizer: adamw, sgd or none.")
+    precision: Precision | None = Field(
+        None, description="The precision; by default the model's own dtypes."
+    )
     autocast: str | None = Field(
         None, max_length=64, description="The dtype of the autocast in force, such as bfloat16."
     )
@@ -28,8 +33,10 @@ class Capture(Record):
     loss_only: bool = Field(False, description="Every output but the loss was dropped.")
     portable: bool = Field(False, description="CUDA's kernels were chosen without a GPU.")
     routes_experts: bool = Field(True, description="Experts were traced as routed matmuls.")
-    threads: int = Field(2, ge=1, description="For which CPU kernels' workspace was counted.")
-    vector_floats: int = Field(16, ge=1, description="In one of that CPU's vector registers.")
+    threads: int = Field(2, ge=1, description="The CPU threads for which workspace was counted.")
+    vector_floats: int = Field(
+        16, ge=1, description="The floats in one of that CPU's vector registers."
+    )
     derived: bool = Field(
         False, description="Read from a plan's contents, since its graph had no such record."
     )
@@ -58,12 +65,22 @@ Count = Annotated[int, Field(ge=0, le=MAX_BYTES)]
 
 
 class Tensor(Record):
-    name: Name
-    shape: tuple[Count, ...] = Field(max_length=16)
-    dtype: DType = "float32"
-    role: Role = "activation"
-    gradient_of: Name | None = Field(None, description="A gradient's parameter.")
-    state_of: Name | None = Field(None, description="The parameter of an optimizer state.")
+    """A tensor of the step, at its shape before sharding."""
+
+    name: Name = Field(description="A name that no other tensor has.")
+    shape: tuple[Count, ...] = Field(
+        max_length=16, description="The size of each dim; empty for a scalar."
+    )
+    dtype: DType = Field("float32", description="The type of the elements.")
+    role: Role = Field(
+        "activation",
+        description="An input, parameter, buffer or state exists before the step; one op writes "
+        "each of the others.",
+    )
+    gradient_of: Name | None = Field(None, description="The parameter that a gradient belongs to.")
+    state_of: Name | None = Field(
+        None, description="The parameter that an optimizer state belongs to."
+    )
     batch_dim: Count | None = Field(None, description="The dim of an input that is the batch.")
 
     @property
@@ -78,65 +95,100 @@ class Tensor(Record):
 class TableRow(Record):
     """One legal way to run an op along one mesh axis: a placement per operand."""
 
-    inputs: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = Field((), description="The placement of each input, such as S0.")
+    outputs: tuple[str, ...] = Field((), description="The placement of each output.")
 
 
 class Op(Record):
-    name: Name
-    kind: Name
-    inputs: tuple[Name, ...] = ()
-    outputs: tuple[Name, ...] = ()
-    phase: PhaseName = "forward"
-    scope: str = Field("", max_length=1024, description="The module path, joined by dots.")
-    attributes: dict[str, JsonValue] = Field({}, description="For the runtime only.")
+    """One operation: its operands, its cost, its traits, and how it may be sharded."""
 
-    flops: float = Field(0.0, ge=0, le=1e30)
-    moved_bytes: Count | None = Field(None, description="Default: the operands' sizes.")
-    workspace_bytes: Count = 0
-    time_s: float | None = Field(None, ge=0, le=1e9, description="Measured on one device.")
+    name: Name = Field(description="A name that no other op has.")
+    kind: Name = Field(description="What the op computes, such as matmul.")
+    inputs: tuple[Name, ...] = Field((), description="The tensors that it reads, by name.")
+    outputs: tuple[Name, ...] = Field((), description="The tensors that it writes, by name.")
+    phase: PhaseName = Field("forward", description="The phase in which it runs.")
+    scope: str = Field("", max_length=1024, description="The module path, such as layers.3.mlp.")
+    attributes: dict[str, JsonValue] = Field(
+        {}, description="Any JSON for the runtime. The cost model reads only attention's is_causal."
+    )
+
+    flops: float = Field(
+        0.0, ge=0, le=1e30, description="The FLOPs of the whole op, before sharding."
+    )
+    moved_bytes: Count | None = Field(
+        None, description="Its memory traffic; by default the operands' sizes."
+    )
+    workspace_bytes: Count = Field(0, description="Scratch memory held while it runs.")
+    time_s: float | None = Field(
+        None,
+        ge=0,
+        le=1e9,
+        description="A time measured on one device, which replaces the estimate.",
+    )
 
     view: bool = Field(False, description="The outputs share the memory of the one input.")
-    random: bool = Field(False, description="A repeat must restore the generator's state.")
-    impure: bool = Field(False, description="Runs exactly once.")
+    random: bool = Field(False, description="A recompute must restore the generator's state.")
+    impure: bool = Field(False, description="It must run exactly once.")
     overwrites: tuple[Count, ...] = Field(
-        (), description="Inputs that output 0 may be written over, once they are dead."
+        (),
+        description="The inputs, by index, that output 0 may be written over once they are dead.",
     )
     updates: tuple[Count, ...] = Field(
-        (), description="Parameters, buffers or states among the inputs that the op changes."
+        (), description="The parameters, buffers or states, by index, that it changes in place."
     )
 
-    rule: Annotated[str, Field(max_length=65536), AfterValidator(rules.normalise)] | None = None
+    rule: Annotated[str, Field(max_length=65536), AfterValidator(rules.normalise)] | None = Field(
+        None, description="How it may be sharded, like einsum: `m k, k n -> m n`."
+    )
     linear: tuple[tuple[Count, ...], ...] = Field(
         (), description="Sets of inputs that may be partial together, making all outputs partial."
     )
     addends: tuple[Count, ...] = Field(
         (), description="Inputs added after the sum, such as a bias: partial when the sum is."
     )
-    strategies: tuple[TableRow, ...] = Field((), description="A table in place of a rule.")
+    strategies: tuple[TableRow, ...] = Field(
+        (), description="The legal ways to run along one mesh axis, in place of a rule."
+    )
 
 
 class Phase(Record):
-    name: PhaseName
-    repeat: int = Field(1, ge=1, le=2**20, description="Passes per optimizer step.")
+    """A phase of the step, and how often it runs."""
+
+    name: PhaseName = Field(description="Which phase it is.")
+    repeat: int = Field(1, ge=1, le=2**20, description="Its passes per optimizer step.")
 
 
 class Graph(Document):
-    format: Literal["meshplan.graph/1"] = "meshplan.graph/1"
-    title: str = ""
-    mode: Literal["train", "infer"] = "train"
-    target: Literal["cuda", "cpu"] = "cuda"
-    phases: tuple[Phase, ...] = tuple(Phase(name=name) for name in PHASES)
-    tensors: tuple[Tensor, ...]
-    ops: tuple[Op, ...] = Field(min_length=1)
-    metadata: dict[str, JsonValue] = Field({}, description="Free for the user; not hashed.")
-    capture: Capture | None = Field(None, description="If it came from a model; not hashed.")
+    """One training or inference step at global shapes, with no weights.
+
+    `meshplan.capture` makes one from a model; `load` and `save` read and write its file.
+    """
+
+    format: Literal["meshplan.graph/1"] = format_field("meshplan.graph/1")
+    title: str = Field("", description="A name for people; not hashed.")
+    mode: Literal["train", "infer"] = Field(
+        "train", description="With infer, every op is in forward."
+    )
+    target: Literal["cuda", "cpu"] = Field("cuda", description="Whose kernels the graph assumes.")
+    phases: tuple[Phase, ...] = Field(
+        tuple(Phase(name=name) for name in PHASES),
+        description="The phases, in the order forward, backward, optimizer.",
+    )
+    tensors: tuple[Tensor, ...] = Field(description="Every tensor of the step.")
+    ops: tuple[Op, ...] = Field(
+        min_length=1,
+        description="The ops, which run by phase and then as listed, writers before readers.",
+    )
+    metadata: dict[str, JsonValue] = Field({}, description="Any JSON for the user; not hashed.")
+    capture: Capture | None = Field(
+        None, description="How it was captured from a model; not hashed."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
 
         if "ordered_ops" not in self.__dict__:  # Pydantic asks again when a request holds it.
-            check_graph(self)
+            _check_graph(self)
         return self
 
     @cached_property
@@ -153,7 +205,7 @@ class Graph(Document):
     def ordered_ops(self) -> tuple[Op, ...]:
         """The ops by phase and then as listed, except that a writer comes before its readers."""
 
-        return run_order(self)
+        return _run_order(self)
 
     @property
     def passes(self) -> int:
@@ -175,7 +227,8 @@ class Graph(Document):
     __str__ = __repr__
 
 
-def check_graph(graph: Graph) -> None:
+def _check_graph(graph: Graph) -> None:
+    """Raises a `ValueError` with the cause and the cure, unless the graph is well formed."""
     _check_unique("tensor", [tensor.name for tensor in graph.tensors])
     _check_unique("op", [op.name for op in graph.ops])
     _check_phases(graph)
@@ -198,7 +251,7 @@ def check_graph(graph: Graph) -> None:
     _ = graph.ordered_ops
 
 
-def run_order(graph: Graph) -> tuple[Op, ...]:
+def _run_order(graph: Graph) -> tuple[Op, ...]:
     ops = graph.ops
     writer = {name: index for index, op in enumerate(ops) for name in op.outputs}
     sources = [{writer[name] for name in op.inputs if name in writer} for op in ops]

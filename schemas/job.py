@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator
 
 from meshplan.schemas.devices import Devices
-from meshplan.schemas.document import Document, Record
+from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Hash, Options, Pins, Request
 from meshplan.schemas.summary import Progress, Summary
@@ -22,23 +22,31 @@ class Problem(Document):
     """An error, in the form of RFC 9457."""
 
     type: str = Field(description="A stable name for the kind of error.")
-    title: str
-    status: int
+    title: str = Field(description="The kind of error, in a few words.")
+    status: int = Field(description="The HTTP status.")
     detail: str = Field(description="The cause and the cure.")
 
 
 class JobRequest(Document):
-    """What a user asks, before presets, units and defaults are resolved."""
+    """What a user asks for, before presets, units and defaults are resolved."""
 
-    format: Literal["meshplan.job-request/1"] = "meshplan.job-request/1"
+    format: Literal["meshplan.job-request/1"] = format_field("meshplan.job-request/1")
     graph: Hash | Graph = Field(description="The hash of a stored graph, or a graph.")
     devices: str | Devices = Field(description="A preset such as h100:8, or a devices document.")
     memory: str | int | float | None = Field(
-        None, description="Per device, such as 40GiB; a number is bytes. Default: all of it."
+        None,
+        description="The budget per device, such as 40GiB or a number of bytes; by default all.",
     )
-    time_limit_s: float | None = Field(None, gt=0, description="Default: 60.")
-    options: Options = Options()
-    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher runs first.")
+    time_limit_s: float | None = Field(
+        None, gt=0, description="The seconds for which to solve; by default 60."
+    )
+    options: Options = Field(Options(), description="What may be chosen, and how to search.")
+    priority: int = Field(
+        0,
+        ge=-MAX_PRIORITY,
+        le=MAX_PRIORITY,
+        description="Within a project, a job with a higher one runs first.",
+    )
 
     # Picking the member of each union here gives one error, where pydantic gives one per member.
     @field_validator("graph", mode="before")
@@ -67,7 +75,7 @@ class JobRequest(Document):
         options: dict[str, Any],
         priority: int = 0,
     ) -> Self:
-        """From a function's arguments; a bad one raises `InputError`. `pins` may be a file."""
+        """Builds the request from the arguments of `meshplan.plan`, or raises `InputError`."""
         pins = options.get("pins", ())
         if isinstance(pins, str | PathLike):
             pins = Pins.load(pins)
@@ -88,18 +96,20 @@ class JobRequest(Document):
 
 
 class Job(Document):
-    format: Literal["meshplan.job/1"] = "meshplan.job/1"
-    id: str
-    state: JobState
-    priority: int = 0
-    request: Request
-    progress: Progress | None = None
-    summary: Summary | None = Field(None, description="Once the job has succeeded.")
-    plan_id: Hash | None = Field(None, description="If it succeeded with a plan.")
-    error: Problem | None = Field(None, description="If it failed.")
-    created_at: datetime
-    started_at: datetime | None = None
-    finished_at: datetime | None = None
+    """One solve on a service, shared by all who ask for the same."""
+
+    format: Literal["meshplan.job/1"] = format_field("meshplan.job/1")
+    id: str = Field(description="The name of the job in the routes.")
+    state: JobState = Field(description="A job that finds no plan also succeeds.")
+    priority: int = Field(0, description="The highest that any caller asked for.")
+    request: Request = Field(description="What is solved, with every default resolved.")
+    progress: Progress | None = Field(None, description="The best time and bound so far.")
+    summary: Summary | None = Field(None, description="The outcome, once the job has succeeded.")
+    plan_id: Hash | None = Field(None, description="The plan, if the job succeeded with one.")
+    error: Problem | None = Field(None, description="The cause, if the job failed.")
+    created_at: datetime = Field(description="When it was accepted.")
+    started_at: datetime | None = Field(None, description="When a worker last took it.")
+    finished_at: datetime | None = Field(None, description="When it ended.")
 
     @property
     def ended(self) -> bool:
@@ -107,19 +117,27 @@ class Job(Document):
 
 
 class GraphReceipt(Document):
-    hash: Hash
+    """The reply to an upload."""
+
+    hash: Hash = Field(description="The hash by which requests name the graph.")
 
 
 class PlanList(Document):
-    plans: tuple[Summary, ...] = Field(description="Newest first.")
+    """One page of stored plans."""
+
+    plans: tuple[Summary, ...] = Field(description="Their summaries, newest first.")
     next_cursor: str | None = Field(None, description="Pass as `cursor` for the next page.")
 
 
 class JobList(Document):
-    jobs: tuple[Job, ...] = Field(description="Newest first.")
+    """One page of jobs."""
+
+    jobs: tuple[Job, ...] = Field(description="The jobs, newest first.")
     next_cursor: str | None = Field(None, description="Pass as `cursor` for the next page.")
 
 
 class Health(Record):
-    status: Literal["ok"] = "ok"
-    version: str
+    """The reply to a health check."""
+
+    status: Literal["ok"] = Field("ok", description="Always ok; a failure is a 503.")
+    version: str = Field(description="The service's version of meshplan.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from meshplan.schemas.document import Document, Record, content_hash
+from meshplan.schemas.document import Document, Record, content_hash, format_field
 from meshplan.schemas.errors import NoPlanError
 from meshplan.schemas.graph import Capture, DType, Graph, PhaseName, Role
 from meshplan.schemas.migration import derived_capture
@@ -29,14 +29,18 @@ CollectiveKind = Literal[
 
 
 class TensorInfo(Record):
-    shape: tuple[int, ...]
-    dtype: DType
-    role: Role = "activation"
-    scope: str = ""
+    """What a plan repeats of a tensor, so that it can be read without its graph."""
+
+    shape: tuple[int, ...] = Field(description="The shape before sharding.")
+    dtype: DType = Field(description="The type of the elements.")
+    role: Role = Field("activation", description="Its role in the graph.")
+    scope: str = Field(
+        "", description="The module path of its writer, or else of its first reader."
+    )
 
 
 def tensor_infos(graph: Graph) -> dict[str, TensorInfo]:
-    """A tensor's scope is its writer's; a given tensor takes its first reader's."""
+    """Describes each tensor of a graph, for a plan's `tensors`."""
     scopes = {name: op.scope for op in graph.ordered_ops[::-1] for name in op.inputs + op.outputs}
     return {
         t.name: TensorInfo(shape=t.shape, dtype=t.dtype, role=t.role, scope=scopes.get(t.name, ""))
@@ -45,42 +49,46 @@ def tensor_infos(graph: Graph) -> dict[str, TensorInfo]:
 
 
 class Value(Record):
-    tensor: str
-    layout: LayoutText = ()
-    size_bytes: int = Field(0, description="On the largest rank; 0 for a view.")
+    """One tensor in one layout, made once."""
+
+    tensor: str = Field(description="The tensor's name.")
+    layout: LayoutText = Field((), description="One placement per mesh axis.")
+    size_bytes: int = Field(0, description="Its size on the largest rank; 0 for a view.")
 
 
 class Collective(Record):
-    kind: CollectiveKind
-    axis: int = Field(ge=0)
-    layout: LayoutText = Field(description="After it.")
+    """One change of a layout, along one mesh axis."""
+
+    kind: CollectiveKind = Field(description="Which collective; slice and mask are local copies.")
+    axis: int = Field(ge=0, description="The mesh axis in whose groups it runs.")
+    layout: LayoutText = Field(description="The layout after it.")
 
 
 class Run(Record):
     """Runs an op on local shards. A view is free, and may be taken any number of times."""
 
-    do: Literal["compute", "recompute", "view"]
-    op: str
-    inputs: tuple[ValueId, ...] = ()
-    outputs: tuple[ValueId, ...] = ()
+    do: Literal["compute", "recompute", "view"] = Field(description="Which kind of run it is.")
+    op: str = Field(description="The op's name.")
+    inputs: tuple[ValueId, ...] = Field((), description="The values that it reads.")
+    outputs: tuple[ValueId, ...] = Field((), description="The values that it makes.")
     overwrites: int | None = Field(None, ge=0, description="The input that output 0 replaces.")
 
 
 class Start(Record):
     """Starts to make `target`, a copy of `source` in another layout."""
 
-    do: Literal["start"]
-    source: ValueId
-    target: ValueId
-    collectives: tuple[Collective, ...]
-    background: bool = Field(False, description="If not, the next step is its wait.")
+    do: Literal["start"] = Field(description="The kind of step.")
+    source: ValueId = Field(description="The value to copy.")
+    target: ValueId = Field(description="The value to make.")
+    collectives: tuple[Collective, ...] = Field(description="The collectives to run, in order.")
+    background: bool = Field(False, description="Other steps may come before its wait.")
 
 
 class Wait(Record):
-    """`target` can be read from here on, and its source freed."""
+    """Ends a copy: `target` can be read from here on, and its source freed."""
 
-    do: Literal["wait"]
-    target: ValueId
+    do: Literal["wait"] = Field(description="The kind of step.")
+    target: ValueId = Field(description="The target of the start that it ends.")
 
 
 class Deliver(Record):
@@ -90,101 +98,119 @@ class Deliver(Record):
     If that sum is partial, the optimizer's phase reduces it and delivers the result.
     """
 
-    do: Literal["deliver"]
-    value: ValueId
+    do: Literal["deliver"] = Field(description="The kind of step.")
+    value: ValueId = Field(description="The output or gradient.")
 
 
 class Free(Record):
     """Frees values, and with them their views."""
 
-    do: Literal["free"]
-    values: tuple[ValueId, ...]
+    do: Literal["free"] = Field(description="The kind of step.")
+    values: tuple[ValueId, ...] = Field(description="The values to free.")
 
 
 Step = Annotated[Run | Start | Wait | Deliver | Free, Field(discriminator="do")]
 
 
 class PhaseSteps(Record):
-    name: PhaseName
-    repeat: int = Field(1, ge=1)
-    steps: tuple[Step, ...]
+    """The steps of one pass through a phase."""
+
+    name: PhaseName = Field(description="Which phase it is.")
+    repeat: int = Field(1, ge=1, description="Its passes per optimizer step.")
+    steps: tuple[Step, ...] = Field(description="The steps, in order.")
 
 
 class Edge(Record):
     """A read of a tensor in another layout than its producer's."""
 
-    tensor: str
-    reader: str = Field(description="An op; empty where the tensor is delivered.")
-    source: LayoutText
-    target: LayoutText
-    collectives: tuple[Collective, ...]
+    tensor: str = Field(description="The tensor's name.")
+    reader: str = Field(description="The op that reads it; empty where it is delivered.")
+    source: LayoutText = Field(description="The layout in which it is made.")
+    target: LayoutText = Field(description="The layout in which it is read.")
+    collectives: tuple[Collective, ...] = Field(description="What leads from one to the other.")
 
 
 class Reuse(Record):
-    op: str
-    donor: str
-    receiver: str
+    """An op that writes its result over a dead input."""
+
+    op: str = Field(description="The op's name.")
+    donor: str = Field(description="The tensor that is overwritten.")
+    receiver: str = Field(description="The tensor that takes its memory.")
 
 
 class RepeatedCopy(Record):
-    tensor: str
-    layout: LayoutText
+    """A copy that is made in forward, freed, and made again in backward."""
+
+    tensor: str = Field(description="The tensor's name.")
+    layout: LayoutText = Field(description="The copy's layout.")
 
 
 class Bucket(Record):
     """Copies whose starts are adjacent steps, as are their waits: one collective serves all."""
 
-    targets: tuple[ValueId, ...] = Field(min_length=2, description="In the order of their slices.")
+    targets: tuple[ValueId, ...] = Field(
+        min_length=2, description="The copies, in the order of their slices."
+    )
 
 
 class Workspace(Record):
     """Scratch for one run, or for a copy from its start through its wait."""
 
-    step: StepId
-    offset: int = Field(ge=0)
-    size_bytes: int
+    step: StepId = Field(description="The run or the start, counted through all phases.")
+    offset: int = Field(ge=0, description="Where it begins in the arena.")
+    size_bytes: int = Field(description="How much it takes.")
 
 
 class Arena(Record):
     """One allocation per rank that holds every value which the step makes."""
 
-    size_bytes: int
+    size_bytes: int = Field(description="The size of the allocation.")
     offsets: tuple[Annotated[int, Field(ge=0)] | None, ...] = Field(
-        (), description="Per value; none for views and given tensors."
+        (), description="Where each value begins; null for views and given tensors."
     )
-    workspaces: tuple[Workspace, ...] = ()
+    workspaces: tuple[Workspace, ...] = Field((), description="The scratch of runs and copies.")
 
 
 class Choices(Record):
     """The decisions behind the steps; enough to start another solve."""
 
-    labels: tuple[int, ...] = Field((), description="Opaque; holds for one planner version.")
+    labels: tuple[int, ...] = Field(
+        (), description="The solver's layout decisions, which only one planner version can read."
+    )
     recomputed: tuple[str, ...] = Field((), description="Ops that run again in backward.")
     repeated: tuple[RepeatedCopy, ...] = Field((), description="Copies made in both passes.")
 
 
 class Plan(Document):
-    format: Literal["meshplan.plan/1"] = "meshplan.plan/1"
-    summary: Summary
+    """How to run one step within a memory budget: ordered steps, the same on every rank.
+
+    `meshplan.plan` makes one, and `meshplan.apply` runs it; `load` and `save` read and write
+    its file.
+    """
+
+    format: Literal["meshplan.plan/1"] = format_field("meshplan.plan/1")
+    summary: Summary = Field(description="The predicted figures, and the request.")
     target: Literal["cuda", "cpu"] = Field("cuda", description="Whose kernels the graph assumes.")
-    tensors: dict[str, TensorInfo]
-    values: tuple[Value, ...]
+    tensors: dict[str, TensorInfo] = Field(description="Each tensor of the graph, by name.")
+    values: tuple[Value, ...] = Field(description="The values, which steps name by index.")
     given: dict[str, ValueId] = Field(
         description="Each input, parameter, buffer and state, in the layout in which it rests."
     )
-    phases: tuple[PhaseSteps, ...]
-    memory_bytes: tuple[int, ...] = Field(description="At every step, phase after phase.")
-    choices: Choices = Choices()
-    edges: tuple[Edge, ...] = ()
+    phases: tuple[PhaseSteps, ...] = Field(description="The steps of each phase.")
+    memory_bytes: tuple[int, ...] = Field(description="What a device holds at each step.")
+    choices: Choices = Field(Choices(), description="The decisions, for a warm start.")
+    edges: tuple[Edge, ...] = Field((), description="The reads that need another layout.")
     split_points: tuple[str, ...] = Field((), description="Kept results that recomputes read.")
-    reuses: tuple[Reuse, ...] = ()
-    buckets: tuple[Bucket, ...] = ()
-    arena: Arena | None = Field(None, description="Always there in the solver's plans.")
+    reuses: tuple[Reuse, ...] = Field((), description="The results written over an input.")
+    buckets: tuple[Bucket, ...] = Field((), description="The copies that share a collective.")
+    arena: Arena | None = Field(None, description="The offsets; the solver always writes them.")
     ordering: tuple[tuple[StepId, StepId], ...] = Field(
         (), description="Pairs of steps to keep in order, beyond what their values imply."
     )
     capture: Capture | None = Field(
-        None, description="Its graph's; not part of the id. If absent, it is derived on reading."
+        None,
+        description="How its graph was captured; not part of the id. If absent, it is derived on "
+        "reading.",
     )
 
     @model_validator(mode="after")
@@ -194,7 +220,7 @@ class Plan(Document):
         return self
 
     def with_capture_of(self, graph: Graph) -> Self:
-        """Graphs of one hash share their plans, though they may have been captured differently."""
+        """The plan with this graph's capture record, which graphs of one hash need not share."""
         if graph.capture is None or graph.capture == self.capture:
             return self
         return self.model_copy(update={"capture": graph.capture})
@@ -218,6 +244,8 @@ class Plan(Document):
 
 @dataclass(frozen=True)
 class Answer:
+    """How a solve ended, wherever it ran."""
+
     summary: Summary
     plan: Plan | None
 
@@ -246,6 +274,8 @@ def explain_no_plan(summary: Summary) -> str:
 
 
 class Span(NamedTuple):
+    """A stretch of work on one lane of a timeline."""
+
     lane: str
     name: str
     category: str
@@ -255,7 +285,7 @@ class Span(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """One pass through each phase."""
+    """A plan's predicted course in time, over one pass through each phase."""
 
     lanes: tuple[str, ...]
     spans: tuple[Span, ...]

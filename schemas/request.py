@@ -1,4 +1,4 @@
-"""The request: a graph, devices, a budget and options, with every default resolved."""
+"""The request: a graph, devices, a budget, options and pins."""
 
 import json
 from typing import Annotated, ClassVar, Literal, Self, get_args
@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from meshplan.schemas.devices import Devices
-from meshplan.schemas.document import Document, Record
+from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import Count
 
 MOST_PINS = 1000
@@ -16,22 +16,34 @@ Glob = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class Pin(Record):
-    """Applies to what matches all of its patterns. Patterns are globs: `*`, `?` and `[0-3]`."""
+    """A choice that the user makes for the solver.
 
-    op: Glob | None = None
-    tensor: Glob | None = None
-    kind: Glob | None = None
-    scope: Glob | None = Field(None, description="Matches the scopes inside it too.")
+    It applies to what matches all of its patterns, which are globs: `*`, `?` and `[0-3]`.
+    """
 
-    recompute: Literal["always", "never"] | None = None
+    op: Glob | None = Field(None, description="A pattern for the names of ops.")
+    tensor: Glob | None = Field(None, description="A pattern for the names of tensors.")
+    kind: Glob | None = Field(None, description="A pattern for the kinds of ops.")
+    scope: Glob | None = Field(
+        None, description="A pattern for module paths, with all inside them."
+    )
+
+    recompute: Literal["always", "never"] | None = Field(
+        None, description="Whether backward recomputes the results, or they are kept."
+    )
     split_point: Literal[True] | None = Field(
-        None, description="Once any pin says so, recomputes start from such tensors only."
+        None,
+        description="Recomputes may start here. Once any pin says so, they start nowhere else.",
     )
-    layout: tuple[str, ...] | None = Field(None, max_length=8, description="One per mesh axis.")
+    layout: tuple[str, ...] | None = Field(
+        None, max_length=8, description="The layout, as one placement per mesh axis."
+    )
     preserve: Literal[True] | None = Field(
-        None, description="Stays whole until the step ends, and out of buckets."
+        None, description="The tensor stays whole until the step ends, and out of buckets."
     )
-    repeat_collective: Literal[False] | None = None
+    repeat_collective: Literal[False] | None = Field(
+        None, description="False keeps a gathered copy for backward, so that none is made twice."
+    )
     bucket: Glob | Literal[False] | None = Field(
         None, description="Only collectives with one name share a bucket; false shares with none."
     )
@@ -55,8 +67,10 @@ class Pins(Document):
 
     may_be_yaml: ClassVar[bool] = True
 
-    format: Literal["meshplan.pins/1"] = "meshplan.pins/1"
-    pins: tuple[Pin, ...] = Field(max_length=MOST_PINS)
+    format: Literal["meshplan.pins/1"] = format_field("meshplan.pins/1")
+    pins: tuple[Pin, ...] = Field(
+        max_length=MOST_PINS, description="The pins; a file may also be this bare list."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -77,14 +91,19 @@ Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Options(Record):
+    """What a solve may choose, what the runtime can do, and how to search."""
+
     mesh: tuple[Annotated[int, Field(ge=1, le=2**40)], ...] | None = Field(
         None,
         max_length=64,
-        description="Axis sizes, outermost first. Resolved, it has no axis of size 1.",
+        description="The axis sizes, outermost first; by default one axis per level of the "
+        "network. Resolved, it has no axis of size 1.",
     )
     recipe: str | None = Field(None, description="Plan exactly this recipe, such as fsdp/block.")
-    objective: Literal["time", "memory"] = "time"
-    accumulate: int = Field(1, ge=1, le=MOST_PASSES, description="Backward calls per step.")
+    objective: Literal["time", "memory"] = Field("time", description="What to minimise.")
+    accumulate: int = Field(
+        1, ge=1, le=MOST_PASSES, description="The backward calls per optimizer step."
+    )
     in_flight: int = Field(
         1, ge=1, le=MOST_IN_FLIGHT, description="Forward passes that run before one backward call."
     )
@@ -100,16 +119,20 @@ class Options(Record):
     deep: bool = Field(
         True, description="Where nothing else fits, ops may run many times or in another order."
     )
-    pins: tuple[Pin, ...] = Field((), max_length=MOST_PINS)
+    pins: tuple[Pin, ...] = Field(
+        (), max_length=MOST_PINS, description="Choices that the solver must keep to."
+    )
     collectives: tuple[NetworkKind, ...] = Field(
         NETWORK_KINDS, description="The collectives that the runtime has."
     )
     bucketed: tuple[NetworkKind, ...] = Field(
         NETWORK_KINDS, description="The collectives that may be merged into buckets."
     )
-    alignment: int = Field(64, ge=1, le=2**30, description="Of every offset, in bytes.")
+    alignment: int = Field(
+        64, ge=1, le=2**30, description="The bytes of which every offset is a multiple."
+    )
     arena: bool = Field(False, description="The budget binds the arena, not just the live bytes.")
-    seed: int = Field(0, ge=0, lt=2**31, description="Of the search's random choices.")
+    seed: int = Field(0, ge=0, lt=2**31, description="The seed of the search's random choices.")
     work_limit: float | None = Field(
         None,
         gt=0,
@@ -124,17 +147,21 @@ class Options(Record):
 
     @property
     def may_hold_gradients(self) -> bool:
-        """Autograd sums the gradients of passes in flight, so those are reduced in every pass."""
+        """Whether a reduction may wait for the last pass. With passes in flight it may not."""
         return self.hold_gradients and self.in_flight == 1
 
 
 class Request(Document):
-    format: Literal["meshplan.request/1"] = "meshplan.request/1"
-    graph_hash: Hash
-    devices: Devices
-    memory_budget_bytes: Count
-    time_limit_s: float = Field(DEFAULT_TIME_LIMIT_S, gt=0)
-    options: Options = Options()
+    """What one solve is asked, with every default resolved, so that equal requests are equal."""
+
+    format: Literal["meshplan.request/1"] = format_field("meshplan.request/1")
+    graph_hash: Hash = Field(description="The hash of the graph to plan.")
+    devices: Devices = Field(description="The devices to plan for.")
+    memory_budget_bytes: Count = Field(description="The most that one device may hold.")
+    time_limit_s: float = Field(
+        DEFAULT_TIME_LIMIT_S, gt=0, description="The seconds for which to solve."
+    )
+    options: Options = Field(Options(), description="What may be chosen, and how to search.")
 
     @property
     def mesh(self) -> tuple[int, ...]:

@@ -1,11 +1,11 @@
-"""Step time against memory. All times and sizes are predicted."""
+"""The documents of two series of solves: the frontier, and the search over set-ups."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from meshplan.schemas.document import Document, Record
+from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
@@ -17,20 +17,29 @@ DEFAULT_SOLVE_S = 20.0
 
 
 class FrontierRequest(JobRequest):
-    """`memory` caps the frontier, and has no default. The time limit is per solve; default: 20."""
+    """Asks for step time against memory.
 
-    format: Literal["meshplan.frontier-request/1"] = "meshplan.frontier-request/1"  # type: ignore[assignment]
-    solves: int = Field(DEFAULT_SOLVES, ge=2, le=MOST_SOLVES)
-    jobs: tuple[str, ...] = Field((), max_length=MOST_SOLVES, description="Of the last reply.")
+    `memory` caps the frontier, and has no default. The time limit is per solve; by default 20 s.
+    """
+
+    format: Literal["meshplan.frontier-request/1"] = format_field("meshplan.frontier-request/1")  # type: ignore[assignment]
+    solves: int = Field(
+        DEFAULT_SOLVES, ge=2, le=MOST_SOLVES, description="The most budgets to solve for."
+    )
+    jobs: tuple[str, ...] = Field(
+        (), max_length=MOST_SOLVES, description="To go on: the `jobs` of the last reply."
+    )
 
 
 class Point(Record):
+    """A plan on the frontier."""
+
     memory_budget_bytes: int = Field(description="The least budget in which this plan fits.")
-    peak_bytes: int
-    step_time_s: float
-    lower_bound_s: float | None = Field(None, description="For any plan within that budget.")
-    plan_id: Hash | None = None
-    recipe: str | None = Field(None, description="If the point is a recipe, and not a solve.")
+    peak_bytes: int = Field(description="The most that a device holds at once.")
+    step_time_s: float = Field(description="The time of one optimizer step.")
+    lower_bound_s: float | None = Field(None, description="No plan within that budget takes less.")
+    plan_id: Hash | None = Field(None, description="The plan's id, if it came from a solve.")
+    recipe: str | None = Field(None, description="The recipe, if it came from no solve.")
     peak_at: str = Field("", description="The op or tensor at the peak.")
 
     @classmethod
@@ -44,15 +53,19 @@ class Point(Record):
 
 
 class Frontier(Document):
-    format: Literal["meshplan.frontier/1"] = "meshplan.frontier/1"
-    request: Request = Field(description="Of the solve with the most memory.")
-    ended: bool
-    points: tuple[Point, ...] = Field(description="Each has more memory and less time.")
-    baselines: tuple[Baseline, ...] = Field((), description="`fits` is for the device's memory.")
+    """Step time against memory, from the least that fits to where more stops helping."""
+
+    format: Literal["meshplan.frontier/1"] = format_field("meshplan.frontier/1")
+    request: Request = Field(description="The request of the solve with the most memory.")
+    ended: bool = Field(description="No solve is under way or still to come.")
+    points: tuple[Point, ...] = Field(description="The plans, each with more memory and less time.")
+    baselines: tuple[Baseline, ...] = Field(
+        (), description="The standard recipes; `fits` is for the device's memory."
+    )
     min_memory_bytes: int | None = Field(None, description="A budget at which a plan exists.")
     min_memory_proved: bool | None = Field(None, description="No plan exists 1% lower.")
-    jobs: tuple[str, ...] = Field((), description="From a service: one per solve, in order.")
-    warnings: tuple[str, ...] = ()
+    jobs: tuple[str, ...] = Field((), description="On a service, the job of each solve, in order.")
+    warnings: tuple[str, ...] = Field((), description="The warnings of all the solves.")
 
 
 DEFAULT_MAX_SOLVES = 8
@@ -62,11 +75,13 @@ SetupState = Literal["waiting", "solving", "solved", "failed", "slower", "too_la
 
 
 class SetupRequest(JobRequest):
-    """A job's request, whose time limit is that of each solve."""
+    """Asks for the fastest mesh and batch per pass. The time limit is that of each solve."""
 
-    format: Literal["meshplan.setup-request/1"] = "meshplan.setup-request/1"  # type: ignore[assignment]
-    global_batch: int = Field(ge=1, le=2**30, description="Rows per optimizer step.")
-    max_solves: int = Field(DEFAULT_MAX_SOLVES, ge=1, le=MOST_SETUPS)
+    format: Literal["meshplan.setup-request/1"] = format_field("meshplan.setup-request/1")  # type: ignore[assignment]
+    global_batch: int = Field(ge=1, le=2**30, description="The rows per optimizer step.")
+    max_solves: int = Field(
+        DEFAULT_MAX_SOLVES, ge=1, le=MOST_SETUPS, description="The most set-ups to solve."
+    )
     jobs: tuple[Annotated[str, Field(pattern="^[0-9a-f]{32}$")], ...] = Field(
         (), max_length=MOST_SETUPS, description="To go on: every `job_id` of the last reply."
     )
@@ -86,17 +101,21 @@ class SetupRequest(JobRequest):
 
 
 class Setup(Record):
-    mesh: tuple[int, ...]
-    batch: int = Field(description="Rows per pass, over all devices.")
-    accumulate: int
+    """One way to train a global batch: a mesh, and so many passes of so many rows."""
+
+    mesh: tuple[int, ...] = Field(description="The axis sizes, outermost first.")
+    batch: int = Field(description="The rows per pass, over all devices.")
+    accumulate: int = Field(description="The backward calls per optimizer step.")
     bound_s: float = Field(description="No plan of this set-up takes less. Known before solving.")
     state: SetupState = Field(
-        description="Without a solve: `slower` than the best by its bound, `too_large` for the "
-        "budget, or `untried` for want of solves."
+        description="How far it got. Without a solve it is `slower` than the best by its bound, "
+        "`too_large` for the budget, or `untried` for want of solves."
     )
-    job_id: str | None = Field(None, description="On a service.")
-    summary: Summary | None = Field(None, description="Once solved, with or without a plan.")
-    error: str | None = Field(None, description="If it failed.")
+    job_id: str | None = Field(None, description="Its job, on a service.")
+    summary: Summary | None = Field(
+        None, description="The outcome once solved, with or without a plan."
+    )
+    error: str | None = Field(None, description="The cause, if it failed.")
 
     @property
     def step_time_s(self) -> float | None:
@@ -104,9 +123,11 @@ class Setup(Record):
 
 
 class SetupSearch(Document):
-    format: Literal["meshplan.setup-search/1"] = "meshplan.setup-search/1"
-    global_batch: int
-    ended: bool
+    """How a search over set-ups stands."""
+
+    format: Literal["meshplan.setup-search/1"] = format_field("meshplan.setup-search/1")
+    global_batch: int = Field(description="The rows per optimizer step.")
+    ended: bool = Field(description="No solve is under way or still to come.")
     setups: tuple[Setup, ...] = Field(
         description="Those with a plan, fastest first; then the others, by their bounds."
     )

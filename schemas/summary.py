@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from meshplan.schemas.document import Document, Record
+from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import PhaseName
 from meshplan.schemas.request import Hash, Request
 
@@ -16,36 +16,42 @@ RemedyKind = Literal["devices", "batch", "pins", "recipe"]
 
 
 class HeldTensor(Record):
-    name: str
-    scope: str
-    kind: MemoryKind
-    size_bytes: int
+    """A tensor that a device holds at the peak."""
+
+    name: str = Field(description="The tensor's name.")
+    scope: str = Field(description="Its module path.")
+    kind: MemoryKind = Field(description="The part of memory in which it counts.")
+    size_bytes: int = Field(description="Its size on one device.")
 
 
 class Peak(Record):
     """Where a device holds most, and what it holds there."""
 
-    step: int
-    phase: PhaseName
+    step: int = Field(description="The step's number, counted through all phases.")
+    phase: PhaseName = Field(description="That step's phase.")
     at: str = Field(description="The op, or the tensor that is moved, at that step.")
-    bytes_by_kind: dict[MemoryKind, int]
-    largest: tuple[HeldTensor, ...]
+    bytes_by_kind: dict[MemoryKind, int] = Field(description="The memory there, by kind.")
+    largest: tuple[HeldTensor, ...] = Field(description="The largest tensors there.")
 
 
 class TimeSplit(Record):
-    """Parts that sum to the step time."""
+    """The parts that sum to the step time."""
 
-    compute_s: float
-    recompute_s: float
-    communication_s: float = Field(description="Not hidden behind compute.")
-    optimizer_s: float
+    compute_s: float = Field(description="The first runs of forward and backward ops.")
+    recompute_s: float = Field(description="The ops that run again.")
+    communication_s: float = Field(description="The collectives that compute does not hide.")
+    optimizer_s: float = Field(description="The optimizer's whole phase.")
 
 
 class Throughput(Record):
-    """Of all devices together."""
+    """The rate of work of all the devices together."""
 
-    samples_per_s: float | None = Field(None, description="If an input has a batch dim.")
-    tokens_per_s: float | None = Field(None, description="If an input is a batch of token ids.")
+    samples_per_s: float | None = Field(
+        None, description="Rows a second, if an input has a batch dim."
+    )
+    tokens_per_s: float | None = Field(
+        None, description="Tokens a second, if an input is a batch of token ids."
+    )
     model_flops_utilization: float = Field(
         description="The FLOPs of matmuls, convolutions and attention, with nothing recomputed, "
         "over what the devices could do at their peak rate in that time."
@@ -53,56 +59,75 @@ class Throughput(Record):
 
 
 class Baseline(Record):
-    name: str
-    step_time_s: float
-    peak_bytes: int
-    fits: bool
+    """A standard recipe, priced by the same cost model as the plan."""
+
+    name: str = Field(description="The recipe, such as fsdp/block.")
+    step_time_s: float = Field(description="Its step time.")
+    peak_bytes: int = Field(description="Its peak on one device.")
+    fits: bool = Field(description="Whether that peak is within the budget.")
     settings: str = Field(description="How to get this recipe from FSDP2 or torchtitan.")
 
 
 class Remedy(Record):
     """A change with which a solve found a plan."""
 
-    kind: RemedyKind
-    change: str
-    step_time_s: float
-    peak_bytes: int
-    plan_id: Hash | None = None
+    kind: RemedyKind = Field(description="What is changed.")
+    change: str = Field(description="The change, in words.")
+    step_time_s: float = Field(description="The step time of the plan that was found.")
+    peak_bytes: int = Field(description="That plan's peak.")
+    plan_id: Hash | None = Field(None, description="That plan's id.")
 
 
 class Standing(Record):
-    elapsed_s: float
-    step_time_s: float | None = None
-    lower_bound_s: float | None = None
+    """The best step time and its bound at one moment of a solve."""
+
+    elapsed_s: float = Field(description="The seconds since the solve began.")
+    step_time_s: float | None = Field(None, description="The best plan's time so far.")
+    lower_bound_s: float | None = Field(None, description="The best bound so far.")
 
 
 class Progress(Standing):
-    gap: float | None = None
-    earlier: tuple[Standing, ...] = Field((), description="Of a job: how it came to this.")
+    """How a solve stands now."""
+
+    gap: float | None = Field(None, description="1 - lower_bound_s / step_time_s.")
+    earlier: tuple[Standing, ...] = Field(
+        (), description="For a job, how the figures came to this."
+    )
 
 
 class Summary(Document):
-    format: Literal["meshplan.summary/1"] = "meshplan.summary/1"
-    plan_id: Hash | None = None
-    graph_hash: Hash
-    request: Request
-    status: Literal["optimal", "feasible", "infeasible", "unknown"]
-    step_time_s: float | None = None
-    lower_bound_s: float | None = None
-    gap: float | None = None
-    peak_bytes: int | None = None
+    """The outcome of a solve in a few figures, all of them predicted."""
+
+    format: Literal["meshplan.summary/1"] = format_field("meshplan.summary/1")
+    plan_id: Hash | None = Field(None, description="The plan's id, if there is a plan.")
+    graph_hash: Hash = Field(description="The hash of the graph that was planned.")
+    request: Request = Field(description="What was asked, with every default resolved.")
+    status: Literal["optimal", "feasible", "infeasible", "unknown"] = Field(
+        description="optimal and feasible have a plan; infeasible proves that none fits; unknown "
+        "found none in time."
+    )
+    step_time_s: float | None = Field(None, description="The time of one optimizer step.")
+    lower_bound_s: float | None = Field(None, description="No plan in the search space takes less.")
+    gap: float | None = Field(None, description="1 - lower_bound_s / step_time_s.")
+    peak_bytes: int | None = Field(None, description="The most that a device holds at once.")
     arena_peak_bytes: int | None = Field(
         None, description="The peak if all that the step makes lies at its offset in one arena."
     )
-    memory_budget_bytes: int
-    baselines: tuple[Baseline, ...] = ()
+    memory_budget_bytes: int = Field(description="The budget per device.")
+    baselines: tuple[Baseline, ...] = Field(
+        (), description="The standard recipes, to compare with."
+    )
     min_memory_bytes: int | None = Field(None, description="A budget at which a plan exists.")
     min_memory_proved: bool | None = Field(None, description="No plan exists 1% lower.")
-    remedies: tuple[Remedy, ...] = Field((), description="What else fits; from the command only.")
-    peak: Peak | None = Field(None, description="Of the plan; without one, at the least memory.")
-    time: TimeSplit | None = None
-    throughput: Throughput | None = None
+    remedies: tuple[Remedy, ...] = Field(
+        (), description="Without a plan, the changes that would fit; only the command fills it in."
+    )
+    peak: Peak | None = Field(
+        None, description="The plan's peak; without a plan, that at the least memory."
+    )
+    time: TimeSplit | None = Field(None, description="What the step time is made of.")
+    throughput: Throughput | None = Field(None, description="The step time as rates.")
     search_space: str = Field("", description="The plans for which the bound or refusal holds.")
-    warnings: tuple[str, ...] = ()
-    solve_time_s: float = 0.0
-    planner_version: str = ""
+    warnings: tuple[str, ...] = Field((), description="What to know before relying on this.")
+    solve_time_s: float = Field(0.0, description="The seconds that the solve took.")
+    planner_version: str = Field("", description="The version of the search space and prices.")

@@ -1,4 +1,4 @@
-"""Sizes and times as people write and read them."""
+"""Sizes, times and text as people write and read them."""
 
 import re
 from decimal import Decimal
@@ -29,7 +29,7 @@ def parse_bytes(size: str | int | float) -> int:
 
 
 def format_bytes(size_bytes: int, *, round_up: bool = False) -> str:
-    """In binary units. With `round_up`, the text is a budget in which `size_bytes` fits."""
+    """Writes a size in binary units; with `round_up`, as a budget in which it fits."""
     power = min(max(size_bytes.bit_length() - 1, 0) // 10, len(_BINARY_UNITS) - 1)
     if power == 0:
         return f"{size_bytes} B"
@@ -39,7 +39,7 @@ def format_bytes(size_bytes: int, *, round_up: bool = False) -> str:
 
 
 def format_seconds(time_s: float) -> str:
-    """Four significant digits, in the unit that suits."""
+    """Writes a time to four significant digits, in the unit that suits."""
     if time_s == 0:
         return "0 s"
     if time_s >= 1000:
@@ -54,5 +54,5 @@ _FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![0-9.]*$))")
 
 
 def text_cell(text: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    """Users' text as a CSV cell, with an apostrophe before what would run as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text

@@ -15,24 +15,59 @@ _FACTOR_NAME = re.compile(r"[A-Za-z]\w*")
 
 
 class Limits(BaseModel):
-    max_body_bytes: int = Field(128 * 2**20, ge=1)
-    max_depth: int = Field(64, ge=8, le=200)
-    max_values: int = Field(8_000_000, ge=1)
-    max_read_s: float = Field(300.0, gt=0)
-    max_read_bytes: int = Field(8 * 2**30, ge=2**28)
-    max_ops: int = Field(300_000, ge=1)
-    max_factors: int = Field(64, ge=1)
-    max_request_bytes: int = Field(2**20, ge=1)
-    max_devices: int = Field(2**20, ge=1)
-    max_mesh_axes: int = Field(6, ge=1)
-    max_layout_pairs: int = Field(10**9, ge=1)
-    max_time_limit_s: float = Field(3600.0, gt=0)
-    max_search_solves: int = Field(64, ge=1)
+    """The settings that bound what one request or one project may ask of the service."""
 
-    max_open_waits: int = Field(16_384, ge=0)
-    max_upload_bytes: int = Field(4 * 2**30, ge=1)
-    max_queued_jobs: int = Field(1000, ge=0)
-    max_stored_bytes: int = Field(32 * 2**30, ge=0)
+    max_body_bytes: int = Field(
+        128 * 2**20, ge=1, description="The largest body, before and after gzip; past it, 413."
+    )
+    max_depth: int = Field(64, ge=8, le=200, description="The deepest nesting of a body's JSON.")
+    max_values: int = Field(
+        8_000_000, ge=1, description="The most values in a body, counted by commas."
+    )
+    max_read_s: float = Field(
+        300.0,
+        gt=0,
+        description="The longest time to check a body, and the longest pause in its upload.",
+    )
+    max_read_bytes: int = Field(
+        8 * 2**30, ge=2**28, description="The most memory with which to check a body."
+    )
+    max_ops: int = Field(
+        300_000, ge=1, description="The most ops in a graph, and the most tensors."
+    )
+    max_factors: int = Field(64, ge=1, description="The most factors in a sharding rule.")
+    max_request_bytes: int = Field(
+        2**20, ge=1, description="The largest request, without its graph."
+    )
+    max_devices: int = Field(2**20, ge=1, description="The most devices in a mesh.")
+    max_mesh_axes: int = Field(6, ge=1, description="The most axes of a mesh.")
+    max_layout_pairs: int = Field(
+        10**9,
+        ge=1,
+        description="The most pairs of layouts on an edge: an op's most strategies on one axis, "
+        "to the power of twice the axes.",
+    )
+    max_time_limit_s: float = Field(3600.0, gt=0, description="The longest time limit of a solve.")
+    max_search_solves: int = Field(
+        64, ge=1, description="The most solves of one frontier or search."
+    )
+
+    max_open_waits: int = Field(
+        16_384, ge=0, description="A project's most long polls on one API process; past it, 429."
+    )
+    max_upload_bytes: int = Field(
+        4 * 2**30,
+        ge=1,
+        description="A project's most bytes being uploaded to one API process; past it, 429.",
+    )
+    max_queued_jobs: int = Field(
+        1000, ge=0, description="A project's most queued jobs; past it, 429."
+    )
+    max_stored_bytes: int = Field(
+        32 * 2**30,
+        ge=0,
+        description="A project's most compressed bytes of graphs, plans and jobs; past it, 429.",
+    )
 
     def advice(self, name: str) -> str:
         return f"The operator can raise MESHPLAN_{name.upper()}."

@@ -19,27 +19,64 @@ DRIVERS = {"postgresql": "postgresql+psycopg", "postgres": "postgresql+psycopg",
 
 
 class Settings(BaseSettings, Limits):
+    """The service's settings, from flags and from the environment."""
+
     model_config = SettingsConfigDict(env_prefix="MESHPLAN_", env_ignore_empty=True, frozen=True)
 
-    host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
-    no_auth: bool = False
-    allowed_hosts: str = ""
-    data: Path = Path(".meshplan")
-    database: str | None = Field(None, repr=False)
-    workers: int = Field(2, ge=0, le=1024)
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(
+        8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one."
+    )
+    no_auth: bool = Field(False, description="With no tokens, allows a host beyond loopback.")
+    allowed_hosts: str = Field("", description="Further names of this host, separated by commas.")
+    data: Path = Field(Path(".meshplan"), description="The folder of the SQLite database.")
+    database: str | None = Field(
+        None,
+        repr=False,
+        description="postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE, in place of DATA.",
+    )
+    workers: int = Field(
+        2,
+        ge=0,
+        le=1024,
+        description="The solves that run at once; `meshplan worker` defaults to 1.",
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least severe messages to log."
+    )
 
-    solver_threads: int | None = Field(None, ge=1)
-    solver_memory_bytes: int | None = Field(None, ge=1)
-    solver_grace_s: float = Field(DEFAULT_GRACE_S, ge=0)
-    drain_s: float = Field(20.0, ge=0, le=DAY_S)
-    heartbeat_s: float = Field(1.0, gt=0, le=DAY_S)
-    heartbeat_file: Path | None = None
+    solver_threads: int | None = Field(
+        None, ge=1, description="The threads of one solve; by default the cores / WORKERS."
+    )
+    solver_memory_bytes: int | None = Field(
+        None,
+        ge=1,
+        description="The memory cap of one solve; by default 80% of the memory / WORKERS.",
+    )
+    solver_grace_s: float = Field(
+        DEFAULT_GRACE_S, ge=0, description="A solve is killed this long after its time limit."
+    )
+    drain_s: float = Field(
+        20.0, ge=0, le=DAY_S, description="After SIGTERM, the time that a running job gets to end."
+    )
+    heartbeat_s: float = Field(
+        1.0, gt=0, le=DAY_S, description="The time between heartbeats. Give every process the same."
+    )
+    heartbeat_file: Path | None = Field(
+        None, description="A file that a worker touches after each heartbeat, for health checks."
+    )
 
-    remember_failure_s: float = Field(60.0, ge=0)
-    keep_jobs_s: float = Field(7 * DAY_S, gt=0)
-    keep_unused_s: float = Field(30 * DAY_S, gt=0)
+    remember_failure_s: float = Field(
+        60.0, ge=0, description="How long a failed job answers repeats of its request."
+    )
+    keep_jobs_s: float = Field(
+        7 * DAY_S, gt=0, description="How long an ended job that answers no request is kept."
+    )
+    keep_unused_s: float = Field(
+        30 * DAY_S,
+        gt=0,
+        description="How long a cached job, a plan or a graph is kept after its last use.",
+    )
 
     @field_validator("log_level", mode="before")
     @classmethod

@@ -21,12 +21,18 @@ class Link(Record):
 
 
 class Preset(Record):
+    """One kind of device with its usual network, as a file of `device_presets/` gives it."""
+
     title: str
-    devices_per_host: int | None = Field(description="The usual host; none if there is no limit.")
+    devices_per_host: int | None = Field(
+        description="The devices of a usual host; none if there is no limit."
+    )
     device: Devices
     within_host: Link
     between_hosts: Link
-    sources: dict[str, str] = Field(description="Of each figure of the device, and of each link.")
+    sources: dict[str, str] = Field(
+        description="The source of each figure of the device, and of each link."
+    )
 
 
 @cache

@@ -30,7 +30,7 @@ class OpPrice(NamedTuple):
     workspace_bytes: int
 
 
-class MovePrice(NamedTuple):
+class ReshardPrice(NamedTuple):
     """`local_s` is packing and launching, which no overlap hides.
 
     `wire_s` is per mesh axis, and `latency_s` is the part of it that a bucket pays only once.
@@ -68,7 +68,7 @@ class Prices:
         kinds = {hop.kind for hop in hops}
         return kinds <= self._bucketed and kinds != {"slice"}
 
-    def least_wire_s(self, hops: Sequence[Hop], price: MovePrice) -> tuple[float, ...]:
+    def least_wire_s(self, hops: Sequence[Hop], price: ReshardPrice) -> tuple[float, ...]:
         """A background copy's traffic if it pays only its share of a full bucket's latency."""
         if not self.may_share_bucket(hops) or price.payload_bytes >= self.full_bucket_bytes:
             return price.wire_s
@@ -133,7 +133,7 @@ class Prices:
         """Adding one pass's gradient to the standing sum."""
         return self.devices.launch_s + self._stream_s(3 * local_bytes(gradient, layout, self.mesh))
 
-    def move(self, tensor: Tensor, hops: Sequence[Hop]) -> MovePrice:
+    def reshard(self, tensor: Tensor, hops: Sequence[Hop]) -> ReshardPrice:
         """Scratch is what is held beside the source and the target, at the worst hop."""
         local_s, wire_s, scratch_bytes = 0.0, [0.0] * len(self.mesh), 0
         latency_s, largest, previous = [0.0] * len(self.mesh), 0, 0
@@ -170,7 +170,7 @@ class Prices:
             is_staged = hop.kind in ("all_gather", "reduce_scatter")
             library = math.ceil(self.devices.collective_workspace * payload) if is_staged else 0
             scratch_bytes = max(scratch_bytes, held + library)
-        return MovePrice(local_s, tuple(wire_s), scratch_bytes, tuple(latency_s), largest)
+        return ReshardPrice(local_s, tuple(wire_s), scratch_bytes, tuple(latency_s), largest)
 
     def _padded_bytes(self, tensor: Tensor, hop: Hop) -> int:
         """An all-to-all's buffer: a piece per rank, cut by both the old and the new shard."""

@@ -10,12 +10,12 @@ from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shar
 from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.simulator.cost.collectives import Hop, hop_between
 from meshplan.simulator.cost.layouts import local_bytes
-from meshplan.simulator.cost.prices import MovePrice, Prices
+from meshplan.simulator.cost.prices import Prices, ReshardPrice
 
 
 class Route(NamedTuple):
     hops: tuple[Hop, ...]
-    price: MovePrice
+    price: ReshardPrice
     size_bytes: int
     least_wire_s: tuple[float, ...]
 
@@ -43,7 +43,7 @@ class Router:
         if (source, target) not in self._routes:
             hops = self._tree(source)[target]
             size_bytes = local_bytes(self._tensor, target, self._prices.mesh)
-            price = self._prices.move(self._tensor, hops)
+            price = self._prices.reshard(self._tensor, hops)
             self._routes[source, target] = Route(
                 hops, price, size_bytes, self._prices.least_wire_s(hops, price)
             )
@@ -78,7 +78,7 @@ class Router:
             )
             hops = (hop_between(layout, after, self._prices.mesh) for after in neighbours)
             self._hops_from[layout] = [
-                (self._prices.move(self._tensor, [hop]).total_s, hop)
+                (self._prices.reshard(self._tensor, [hop]).total_s, hop)
                 for hop in hops
                 if hop and hop.kind in self._kinds
             ]

@@ -12,7 +12,7 @@ from meshplan.schemas.summary import MemoryKind
 from meshplan.simulator.cost import layouts
 from meshplan.simulator.cost.collectives import Hop, hop_between
 from meshplan.simulator.cost.dense import is_dense
-from meshplan.simulator.cost.prices import MovePrice, Prices, weight_tensors
+from meshplan.simulator.cost.prices import Prices, ReshardPrice, weight_tensors
 from meshplan.simulator.cost.strategies import Strategy, allows, sharding_of
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.seeds import Redraw, redraws
@@ -42,7 +42,7 @@ class Transfer:
     step: Start
     phase: PhaseName
     hops: list[Hop]
-    price: MovePrice
+    price: ReshardPrice
     source: Buffer
     target: Buffer
     scratch: Buffer
@@ -295,7 +295,7 @@ class Machine:
         self._check_collectives(tensor, hops)
         target = self._make(step.target, "copies")
         self._inherit_origin(step.target, step.source)
-        price = self.prices.move(tensor, hops)
+        price = self.prices.reshard(tensor, hops)
         scratch = self.ledger.hold(tensor.name, "workspace", price.scratch_bytes)
         target.is_arriving = True
         source.transfers += 1

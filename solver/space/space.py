@@ -196,7 +196,7 @@ class Space:
         outputs = strategy[len(node.reads) :]
         for read, wanted in zip(node.reads, strategy, strict=False):
             if hops := self.slices(read, wanted):
-                time_s += self.prices.move(read.tensor, hops).total_s
+                time_s += self.prices.reshard(read.tensor, hops).total_s
                 slices.append((read.slot, local_bytes(read.tensor, wanted, self.mesh)))
             if read.slot in donors and (hops or wanted != outputs[0]):
                 donors = tuple(slot for slot in donors if slot != read.slot)

@@ -76,7 +76,7 @@ def test_a_collective_over_four_hosts_of_eight(kind, hierarchical, wire_s):
     on = device(levels=(hosts, within), hierarchical=hierarchical)
     after = REPLICATED if kind == "all_gather" else Shard(1, 1, 32)
     hop = Hop(kind, 0, (Shard(0, 1, 32),), (after,))
-    price = Prices(request(graph, on, mesh=(32,))).move(graph.tensors[0], [hop])
+    price = Prices(request(graph, on, mesh=(32,))).reshard(graph.tensors[0], [hop])
     assert price.wire_s == pytest.approx((wire_s,))
 
 

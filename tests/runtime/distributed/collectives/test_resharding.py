@@ -131,7 +131,7 @@ def scratch_of_each_kind():
             target = reshard(source)
             taken = take_peak_bytes() - before
             assert held_bytes(collect=False) - before == target.nbytes, hop
-            share = taken / (target.nbytes + prices.move(tensor, [hop]).scratch_bytes)
+            share = taken / (target.nbytes + prices.reshard(tensor, [hop]).scratch_bytes)
             shares[hop.kind] = max(share, shares.get(hop.kind, 0))
             del target
     return shares

@@ -1,0 +1,73 @@
+"""`meshplan report`, `timeline` and `verify`: what can be done with a saved plan."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from meshplan import simulator
+from meshplan.cli.flags import (
+    DimFlag,
+    GraphFile,
+)
+from meshplan.cli.inputs import read_graph
+from meshplan.cli.terminal import check_writable, say
+from meshplan.schemas.document import write_file
+from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.units import format_bytes, format_seconds
+
+PlanFile = Annotated[
+    Path, typer.Argument(metavar="PLAN", help="A plan's file, from `meshplan plan -o`.")
+]
+
+
+def report(
+    plan_file: PlanFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
+    title: Annotated[str, typer.Option(help="The model's name, for the heading.")] = "",
+) -> None:
+    """Write a plan as one HTML page. Needs neither the graph nor a solver."""
+    from meshplan.report.page import report_page
+
+    check_writable(output, plan_file)
+    write_file(output, report_page(Plan.load(plan_file), title))
+    say(f"Wrote {output}.")
+
+
+def timeline(
+    graph_file: GraphFile,
+    plan_file: PlanFile,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The trace's file; gzipped if it ends in .gz.")
+    ],
+    dim: DimFlag = None,
+) -> None:
+    """Write a plan's predicted timeline in the Chrome trace format, for Perfetto."""
+    from meshplan.report.trace import chrome_trace
+    from meshplan.simulator.timeline import timeline as lay_out
+
+    check_writable(output, graph_file, plan_file)
+    graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
+    try:
+        write_file(output, chrome_trace(plan, lay_out(graph, plan)))
+    except InvalidPlanError as error:
+        raise InvalidPlanError(f"{plan_file} is not valid: {error}") from None
+    say(f"Wrote {output}.")
+
+
+def verify(
+    graph_file: GraphFile,
+    plan_file: PlanFile,
+    dim: DimFlag = None,
+) -> None:
+    """Replay a plan against its graph, and recompute its time and peak. Needs no solver."""
+    graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
+    try:
+        replay = simulator.verify(graph, plan)
+    except InvalidPlanError as error:
+        raise InvalidPlanError(f"{plan_file} is not valid: {error}") from None
+    say(
+        f"The plan is valid. Predicted: {format_seconds(replay.step_time_s)} per step, and a peak "
+        f"of {format_bytes(replay.peak_bytes)} in {format_bytes(plan.request.memory_budget_bytes)}."
+    )

@@ -1,0 +1,231 @@
+"""`meshplan frontier` and `meshplan search`: the commands that run a series of solves."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from meshplan.cli.flags import (
+    AccumulateFlag,
+    DevicesFlag,
+    DimFlag,
+    FusedFlag,
+    GraphFile,
+    HoldGradientsFlag,
+    InFlightFlag,
+    InputsFlag,
+    MemoryFlag,
+    MeshFlag,
+    PinsFlag,
+    RecipeFlag,
+    ServerFlag,
+    read_devices,
+    read_mesh,
+)
+from meshplan.cli.inputs import read_graph
+from meshplan.cli.planner import Planner
+from meshplan.cli.terminal import EXIT_STATUSES, ExitStatus, check_writable, live_status, say
+from meshplan.report import render
+from meshplan.report.setups import render_setups
+from meshplan.schemas.document import write_file
+from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Graph
+from meshplan.schemas.job import JobRequest
+from meshplan.schemas.plan import Answer, Plan
+from meshplan.schemas.studies import (
+    DEFAULT_MAX_SOLVES,
+    DEFAULT_SOLVES,
+    Frontier,
+    FrontierRequest,
+    SetupAnswer,
+    SetupRequest,
+    SetupSearch,
+)
+from meshplan.schemas.summary import Summary
+from meshplan.solver.studies.frontier import first_request, frontier_of, next_request, start_for
+
+
+def frontier(
+    graph_file: GraphFile,
+    devices: DevicesFlag = None,
+    mesh: MeshFlag = None,
+    memory: Annotated[str | None, typer.Option(help="Go no higher than this budget.")] = None,
+    solves: Annotated[int, typer.Option(help="The most budgets to solve for.")] = DEFAULT_SOLVES,
+    time_limit: Annotated[
+        float | None, typer.Option(help="Seconds for each solve.", show_default="20")
+    ] = None,
+    accumulate: AccumulateFlag = 1,
+    in_flight: InFlightFlag = 1,
+    pins: PinsFlag = None,
+    fused: FusedFlag = False,
+    dim: DimFlag = None,
+    server: ServerFlag = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the chart as an HTML page.")
+    ] = None,
+    csv_file: Annotated[Path | None, typer.Option("--csv", help="Save the points as CSV.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the frontier alone.")] = False,
+) -> None:
+    """Show step time against memory, from the least that fits to where more stops helping."""
+    from meshplan.report.frontier import ends, frontier_csv, frontier_text
+    from meshplan.report.page import frontier_page
+
+    for path in filter(None, (output, csv_file)):
+        check_writable(path, graph_file, Path(devices or ""), pins or Path())
+    graph = read_graph(graph_file, dim)
+    options = {"mesh": read_mesh(mesh), "accumulate": accumulate, "pins": pins}
+    options |= {"in_flight": in_flight, "fused": fused}
+    chosen = read_devices(devices, graph)
+    job = JobRequest.of(graph, chosen, memory, time_limit, options)
+    fields = {name: getattr(job, name) for name in JobRequest.model_fields.keys() - {"format"}}
+    found, top = _trace(graph, FrontierRequest.parse(fields | {"solves": solves}), server)
+
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    if not found.points:
+        for line in (ends(found), *found.warnings):
+            say(line, stderr=as_json)
+        is_proved = top.status == "infeasible"
+        raise typer.Exit(ExitStatus.DOES_NOT_FIT if is_proved else ExitStatus.NO_PLAN_IN_TIME)
+    if not as_json:
+        Console().print(frontier_text(found, graph.title))
+    if csv_file:
+        write_file(csv_file, frontier_csv(found))
+    if output:
+        write_file(output, frontier_page(found, graph.title))
+
+
+def _trace(graph: Graph, asked: FrontierRequest, server: str | None) -> tuple[Frontier, Summary]:
+    """Also gives the first solve's summary. Ctrl-C ends a local one with the points so far."""
+    first = first_request(asked)
+    done: list[Summary] = []
+    plans: dict[str | None, Plan | None] = {}
+    with Planner(server, None) as planner:
+        planner.preload(graph.to_bytes())
+        while not planner.was_interrupted and (request := next_request(first, done, asked.solves)):
+            say(f"Solve {len(done) + 1} of at most {asked.solves}.", "dim", stderr=True)
+            neighbour = start_for(request, done)
+            start = plans[neighbour.plan_id] if neighbour else None
+            answer = planner.solve(graph, JobRequest.for_request(graph, request), start)
+            done.append(answer.summary)
+            plans[answer.summary.plan_id] = answer.plan
+    return frontier_of(first, done, ended=True), done[0]
+
+
+def search(
+    graph_file: Annotated[
+        Path,
+        typer.Argument(metavar="GRAPH", help="A graph or an ONNX model, at any batch above 1."),
+    ],
+    devices: Annotated[str, typer.Option(help="A preset such as h100:4x8, or a devices file.")],
+    global_batch: Annotated[int, typer.Option(help="Rows per optimizer step.")],
+    memory: MemoryFlag = None,
+    time_limit: Annotated[
+        float | None, typer.Option(help="Seconds for each solve.", show_default="60")
+    ] = None,
+    max_solves: Annotated[
+        int, typer.Option(help="The most set-ups to solve.")
+    ] = DEFAULT_MAX_SOLVES,
+    mesh: Annotated[str | None, typer.Option(help="Try this mesh alone: 8x4.")] = None,
+    recipe: RecipeFlag = None,
+    pins: PinsFlag = None,
+    in_flight: InFlightFlag = 1,
+    fused: FusedFlag = False,
+    hold_gradients: HoldGradientsFlag = True,
+    inputs: InputsFlag = "whole",
+    dim: DimFlag = None,
+    server: ServerFlag = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the best plan.")
+    ] = None,
+    graph_output: Annotated[
+        Path | None, typer.Option(help="Save the graph at the best plan's batch.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the search alone.")] = False,
+) -> None:
+    """Find the mesh and the batch per pass that train a global batch fastest.
+
+    Exit status: 0 a plan, 2 bad input, 3 no set-up fits, 4 no plan within the limits.
+    """
+    sources = (graph_file, Path(devices), pins or Path())
+    for path in filter(None, (output, graph_output)):
+        check_writable(path, *sources)
+    if output and graph_output and output.resolve() == graph_output.resolve():
+        raise InputError("The plan and the graph would be one file. Give each its own.")
+    graph = read_graph(graph_file, dim)
+    options = {
+        "mesh": read_mesh(mesh),
+        "recipe": recipe,
+        "pins": pins,
+        "in_flight": in_flight,
+        "fused": fused,
+        "hold_gradients": hold_gradients,
+        "inputs": inputs,
+    }
+    job = JobRequest.of(graph, read_devices(devices, graph), memory, time_limit, options)
+    asked = SetupRequest.around(job, global_batch, max_solves)
+    found = _search_here(graph, asked) if server is None else _search_on(server, asked)
+    try:
+        if output and found.plan:
+            found.plan.save(output)
+        if graph_output and found.graph:
+            found.graph.save(graph_output)
+    finally:  # The figures are worth having even if the disk is full.
+        _show(found, as_json)
+    if found.plan is None:
+        _refuse(found.search, as_json)
+
+
+def _search_here(graph: Graph, asked: SetupRequest) -> SetupAnswer:
+    """Ctrl-C during a solve ends the search, and keeps the best so far."""
+    from meshplan.solver.studies.setups import search_here
+
+    with Planner(None, None) as planner:
+
+        def solve(rewritten: Graph, job: JobRequest) -> Answer:
+            mesh = "x".join(map(str, job.options.mesh or (1,)))
+            say(
+                f"Trying mesh {mesh} with --accumulate {job.options.accumulate}.",
+                "dim",
+                stderr=True,
+            )
+            return planner.solve(rewritten, job)
+
+        return search_here(graph, asked, solve, lambda: planner.was_interrupted)
+
+
+def _search_on(server: str, asked: SetupRequest) -> SetupAnswer:
+    from meshplan.client import Client
+
+    with Client(server) as client, live_status("Asking the service") as show:
+
+        def on_update(search: SetupSearch) -> None:
+            states = [setup.state for setup in search.setups]
+            show(f"Set-ups: {states.count('solved')} solved, {states.count('solving')} under way")
+
+        return client.search(asked, on_update)
+
+
+def _show(found: SetupAnswer, as_json: bool) -> None:
+    if as_json:
+        print(found.search.model_dump_json(indent=2))
+        return
+    if found.plan and found.graph:
+        Console().print(render(Answer(found.plan.summary, found.plan), found.graph.title), "")
+    Console().print(render_setups(found.search))
+
+
+def _refuse(search: SetupSearch, as_json: bool) -> None:
+    errors = [setup.error for setup in search.setups if setup.error]
+    if errors and not any(setup.summary for setup in search.setups):
+        raise InputError(errors[0])
+    is_proved = all(
+        setup.state == "too_large" or (setup.summary and setup.summary.status == "infeasible")
+        for setup in search.setups
+    )
+    if is_proved:
+        say("No set-up fits. Raise the budget, or add devices.", "bold", stderr=as_json)
+    else:
+        say("No plan was found. Allow more time, solves or memory.", "bold", stderr=as_json)
+    raise typer.Exit(EXIT_STATUSES["infeasible" if is_proved else "unknown"])
