@@ -43,8 +43,9 @@ format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-schemas: $(VENV)/.server  ## after a change to a document
+schemas: install  ## after a change to a document, a flag, a route, a setting or a public docstring
 	$(BIN)/python -m meshplan.schemas.publish docs/schemas
+	$(BIN)/python docs/make_reference.py
 
 pins:  ## records the versions in .venv, less local labels such as +cpu
 	{ echo '# The versions that the Makefile installs. `make pins` writes this file.'; \

@@ -4,6 +4,18 @@
 
 Each run is planned with its recipe, its preset and the defaults. The presets were fitted to the
 even rows of the MPT table, counted from 0; `--fit` does that again. The odd rows are held out.
+
+MosaicML measured the MPT runs, which `FOLDER/published/mpt-training-runs.csv` holds. Each is
+captured as a GPT-2 of its shape. Four are off by more than 10%, all slower than predicted: the 70B
+model on 64 A100s of 40 GB, and three whose model state fills over 60% of the memory. An allocator
+that must free and retry would do that, but the tables give no cause. One is said not to fit, since
+Hugging Face's GPT-2 holds its loss in float32; a fused or bfloat16 loss would fit.
+
+torchtitan's runs of December 2024 used H100s with 96 GB at 2.4 TB/s and a limit of 500 W, so their
+devices files scale `h100`'s compute by the cube root of 500/700. Compiled runs are planned as
+fused. The memory of `fsdp/selective` is close to theirs partly because two errors cancel: it keeps
+every matmul's result where torchtitan keeps every second, and they report reserved bytes where a
+plan counts live ones. So each run is also planned with torchtitan's own policy pinned.
 """
 
 import argparse

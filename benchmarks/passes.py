@@ -2,7 +2,17 @@
 
     python -m benchmarks.passes [--models gpt2 llama] [--devices h100:8] [--time-limit 10]
 
-docs/baselines.md gives the method. Every time and size is predicted, so no GPU is needed.
+Every time and size is predicted, so no GPU is needed. Each model is captured with `bf16-mixed` and
+AdamW. Its budgets lie between the least memory that we find without `deep` and the peak of our
+fastest plan. All are thus tight and within our reach, which raises the baselines' failures.
+
+A baseline starts from data parallelism with no recompute and no reuse, and runs the passes of
+`benchmarks.sequential` in the order that its name gives. Both sides get the buckets that the
+budget allows, and the budget binds live bytes. The baselines have no time limit, and may borrow
+layouts that our other solves found; both favour them. Each of our solves starts from nothing.
+
+A gain is 1 - our time / the baseline's, where both fit. A loss is a baseline that is faster by
+more than 0.01%. The time limit is wall-clock time, so a lost case is tried again with `--retry`.
 """
 
 import argparse

@@ -5,6 +5,11 @@
 
 Times are measured from the start of the command. The problems are not part of this project:
 `--data` names their folder, and the judge is `tools/judge.py` beside that folder.
+
+The folder holds `xla-sharding/`, `remat/` and `offsets/`. A recomputation search gets 30 s, or
+Moccasin's time if that is less. Moccasin and MiniMalloc were timed beforehand, on a like machine.
+`--baseline` adds CP-SAT with its default settings on one unreduced model: `NoOverlap2D` for
+offsets, and for recomputation a cumulative constraint on nodes that run in order, at most twice.
 """
 
 import argparse

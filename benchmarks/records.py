@@ -1,4 +1,4 @@
-"""What others achieved on the public problem sets. docs/public-problems.md has the credits."""
+"""What others achieved on the public problem sets. docs/formats.md has the credits."""
 
 from typing import NamedTuple
 

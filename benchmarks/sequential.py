@@ -1,6 +1,15 @@
 """What compiler passes do: one decision at a time, each by its own heuristic.
 
 Every candidate is a `Schedule`, so it has the same cost model and buckets as our own plans.
+
+These are our versions of the passes; no framework's own code runs. A pass sees only the decisions
+before it, and takes its fastest candidate that fits, or else its leanest.
+
+    split   A block ends when its results reach a threshold. What crosses a cut is kept, and the
+            rest is recomputed, except in the last block and where an op already writes in place.
+    reuse   Every legal write in place.
+    shard   The layouts of each recipe and of each of our own plans, with gathered weights kept or
+            gathered again. Memory-blind sharding has those of our plan for an unlimited budget.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Measures the solver against every target, and writes the table in docs/benchmarks.md.
+"""Measures the solver against every target, and writes the table in benchmarks/targets.md.
 
     python -m benchmarks.targets [8b 405b offsets xla-sharding/B ...] [--baseline-seconds 30]
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import llama, public
 from benchmarks.public import DEFAULT_DATA, ROOT, Row, table
 
-PAGE = ROOT / "docs/benchmarks.md"
+PAGE = ROOT / "benchmarks/targets.md"
 NOT_RUN = Row._field_defaults["baseline"]
 
 

@@ -5,6 +5,11 @@
 A step is forward, backward and AdamW, in float32 on the CPU. Each plan is priced twice: from the
 profile alone, and with the ops that capture timed. A shared machine has slow spells, so profiles
 and rounds of all the plans take turns, and both times of a plan are medians.
+
+No constant is fitted to these steps, but the profile's probes were designed with these models in
+view. Ops are timed only once, so their prices feel any drift in the machine's speed. The rank
+correlation is over all models and sizes; one model's plans often differ by less than the noise.
+On a CPU the cost model prices `tanh` and its like by their bytes, and leaves out page faults.
 """
 
 import argparse

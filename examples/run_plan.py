@@ -3,7 +3,7 @@
     meshplan plan examples/small_mlp.json --devices cpu:2x2 --recipe fsdp/block -o plan.json
     python examples/run_plan.py examples/small_mlp.json plan.json [--seed 1]
 
-It follows docs/plan-format.md. Bytes that a plan may not rely on are filled with NaN.
+It follows docs/formats.md. Bytes that a plan may not rely on are filled with NaN.
 """
 
 import argparse

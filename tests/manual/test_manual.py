@@ -6,6 +6,7 @@ What installs, never ends or takes minutes is checked against its program's opti
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -31,6 +32,7 @@ from tests.service.running import Server
 warm_solver = warm.warm_solver
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTES = [ROOT / "benchmarks/targets.md", ROOT / "tests/simulator/README.md"]
 BLOCK = re.compile(r"^```(sh|python|json)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DEFAULT_URL = "http://127.0.0.1:8000"
 # A synopsis, a service, a measurement, and a database that is not there.
@@ -186,7 +188,7 @@ def test_a_page_can_be_followed(page, reader):
         reader.follow(language, text)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + NOTES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r'(?:\]\(|src=")([^)#:"]*)#?([\w-]*)[)"]', page.read_text()):
         path = page.parent / target if target else page
@@ -194,3 +196,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", path.read_text().lower(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings}
+
+
+def test_the_reference_is_current():
+    reference = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]
+    is_current = (ROOT / "docs/reference.md").read_text() == reference()
+    assert is_current, "Run `make schemas`."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_flags_and_settings_in_a_pages_text_exist(page):
+    known = (ROOT / "docs/reference.md").read_text()
+    known += "".join(script.read_text() for script in ROOT.glob("benchmarks/*.py"))
+    for flag in re.findall(r"`(--[a-z][\w-]*)", page.read_text()):
+        assert re.search(rf"{flag}(?![\w-])", known), flag
+    for name in set(re.findall(r"`MESHPLAN_(\w+)`", page.read_text())) - {"TOKEN", "CACHE_DIR"}:
+        assert f"`{name}`" in known or f"MESHPLAN_{name}" in known, name

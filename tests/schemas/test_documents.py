@@ -41,7 +41,7 @@ def places(content):
 
 
 def test_the_documented_hash_vectors_hold():
-    page = (ROOT / "docs/graph-format.md").read_text()
+    page = (ROOT / "examples/hash-vectors.txt").read_text()
     vectors = re.findall(r"^given +(.*)\ncanonical +(.*)\nhash +(.*)$", page, re.MULTILINE)
     assert len(vectors) == 3
     for text, canonical, digest in vectors:

@@ -194,7 +194,7 @@ def test_the_openapi_document_is_whole_and_has_the_documented_operations(server)
         for path, methods in document["paths"].items()
         for method, operation in methods.items()
     }
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = (ROOT / "docs/reference.md").read_text()
     assert served == set(re.findall(r"^\| `([A-Z]+ /\S+)` \| `(\w+)` \|", manual, re.MULTILINE))
     named = set(re.findall(r"#/components/schemas/([\w-]+)", response.text))
     assert {"JobRequest", "Problem", "Plan"} <= named <= set(document["components"]["schemas"])

@@ -81,7 +81,7 @@ def test_an_upload_that_stalls_gives_its_allowance_back():
 
 
 def test_the_manual_has_every_setting():
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/reference.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name.upper()}`" not in manual] == []
 
 
