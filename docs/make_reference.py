@@ -57,7 +57,7 @@ def command_and_children(command: Any, name: str) -> Iterator[str]:
 
 def python_api() -> Iterator[str]:
     yield "## Python"
-    for name in meshplan.__all__:
+    for name in sorted(meshplan.__all__, key=lambda name: (not name.islower(), name)):
         item = getattr(meshplan, name)
         if item not in DOCUMENTS.values():
             yield from (f"### meshplan.{name}", docstring(name, item))
