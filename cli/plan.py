@@ -33,9 +33,10 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import explain_no_plan
-from meshplan.schemas.request import NETWORK_KINDS, Request
+from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.schemas.summary import Summary
-from meshplan.solver.studies.remedies import check_s, find_remedies
+from meshplan.solver.studies.remedies import RemedyStudy
+from meshplan.solver.studies.study import run_study
 
 ALL_KINDS = ",".join(NETWORK_KINDS)
 
@@ -140,8 +141,7 @@ def plan(
         "work_limit": work_limit,
     }
     chosen = read_devices(devices, graph)
-    asked = JobRequest.of(graph, chosen, memory, time_limit, options)
-    answer = planner.solve(graph, asked)
+    answer = planner.solve(graph, JobRequest.of(graph, chosen, memory, time_limit, options))
 
     try:
         if output and answer.plan:
@@ -157,7 +157,7 @@ def plan(
     if answer.plan is None:
         limit_s = answer.summary.request.time_limit_s
         deadline = started + limit_s if what_fits is None else time.monotonic() + what_fits
-        refuse(planner, graph, answer.summary, None if what_fits == 0 else deadline, as_json)
+        _refuse(planner, graph, answer.summary, None if what_fits == 0 else deadline, as_json)
         raise typer.Exit(EXIT_STATUSES[answer.summary.status])
     if not as_json:
         say(f"\nWrote {output}." if output else "\nAdd -o FILE to save the plan.")
@@ -168,26 +168,26 @@ def _read_kinds(text: str) -> list[str]:
     return [] if kinds == ["none"] else kinds
 
 
-def refuse(
+def _refuse(
     planner: Planner, graph: Graph, refusal: Summary, deadline: float | None, as_json: bool
 ) -> None:
-    """Checks changes until `deadline`, on the monotonic clock; with none, it checks nothing."""
-
-    def solve(changed: Graph, request: Request) -> Summary:
-        return planner.solve(changed, JobRequest.for_request(changed, request)).summary
-
+    """Says what would fit, from checks that end by `deadline`; with none, it checks nothing."""
     if as_json:
         say(explain_no_plan(refusal), stderr=True)
     try:
         if deadline is not None and not planner.was_interrupted:
-            if (left_s := deadline - time.monotonic()) > check_s(graph):
+            study = RemedyStudy(graph, refusal.request)
+            if (left_s := deadline - time.monotonic()) > study.check_s:
                 note = f"\nLooking for what would fit, for up to {left_s:.0f} s."
                 say(f"{note} Ctrl-C ends that, and --what-fits 0 skips it.", "dim", stderr=True)
-            remedies = find_remedies(
-                graph, refusal.request, solve, deadline, lambda: planner.was_interrupted
-            )
+
+            def should_stop() -> bool:
+                return planner.was_interrupted or time.monotonic() + study.check_s > deadline
+
+            attempts, _ = run_study(study, graph, planner.solve_trial, should_stop)
+            remedies = study.result(attempts)
             refusal = refusal.model_copy(update={"remedies": remedies.found})
-            if advice := describe_remedies(*remedies, check_s(graph)):
+            if advice := describe_remedies(*remedies, study.check_s):
                 say(f"\n{advice}", stderr=as_json)
     finally:  # The refusal stands, whatever becomes of the checks.
         if as_json:

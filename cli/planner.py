@@ -10,6 +10,7 @@ from meshplan.schemas.errors import MissingExtraError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
 from meshplan.schemas.plan import Answer, Plan
+from meshplan.schemas.request import Request
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.engines.clock import too_late
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Planner(ExitStack):
-    """The first request's time limit runs from `began`, on the monotonic clock."""
+    """Solves a command's requests. The first one's time limit runs from `began`, if given."""
 
     def __init__(self, server: str | None, began: float | None) -> None:
         super().__init__()
@@ -39,7 +40,7 @@ class Planner(ExitStack):
             self._solver().preload(graph_json)
 
     def solve(self, graph: Graph, asked: JobRequest, start: Plan | None = None) -> Answer:
-        """Here, Ctrl-C ends the search and keeps its best plan. A service finds its own start."""
+        """Solves one request. Locally, Ctrl-C ends the search and keeps its best plan."""
         if self._server is not None:
             from meshplan.client import Client
 
@@ -62,6 +63,9 @@ class Planner(ExitStack):
         self.was_interrupted = stop.is_set()
         return answer
 
+    def solve_trial(self, graph: Graph, request: Request, start: Plan | None) -> Answer:
+        return self.solve(graph, JobRequest.for_request(graph, request), start)
+
     def _solver(self) -> SolverProcess:
         try:
             self._process = self._process or self.enter_context(SolverProcess())
@@ -71,6 +75,7 @@ class Planner(ExitStack):
 
 
 def solve_on(client: "Client", asked: JobRequest) -> Answer:
+    """Solves on a service, and shows the job's progress."""
     updates: list[Job] = []
     with live_status("Asking the service") as show:
 

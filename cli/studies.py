@@ -1,5 +1,6 @@
 """`meshplan frontier` and `meshplan search`: the commands that run a series of solves."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated
 
@@ -33,17 +34,18 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Answer, Plan
+from meshplan.schemas.request import Request
 from meshplan.schemas.studies import (
     DEFAULT_MAX_SOLVES,
     DEFAULT_SOLVES,
-    Frontier,
     FrontierRequest,
     SetupAnswer,
     SetupRequest,
     SetupSearch,
 )
-from meshplan.schemas.summary import Summary
-from meshplan.solver.studies.frontier import first_request, frontier_of, next_request, start_for
+from meshplan.solver.studies.frontier import FrontierStudy, first_request
+from meshplan.solver.studies.setups import search_setups
+from meshplan.solver.studies.study import run_study
 
 
 def frontier(
@@ -78,15 +80,24 @@ def frontier(
     options |= {"in_flight": in_flight, "fused": fused}
     chosen = read_devices(devices, graph)
     job = JobRequest.of(graph, chosen, memory, time_limit, options)
-    fields = {name: getattr(job, name) for name in JobRequest.model_fields.keys() - {"format"}}
-    found, top = _trace(graph, FrontierRequest.parse(fields | {"solves": solves}), server)
+    study = FrontierStudy(first_request(FrontierRequest.around(job, solves=solves)), solves)
+    numbers = itertools.count(1)
+    with Planner(server, None) as planner:
+
+        def solve(graph: Graph, request: Request, start: Plan | None) -> Answer:
+            say(f"Solve {next(numbers)} of at most {solves}.", "dim", stderr=True)
+            return planner.solve_trial(graph, request, start)
+
+        planner.preload(graph.to_bytes())
+        attempts, _ = run_study(study, graph, solve, lambda: planner.was_interrupted)
+    found, top = study.result(attempts), attempts[0].summary
 
     if as_json:
         print(found.model_dump_json(indent=2))
     if not found.points:
         for line in (ends(found), *found.warnings):
             say(line, stderr=as_json)
-        is_proved = top.status == "infeasible"
+        is_proved = top and top.status == "infeasible"
         raise typer.Exit(ExitStatus.DOES_NOT_FIT if is_proved else ExitStatus.NO_PLAN_IN_TIME)
     if not as_json:
         Console().print(frontier_text(found, graph.title))
@@ -94,23 +105,6 @@ def frontier(
         write_file(csv_file, frontier_csv(found))
     if output:
         write_file(output, frontier_page(found, graph.title))
-
-
-def _trace(graph: Graph, asked: FrontierRequest, server: str | None) -> tuple[Frontier, Summary]:
-    """Also gives the first solve's summary. Ctrl-C ends a local one with the points so far."""
-    first = first_request(asked)
-    done: list[Summary] = []
-    plans: dict[str | None, Plan | None] = {}
-    with Planner(server, None) as planner:
-        planner.preload(graph.to_bytes())
-        while not planner.was_interrupted and (request := next_request(first, done, asked.solves)):
-            say(f"Solve {len(done) + 1} of at most {asked.solves}.", "dim", stderr=True)
-            neighbour = start_for(request, done)
-            start = plans[neighbour.plan_id] if neighbour else None
-            answer = planner.solve(graph, JobRequest.for_request(graph, request), start)
-            done.append(answer.summary)
-            plans[answer.summary.plan_id] = answer.plan
-    return frontier_of(first, done, ended=True), done[0]
 
 
 def search(
@@ -164,7 +158,7 @@ def search(
         "inputs": inputs,
     }
     job = JobRequest.of(graph, read_devices(devices, graph), memory, time_limit, options)
-    asked = SetupRequest.around(job, global_batch, max_solves)
+    asked = SetupRequest.around(job, global_batch=global_batch, max_solves=max_solves)
     found = _search_here(graph, asked) if server is None else _search_on(server, asked)
     try:
         if output and found.plan:
@@ -178,21 +172,15 @@ def search(
 
 
 def _search_here(graph: Graph, asked: SetupRequest) -> SetupAnswer:
-    """Ctrl-C during a solve ends the search, and keeps the best so far."""
-    from meshplan.solver.studies.setups import search_here
-
+    """Searches on this machine. Ctrl-C during a solve ends that, and keeps the best so far."""
     with Planner(None, None) as planner:
 
-        def solve(rewritten: Graph, job: JobRequest) -> Answer:
-            mesh = "x".join(map(str, job.options.mesh or (1,)))
-            say(
-                f"Trying mesh {mesh} with --accumulate {job.options.accumulate}.",
-                "dim",
-                stderr=True,
-            )
-            return planner.solve(rewritten, job)
+        def solve(graph: Graph, request: Request, start: Plan | None) -> Answer:
+            mesh, passes = "x".join(map(str, request.mesh or (1,))), request.options.accumulate
+            say(f"Trying mesh {mesh} with --accumulate {passes}.", "dim", stderr=True)
+            return planner.solve_trial(graph, request, start)
 
-        return search_here(graph, asked, solve, lambda: planner.was_interrupted)
+        return search_setups(graph, asked, solve, lambda: planner.was_interrupted)
 
 
 def _search_on(server: str, asked: SetupRequest) -> SetupAnswer:

@@ -84,6 +84,11 @@ class JobRequest(Document):
         return cls.parse(fields | {"time_limit_s": time_limit_s, "priority": priority})
 
     @classmethod
+    def around(cls, job: "JobRequest", **added: object) -> Self:
+        """Builds the request of a study from a job's, and the fields that the study adds."""
+        return cls.parse({name: value for name, value in job if name != "format"} | added)
+
+    @classmethod
     def for_request(cls, graph: Graph, request: Request) -> Self:
         """Asks for just this resolved request."""
         memory = f"{request.memory_budget_bytes}B"

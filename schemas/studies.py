@@ -94,11 +94,6 @@ class SetupRequest(JobRequest):
             raise ValueError("the search is for the least time. Leave the objective out.")
         return self
 
-    @classmethod
-    def around(cls, job: JobRequest, global_batch: int, max_solves: int) -> Self:
-        fields = {name: value for name, value in job if name != "format"}
-        return cls.parse(fields | {"global_batch": global_batch, "max_solves": max_solves})
-
 
 class Setup(Record):
     """One way to train a global batch: a mesh, and so many passes of so many rows."""

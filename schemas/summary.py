@@ -1,6 +1,6 @@
 """The outcome of a solve in a few figures. All times and sizes are predicted."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -131,3 +131,20 @@ class Summary(Document):
     warnings: tuple[str, ...] = Field((), description="What to know before relying on this.")
     solve_time_s: float = Field(0.0, description="The seconds that the solve took.")
     planner_version: str = Field("", description="The version of the search space and prices.")
+
+    @property
+    def needed_bytes(self) -> int:
+        """The least budget in which the plan fits; 0 without a plan."""
+        return (self.arena_peak_bytes if self.request.options.arena else self.peak_bytes) or 0
+
+    @classmethod
+    def unknown(cls, request: Request, warning: str, solve_time_s: float = 0.0) -> Self:
+        """The summary of a solve that ended with no plan and no proof."""
+        return cls(
+            graph_hash=request.graph_hash,
+            request=request,
+            status="unknown",
+            memory_budget_bytes=request.memory_budget_bytes,
+            warnings=(warning,),
+            solve_time_s=solve_time_s,
+        )

@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 
 from meshplan.schemas.job import JobRequest, Problem
 from meshplan.schemas.studies import FrontierRequest, SetupRequest
-from meshplan.service.api.routes import frontier, graphs, jobs, operations, plans, setups
-from meshplan.service.api.state import Parts
+from meshplan.service.api.routes import graphs, jobs, operations, plans, studies
+from meshplan.service.api.state import AppState
 from meshplan.service.gate import GUARDED_PREFIX, Gate
 from meshplan.service.pages import routes as pages
 from meshplan.service.pages import sessions
@@ -40,7 +40,7 @@ class _Api(FastAPI):
         return super().openapi()
 
 
-def create_app(parts: Parts) -> FastAPI:
+def create_app(service: AppState) -> FastAPI:
     error = {
         "description": "A problem document (RFC 9457).",
         "content": {PROBLEM_JSON: {"schema": {"$ref": SCHEMAS + "Problem"}}},
@@ -54,10 +54,10 @@ def create_app(parts: Parts) -> FastAPI:
         separate_input_output_schemas=False,
         redoc_url=None,
     )
-    app.state.parts = parts
-    for routes in (jobs, graphs, plans, setups, frontier, operations, pages, sessions):
+    app.state.service = service
+    for routes in (jobs, graphs, plans, studies, operations, pages, sessions):
         app.include_router(routes.router)
     for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these itself.
         app.add_exception_handler(kind, error_reply)
-    app.add_middleware(Gate, parts=parts)
+    app.add_middleware(Gate, service=service)
     return app

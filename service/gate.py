@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from meshplan.schemas.errors import InputError
 from meshplan.service import logs
 from meshplan.service.api.access import SIGN_IN_PATH, TOKEN_COOKIE, is_page
-from meshplan.service.api.state import Parts
+from meshplan.service.api.state import AppState
 from meshplan.service.replies import error_reply
 
 GUARDED_PREFIX = "/v1/"
@@ -24,9 +24,9 @@ log = logging.getLogger("meshplan.api")
 class Gate:
     """ASGI middleware. Guarding by path means that a new route cannot forget its check."""
 
-    def __init__(self, app: ASGIApp, parts: Parts) -> None:
+    def __init__(self, app: ASGIApp, service: AppState) -> None:
         self._app = app
-        self._parts = parts
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -59,7 +59,7 @@ class Gate:
 
     async def _admit(self, request: Request) -> None:
         cookie = request.cookies.get(TOKEN_COOKIE)
-        project = await self._parts.access.project(request.method, request.headers, cookie)
+        project = await self._service.access.project(request.method, request.headers, cookie)
         request.state.project = project
         logs.note(project=project)
         # PostgreSQL's text cannot hold one, so it would fail the query that it reached.
@@ -68,6 +68,6 @@ class Gate:
 
     def _record(self, scope: Scope, status: int, elapsed_s: float) -> None:
         operation = getattr(scope.get("route"), "name", "none")
-        self._parts.metrics.requests.labels(operation, status).observe(elapsed_s)
+        self._service.metrics.requests.labels(operation, status).observe(elapsed_s)
         figures = {"status": status, "elapsed_s": round(elapsed_s, 4)}
         log.info("%s %s", scope["method"], scope["path"][:LONGEST_LOGGED_PATH], extra=figures)

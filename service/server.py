@@ -14,7 +14,7 @@ import uvicorn
 
 from meshplan.schemas.errors import InputError
 from meshplan.service import logs
-from meshplan.service.api.state import Parts
+from meshplan.service.api.state import AppState
 from meshplan.service.app import create_app
 from meshplan.service.db.migrations import migrate, opened
 from meshplan.service.db.tokens import Tokens
@@ -27,24 +27,24 @@ KEEP_ALIVE_S = 75
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, parts: Parts, pool: WorkerPool) -> None:
+    def __init__(self, service: AppState, pool: WorkerPool) -> None:
         config = uvicorn.Config(
-            create_app(parts),
+            create_app(service),
             log_config=None,
             access_log=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=max(1, round(parts.settings.drain_s)),
+            timeout_graceful_shutdown=max(1, round(service.settings.drain_s)),
         )
         super().__init__(config)
-        self._parts, self._pool = parts, pool
+        self._service, self._pool = service, pool
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._pool.wind_down(sig)
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._parts.waiting.close()
+        self._service.waiting.close()
         await super().shutdown(sockets)
 
 
@@ -58,9 +58,9 @@ def serve(settings: Settings, on_listening: Callable[[str], None]) -> None:
         migrate(settings)
         logs.configure(settings.log_level)
         _allow_many_connections()
-        parts = Parts(settings, is_exposed)
-        with parts.running(), WorkerPool(settings) as pool:
-            server = _Server(parts, pool)
+        service = AppState(settings, is_exposed)
+        with service.running(), WorkerPool(settings) as pool:
+            server = _Server(service, pool)
             for sig in (signal.SIGINT, signal.SIGTERM):  # Also before uvicorn sets them, and after.
                 signal.signal(sig, server.handle_exit)
             host, port = listener.getsockname()[:2]

@@ -37,6 +37,13 @@ LARGEST_IN_THREAD_BYTES = 32 * 1024
 READER_PROCESSES = 2
 MOST_FILES, MOST_FIELDS = 3, 12
 REMEMBERED_BODIES = 1024
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
+    "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
 def documented_body(schema_name: str) -> dict[str, Any]:
@@ -55,7 +62,14 @@ async def stored_response(request: Request, content: bytes) -> Response:
     return Response(content, media_type="application/json", headers=headers)
 
 
+def html_response(content: bytes, status: int = 200) -> Response:
+    """Sends a page, with headers that let it run no script and load nothing."""
+    return Response(content, status, PAGE_HEADERS, media_type="text/html")
+
+
 class Bodies:
+    """Reads the bodies of requests within the limits, each once however many ranks send it."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._uploads = Allowance(limits, "max_upload_bytes", "bytes of uploads under way")

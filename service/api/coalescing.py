@@ -1,7 +1,8 @@
-"""Two ways in which hundreds of requests at once share their work."""
+"""The ways in which hundreds of requests at once share their work."""
 
 import asyncio
 import itertools
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
 from typing import Generic, TypeVar
 
@@ -12,7 +13,7 @@ LARGEST_BATCH = 500
 
 
 class SingleFlight(Generic[K, V]):
-    """Callers that come with one key while its work is under way get that work's result."""
+    """Shares one run of some work among all who ask with its key while it is under way."""
 
     def __init__(self) -> None:
         self._flights: dict[K, asyncio.Future[V]] = {}
@@ -22,6 +23,22 @@ class SingleFlight(Generic[K, V]):
             self._flights[key] = asyncio.ensure_future(work())
             self._flights[key].add_done_callback(lambda _: self._flights.pop(key))
         return await asyncio.shield(self._flights[key])
+
+
+class Memo(Generic[K, V]):
+    """A `SingleFlight` that also remembers the results that were last asked for."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._flights: SingleFlight[K, V] = SingleFlight()
+        self._results: OrderedDict[K, V] = OrderedDict()
+
+    async def get(self, key: K, work: Callable[[], Awaitable[V]]) -> V:
+        result = self._results.pop(key, None) or await self._flights.run(key, work)
+        self._results[key] = result
+        if len(self._results) > self._size:
+            self._results.popitem(last=False)
+        return result
 
 
 class Batcher(Generic[K, V]):

@@ -11,8 +11,9 @@ from prometheus_client.registry import Collector
 
 from meshplan.schemas.job import OPEN_STATES
 from meshplan.service.db.connections import FAILURES
-from meshplan.service.db.tables import jobs, tallies, workers
+from meshplan.service.db.tables import jobs, tallies
 from meshplan.service.db.tallies import ENDED, GAP, SOLVING, WAITING, Histogram
+from meshplan.service.jobs.liveness import count_workers
 
 REQUEST_BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0)
 
@@ -64,8 +65,8 @@ class _Fleet(Collector):
         by_state = sa.select(jobs.c.state, count).where(jobs.c.state.in_(OPEN_STATES))
         with self._engine.connect() as connection:
             states = {state: n for state, n in connection.execute(by_state.group_by(jobs.c.state))}
-            alive = connection.execute(sa.select(count).select_from(workers)).scalar_one()
             rows = connection.execute(tallies.select()).all()
+        alive = count_workers(self._engine)
         yield GaugeMetricFamily("meshplan_queue_depth", "Queued jobs.", states.get("queued", 0))
         yield GaugeMetricFamily("meshplan_jobs_running", "Running jobs.", states.get("running", 0))
         yield GaugeMetricFamily("meshplan_workers", "Workers with a heartbeat.", alive)

@@ -1,18 +1,18 @@
-"""What one API process is made of."""
+"""The application's state in one API process, and how a route gets it."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import anyio.to_thread
+from fastapi import Depends, Query, Request
 
 from meshplan.service.api.access import Access
 from meshplan.service.api.bodies import Bodies
-from meshplan.service.api.coalescing import Batcher, SingleFlight
+from meshplan.service.api.coalescing import Batcher, Memo, SingleFlight
 from meshplan.service.api.metrics import Metrics
-from meshplan.service.api.reports import Reports
-from meshplan.service.api.studies import SetupSearches
+from meshplan.service.api.studies import Studies
 from meshplan.service.api.waiting import Waiting
 from meshplan.service.db.cache import JobRow
 from meshplan.service.db.connections import connect
@@ -20,13 +20,17 @@ from meshplan.service.db.expiry import expire, expiry_interval_s
 from meshplan.service.db.store import Store
 from meshplan.service.jobs.lifecycle import Jobs
 from meshplan.service.jobs.liveness import Sweeper
-from meshplan.service.jobs.periodic import chore
+from meshplan.service.jobs.periodic import periodic_task
 from meshplan.service.settings import Settings
 
 T = TypeVar("T")
 
+REMEMBERED_REPORTS = 64
 
-class Parts:
+
+class AppState:
+    """What the routes of one process share. All that lasts is in the database."""
+
     def __init__(self, settings: Settings, is_exposed: bool) -> None:
         self.settings = settings
         self.engine = connect(settings)
@@ -37,8 +41,8 @@ class Parts:
         self.jobs_by_key = Batcher(self.jobs.with_keys)
         self.submissions: SingleFlight[object, JobRow] = SingleFlight()
         self._reads: SingleFlight[object, Any] = SingleFlight()
-        self.setups = SetupSearches(self.engine, settings, self.bodies, self.store, self.jobs)
-        self.reports = Reports(self.bodies)
+        self.studies = Studies(self.engine, settings, self.bodies, self.store, self.jobs)
+        self.reports: Memo[tuple[str, str], bytes] = Memo(REMEMBERED_REPORTS)
         self.waiting = Waiting(self.jobs, settings)
         self.metrics = Metrics(self.engine)
 
@@ -51,13 +55,40 @@ class Parts:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Runs the periodic tasks of an API process."""
         engine, settings = self.engine, self.settings
         with (
-            chore("sweep", Sweeper(engine, settings).sweep, settings.heartbeat_s),
-            chore("expire", self._expire, expiry_interval_s(settings)),
+            periodic_task("sweep", Sweeper(engine, settings).sweep, settings.heartbeat_s),
+            periodic_task("expire", self._expire, expiry_interval_s(settings)),
         ):
             yield
         engine.dispose()
 
     def _expire(self) -> None:
         expire(self.engine, self.settings, time.time())
+
+
+def state_of(request: Request) -> AppState:
+    service: AppState = request.app.state.service
+    return service
+
+
+def project_of(request: Request) -> str:
+    """The caller's project, as the gate found it."""
+    project: str = request.state.project
+    return project
+
+
+# FastAPI would run a plain function on a thread.
+async def _state(request: Request) -> AppState:
+    return state_of(request)
+
+
+async def _project(request: Request) -> str:
+    return project_of(request)
+
+
+Service = Annotated[AppState, Depends(_state)]
+Project = Annotated[str, Depends(_project)]
+PageSize = Annotated[int, Query(ge=1, le=200)]
+Cursor = Annotated[str | None, Query(description="The last page's `next_cursor`.")]

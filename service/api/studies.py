@@ -1,109 +1,116 @@
-"""Searches over set-ups. The service keeps only their jobs, so any process can take the next turn.
+"""Runs any study as a series of ordinary jobs.
 
-Each request reads the jobs that it names, and submits the set-ups that are then due.
+The service keeps nothing but the jobs, and the caller names those so far, so any process can take
+the next turn. A turn matches the named jobs to the study's trials, and submits those then due.
 """
 
-import functools
-from collections import OrderedDict
-from collections.abc import Hashable
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
-import anyio.to_thread
 import sqlalchemy as sa
+from anyio.to_thread import run_sync
 
-from meshplan.schemas.document import decode_json
-from meshplan.schemas.errors import InputError
+from meshplan.schemas.errors import InputError, MeshplanError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job
-from meshplan.schemas.studies import Setup, SetupRequest, SetupSearch
 from meshplan.service.api.bodies import Bodies
-from meshplan.service.api.coalescing import SingleFlight
+from meshplan.service.api.coalescing import Memo
+from meshplan.service.db.cache import cache_key
 from meshplan.service.db.store import Store
-from meshplan.service.db.tables import workers
-from meshplan.service.jobs import intake
-from meshplan.service.jobs.intake import PackedGraph
+from meshplan.service.db.tables import PackedGraph
+from meshplan.service.jobs.intake import Submission, pack_at_batch, read_stored_graph
 from meshplan.service.jobs.lifecycle import Jobs, document
-from meshplan.service.limits import Limits, check_graph_content
+from meshplan.service.jobs.liveness import count_workers
+from meshplan.service.limits import Limits, check_request
 from meshplan.service.problems import unknown_graph
-from meshplan.solver.studies.candidates import batches, in_order, job_of
-from meshplan.solver.studies.setups import due, standing
+from meshplan.solver.studies.study import Attempt, JobCancelledError, Study, Trial
 
-REMEMBERED_SEARCHES = 32
+T = TypeVar("T")
 
-
-class Candidates(NamedTuple):
-    setups: list[Setup]
-    graphs: dict[int, PackedGraph]
+REMEMBERED_READS = 128
 
 
-class SetupSearches:
+class Studies:
+    """The driver of studies on a service."""
+
     def __init__(
         self, engine: sa.Engine, limits: Limits, bodies: Bodies, store: Store, jobs: Jobs
     ) -> None:
         self._engine, self._limits = engine, limits
         self._bodies, self._store, self._jobs = bodies, store, jobs
-        self._flights: SingleFlight[Hashable, Candidates] = SingleFlight()
-        self._remembered: OrderedDict[Hashable, Candidates] = OrderedDict()
+        self._reads: Memo[Hashable, Any] = Memo(REMEMBERED_READS)
 
-    async def advance(self, project: str, turn: intake.Turn) -> SetupSearch:
-        asked = turn.asked
-        if turn.graph is not None:
-            await anyio.to_thread.run_sync(self._store.add_graph, project, turn.graph)
-        key = (project, turn.key, asked.global_batch, asked.options.mesh is None)
-        found = self._remembered.pop(key, None) or await self._flights.run(
-            key, lambda: self._list(project, asked)
-        )
-        self._remembered[key] = found
-        if len(self._remembered) > REMEMBERED_SEARCHES:
-            self._remembered.popitem(last=False)
-        return await anyio.to_thread.run_sync(self._submit_due, project, asked, found)
+    async def from_graph(
+        self, project: str, graph_hash: str, key: Hashable, make: Callable[[Graph], T]
+    ) -> T:
+        """Calls `make` on a stored graph in another process, and remembers the result by `key`."""
 
-    async def _list(self, project: str, asked: SetupRequest) -> Candidates:
-        content = await anyio.to_thread.run_sync(self._store.graph, project, asked.graph_hash)
-        if content is None:
-            raise unknown_graph(asked.graph_hash)
-        return await self._bodies.read_stored(project, functools.partial(_read, asked), content)
+        async def read() -> T:
+            if (content := await run_sync(self._store.graph, project, graph_hash)) is None:
+                raise unknown_graph(graph_hash)
+            reader = partial(read_stored_graph, make)
+            return await self._bodies.read_stored(project, reader, content)
 
-    def _submit_due(self, project: str, asked: SetupRequest, found: Candidates) -> SetupSearch:
-        rows = self._jobs.with_ids([(project, job_id) for job_id in asked.jobs])
-        named = {row.cache_key: document(row) for row in rows.values()}
-        setups = list(found.setups)
+        made: T = await self._reads.get((project, graph_hash, key), read)
+        return made
 
-        def submission(setup: Setup) -> intake.Submission:
-            job = job_of(setup, found.graphs[setup.batch].hash, asked)
-            return intake.submission_of(job, self._limits)
+    async def advance(
+        self, project: str, study: Study[Any], job_ids: Sequence[str], priority: int = 0
+    ) -> list[Attempt]:
+        """Takes one turn, which keeps as many jobs open as there are workers."""
+        named = await run_sync(self._named, project, job_ids)
+        workers = await run_sync(count_workers, self._engine) or 1
+        attempts: list[Attempt] = []
+        while due := await run_sync(study.due, attempts):
+            if begun := await self._begun(project, due, named):
+                attempts += begun
+            elif sum(attempt.is_open for attempt in attempts) < workers:
+                # One at a time, since a job may come from the cache and rule the next ones out.
+                attempts.append(await self._begin(project, due[0], priority))
+            else:
+                break
+        return attempts
 
-        for at, setup in enumerate(setups):
-            if setup.state == "waiting" and named and (job := named.get(submission(setup).key)):
-                setups[at] = _as_its_job_stands(setup, job)
-        with self._engine.connect() as connection:
-            at_once = connection.scalar(sa.select(sa.func.count()).select_from(workers)) or 1
-        # One at a time, since a job may come from the cache and rule the next ones out.
-        while places := due(setups, asked.max_solves, at_once):
-            setup = setups[places[0]]
-            try:
-                self._store.add_graph(project, found.graphs[setup.batch])
-                row, _ = self._jobs.submit(project, submission(setup))
-                setups[places[0]] = _as_its_job_stands(setup, document(row))
-            except InputError as error:  # This mesh is past a limit.
-                failure = {"state": "failed", "error": str(error)}
-                setups[places[0]] = setup.model_copy(update=failure)
-        return standing(setups, asked.global_batch)
+    def _named(self, project: str, job_ids: Sequence[str]) -> dict[str, Job]:
+        rows = self._jobs.with_ids([(project, job_id) for job_id in job_ids])
+        return {row.cache_key: document(row) for row in rows.values()}
+
+    async def _begun(self, project: str, due: list[Trial], named: dict[str, Job]) -> list[Attempt]:
+        """The attempts of the trials that have a job among those named, which are taken out."""
+        # Comparing the options first spares rewriting the graph for trials that have no job.
+        options = {job.request.options for job in named.values()}
+        found = []
+        for trial in (trial for trial in due if trial.request.options in options):
+            with contextlib.suppress(InputError):
+                if job := named.pop((await self._submission(project, trial)).key, None):
+                    found.append(_attempt(trial, job))
+        return found
+
+    async def _begin(self, project: str, trial: Trial, priority: int) -> Attempt:
+        try:
+            asked = await self._submission(project, trial, priority)
+            if asked.graph:
+                await run_sync(self._store.add_graph, project, asked.graph)
+            row, _ = await run_sync(self._jobs.submit, project, asked)
+        except InputError as error:  # This trial is past one of the service's limits.
+            return Attempt(trial, error=error)
+        return _attempt(trial, document(row))
+
+    async def _submission(self, project: str, trial: Trial, priority: int = 0) -> Submission:
+        request = trial.request
+        check_request(request, self._limits)
+        graph: PackedGraph | None = None
+        if trial.batch is not None:
+            rewrite = partial(pack_at_batch, trial.batch)
+            graph = await self.from_graph(project, request.graph_hash, trial.batch, rewrite)
+            request = request.model_copy(update={"graph_hash": graph.hash})
+        return Submission(request, cache_key(request), priority, graph)
 
 
-def _read(asked: SetupRequest, content: bytes, limits: Limits) -> Candidates:
-    decoded = decode_json(content)
-    check_graph_content(decoded, limits)
-    setups, graphs = [], {}
-    for batch in batches(Graph.parse(decoded), asked):
-        setups.append(batch.setups)
-        if batch.setups[0].state == "waiting":
-            graphs[batch.setups[0].batch] = intake.pack(batch.graph)
-    return Candidates(in_order(setups), graphs)
-
-
-def _as_its_job_stands(setup: Setup, job: Job) -> Setup:
-    state = "solved" if job.summary else "failed" if job.ended else "solving"
-    error = job.error.detail if job.error else "Its job was cancelled."
-    fields = {"state": state, "job_id": job.id, "summary": job.summary}
-    return setup.model_copy(update=fields | {"error": error if state == "failed" else None})
+def _attempt(trial: Trial, job: Job) -> Attempt:
+    error = MeshplanError(job.error.detail) if job.error else None
+    if job.state == "cancelled":
+        error = JobCancelledError("Its job was cancelled.")
+    return Attempt(trial, job.summary, error, job.id)

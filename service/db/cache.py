@@ -14,42 +14,34 @@ from meshplan.solver import PLANNER_VERSION
 from meshplan.solver.process.supervisor import SupervisedAnswer
 
 JobRow = sa.Row[Any]
-Answers = Literal["any", "within_limit", "repeats"]
+CacheScope = Literal["any", "within_limit", "repeats"]
 """Which requests with its key an ended job answers. A failure answers repeats, for a while."""
 
 
 def cache_key(request: Request) -> str:
-    """Of everything that decides a plan but the time limit. Rows add the project."""
-    return _key(request, PLANNER_VERSION, {"time_limit_s"})
+    """The hash of all that decides a plan, but for the time limit. Rows add the project."""
+    return _key(request, {"time_limit_s"})
 
 
-def family_key(request: Request, planner: str | None = None) -> str:
-    """Equal for requests that differ only in budget and time limit, so can swap plans."""
-    return _key(request, planner or PLANNER_VERSION, {"time_limit_s", "memory_budget_bytes"})
+def family_key(request: Request) -> str:
+    """The hash that requests share if they differ only in budget and time limit."""
+    return _key(request, {"time_limit_s", "memory_budget_bytes"})
 
 
 def cost_of(summary: Summary) -> float:
     """What the request's objective makes least."""
     is_memory = summary.request.options.objective == "memory"
-    return (_needed_bytes(summary) if is_memory else summary.step_time_s) or 0.0
+    return (summary.needed_bytes if is_memory else summary.step_time_s) or 0.0
 
 
-def plan_columns(summary: Summary, planner: str | None = None) -> dict[str, Any]:
-    return {
-        "family": family_key(summary.request, planner),
-        "needed_bytes": _needed_bytes(summary),
-        "cost": cost_of(summary),
-    }
-
-
-def what_it_answers(answer: SupervisedAnswer) -> Answers | None:
+def what_it_answers(answer: SupervisedAnswer) -> CacheScope | None:
     if answer.interrupted or answer.summary.status == "unknown":
         return None
     return "within_limit" if answer.summary.status == "feasible" else "any"
 
 
 def cached_job(earlier: Sequence[JobRow], time_limit_s: float) -> JobRow | None:
-    """Of the jobs with a request's key, the first to finish with an answer for this time limit.
+    """The first to finish, of the jobs with a request's key that answer this time limit.
 
     The first and not the best, so that a rank that asks late gets the plan of the others.
     """
@@ -77,11 +69,6 @@ def shared_job(
     return None
 
 
-def _key(request: Request, planner: str, left_out: set[str]) -> str:
+def _key(request: Request, left_out: set[str]) -> str:
     content = request.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
-    return content_hash({"request": content, "planner": planner})
-
-
-def _needed_bytes(summary: Summary) -> int:
-    is_arena = summary.request.options.arena
-    return (summary.arena_peak_bytes if is_arena else summary.peak_bytes) or 0
+    return content_hash({"request": content, "planner": PLANNER_VERSION})

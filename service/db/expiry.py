@@ -41,7 +41,9 @@ def expire(engine: sa.Engine, settings: Settings, now_s: float) -> None:
     _delete(engine, plans, plans.c.used_at_s < unused_s, ~_names(jobs.c.plan_id, plans.c.id))
     is_named = _names(jobs.c.graph_hash, graphs.c.hash) | _names(plans.c.graph_hash, graphs.c.hash)
     _delete(engine, graphs, graphs.c.used_at_s < unused_s, ~is_named)
-    Queue(engine).prune(old_s, held=sa.select(jobs.c.ticket).where(jobs.c.state.in_(OPEN_STATES)))
+    with engine.connect() as connection:
+        held = set(connection.scalars(sa.select(jobs.c.ticket).where(~has_ended)))
+    Queue(engine).prune(old_s, held)
 
 
 def _names(reference: sa.Column[Any], name: sa.Column[Any]) -> sa.Exists:

@@ -1,7 +1,8 @@
 """The durable queue, and the only module that knows DBOS. It carries ids, never documents."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
@@ -43,14 +44,13 @@ class Queue:
     """The end at which jobs go in."""
 
     def __init__(self, engine: sa.Engine) -> None:
-        self._engine = engine
         self._client = _client(engine)
-        names = ("workflow_uuid", "status", "queue_name", "created_at")
         schema = None if is_sqlite(engine) else "dbos"
+        names = ("workflow_uuid", "status")
         self._tickets = sa.table("workflow_status", *map(sa.column, names), schema=schema).c
 
     def put(self, transaction: sa.Connection, ticket: Ticket, priority: int) -> None:
-        """Commits with the job's own row, so that neither can exist without the other."""
+        """Enqueues a ticket in the transaction of its job's row, so that neither exists alone."""
         options: EnqueueOptions = {
             "queue_name": QUEUE,
             "queue_partition_key": ticket.project,
@@ -68,26 +68,15 @@ class Queue:
     def is_waiting(self, ticket_id: sa.ColumnElement[str]) -> sa.Exists:
         """As SQL: whether a worker has yet to take this ticket."""
         tickets = self._tickets
-        return sa.exists().where(
-            tickets.workflow_uuid == ticket_id,
-            tickets.status == "ENQUEUED",
-            tickets.queue_name == QUEUE,
-        )
+        return sa.exists().where(tickets.workflow_uuid == ticket_id, tickets.status == "ENQUEUED")
 
-    def prune(self, before_s: float, held: sa.Select[Any]) -> None:
-        """Deletes the tickets from before this time, but for the ids that `held` selects."""
-        tickets = self._tickets
-        query = (
-            sa.select(tickets.workflow_uuid)
-            .where(tickets.created_at < int(before_s * 1000), tickets.workflow_uuid.not_in(held))
-            .limit(PRUNED_AT_ONCE)
-        )
-        while True:
-            with self._engine.connect() as connection:
-                spent = list(connection.scalars(query))
-            if not spent:
-                return
-            self._client.delete_workflows(spent)
+    def prune(self, before_s: float, held: Collection[str]) -> None:
+        """Deletes the tickets from before this time, but for those that open jobs hold."""
+        end = datetime.fromtimestamp(max(before_s, 0), UTC).isoformat()
+        old = self._client.list_workflows(end_time=end, load_input=False, load_output=False)
+        spent = [ticket.workflow_id for ticket in old if ticket.workflow_id not in held]
+        for first in range(0, len(spent), PRUNED_AT_ONCE):
+            self._client.delete_workflows(spent[first : first + PRUNED_AT_ONCE])
 
 
 def start_consuming(engine: sa.Engine, worker_id: str, run: Callable[[Ticket], None]) -> None:

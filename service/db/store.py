@@ -14,12 +14,11 @@ from meshplan.schemas.job import PlanList
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
-from meshplan.service.db.cache import family_key, plan_columns
+from meshplan.service.db.cache import cost_of, family_key
 from meshplan.service.db.connections import locked, read_page, upsert
 from meshplan.service.db.expiry import is_use_news, record_use
 from meshplan.service.db.quotas import require_storage
-from meshplan.service.db.tables import graphs, jobs, plans
-from meshplan.service.jobs.intake import PackedGraph
+from meshplan.service.db.tables import PackedGraph, graphs, jobs, plans
 from meshplan.service.problems import ProblemError
 from meshplan.service.settings import Settings
 
@@ -42,7 +41,7 @@ class DamagedError(ProblemError):
 
 
 class Store:
-    """Contents go in and come out as gzipped JSON. The first to be stored under a name stays."""
+    """The stored graphs and plans, as gzipped JSON. The first to be stored under a name stays."""
 
     def __init__(self, engine: sa.Engine, settings: Settings) -> None:
         self._engine = engine
@@ -84,7 +83,7 @@ class Store:
             return connection.scalar(query) or ""
 
     def add_plan(self, project: str, plan: Plan) -> None:
-        """No quota applies, as the job that made the plan was accepted."""
+        """Stores a plan. No quota applies, as the job that made the plan was accepted."""
         summary = plan.summary
         assert summary.plan_id is not None
         row = _content_columns(summary.plan_id, gzip.compress(plan.to_bytes(), compresslevel=6))
@@ -96,7 +95,10 @@ class Store:
                 devices=summary.request.devices.name,
                 peak_bytes=summary.peak_bytes,
                 summary=summary.model_dump_json(),
-                **row | plan_columns(summary),
+                family=family_key(summary.request),
+                needed_bytes=summary.needed_bytes,
+                cost=cost_of(summary),
+                **row,
             )
             just_used = {"used_at_s": time.time()}
             transaction.execute(
@@ -175,7 +177,7 @@ def _content_columns(name: str, content: bytes) -> dict[str, Any]:
 
 
 def _checksum(name: str, content: object) -> str:
-    """The name is in it, so that sound content in the wrong row does not pass."""
+    """The hash of the content with its name, so that content in the wrong row does not pass."""
     blob = content if isinstance(content, bytes) else b""  # SQLite's columns can hold anything.
     return hashlib.sha256(name.encode() + blob).hexdigest()
 

@@ -3,9 +3,20 @@
 Times are seconds since the epoch. Documents are JSON; graphs and plans are gzipped.
 """
 
+from typing import NamedTuple
+
 import sqlalchemy as sa
 
 metadata = sa.MetaData()
+
+
+class PackedGraph(NamedTuple):
+    """A checked graph, as the columns of its row."""
+
+    hash: str
+    content: bytes
+    strategies: int
+    title: str = ""
 
 
 def _upkeep(table: str) -> list[sa.schema.SchemaItem]:
@@ -73,7 +84,7 @@ jobs = sa.Table(
     sa.Column("ticket", sa.Text, nullable=False),
     sa.Column("worker", sa.Text),
     sa.Column("runs", sa.Integer, nullable=False),
-    # Which requests it answers: one of `cache.Answers`, or (null) none.
+    # Which requests it answers: one of `cache.CacheScope`, or (null) none.
     sa.Column("answers", sa.Text),
     sa.Column("progress", sa.Text),
     sa.Column("summary", sa.Text),

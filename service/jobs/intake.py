@@ -1,5 +1,8 @@
-"""Turns bodies into checked documents. Large ones are read in another process, so this
-module imports little, and its functions return only small records and bytes."""
+"""Turns bodies into checked documents.
+
+Large ones are read in another process, so this module imports little, and its functions return
+only small records and bytes.
+"""
 
 import contextlib
 import gc
@@ -19,43 +22,43 @@ from meshplan.schemas.document import decode_json, decode_json_or_yaml, decompre
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
+from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
 from meshplan.schemas.studies import FrontierRequest, SetupRequest
 from meshplan.service.db.cache import cache_key
+from meshplan.service.db.tables import PackedGraph
 from meshplan.service.jobs.screening import screen
 from meshplan.service.limits import Limits, check_graph_content, check_request, most_strategies
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import PATIENT_THRESHOLDS
 from meshplan.solver.studies.frontier import first_request
+from meshplan.solver.studies.rebatch import rebatch
 
 LONGEST_TITLE = 120
 T = TypeVar("T")
 Reader = Callable[[bytes, Limits], T]
 
 
-class PackedGraph(NamedTuple):
-    hash: str
-    content: bytes
-    strategies: int
-    title: str = ""
-
-
 class Submission(NamedTuple):
+    """A checked request with its cache key, and its graph if that may not be stored yet."""
+
     request: Request
     key: str
     priority: int = 0
     graph: PackedGraph | None = None
 
 
-class Turn(NamedTuple):
-    """One request of a search over set-ups. `asked` names its graph by hash."""
+class SetupTurn(NamedTuple):
+    """One call of a search over set-ups. `asked` names its graph by hash, and no jobs."""
 
     asked: SetupRequest
-    key: str
+    jobs: tuple[str, ...]
     graph: PackedGraph | None
 
 
 class FrontierTurn(NamedTuple):
+    """One call of a frontier."""
+
     first: Submission
     solves: int
     jobs: tuple[str, ...]
@@ -84,6 +87,8 @@ class GraphReader:
 
 @dataclass(frozen=True)
 class YamlReader:
+    """Passes a YAML body to another reader, as JSON."""
+
     reader: Reader[Any]
 
     def __call__(self, body: bytes, limits: Limits) -> Any:
@@ -103,25 +108,41 @@ def read_frontier_turn(body: bytes, limits: Limits) -> FrontierTurn:
         )
         first = first_request(asked)
         limited = {"memory": f"{first.memory_budget_bytes}B", "time_limit_s": first.time_limit_s}
-        whole = submission_of(asked.model_copy(update=limited), limits)
+        whole = _submission(asked.model_copy(update=limited), limits)
         return FrontierTurn(whole, asked.solves, asked.jobs)
 
 
 def read_submission(body: bytes, limits: Limits) -> Submission:
     with _whole_characters():
-        return submission_of(JobRequest.parse(_decode_request(body, limits)), limits)
+        return _submission(JobRequest.parse(_decode_request(body, limits)), limits)
 
 
-def read_turn(body: bytes, limits: Limits) -> Turn:
+def read_setup_turn(body: bytes, limits: Limits) -> SetupTurn:
     with _whole_characters():
         asked = SetupRequest.parse(_decode_request(body, limits))
         solves = max(asked.max_solves, len(asked.jobs))
         limits.require("max_search_solves", solves, "The search asks for {} solves", "Allow fewer.")
-        whole = submission_of(asked, limits)
-        return Turn(asked.model_copy(update={"graph": asked.graph_hash}), whole.key, whole.graph)
+        search = asked.model_copy(update={"graph": asked.graph_hash, "jobs": ()})
+        return SetupTurn(search, asked.jobs, _submission(asked, limits).graph)
 
 
-def submission_of(asked: JobRequest, limits: Limits) -> Submission:
+def read_stored_graph(make: Callable[[Graph], T], content: bytes, limits: Limits) -> T:
+    decoded = decode_json(content)
+    check_graph_content(decoded, limits)
+    return make(Graph.parse(decoded))
+
+
+def pack_at_batch(batch: int, graph: Graph) -> PackedGraph:
+    return pack(rebatch(graph, batch))
+
+
+def write_report(title: str, content: bytes, limits: Limits) -> bytes:
+    from meshplan.report.page import report_page
+
+    return report_page(Plan.from_bytes(content), title)
+
+
+def _submission(asked: JobRequest, limits: Limits) -> Submission:
     request = resolve_job_request(asked)
     check_request(request, limits)
     if "\0" in request.devices.name:  # PostgreSQL's text cannot hold one.
@@ -131,7 +152,7 @@ def submission_of(asked: JobRequest, limits: Limits) -> Submission:
 
 
 def read_spooled(reader: Reader[T], path: str, limits: Limits) -> T:
-    """For a process of its own, whose memory this caps."""
+    """Reads a spooled body. It caps the memory of its process, so call it in one of its own."""
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     with contextlib.suppress(ValueError):  # A lower cap is in force already.
         resource.setrlimit(resource.RLIMIT_DATA, (limits.max_read_bytes, ceiling))

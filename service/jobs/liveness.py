@@ -1,4 +1,8 @@
-"""Finds the jobs that nobody is going to finish. It counts sweeps and compares no clocks."""
+"""Heartbeats, and the sweep for jobs that nobody is going to finish. No clocks are compared.
+
+DBOS recovers a workflow only when an executor of the same id starts again. It has no heartbeat, so
+it cannot tell that a worker, or its whole host, is gone for good.
+"""
 
 import logging
 from collections import Counter
@@ -24,6 +28,11 @@ def beat(engine: sa.Engine, worker_id: str) -> None:
         insert = upsert(transaction, workers).values(id=worker_id, beats=0)
         one_more = {"beats": workers.c.beats + 1}
         transaction.execute(insert.on_conflict_do_update(index_elements=["id"], set_=one_more))
+
+
+def count_workers(engine: sa.Engine) -> int:
+    with engine.connect() as connection:
+        return connection.execute(sa.select(sa.func.count()).select_from(workers)).scalar_one()
 
 
 def sign_off(engine: sa.Engine, worker_id: str) -> None:

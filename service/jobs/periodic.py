@@ -1,4 +1,4 @@
-"""Work that a process repeats in the background."""
+"""Periodic tasks, such as a worker's heartbeat."""
 
 import contextlib
 import logging
@@ -9,11 +9,11 @@ from meshplan.service.db.connections import FAILURES, cause_of
 
 STOP_TIMEOUT_S = 2.0
 
-log = logging.getLogger("meshplan.chores")
+log = logging.getLogger("meshplan.periodic")
 
 
 @contextlib.contextmanager
-def chore(name: str, task: Callable[[], None], interval_s: float) -> Iterator[None]:
+def periodic_task(name: str, task: Callable[[], None], interval_s: float) -> Iterator[None]:
     """Runs `task` now and after each interval, on a thread of its own. No failure ends that."""
     done = threading.Event()
 

@@ -11,14 +11,14 @@ from starlette.datastructures import FormData, UploadFile
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.request import Pins
-from meshplan.service.api.state import Parts
+from meshplan.service.api.state import AppState
 from meshplan.service.jobs.intake import GraphReader
 from meshplan.service.limits import Limits
 
 PIECE_BYTES = 2**16
 
 
-async def store_graph(form: FormData, service: Parts, project: str) -> str:
+async def store_graph(form: FormData, service: AppState, project: str) -> str:
     """Gives the hash of the form's file, or else that of the stored graph which it names."""
     if upload := _file(form, "graph"):
         reader = GraphReader((text(form, "dims"),), upload.filename or "")
@@ -30,7 +30,7 @@ async def store_graph(form: FormData, service: Parts, project: str) -> str:
     raise InputError("There is no graph. Choose a graph's file, or an ONNX model.")
 
 
-async def job_body(form: FormData, graph_hash: str, service: Parts, project: str) -> bytes:
+async def job_body(form: FormData, graph_hash: str, service: AppState, project: str) -> bytes:
     """The JSON that asks for the graph's plan."""
     options: dict[str, Any] = {}
     if mesh := text(form, "mesh"):

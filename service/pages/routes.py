@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from functools import partial
 from http import HTTPStatus
 from typing import Annotated, Any
 from urllib.parse import urlencode
@@ -15,19 +16,19 @@ from meshplan.schemas.errors import InputError, MeshplanError
 from meshplan.schemas.job import Job
 from meshplan.schemas.studies import DEFAULT_SOLVES, MOST_SOLVES, Frontier
 from meshplan.schemas.summary import Summary
-from meshplan.service.api.context import Cursor, Project, Service
-from meshplan.service.api.frontiers import advance
 from meshplan.service.api.routes.jobs import MAX_WAIT_S, found_job
 from meshplan.service.api.routes.plans import get_report
-from meshplan.service.db.cache import cache_key
+from meshplan.service.api.state import Cursor, Project, Service
 from meshplan.service.db.connections import FAILURES
 from meshplan.service.db.store import PlanFilter
 from meshplan.service.jobs.intake import Submission, read_frontier_turn, read_submission
 from meshplan.service.jobs.lifecycle import document
 from meshplan.service.limits import Limits
-from meshplan.service.pages import forms, remedies
+from meshplan.service.pages import forms
 from meshplan.service.pages.views import convergence, page
 from meshplan.simulator.cost.presets import presets
+from meshplan.solver.studies.frontier import FrontierStudy
+from meshplan.solver.studies.remedies import RemedyStudy
 
 RECENT_ROWS, PAGE_ROWS = 6, 40
 
@@ -36,7 +37,7 @@ router = APIRouter(include_in_schema=False)
 
 @router.get("/")
 def home_page(request: Request, service: Service, project: Project) -> Response:
-    """The query can fill the form in."""
+    """The form, which the query can fill in, and the latest jobs and plans."""
     jobs = service.jobs.page(project, None, RECENT_ROWS, None)
     plans = service.store.list_plans(project, PlanFilter(), RECENT_ROWS, None)
     titles = _titles(service, project, [*jobs.jobs, *plans.plans])
@@ -99,16 +100,27 @@ async def remedies_page(
     project: Project,
     check: Annotated[tuple[str, ...], Query(max_length=MOST_SOLVES)] = (),
 ) -> Response:
-    """Each load waits for the last check, and starts the next."""
+    """What would fit. Each load waits for the last check, and starts the next."""
     job = document(found_job(id, await service.waiting.job(project, id, 0)))
     if job.summary is None or job.plan_id:
         return RedirectResponse(f"/ui/jobs/{job.id}", HTTPStatus.SEE_OTHER)
     if check:
         await service.waiting.job(project, check[-1], MAX_WAIT_S)
-    search = await remedies.advance(service, project, job.request, check)
-    address = f"/ui/jobs/{job.id}/what-fits?" + urlencode({"check": search.jobs}, doseq=True)
-    titles = await anyio.to_thread.run_sync(_titles, service, project, [job])
-    return page(request, "remedies.html", job=job, search=search, address=address, titles=titles)
+    most_checks = min(MOST_SOLVES, service.settings.max_search_solves)
+    make = partial(RemedyStudy, refused=job.request, most_checks=most_checks)
+    study = await service.studies.from_graph(project, job.request.graph_hash, job.id, make)
+    attempts = await service.studies.advance(project, study, check)
+    checks = [attempt.job_id for attempt in attempts if attempt.job_id]
+    return page(
+        request,
+        "remedies.html",
+        job=job,
+        remedies=await anyio.to_thread.run_sync(study.result, attempts),
+        checks=checks,
+        ended=not any(attempt.is_open for attempt in attempts),
+        address=f"/ui/jobs/{job.id}/what-fits?" + urlencode({"check": checks}, doseq=True),
+        titles=await anyio.to_thread.run_sync(_titles, service, project, [job]),
+    )
 
 
 @router.post("/ui/jobs/{id}/cancel")
@@ -118,21 +130,22 @@ def cancel_form(id: str, service: Service, project: Project) -> Response:
 
 
 @router.get("/ui/frontier")
-def frontier_page(
+async def frontier_page(
     request: Request,
     service: Service,
     project: Project,
     job: Annotated[list[str], Query(max_length=MOST_SOLVES)],
     csv: bool = False,
 ) -> Response:
-    """Each load starts the next solve. Another site cannot ask for that without a job's id."""
-    first = found_job(job[0], service.jobs.get(project, job[0])).request
-    found = advance(service.jobs, project, Submission(first, cache_key(first)), DEFAULT_SOLVES, job)
+    """A frontier. Each load starts the next solve; another site lacks the job's id for that."""
+    first = document(found_job(job[0], await service.waiting.job(project, job[0], 0)))
+    study = FrontierStudy(first.request, DEFAULT_SOLVES)
+    found = study.result(await service.studies.advance(project, study, job))
     if csv:
         headers = {"Content-Disposition": 'attachment; filename="frontier.csv"'}
         return Response(frontier_csv(found), headers=headers, media_type="text/csv")
     address = "/ui/frontier?" + urlencode({"job": found.jobs}, doseq=True)
-    titles = _titles(service, project, [found])
+    titles = await anyio.to_thread.run_sync(_titles, service, project, [found])
     return page(
         request,
         "tracing.html",
@@ -144,7 +157,7 @@ def frontier_page(
 
 
 async def _prepare_report(plan_id: str, service: Service, project: str) -> None:
-    """So that the link to a large plan's report opens at once. Following it tells of any fault."""
+    """Writes a report ahead, so that its link opens at once. Following that tells of any fault."""
     with contextlib.suppress(MeshplanError, *FAILURES):
         await get_report(plan_id, service, project)
 

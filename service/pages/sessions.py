@@ -8,7 +8,7 @@ from fastapi.responses import RedirectResponse
 
 from meshplan.schemas.errors import InputError
 from meshplan.service.api.access import SIGN_IN_PATH, TOKEN_COOKIE, check_own_page
-from meshplan.service.api.context import Service
+from meshplan.service.api.state import Service
 from meshplan.service.pages import forms
 from meshplan.service.pages.views import page
 

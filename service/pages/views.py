@@ -12,15 +12,8 @@ from meshplan.schemas.job import Job
 from meshplan.schemas.plan import explain_no_plan
 from meshplan.schemas.summary import Standing
 from meshplan.service.api.access import TOKEN_COOKIE
+from meshplan.service.api.bodies import html_response
 from meshplan.solver.studies.frontier import UNLIMITED_BYTES
-
-PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
-    "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
-    "Cache-Control": "no-store",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-}
 
 
 class Convergence(NamedTuple):
@@ -30,15 +23,11 @@ class Convergence(NamedTuple):
     bound: str
 
 
-def html(content: bytes, status: int = 200) -> Response:
-    return Response(content, status, PAGE_HEADERS, media_type="text/html")
-
-
 def page(request: Request, name: str, status: int = 200, **parts: Any) -> Response:
     is_signed_in = TOKEN_COOKIE in request.cookies and hasattr(request.state, "project")
     project = request.state.project if is_signed_in else None
     text = _templates().get_template(name).render(parts, project=project)
-    return html(text.encode(errors="backslashreplace"), status)
+    return html_response(text.encode(errors="backslashreplace"), status)
 
 
 def convergence(job: Job) -> Convergence | None:

@@ -17,7 +17,7 @@ from meshplan.service import logs
 from meshplan.service.db import queue
 from meshplan.service.db.connections import FAILURES, connect
 from meshplan.service.jobs import liveness
-from meshplan.service.jobs.periodic import chore
+from meshplan.service.jobs.periodic import periodic_task
 from meshplan.service.settings import Settings
 from meshplan.service.worker.runner import Runner
 from meshplan.solver.collector import PATIENT_THRESHOLDS
@@ -47,7 +47,10 @@ class Worker:
         """Until it is drained or stopped."""
         interval_s = self._settings.heartbeat_s
         sweeper = liveness.Sweeper(self._engine, self._settings)
-        with chore("beat", self._beat, interval_s), chore("sweep", sweeper.sweep, interval_s):
+        with (
+            periodic_task("beat", self._beat, interval_s),
+            periodic_task("sweep", sweeper.sweep, interval_s),
+        ):
             queue.start_consuming(self._engine, self._id, self._take)
             log.info("The worker is ready.", extra={"worker_id": self._id})
             self._draining.wait()

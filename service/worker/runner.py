@@ -131,7 +131,7 @@ class Runner:
         except SolverError as error:
             if start is None:
                 raise
-            answer = _no_answer(claim, error)
+            answer = SupervisedAnswer(Summary.unknown(request, str(error)), None, interrupted=True)
         if start is None or (answer.interrupted and self.stopping.is_set()):
             return answer
         return no_worse_than(start, answer, graph_json)
@@ -155,17 +155,6 @@ class Runner:
                 log.warning("Waiting for the database: %s.", cause_of(error))
                 if self.stopping.wait(self._settings.heartbeat_s):
                     raise
-
-
-def _no_answer(claim: Claim, error: SolverError) -> SupervisedAnswer:
-    summary = Summary(
-        graph_hash=claim.request.graph_hash,
-        request=claim.request,
-        status="unknown",
-        memory_budget_bytes=claim.request.memory_budget_bytes,
-        warnings=(str(error),),
-    )
-    return SupervisedAnswer(summary, None, interrupted=True)
 
 
 def _as_problem(error: Exception) -> Problem:

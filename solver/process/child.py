@@ -102,7 +102,7 @@ def _run(
         raise graph
     start = None
     if "start" in task:
-        with contextlib.suppress(InputError):  # A damaged start costs only its head start.
+        with contextlib.suppress(InputError):  # A damaged start is only a lost warm start.
             start = Plan.from_bytes(task["start"])
     summary, plan = solve(
         graph,

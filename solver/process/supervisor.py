@@ -264,12 +264,4 @@ def _salvage(
     sentence = f"The solver {end.cause} before it had a plan."
     if end.is_fault:
         raise SolverError(f"{sentence} Ask for a recipe, or a mesh of fewer axes, to need less.")
-    summary = Summary(
-        graph_hash=request.graph_hash,
-        request=request,
-        status="unknown",
-        memory_budget_bytes=request.memory_budget_bytes,
-        warnings=(sentence,),
-        solve_time_s=elapsed_s,
-    )
-    return SupervisedAnswer(summary, None, interrupted=True)
+    return SupervisedAnswer(Summary.unknown(request, sentence, elapsed_s), None, interrupted=True)

@@ -7,12 +7,14 @@ from meshplan.schemas.request import Request
 from meshplan.simulator.cost.prices import Prices
 
 
-class Bounds(NamedTuple):
+class SetupBounds(NamedTuple):
+    """No plan takes less time, or less memory."""
+
     step_time_s: float
     peak_bytes: float
 
 
-def bounds(graph: Graph, request: Request) -> Bounds:
+def bounds(graph: Graph, request: Request) -> SetupBounds:
     count, passes = request.devices.count, graph.passes * request.options.passes
     prices = Prices(_as_one_device(request))
     base: dict[str, str] = {}
@@ -46,7 +48,7 @@ def bounds(graph: Graph, request: Request) -> Bounds:
     optimizer_s = sum(time_s[op.name] for op in ops if op.phase == "optimizer")
     busiest_bytes = max([gradient_bytes, *(_operand_bytes(graph, op, base) for op in in_passes)])
     peak_bytes = reserve_bytes + (standing_bytes + busiest_bytes) / count
-    return Bounds(passes * pass_s + optimizer_s, peak_bytes)
+    return SetupBounds(passes * pass_s + optimizer_s, peak_bytes)
 
 
 class _Kept(NamedTuple):
@@ -57,7 +59,7 @@ class _Kept(NamedTuple):
 
 
 def _least_recompute_s(kept: list[_Kept], room_bytes: float) -> float:
-    """What does not fit when backward begins is made again: the cheapest bytes, in any part."""
+    """The time to make again the cheapest bytes among those that do not fit."""
     excess_bytes, total_s = sum(each.size_bytes for each in kept) - room_bytes, 0.0
     for s_per_byte, size_bytes in sorted((time_s / size, size) for time_s, size in kept if size):
         total_s += s_per_byte * min(size_bytes, max(excess_bytes, 0))
@@ -81,7 +83,7 @@ def _size(graph: Graph, name: str) -> int:
 
 
 def _as_one_device(request: Request) -> Request:
-    """With the rates of all the devices together."""
+    """The request for one device that has the rates of all together."""
     devices, count = request.devices, request.devices.count
     together = {
         "levels": (),

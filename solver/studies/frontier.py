@@ -6,6 +6,7 @@ halves the stretch between them in which most could still be gained.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 from meshplan.schemas.errors import InputError
@@ -13,6 +14,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.studies import DEFAULT_SOLVE_S, Frontier, FrontierRequest, Point
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.resolve import resolve_request
+from meshplan.solver.studies.study import Attempt, JobCancelledError, Study, Trial, with_options
 
 UNLIMITED_BYTES = 2**50
 # More memory "helps" if it saves this share of the time. Budgets closer than the other are one.
@@ -20,6 +22,7 @@ LEAST_GAIN, LEAST_STRETCH = 0.001, 0.01
 
 
 def first_request(asked: FrontierRequest) -> Request:
+    """The request of a frontier's first solve, from which the others follow."""
     if asked.options.objective != "time" or asked.options.recipe:
         raise InputError("A frontier has every budget and recipe. Give no objective or recipe.")
     memory = UNLIMITED_BYTES if asked.memory is None else asked.memory
@@ -27,27 +30,47 @@ def first_request(asked: FrontierRequest) -> Request:
     return resolve_request(asked.graph_hash, asked.devices, memory, time_limit_s, asked.options)
 
 
-def next_request(first: Request, done: Sequence[Summary], solves: int) -> Request | None:
-    if not done:
-        return first
-    if len(done) >= solves or done[0].plan_id is None:
-        return None
-    if len(done) == 1:
-        options = first.options.model_copy(update={"objective": "memory"})
-        return first.model_copy(update={"options": options})
-    budget_bytes = _next_budget(first, done)
-    return first.model_copy(update={"memory_budget_bytes": budget_bytes}) if budget_bytes else None
+@dataclass(frozen=True)
+class FrontierStudy(Study[Frontier]):
+    """At most `solves` solves, one at a time. One that fails ends the frontier."""
 
+    first: Request
+    solves: int
 
-def start_for(request: Request, done: Sequence[Summary]) -> Summary | None:
-    """The neighbour to start from: the fastest plan that fits, or else the leanest."""
-    found = [summary for summary in done if summary.plan_id]
-    fitting = [summary for summary in found if _needed(summary) <= request.memory_budget_bytes]
-    return min(fitting, key=_time) if fitting else min(found, key=_needed, default=None)
+    def due(self, attempts: Sequence[Attempt]) -> list[Trial]:
+        if not attempts:
+            return [Trial(self.first)]
+        done = _summaries(attempts)
+        if len(done) < len(attempts) or len(done) >= self.solves or done[0].plan_id is None:
+            return []
+        if len(done) == 1:
+            request = with_options(self.first, objective="memory")
+        elif budget_bytes := _next_budget(self.first, done):
+            request = self.first.model_copy(update={"memory_budget_bytes": budget_bytes})
+        else:
+            return []
+        return [Trial(request, warm_start=_neighbour(request, done).plan_id)]
+
+    def result(self, attempts: Sequence[Attempt]) -> Frontier:
+        """The frontier so far. A job's failure is a warning in it, and any other is raised."""
+        last = attempts[-1]
+        found = frontier_of(self.first, _summaries(attempts), ended=not last.is_open)
+        warnings = found.warnings
+        if last.error:
+            if last.job_id is None:
+                raise last.error
+            is_cancelled = isinstance(last.error, JobCancelledError)
+            cause = "was cancelled." if is_cancelled else f"failed: {last.error}"
+            warnings += (f"The frontier is cut short, since solve {len(attempts)} {cause}",)
+        jobs = tuple(attempt.job_id for attempt in attempts if attempt.job_id)
+        return found.model_copy(update={"jobs": jobs, "warnings": warnings})
+
+    def plans_to_keep(self, attempts: Sequence[Attempt]) -> list[str | None]:
+        return [summary.plan_id for summary in _summaries(attempts)]
 
 
 def frontier_of(first: Request, done: Sequence[Summary], ended: bool) -> Frontier:
-    """A plan serves every larger budget, so time never rises along the points."""
+    """The plans and recipes that none beats in both time and memory."""
     recipes = max((summary.baselines for summary in done), key=len, default=())
     candidates = [_point(summary) for summary in done if summary.plan_id]
     if not (first.options.pins or first.options.arena):  # A recipe may break either.
@@ -73,7 +96,19 @@ def frontier_of(first: Request, done: Sequence[Summary], ended: bool) -> Frontie
     )
 
 
+def _summaries(attempts: Sequence[Attempt]) -> list[Summary]:
+    return [attempt.summary for attempt in attempts if attempt.summary]
+
+
+def _neighbour(request: Request, done: Sequence[Summary]) -> Summary:
+    """The plan to start from: the fastest that fits, or else the leanest."""
+    found = [summary for summary in done if summary.plan_id]
+    fitting = [summary for summary in found if _needed(summary) <= request.memory_budget_bytes]
+    return min(fitting, key=_time) if fitting else min(found, key=_needed)
+
+
 def _next_budget(first: Request, done: Sequence[Summary]) -> int | None:
+    """The middle of the stretch between tried budgets in which most could still be gained."""
     plans = [summary for summary in done if summary.plan_id]
     tried = {*map(_needed, plans), *(summary.memory_budget_bytes for summary in done[2:])}
     least_bytes, reserve_bytes = min(map(_needed, plans)), first.devices.reserve_bytes - 1
@@ -109,7 +144,7 @@ def _point(summary: Summary) -> Point:
 
 
 def _bound_s(point: Point, done: Sequence[Summary]) -> float | None:
-    """A bound holds for its own budget, and so for every smaller one."""
+    """The best bound for a point. One holds for its own budget, and for every smaller one."""
     bounds = [
         summary.lower_bound_s
         for summary in done
@@ -124,13 +159,13 @@ def _bounded_bytes(summary: Summary) -> int:
 
 
 def _warnings(done: Sequence[Summary]) -> tuple[str, ...]:
-    """Without the warning that a budget is more than the device has, which is the aim here."""
+    """The solves' warnings, but for a budget beyond the device's memory, which is meant here."""
     texts = (text for summary in done for text in summary.warnings)
     return tuple(dict.fromkeys(text for text in texts if not text.startswith("The budget of")))
 
 
 def _needed(summary: Summary) -> int:
-    return (summary.arena_peak_bytes if summary.request.options.arena else summary.peak_bytes) or 0
+    return summary.needed_bytes
 
 
 def _least(summary: Summary) -> int:

@@ -14,17 +14,21 @@ _SIZED_FACTOR = re.compile(r"([A-Za-z]\w*):(\d+)")
 _CURE = "Capture the model at each batch that you want to plan."
 
 
+class RebatchError(InputError):
+    """The graph cannot be rewritten for another batch."""
+
+
 def batch_of(graph: Graph) -> int:
-    """The rows of one pass. Raises `InputError` unless the inputs name one batch."""
+    """The rows of one pass. Raises `RebatchError` unless the inputs name one batch."""
     sizes = {t.shape[t.batch_dim] for t in graph.tensors if t.batch_dim is not None}
     if len(sizes) != 1:
         found = f"batches of {sorted(sizes)}" if sizes else "no batch_dim"
-        raise InputError(f"The graph's inputs have {found}. Give them a batch_dim of one size.")
+        raise RebatchError(f"The graph's inputs have {found}. Give them a batch_dim of one size.")
     return sizes.pop()
 
 
 def rebatch(graph: Graph, batch: int) -> Graph:
-    """The graph with `batch` rows per pass. Raises `InputError` if its rules lose the batch.
+    """The graph with `batch` rows per pass. Raises `RebatchError` if its rules lose the batch.
 
     FLOPs, traffic, workspace and measured times scale with the batch. Attributes are not touched.
     """
@@ -32,22 +36,22 @@ def rebatch(graph: Graph, batch: int) -> Graph:
     if batch == old:
         return graph
     if batch < 1:
-        raise InputError(f"A batch has at least 1 row, not {batch}.")
+        raise RebatchError(f"A batch has at least 1 row, not {batch}.")
     if old < 2:
-        raise InputError(
+        raise RebatchError(
             "A batch of 1 cannot be told from other dims of size 1. Capture a batch of 2 or more."
         )
-    trail = _Trail(graph, old)
+    dims = _BatchDims(graph, old)
     title, is_named = re.subn(rf", {old}( x \d+)$", rf", {batch}\1", graph.title)
     fields = {
         "title": title if is_named else f"{title}, batch {batch}".removeprefix(", "),
-        "tensors": [trail.resized(tensor, batch) for tensor in graph.tensors],
-        "ops": [trail.rescaled(op, batch) for op in graph.ops],
+        "tensors": [dims.resized(tensor, batch) for tensor in graph.tensors],
+        "ops": [dims.rescaled(op, batch) for op in graph.ops],
     }
     try:
         return Graph.parse({name: getattr(graph, name) for name in Graph.model_fields} | fields)
     except InputError as error:
-        raise InputError(f"The graph cannot take a batch of {batch}. {error} {_CURE}") from None
+        raise RebatchError(f"The graph cannot take a batch of {batch}. {error} {_CURE}") from None
 
 
 class _Dim(NamedTuple):
@@ -55,7 +59,7 @@ class _Dim(NamedTuple):
     at: int
 
 
-class _Trail:
+class _BatchDims:
     """Where the batch lies in each dim and factor, as the product of what is outside it."""
 
     def __init__(self, graph: Graph, batch: int) -> None:
@@ -77,7 +81,7 @@ class _Trail:
         if not any(counts):
             return tensor
         if tensor.role in ("parameter", "buffer", "state"):
-            raise InputError(f"The {tensor.role} {tensor.name!r} has a row per sample. {_CURE}")
+            raise RebatchError(f"The {tensor.role} {tensor.name!r} has a row per sample. {_CURE}")
         sizes = zip(tensor.shape, counts, strict=True)
         shape = [self._scaled(size, count, batch) for size, count in sizes]
         return Tensor.model_construct(**{**tensor.__dict__, "shape": tuple(shape)})
@@ -145,7 +149,7 @@ class _Trail:
                         found.setdefault(factor, set()).add(outer)
                         break
                     if outer % size:
-                        raise InputError(f"Op {op.name!r} cuts the batch into parts. {_CURE}")
+                        raise RebatchError(f"Op {op.name!r} cuts the batch into parts. {_CURE}")
                     outer //= size
         for dim, factors in dims if found else ():
             before = 1
@@ -178,7 +182,7 @@ class _Trail:
         for dim in outputs:
             is_traced = any(map(self._marks, self._dims((dim.tensor,))))
             if not is_traced and self._size(dim) > 1:
-                raise InputError(
+                raise RebatchError(
                     f"Op {op.name!r} has no rule that says how {dim.tensor!r} depends on the "
                     f"batch. {_CURE}"
                 )

@@ -1,65 +1,174 @@
-"""Which set-ups to solve next, given what is known; and the search on one machine."""
+"""The search over set-ups: which mesh, and how many passes of how many rows, for a global batch.
+
+Each set-up has a bound on its time before any solve. They are solved in order of promise, and one
+whose bound cannot beat the best plan so far is skipped.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 
+from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.job import JobRequest
-from meshplan.schemas.plan import Answer
-from meshplan.schemas.studies import Setup, SetupAnswer, SetupRequest, SetupSearch, SetupState
-from meshplan.solver.process.supervisor import SolverError
-from meshplan.solver.studies.candidates import batches, in_order, job_of
+from meshplan.schemas.request import MOST_PASSES, Request
+from meshplan.schemas.studies import Setup, SetupAnswer, SetupRequest, SetupSearch
+from meshplan.simulator.cost.layouts import Mesh
+from meshplan.simulator.resolve import resolve_job_request
+from meshplan.solver.studies.bounds import bounds
 from meshplan.solver.studies.rebatch import rebatch
+from meshplan.solver.studies.study import (
+    Attempt,
+    SolveFunction,
+    Study,
+    Trial,
+    run_study,
+    with_options,
+)
 
-_STARTED: tuple[SetupState, ...] = ("solving", "solved", "failed")
-
-
-def due(setups: Sequence[Setup], max_solves: int, at_once: int) -> list[int]:
-    """The places of those to start now, so that at most `at_once` are being solved."""
-    states = [setup.state for setup in setups]
-    room = min(at_once - states.count("solving"), max_solves - sum(s in _STARTED for s in states))
-    best_s = _best_s(setups)
-    hopeful = [at for at, s in enumerate(setups) if s.state == "waiting" and s.bound_s < best_s]
-    return hopeful[: max(room, 0)]
-
-
-def standing(setups: Sequence[Setup], global_batch: int) -> SetupSearch:
-    """The search once all that is due has started: it has ended if nothing is being solved."""
-    best_s, ended = _best_s(setups), all(setup.state != "solving" for setup in setups)
-
-    def settled(setup: Setup) -> Setup:
-        if setup.state == "waiting" and (ended or setup.bound_s >= best_s):
-            state = "slower" if setup.bound_s >= best_s else "untried"
-            return setup.model_copy(update={"state": state})
-        return setup
-
-    ranked = sorted(map(settled, setups), key=lambda s: (_best_s([s]), s.bound_s))
-    return SetupSearch(global_batch=global_batch, ended=ended, setups=tuple(ranked))
+# A batch is tried only if it is at most this share of the one before it.
+BATCH_SPACING = 0.8
 
 
-def search_here(
+class SetupStudy(Study[SetupSearch]):
+    """At most `asked.max_solves` solves, of which any number may run at once."""
+
+    def __init__(self, graph: Graph, asked: SetupRequest) -> None:
+        self._request = resolve_job_request(asked)
+        self._global_batch, self._max_solves = asked.global_batch, asked.max_solves
+        meshes = meshes_of(self._request.devices)
+        if asked.options.mesh is not None:
+            meshes = [self._request.mesh]
+        self.setups = _in_order(_by_batch(graph, self._request, meshes, asked.global_batch))
+
+    def due(self, attempts: Sequence[Attempt]) -> list[Trial]:
+        if len(attempts) >= self._max_solves:
+            return []
+        setups = self._standing(attempts)
+        best_s = min(map(_time_s, setups))
+        return [self.trial(s) for s in setups if s.state == "waiting" and s.bound_s < best_s]
+
+    def result(self, attempts: Sequence[Attempt]) -> SetupSearch:
+        setups = self._standing(attempts)
+        best_s, ended = min(map(_time_s, setups)), not any(a.is_open for a in attempts)
+
+        def settled(setup: Setup) -> Setup:
+            if setup.state == "waiting" and (ended or setup.bound_s >= best_s):
+                state = "slower" if setup.bound_s >= best_s else "untried"
+                return setup.model_copy(update={"state": state})
+            return setup
+
+        ranked = sorted(map(settled, setups), key=lambda setup: (_time_s(setup), setup.bound_s))
+        return SetupSearch(global_batch=self._global_batch, ended=ended, setups=tuple(ranked))
+
+    def plans_to_keep(self, attempts: Sequence[Attempt]) -> list[str | None]:
+        best = self.result(attempts).best
+        return [best.summary.plan_id] if best and best.summary else []
+
+    def trial(self, setup: Setup) -> Trial:
+        request = with_options(self._request, mesh=setup.mesh, accumulate=setup.accumulate)
+        return Trial(request, setup.batch)
+
+    def _standing(self, attempts: Sequence[Attempt]) -> list[Setup]:
+        """Every set-up, in the state in which its attempt, if any, has left it."""
+        changes = {
+            (attempt.trial.batch, attempt.trial.request.mesh): {
+                "state": "solved" if attempt.summary else "failed" if attempt.error else "solving",
+                "job_id": attempt.job_id,
+                "summary": attempt.summary,
+                "error": attempt.error and str(attempt.error),
+            }
+            for attempt in attempts
+        }
+        return [s.model_copy(update=changes.get((s.batch, s.mesh))) for s in self.setups]
+
+
+def search_setups(
     graph: Graph,
     asked: SetupRequest,
-    solve: Callable[[Graph, JobRequest], Answer],
+    solve: SolveFunction,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> SetupAnswer:
-    """Solves one set-up after another. Only the best one's graph and plan are kept."""
-    setups = in_order(batch.setups for batch in batches(graph, asked))
-    best_graph = best_plan = None
-    while not should_stop() and (places := due(setups, asked.max_solves, at_once=1)):
-        setup, best_s = setups[places[0]], _best_s(setups)
-        rewritten = rebatch(graph, setup.batch)
-        try:
-            answer = solve(rewritten, job_of(setup, rewritten, asked))
-        except (InputError, SolverError) as error:  # A pin or a recipe may suit only some meshes.
-            setups[places[0]] = setup.model_copy(update={"state": "failed", "error": str(error)})
-            continue
-        setups[places[0]] = setup.model_copy(update={"state": "solved", "summary": answer.summary})
-        if _best_s(setups) < best_s:
-            best_graph, best_plan = rewritten, answer.plan
-    return SetupAnswer(standing(setups, asked.global_batch), best_graph, best_plan)
+    """Runs the search in this process, and gives it with the best set-up's graph and plan."""
+    study = SetupStudy(graph, asked)
+    attempts, plans = run_study(study, graph, solve, should_stop)
+    return SetupAnswer(study.result(attempts), *next(iter(plans.values()), ()))
 
 
-def _best_s(setups: Sequence[Setup]) -> float:
-    return min((s.step_time_s for s in setups if s.step_time_s is not None), default=math.inf)
+def meshes_of(devices: Devices) -> list[Mesh]:
+    """An axis per level, one axis, and each pair whose inner axis lines up with the levels."""
+    sizes = tuple(level.size for level in devices.levels if level.size > 1)
+    count, nearest = devices.count, sizes[-1] if sizes else 1
+    inner = {
+        math.prod(sizes[level + 1 :]) * part
+        for level, size in enumerate(sizes)
+        for part in _divisors(size)
+    }
+    # Tensor parallelism wants the fastest links, so the inner axes that stay on them come first.
+    pairs = sorted(inner - {1, count}, key=lambda size: (size > nearest, size))
+    flat = (count,) if sizes else ()
+    return list(dict.fromkeys([sizes, flat, *((count // size, size) for size in pairs)]))
+
+
+def _by_batch(
+    graph: Graph, request: Request, meshes: list[Mesh], global_batch: int
+) -> list[list[Setup]]:
+    """For each batch worth a try, its set-ups with the likeliest mesh first."""
+    passes, found = graph.passes * request.options.in_flight, []
+    for rows in _rows_per_pass(passes, request, global_batch):
+        accumulate = global_batch // (rows * passes)
+        least = bounds(rebatch(graph, rows), with_options(request, accumulate=accumulate))
+        setup = Setup(
+            mesh=(),
+            batch=rows,
+            accumulate=accumulate,
+            bound_s=least.step_time_s,
+            state="too_large" if least.peak_bytes > request.memory_budget_bytes else "waiting",
+        )
+        # A mesh whose outer axis cannot share out the rows evenly is seldom the best.
+        likeliest = sorted(meshes, key=lambda mesh: bool(mesh and rows % mesh[0]))
+        found.append([setup.model_copy(update={"mesh": mesh}) for mesh in likeliest])
+    return found
+
+
+def _in_order(setups_by_batch: list[list[Setup]]) -> list[Setup]:
+    """Spreads the first solves over both the most promising batches and the likeliest meshes."""
+    promising = sorted(setups_by_batch, key=lambda s: (s[0].state == "too_large", s[0].bound_s))
+    places = sorted(
+        (batch + mesh, mesh, batch)
+        for batch, setups in enumerate(promising)
+        for mesh in range(len(setups))
+    )
+    return [promising[batch][mesh] for _, mesh, batch in places]
+
+
+def _rows_per_pass(passes: int, request: Request, global_batch: int) -> list[int]:
+    """Divisors that give each device equal rows, or each row equal devices; failing that, any."""
+    total, rest = divmod(global_batch, passes)
+    if rest:
+        raise InputError(
+            f"A step has a multiple of {passes} passes. Give a global batch that they divide."
+        )
+    count = request.devices.count
+    least = count if request.options.inputs == "local" else 1
+    possible = [rows for rows in _divisors(total) if rows >= max(least, total / MOST_PASSES)]
+    if not possible:
+        raise InputError(
+            f"A global batch of {global_batch} leaves one of {count} ranks with no row of its "
+            "own. Use a larger batch, or give every rank the whole batch."
+        )
+    if total % count == 0:
+        possible = [r for r in possible if r % count == 0 or count % r == 0] or possible
+    chosen: list[int] = []
+    for rows in reversed(possible):
+        if not chosen or rows <= BATCH_SPACING * chosen[-1]:
+            chosen.append(rows)
+    return chosen
+
+
+def _divisors(number: int) -> list[int]:
+    small = [part for part in range(1, math.isqrt(number) + 1) if number % part == 0]
+    return sorted({*small, *(number // part for part in small)})
+
+
+def _time_s(setup: Setup) -> float:
+    return math.inf if setup.step_time_s is None else setup.step_time_s

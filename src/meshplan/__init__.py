@@ -114,20 +114,19 @@ def search(
     """
     _require_graph(graph, "search")
     job = JobRequest.of(graph, devices, memory, time_limit, options)
-    asked = SetupRequest.around(job, global_batch, max_solves)
+    asked = SetupRequest.around(job, global_batch=global_batch, max_solves=max_solves)
     if server is not None:
         from meshplan.client import Client
 
         with Client(server) as client:
             return client.search(asked)
 
-    from meshplan.simulator.resolve import resolve_job_request
     from meshplan.solver.process.supervisor import SolverProcess
-    from meshplan.solver.studies.setups import search_here
+    from meshplan.solver.studies.setups import search_setups
 
     with SolverProcess() as solver:
-        return search_here(
-            graph, asked, lambda at, job: solver.solve(at.to_bytes(), resolve_job_request(job))
+        return search_setups(
+            graph, asked, lambda graph, request, _: solver.solve(graph.to_bytes(), request)
         )
 
 

@@ -6,8 +6,9 @@ from meshplan.service.db import tables
 from meshplan.service.db.cache import cache_key
 from meshplan.service.db.queue import Ticket
 from meshplan.service.db.store import Store
+from meshplan.service.db.tables import PackedGraph
 from meshplan.service.jobs.claims import Claims
-from meshplan.service.jobs.intake import PackedGraph, Submission
+from meshplan.service.jobs.intake import Submission
 from meshplan.service.jobs.lifecycle import Jobs, document
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver.process.supervisor import SupervisedAnswer
@@ -54,8 +55,11 @@ class Desk:
 
     def queue(self):
         """The waiting tickets, in the order in which DBOS hands them out."""
+        return self.tickets("WHERE status = 'ENQUEUED'")
+
+    def tickets(self, condition=""):
         schema = "dbos." * (self.engine.dialect.name == "postgresql")
-        query = f"SELECT workflow_uuid FROM {schema}workflow_status WHERE status = 'ENQUEUED'"
+        query = f"SELECT workflow_uuid FROM {schema}workflow_status {condition}"
         return [row[0] for row in self.run(sa.text(f"{query} ORDER BY priority, created_at"))]
 
     def run(self, statement):

@@ -2,7 +2,7 @@
 
 from starlette.testclient import TestClient
 
-from meshplan.service.api.state import Parts
+from meshplan.service.api.state import AppState
 from meshplan.service.app import create_app
 from meshplan.service.settings import Settings
 from tests.service.desk import Desk
@@ -10,13 +10,13 @@ from tests.service.desk import Desk
 
 class Inside(TestClient):
     def __init__(self, database, is_exposed=False, **settings):
-        self.parts = Parts(Settings(database=database, **settings), is_exposed)
-        self.desk = Desk(self.parts.engine, self.parts.settings)
-        super().__init__(create_app(self.parts), base_url="http://127.0.0.1:8000")
+        self.service = AppState(Settings(database=database, **settings), is_exposed)
+        self.desk = Desk(self.service.engine, self.service.settings)
+        super().__init__(create_app(self.service), base_url="http://127.0.0.1:8000")
 
     def __exit__(self, *exception):
         super().__exit__(*exception)
-        self.parts.engine.dispose()
+        self.service.engine.dispose()
 
     def submit(self, graph, headers=None, **fields):
         body = {"graph": graph.model_dump(mode="json"), "devices": "h100:4"} | fields

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import GraphReceipt
 from meshplan.service.api.bodies import documented_body, stored_response
-from meshplan.service.api.context import Project, Service
+from meshplan.service.api.state import Project, Service
 from meshplan.service.jobs.intake import GraphReader
 from meshplan.service.problems import unknown_graph
 

@@ -9,8 +9,15 @@ from fastapi import APIRouter, Query, Request, Response
 from meshplan.schemas.job import Job, JobList, JobState
 from meshplan.service import logs
 from meshplan.service.api.bodies import documented_body
-from meshplan.service.api.context import Cursor, PageSize, Project, Service, parts_of, project_of
-from meshplan.service.api.state import Parts
+from meshplan.service.api.state import (
+    AppState,
+    Cursor,
+    PageSize,
+    Project,
+    Service,
+    project_of,
+    state_of,
+)
 from meshplan.service.db.cache import JobRow
 from meshplan.service.jobs.intake import Submission, read_submission
 from meshplan.service.jobs.lifecycle import job_json
@@ -34,7 +41,7 @@ router = APIRouter(prefix="/v1", tags=["jobs"])
 async def submit_job(request: Request) -> Response:
     """Asks for a plan. Equal requests share one job."""
     # The busiest routes do without FastAPI's dependencies and its check of the reply.
-    service, project = parts_of(request), project_of(request)
+    service, project = state_of(request), project_of(request)
     asked = await service.bodies.read(request, project, read_submission)
     earlier = await service.jobs_by_key.get((project, asked.key))
     job, is_new = service.jobs.ready_answer(earlier or [], asked), False
@@ -72,7 +79,7 @@ async def get_job(
     ] = 0.0,
 ) -> Response:
     """The job, as soon as it has ended or the wait is over."""
-    row = await parts_of(request).waiting.job(project_of(request), id, min(wait, MAX_WAIT_S))
+    row = await state_of(request).waiting.job(project_of(request), id, min(wait, MAX_WAIT_S))
     return Response(job_json(found_job(id, row)), media_type="application/json")
 
 
@@ -82,7 +89,7 @@ def cancel_job(id: str, service: Service, project: Project) -> Job:
     return found_job(id, service.jobs.cancel(project, id))
 
 
-async def _submit_once(service: Parts, project: str, asked: Submission) -> tuple[JobRow, bool]:
+async def _submit_once(service: AppState, project: str, asked: Submission) -> tuple[JobRow, bool]:
     """Of equal submissions at once, one writes, and only for that one is the job new."""
     is_new = False
 

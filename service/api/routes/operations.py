@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 
 from meshplan.schemas.job import Health
-from meshplan.service.api.context import Service
+from meshplan.service.api.state import Service
 from meshplan.service.db.tables import jobs
 
 HEALTHY = Health(version=version("meshplan"))

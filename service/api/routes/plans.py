@@ -1,6 +1,7 @@
 """Plans, by id and by graph."""
 
 import contextlib
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -9,11 +10,18 @@ from fastapi.responses import HTMLResponse
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import PlanList
 from meshplan.schemas.plan import Plan
-from meshplan.service.api.bodies import stored_response
-from meshplan.service.api.context import Cursor, PageSize, Project, Service, parts_of, project_of
-from meshplan.service.api.state import Parts
+from meshplan.service.api.bodies import html_response, stored_response
+from meshplan.service.api.state import (
+    AppState,
+    Cursor,
+    PageSize,
+    Project,
+    Service,
+    project_of,
+    state_of,
+)
 from meshplan.service.db.store import PlanFilter
-from meshplan.service.pages.views import html
+from meshplan.service.jobs.intake import write_report
 from meshplan.service.problems import ProblemError, unknown_graph
 from meshplan.simulator.cost.presets import preset_devices
 from meshplan.simulator.resolve import resolve_budget
@@ -56,7 +64,7 @@ def list_all_plans(
 @router.get("/plans/{id}", response_model=Plan)
 async def get_plan(id: str, request: Request) -> Response:
     """The plan. An id always names the same plan."""
-    content = await _stored(parts_of(request), project_of(request), id)
+    content = await _stored(state_of(request), project_of(request), id)
     return await stored_response(request, content)
 
 
@@ -65,10 +73,12 @@ async def get_report(id: str, service: Service, project: Project) -> Response:
     """The plan as one HTML page."""
     content = await _stored(service, project, id)
     title = await service.shared_read(service.store.title_of_plan, project, id)
-    return html(await service.reports.page(project, id, title, content))
+    # A large plan takes seconds to read, so another process does it, once.
+    write = partial(service.bodies.read_stored, project, partial(write_report, title), content)
+    return html_response(await service.reports.get((project, id), write))
 
 
-async def _stored(service: Parts, project: str, plan_id: str) -> bytes:
+async def _stored(service: AppState, project: str, plan_id: str) -> bytes:
     content = await service.shared_read(service.store.plan, project, plan_id)
     if content is None:
         raise ProblemError("not-found", f"No plan has the id {plan_id}. Use a job's `plan_id`.")

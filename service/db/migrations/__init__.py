@@ -46,7 +46,8 @@ def upgrade_tables(engine: sa.Engine, name: str) -> None:
             command.upgrade(config, "head")
     except CommandError as error:
         raise InputError(
-            f"The database in {name} was made by a newer meshplan ({error}). Upgrade meshplan."
+            f"The database in {name} was made by a newer meshplan, or before the first release "
+            f"({error}). Open it with the meshplan that made it, or with a newer one."
         ) from None
 
 

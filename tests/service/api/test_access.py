@@ -21,7 +21,7 @@ def bearer(token):
 
 def test_the_first_token_closes_the_service_and_revoking_it_does_not_open_it(inside):
     api = inside()
-    keys = Tokens(api.parts.engine)
+    keys = Tokens(api.service.engine)
     assert api.get("/v1/jobs").status_code == 200
     token = keys.create("team")
     assert token.rpartition("_")[2] not in str(api.desk.run(tables.tokens.select()))
@@ -41,7 +41,7 @@ def test_the_first_token_closes_the_service_and_revoking_it_does_not_open_it(ins
 
 def test_a_project_cannot_see_anothers_things_even_by_their_names(inside):
     api, graph = inside(), mlp()
-    mine, theirs = (bearer(Tokens(api.parts.engine).create(name)) for name in "pq")
+    mine, theirs = (bearer(Tokens(api.service.engine).create(name)) for name in "pq")
     job_id = api.submit(graph, mine).json()["id"]
     job = api.desk.finish(api.desk.jobs.get("p", job_id), "optimal")
     by_hash = json.dumps({"graph": graph.hash, "devices": "h100:4"})

@@ -1,7 +1,13 @@
+"""Studies as series of jobs, with the test playing the worker."""
+
 import pytest
 
 import meshplan
+from meshplan import SetupRequest
+from meshplan.schemas.plan import Answer
 from meshplan.service.db import tables
+from meshplan.solver.studies.setups import search_setups
+from tests.service.canned import canned_plan
 from tests.solver.graphs import mlp
 
 GRAPH = mlp(rows=4096, width=1024, hidden=4096, blocks=1)
@@ -14,7 +20,7 @@ def turn(api, jobs=(), **fields):
 
 def jobs_in(api, reply, state="solving"):
     setups = [setup for setup in reply.json()["setups"] if setup["state"] == state]
-    return [api.parts.jobs.get("default", setup["job_id"]) for setup in setups]
+    return [api.service.jobs.get("default", setup["job_id"]) for setup in setups]
 
 
 def test_candidates_are_jobs_for_as_many_workers_as_there_are(inside):
@@ -36,6 +42,31 @@ def test_candidates_are_jobs_for_as_many_workers_as_there_are(inside):
     assert (reply.status_code, setups[0]["job_id"]) == (200, fourth.id)
     assert {setup["state"] for setup in setups} == {"solved", "failed", "untried"}
     assert len(api.get("/v1/jobs").json()["jobs"]) == 4
+
+
+def test_a_set_up_keeps_its_job_when_a_later_answer_rules_it_out(inside):
+    api = inside()
+    api.desk.run(tables.workers.insert().values([{"id": name, "beats": 0} for name in "ab"]))
+    first, second = jobs_in(api, turn(api))
+    api.desk.finish(first, "feasible", step_time_s=1e-12)
+    reply = turn(api, [first, second])
+    assert (reply.status_code, jobs_in(api, reply)) == (202, [second])
+
+
+def test_the_service_tries_the_set_ups_that_a_local_search_does(inside):
+    def time_s(request):
+        return 1 / request.options.accumulate + len(request.mesh)
+
+    def solve(graph, request, start):
+        here.append(request)
+        plan = canned_plan(request, step_time_s=time_s(request))
+        return Answer(plan.summary, plan)
+
+    api, here, jobs = inside(), [], []
+    search_setups(GRAPH, SetupRequest(graph=GRAPH, devices="h100:4", global_batch=64), solve)
+    while started := jobs_in(api, turn(api, jobs)):
+        jobs += [api.desk.finish(j, "feasible", step_time_s=time_s(j.request)) for j in started]
+    assert [job.request for job in jobs] == here and len(here) == 8
 
 
 @pytest.mark.parametrize(
@@ -60,3 +91,28 @@ def test_a_search_on_the_service_gives_a_plan_with_its_graph(server):
     assert best.accumulate > 1
     assert best.batch * best.accumulate == 2**18
     assert meshplan.verify(found.graph, found.plan).step_time_s == best.step_time_s
+
+
+def test_a_frontier_is_a_series_of_jobs(inside):
+    api = inside()
+    body = {"graph": GRAPH.model_dump(mode="json"), "devices": "h100:4", "solves": 4}
+    answers = [(1.0, 8 * 2**30), (3.0, 4 * 2**30), None, (2.0, 6 * 2**30)]
+    for answer in answers:
+        reply = api.post("/v1/frontier", json=body)
+        assert (reply.status_code, reply.json()["ended"]) == (202, False)
+        body["jobs"] = reply.json()["jobs"]
+        job = api.desk.jobs.get("default", body["jobs"][-1])
+        figures = dict(zip(("step_time_s", "peak_bytes"), answer or (), strict=False))
+        api.desk.finish(job, "feasible" if answer else "unknown", **figures)
+    reply = api.post("/v1/frontier", json=body)
+    assert (reply.status_code, len(api.get("/v1/jobs").json()["jobs"])) == (200, 4)
+    assert [point["step_time_s"] for point in reply.json()["points"]] == [3.0, 2.0, 1.0]
+
+
+def test_cancelling_a_job_ends_its_frontier(inside):
+    api = inside()
+    body = {"graph": GRAPH.model_dump(mode="json"), "devices": "h100:4"}
+    body["jobs"] = api.post("/v1/frontier", json=body).json()["jobs"]
+    api.delete(f"/v1/jobs/{body['jobs'][0]}")
+    reply = api.post("/v1/frontier", json=body)
+    assert (reply.status_code, "was cancelled" in reply.json()["warnings"][0]) == (200, True)

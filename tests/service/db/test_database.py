@@ -23,8 +23,8 @@ from tests.schemas.examples import mlp
 from tests.service.desk import Desk
 from tests.service.running import Server
 
-# Written by meshplan 0.1.0, and left with jobs that had ended, one that ran and one that waited.
-RELEASED = Path(__file__).with_name("revision-0001.sqlite.gz")
+# Written by release 0.1.0, and killed with three jobs ended, one running and one queued.
+RELEASED = Path(__file__).with_name("released.sqlite.gz")
 
 
 def test_processes_that_start_at_once_make_the_tables_that_the_code_uses(databases, kind):
@@ -73,12 +73,10 @@ def test_a_released_database_keeps_every_row_and_its_open_jobs_end(tmp_path):
     file.write_bytes(gzip.decompress(RELEASED.read_bytes()))
     before = {table: rows(table) for table in ("graphs", "plans", "jobs")}
     migrate(Settings(data=tmp_path))
-    for table, old_rows in before.items():
-        assert all(
-            old.items() < new.items() for old, new in zip(old_rows, rows(table), strict=True)
-        )
+    assert {table: rows(table) for table in before} == before
+    (queued,) = (row for row in before["jobs"] if row["state"] == "queued")
 
-    with Server(tmp_path, heartbeat_s=0.2) as server:
+    with Server(tmp_path, heartbeat_s=0.2, keep_jobs_s=1e12, keep_unused_s=1e12) as server:
         (plan,) = before["plans"]
         assert server.http.get(f"/v1/plans/{plan['id']}").content == gzip.decompress(
             plan["content"]
@@ -92,6 +90,8 @@ def test_a_released_database_keeps_every_row_and_its_open_jobs_end(tmp_path):
         for job in map(jobs.get, was_open):
             graph = server.client.get_graph(job.request.graph_hash)
             verify(graph, server.client.get_plan(job.plan_id))
+    # It ran from the workflow that the release had queued, and needed no new one.
+    assert queued["ticket"] in {row["ticket"] for row in rows("jobs")}
 
 
 def test_a_backup_restores_whole_into_the_other_kind_of_database(desk, databases, kind, tmp_path):

@@ -187,4 +187,5 @@ def test_what_is_old_and_unused_expires_and_nothing_else(desk):
     assert desk.ask() == cached  # A hit renews the job, and the job keeps its plan.
     assert left_after(29) == always | {cached.id, cached.plan_id, HASH}
     assert left_after(31) == always
+    assert desk.tickets() == [desk.ticket(queued).id]
     assert desk.queue() == [desk.ticket(queued).id]

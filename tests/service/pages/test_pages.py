@@ -1,4 +1,4 @@
-"""The pages' guards, and the routes for frontiers, ONNX and YAML, with no browser or worker."""
+"""The pages' guards, and the routes for ONNX and YAML, with no browser or worker."""
 
 import gzip
 import html
@@ -32,7 +32,7 @@ def api(inside, monkeypatch):
 
 
 def sign_in(api, project, **fields):
-    token = Tokens(api.parts.engine).create(project)
+    token = Tokens(api.service.engine).create(project)
     return token, api.post("/ui/sign-in", data={"token": token, **fields}, headers=OWN)
 
 
@@ -42,7 +42,7 @@ def send_form(api, headers=OWN, files=(), **fields):
 
 
 def test_with_tokens_a_browser_signs_in_until_its_token_is_revoked(api):
-    keys = Tokens(api.parts.engine)
+    keys = Tokens(api.service.engine)
     keys.create("other")
     assert api.get("/ui/plans").headers["Location"] == "/ui/sign-in?next=%2Fui%2Fplans"
     assert api.post("/ui/sign-in", data={"token": "mp_wrong"}, headers=OWN).status_code == 401
@@ -167,26 +167,3 @@ def test_what_would_fit_is_a_series_of_jobs_of_which_some_may_fail(api):
     text = Page(page.encode()).text
     assert "devices h100:6 " in text and "a batch of 32,768, from 65,536" in text
     assert page.count("/report") == 2
-
-
-def test_a_frontier_is_a_series_of_jobs(api):
-    body = {"graph": mlp().model_dump(mode="json"), "devices": "h100:4", "solves": 4}
-    answers = [(1.0, 8 * 2**30), (3.0, 4 * 2**30), None, (2.0, 6 * 2**30)]
-    for answer in answers:
-        reply = api.post("/v1/frontier", json=body)
-        assert (reply.status_code, reply.json()["ended"]) == (202, False)
-        body["jobs"] = reply.json()["jobs"]
-        job = api.desk.jobs.get("default", body["jobs"][-1])
-        figures = dict(zip(("step_time_s", "peak_bytes"), answer or (), strict=False))
-        api.desk.finish(job, "feasible" if answer else "unknown", **figures)
-    reply = api.post("/v1/frontier", json=body)
-    assert (reply.status_code, len(api.get("/v1/jobs").json()["jobs"])) == (200, 4)
-    assert [point["step_time_s"] for point in reply.json()["points"]] == [3.0, 2.0, 1.0]
-
-
-def test_cancelling_a_job_ends_its_frontier(api):
-    body = {"graph": mlp().model_dump(mode="json"), "devices": "h100:4"}
-    body["jobs"] = api.post("/v1/frontier", json=body).json()["jobs"]
-    api.delete(f"/v1/jobs/{body['jobs'][0]}")
-    reply = api.post("/v1/frontier", json=body)
-    assert (reply.status_code, "was cancelled" in reply.json()["warnings"][0]) == (200, True)

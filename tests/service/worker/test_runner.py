@@ -7,7 +7,7 @@ import pytest
 import meshplan
 from meshplan.schemas.plan import Plan
 from meshplan.service.db import tables
-from meshplan.service.jobs.intake import PackedGraph
+from meshplan.service.db.tables import PackedGraph
 from meshplan.service.worker.runner import MAX_RUNS, Runner
 from meshplan.solver.process.supervisor import SolverProcess
 from tests.schemas.examples import mlp
@@ -62,7 +62,7 @@ def test_a_nearby_budget_is_never_worse_than_a_stored_plan_that_fits(desk, serve
 
 
 def test_the_real_solver_takes_up_a_stored_plan(server):
-    graph = mlp("head start")
+    graph = mlp("warm start")
     tight = server.client.plan(graph, "h100:4", "6.25GiB").summary
     hurried = server.client.plan(graph, "h100:4", "6.3GiB", time_limit=1e-6)
     longer = server.client.plan(graph, "h100:4", "6.3GiB", time_limit=30).summary

@@ -5,24 +5,32 @@ from itertools import pairwise
 
 import pytest
 
+from meshplan import InputError
 from meshplan.report.frontier import frontier_csv
 from meshplan.report.page import frontier_page
+from meshplan.schemas.plan import Answer
 from meshplan.schemas.summary import Baseline, Peak
 from meshplan.solver import solve
-from meshplan.solver.studies.frontier import UNLIMITED_BYTES, frontier_of, next_request, start_for
+from meshplan.solver.studies.frontier import UNLIMITED_BYTES, FrontierStudy, frontier_of
+from meshplan.solver.studies.study import run_study
 from tests.report.plans import HOSTILE_NAMES
 from tests.report.test_page import Page
 from tests.service.canned import canned_plan, canned_summary
 from tests.solver.graphs import chain, mlp, request
 
-FIRST = request(mlp(), memory=UNLIMITED_BYTES)
+GRAPH = mlp()
+FIRST = request(GRAPH, memory=UNLIMITED_BYTES)
 
 
-def traced(first, answer, solves=12):
-    done = []
-    while asked := next_request(first, done, solves):
-        done.append(answer(asked, start_for(asked, done)))
-    return frontier_of(first, done, ended=True), done
+def traced(first, answer, solves=12, graph=GRAPH):
+    def solved(graph, asked, start):
+        summary = answer(asked, start and start.summary)
+        plan = canned_plan(asked).model_copy(update={"summary": summary})
+        return Answer(summary, plan if summary.plan_id else None)
+
+    study = FrontierStudy(first, solves)
+    attempts, _ = run_study(study, graph, solved)
+    return study.result(attempts), [attempt.summary for attempt in attempts]
 
 
 def summary_of(asked, time_s, peak_bytes, **figures):
@@ -37,7 +45,7 @@ def test_each_point_is_what_a_solve_of_its_own_finds():
         return solve(graph, asked, workers=1).summary
 
     first = request(graph, memory=UNLIMITED_BYTES, deep=False)
-    frontier, _ = traced(first, answer)
+    frontier, _ = traced(first, answer, graph=graph)
     assert len(frontier.points) >= 3
     for point in frontier.points:
         alone = request(graph, memory=point.memory_budget_bytes, deep=False)
@@ -83,6 +91,14 @@ def test_the_frontier_ends_where_more_memory_stops_helping():
     points = traced(FIRST, answer)[0].points
     assert [point.step_time_s for point in points] == [2.0, 1.0]
     assert 2000 <= points[-1].memory_budget_bytes < 2050
+
+
+def test_a_request_that_the_solver_refuses_is_an_error_and_no_empty_frontier():
+    def answer(asked, start):
+        raise InputError("The pin matches nothing.")
+
+    with pytest.raises(InputError, match="matches nothing"):
+        traced(FIRST, answer)
 
 
 def test_a_recipe_is_a_point_unless_it_may_break_a_pin():

@@ -1,29 +1,32 @@
 import math
-import time
 
 import pytest
 
+from meshplan import Graph
+from meshplan.schemas.plan import Answer
 from meshplan.schemas.request import Options
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver.studies.rebatch import batch_of
-from meshplan.solver.studies.remedies import find_remedies
-from tests.schemas.examples import mlp
+from meshplan.solver.studies.remedies import RemedyStudy
+from meshplan.solver.studies.study import run_study
+from tests.schemas.examples import mlp, mlp_json
 from tests.service.canned import canned_plan, canned_summary
 from tests.solver.graphs import devices
 
 GRAPH = mlp()
 
 
-def remedies(fits, on="h100:4", deadline=math.inf, **options):
-    def solve(graph, request):
+def remedies(fits, on="h100:4", has_time=True, graph=GRAPH, **options):
+    def solve(graph, request, start):
         assert request.graph_hash == graph.hash
         assert math.prod(request.mesh) == request.devices.count
-        if fits(graph, request):
-            return canned_plan(request).summary
-        return canned_summary(request, "infeasible")
+        plan = canned_plan(request) if fits(graph, request) else None
+        return Answer(plan.summary if plan else canned_summary(request, "infeasible"), plan)
 
-    refused = resolve_request(GRAPH.hash, on, "4GiB", options=Options(**options))
-    return find_remedies(GRAPH, refused, solve, deadline)
+    study = RemedyStudy(graph, resolve_request(graph.hash, on, "4GiB", options=Options(**options)))
+    attempts, plans = run_study(study, graph, solve, lambda: not has_time)
+    assert not plans
+    return study.result(attempts)
 
 
 def changes(*arguments, **options):
@@ -65,4 +68,12 @@ def test_only_the_pins_in_the_way_are_dropped():
 
 def test_a_search_that_fails_is_told_from_one_that_had_no_time():
     assert remedies(lambda *_: False) == ((), (), ("devices", "batch"))
-    assert remedies(pytest.fail, deadline=time.monotonic()) == ((), ("devices", "batch"), ())
+    assert remedies(pytest.fail, has_time=False) == ((), ("devices", "batch"), ())
+
+
+def test_a_graph_that_cannot_take_another_batch_is_not_said_to_have_tried_one():
+    content = mlp_json()
+    content["tensors"].append({"name": "seen", "shape": [65536, 4096], "role": "buffer"})
+    note = {"inputs": ["x", "seen"], "updates": [1], "rule": "b d, b d ->"}
+    content["ops"].append({"name": "note", "kind": "copy"} | note)
+    assert remedies(lambda *_: False, graph=Graph.parse(content)) == ((), (), ("devices",))

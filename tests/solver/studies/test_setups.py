@@ -5,12 +5,11 @@ import pytest
 from meshplan import InputError, JobRequest, SetupRequest, verify
 from meshplan.schemas.plan import Answer
 from meshplan.simulator.cost.presets import preset_devices
-from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver import solve
 from meshplan.solver.space.space import Space
 from meshplan.solver.studies.bounds import bounds
-from meshplan.solver.studies.candidates import batches, job_of, meshes_of
-from meshplan.solver.studies.setups import search_here
+from meshplan.solver.studies.rebatch import rebatch
+from meshplan.solver.studies.setups import SetupStudy, meshes_of, search_setups
 from tests.solver.graphs import devices, mlp, random_graph, request
 from tests.solver.model.test_model import random_schedule, replayed
 
@@ -19,11 +18,11 @@ GRAPH = mlp(rows=8, width=8, hidden=64, blocks=1, optimizer=False)
 
 def asking(global_batch, on=None, memory=None, max_solves=64, **options):
     job = JobRequest.of(GRAPH, on or devices(2), memory, 60, options)
-    return SetupRequest.around(job, global_batch, max_solves)
+    return SetupRequest.around(job, global_batch=global_batch, max_solves=max_solves)
 
 
-def solved(graph, job):
-    return Answer(*solve(graph, resolve_job_request(job), workers=1))
+def solved(graph, asked, start):
+    return Answer(*solve(graph, asked, workers=1))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -59,14 +58,13 @@ def test_inner_axes_line_up_with_the_hosts(text, meshes):
 
 def test_the_search_finds_the_best_of_all_set_ups_and_solves_fewer():
     asked = asking(256, memory=24_000, recipe="ddp")
-    every = {
-        (setup.batch, setup.accumulate): solved(graph, job_of(setup, graph, asked)).summary
-        for graph, setups in batches(GRAPH, asked)
-        for setup in setups[:1]
-        if setup.batch > 1
-    }
+    study, every = SetupStudy(GRAPH, asked), {}
+    for setup in (setup for setup in study.setups if setup.batch > 1):
+        graph = rebatch(GRAPH, setup.batch)
+        alone = study.trial(setup).request.model_copy(update={"graph_hash": graph.hash})
+        every[setup.batch, setup.accumulate] = solved(graph, alone, None).summary
     assert {batch * passes for batch, passes in every} == {256}
-    found = search_here(GRAPH, asked, solved)
+    found = search_setups(GRAPH, asked, solved)
     best = found.search.best
     assert best.step_time_s == min(s.step_time_s for s in every.values() if s.step_time_s)
     assert verify(found.graph, found.plan).step_time_s == best.step_time_s
@@ -79,7 +77,7 @@ def test_the_search_finds_the_best_of_all_set_ups_and_solves_fewer():
 def test_a_search_keeps_to_its_solves_and_goes_past_a_mesh_that_the_pins_rule_out():
     pins = [{"tensor": "t1", "layout": ["R", "R"]}]
     asked = asking(16, devices(4), max_solves=3, recipe="ddp", pins=pins)
-    search = search_here(GRAPH, asked, solved).search
+    search = search_setups(GRAPH, asked, solved).search
     states = [setup.state for setup in search.setups]
     assert (states.count("solved"), states.count("failed"), search.best.mesh) == (1, 2, (2, 2))
     assert search.ended
@@ -96,4 +94,4 @@ def test_a_search_keeps_to_its_solves_and_goes_past_a_mesh_that_the_pins_rule_ou
 )
 def test_a_search_that_makes_no_sense_is_refused(arguments, words):
     with pytest.raises(InputError, match=words):
-        search_here(GRAPH, asking(**arguments), solved)
+        search_setups(GRAPH, asking(**arguments), solved)
