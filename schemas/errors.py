@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class MeshplanError(Exception):
-    """Base of every error that meshplan raises on purpose."""
+    """The base of every error that meshplan raises on purpose."""
 
 
 class InputError(MeshplanError):
@@ -18,7 +18,15 @@ class InputError(MeshplanError):
 
 
 class InvalidPlanError(MeshplanError):
-    """The verifier rejected a plan."""
+    """A plan is illegal for its graph, or misstates its figures.
+
+    Attributes:
+        code: The rule that it breaks, such as `over_budget`, if the verifier found the fault.
+    """
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class MissingExtraError(MeshplanError):
@@ -26,7 +34,12 @@ class MissingExtraError(MeshplanError):
 
 
 class NoPlanError(MeshplanError):
-    """A solve ended without a plan; `summary.status` is `infeasible` or `unknown`."""
+    """A solve ended without a plan.
+
+    Attributes:
+        summary: Its `status` is `infeasible` or `unknown`, and its `min_memory_bytes` is a budget
+            that would do, if one was found.
+    """
 
     def __init__(self, message: str, summary: Summary) -> None:
         super().__init__(message)

@@ -6,28 +6,30 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.plan import BUCKET_ALIGNMENT, Plan, Run, Start, Wait
 from meshplan.simulator.verifier.in_flight import OtherPasses
-from meshplan.simulator.verifier.ledger import Buffer
-from meshplan.simulator.verifier.machine import Machine, require
+from meshplan.simulator.verifier.ledger import Allocation
+from meshplan.simulator.verifier.machine import Machine
+from meshplan.simulator.verifier.violations import Violation, require
 
 
 class Tenant(NamedTuple):
+    """The allocation that last had a range of addresses."""
+
     low: int
     high: int
-    buffer: Buffer
+    buffer: Allocation
 
 
 def check_arena(plan: Plan, machine: Machine, others: OtherPasses) -> int | None:
-    """Returns the bytes of an arena per pass in flight, plus what a device holds outside them."""
+    """Checks the offsets and edges. Returns the peak with an arena for each pass in flight."""
     arena, ledger = plan.arena, machine.ledger
     if arena is None:
-        require(not plan.request.options.arena, "the request asks for an arena, and there is none")
+        require(not plan.request.options.arena, Violation.no_arena)
         return None
-    require(len(arena.offsets) == len(plan.values), "the arena needs one entry per value")
+    require(len(arena.offsets) == len(plan.values), Violation.offset_count)
     workspaces = {workspace.step: workspace for workspace in arena.workspaces}
-    offset_of: dict[Buffer, int] = {}
+    offset_of: dict[Allocation, int] = {}
     for buffer in ledger.buffers[machine.standing_count :]:
         if buffer.owner is not None:
             offset = arena.offsets[buffer.owner]
@@ -38,23 +40,23 @@ def check_arena(plan: Plan, machine: Machine, others: OtherPasses) -> int | None
         else:
             offset = None if buffer.size_bytes else 0
         if offset is None:
-            raise InvalidPlanError(f"{buffer.tensor!r} or its workspace has no place in the arena")
-        require(offset % plan.request.options.alignment == 0, f"{buffer.tensor!r} is not aligned")
+            raise Violation.no_offset.error(buffer.tensor)
+        require(offset % plan.request.options.alignment == 0, Violation.misaligned, buffer.tensor)
         require(
-            offset + buffer.size_bytes <= arena.size_bytes, f"{buffer.tensor!r} is out of bounds"
+            offset + buffer.size_bytes <= arena.size_bytes, Violation.out_of_bounds, buffer.tensor
         )
         offset_of[buffer] = offset
     for donor, receiver in machine.overwritten:
         is_in_place = offset_of[donor] == offset_of[receiver]
-        require(is_in_place, f"{receiver.tensor!r} is not at the offset of what it overwrites")
+        require(is_in_place, Violation.not_in_place, receiver.tensor)
     _check_slices(plan, machine, offset_of)
     _check_order(plan, machine, offset_of)
     given_bytes = sum(buffer.size_bytes for buffer in ledger.buffers[: machine.standing_count])
     return machine.options.in_flight * arena.size_bytes + given_bytes + others.given.total()
 
 
-def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> None:
-    """An all-reduce works on its members where they lie; other collectives on their scratch."""
+def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Allocation, int]) -> None:
+    """Checks that a bucket's slices are adjacent: an all-reduce's targets, or else scratch."""
     by_offset = sorted(offset_of, key=offset_of.__getitem__)
     offsets = [offset_of[buffer] for buffer in by_offset]
     for bucket in plan.buckets:
@@ -67,33 +69,27 @@ def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) ->
             is_padded = (
                 offset_of[first] % BUCKET_ALIGNMENT == offset_of[second] % BUCKET_ALIGNMENT == 0
             )
-            require(
-                is_padded and 0 <= gap < padding,
-                f"{second.tensor!r} is not the next padded slice of its bucket",
-            )
+            require(is_padded and 0 <= gap < padding, Violation.bucket_slice, second.tensor)
             # The collective writes the padding too.
             end = offset_of[second]
             for other in by_offset[bisect_left(offsets, end - gap) : bisect_left(offsets, end)]:
                 is_apart = other.born > transfers[-1].scratch.released_by or (
                     other.died is not None and other.died < slices[0].born
                 )
-                require(
-                    is_apart or not other.size_bytes, f"{other.tensor!r} is in a bucket's padding"
-                )
+                require(is_apart or not other.size_bytes, Violation.bucket_padding, other.tensor)
 
 
-def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> None:
+def _check_order(plan: Plan, machine: Machine, offset_of: dict[Allocation, int]) -> None:
     """Walks the buffers in order of birth, with the latest tenant of every address."""
     phase_of = [phase.name for phase in plan.phases for _ in phase.steps]
     edges = set(plan.ordering)
     for before, after in edges:
-        require(before < after < len(phase_of), "an ordering edge goes against the plan's order")
+        require(before < after < len(phase_of), Violation.backward_edge)
 
     def require_edge(before: int, after: int, purpose: str, name: str = "") -> None:
         if (before, after) in edges or before == after or phase_of[before] != phase_of[after]:
             return
-        problem = f"no ordering edge {purpose.format(name)} (steps {before} and {after})"
-        raise InvalidPlanError(problem)
+        raise Violation.missing_edge.error(purpose.format(name), before, after)
 
     for donor, receiver in machine.overwritten:
         for reader in donor.users:
@@ -110,7 +106,7 @@ def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> 
             other = old.buffer
             if old.high > low:
                 if other.died is None or other.died >= buffer.born:
-                    raise InvalidPlanError(f"{other.tensor!r} and {buffer.tensor!r} overlap")
+                    raise Violation.overlap.error(other.tensor, buffer.tensor)
                 require_edge(
                     other.released_by, buffer.born, "ends {!r} before its reuse", other.tensor
                 )
@@ -144,8 +140,8 @@ def _check_order(plan: Plan, machine: Machine, offset_of: dict[Buffer, int]) -> 
 
 
 def _other_inputs(plan: Plan, machine: Machine) -> Iterator[tuple[int, int]]:
-    """For the recomputes just before an op, and each operand that was ready before them all."""
-    ready: dict[Buffer, int] = {}
+    """Pairs the recomputes just before an op with its operands that were ready before them."""
+    ready: dict[Allocation, int] = {}
     recomputes: list[int] = []
     buffer_of = machine.ledger.buffer_of
     for at, step in enumerate(step for phase in plan.phases for step in phase.steps):

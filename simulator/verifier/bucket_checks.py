@@ -2,7 +2,8 @@
 
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan, Start, Wait
-from meshplan.simulator.verifier.machine import Machine, require
+from meshplan.simulator.verifier.machine import Machine
+from meshplan.simulator.verifier.violations import Violation, require
 
 
 def check_buckets(graph: Graph, plan: Plan, machine: Machine) -> None:
@@ -11,24 +12,24 @@ def check_buckets(graph: Graph, plan: Plan, machine: Machine) -> None:
     started = {step.target: at for at, step in enumerate(steps) if isinstance(step, Start)}
     waited = {step.target: at for at, step in enumerate(steps) if isinstance(step, Wait)}
     members = [target for bucket in plan.buckets for target in bucket.targets]
-    require(len(set(members)) == len(members), "a copy is in two buckets")
-    require(started.keys() >= set(members), "a bucket holds a value that no collective makes")
+    require(len(set(members)) == len(members), Violation.in_two_buckets)
+    require(started.keys() >= set(members), Violation.bucket_member)
     for bucket in plan.buckets:
         # With adjacent starts no member can depend on another: none has arrived yet.
         for places in (started, waited):
             found = [places[target] for target in bucket.targets]
             is_adjacent = found == list(range(found[0], found[0] + len(found)))
-            require(is_adjacent, "a bucket's copies do not start and end together, in its order")
+            require(is_adjacent, Violation.bucket_order)
         transfers = [machine.finished[target] for target in bucket.targets]
         names = [plan.values[target].tensor for target in bucket.targets]
         kinds = {tuple((hop.kind, hop.axis) for hop in transfer.hops) for transfer in transfers}
-        require(len(kinds) == 1, f"the bucket of {names[0]!r} mixes collectives or axes")
+        require(len(kinds) == 1, Violation.bucket_collectives, names[0])
         dtypes = {graph.tensor_by_name[name].dtype for name in names}
-        require(len(dtypes) == 1, f"the bucket of {names[0]!r} mixes dtypes")
+        require(len(dtypes) == 1, Violation.bucket_dtypes, names[0])
         is_allowed = machine.prices.may_share_bucket(transfers[0].hops)
-        require(is_allowed, f"the request keeps the collectives of {names[0]!r} out of buckets")
+        require(is_allowed, Violation.bucket_forbidden, names[0])
         marks = {machine.pinned.buckets.get(machine.pinned.base(name)) for name in names}
-        require(len(marks) == 1 and False not in marks, f"pins keep {names[0]!r} out of its bucket")
+        require(len(marks) == 1 and False not in marks, Violation.pinned_bucket, names[0])
         for transfer in transfers[1:]:
             traffic_s = machine.clocks[transfer.phase].traffic_s
             for axis, latency_s in enumerate(transfer.price.latency_s):

@@ -8,7 +8,7 @@ from meshplan.simulator.verifier.machine import Machine
 
 
 class OtherPasses(NamedTuple):
-    """Bytes by kind: `given` and `kept` before the step `passes_end`, and `left` from there on."""
+    """What they hold: `given` and `kept` before the step `passes_end`, and `left` from then on."""
 
     given: Counter[MemoryKind]
     kept: Counter[MemoryKind]
@@ -28,7 +28,7 @@ class OtherPasses(NamedTuple):
 
 
 def other_passes(machine: Machine) -> OtherPasses:
-    """Each holds its inputs, what its forward phase leaves alive, and what it never frees.
+    """Counts each other pass's inputs, what its forward leaves alive, and what it never frees.
 
     Autograd sums the gradients of one backward call apart from those of earlier calls, so with
     several calls per step every sum stands twice.

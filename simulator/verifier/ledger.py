@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.summary import MemoryKind
+from meshplan.simulator.verifier.violations import Violation
 
 
 @dataclass(eq=False, slots=True)
-class Buffer:
-    """One allocation, held from step `born` through step `died`."""
+class Allocation:
+    """A piece of memory, held from step `born` through step `died`."""
 
     tensor: str
     kind: MemoryKind
@@ -26,44 +26,46 @@ class Buffer:
 
 
 class Ledger:
+    """Every allocation so far, and the one in which each value lies."""
+
     def __init__(self) -> None:
         self.step = 0
-        self.buffers: list[Buffer] = []
-        self.buffer_of: dict[int, Buffer] = {}
+        self.buffers: list[Allocation] = []
+        self.buffer_of: dict[int, Allocation] = {}
 
-    def hold(self, tensor: str, kind: MemoryKind, size_bytes: int) -> Buffer:
-        buffer = Buffer(tensor, kind, size_bytes, self.step)
+    def hold(self, tensor: str, kind: MemoryKind, size_bytes: int) -> Allocation:
+        buffer = Allocation(tensor, kind, size_bytes, self.step)
         self.buffers.append(buffer)
         return buffer
 
-    def define(self, value: int, buffer: Buffer) -> None:
+    def define(self, value: int, buffer: Allocation) -> None:
         if value in self.buffer_of:
-            raise InvalidPlanError(f"value {value} is made twice")
+            raise Violation.made_twice.error(value)
         self.buffer_of[value] = buffer
         if buffer.owner is None:
             buffer.owner = value
 
-    def read(self, value: int) -> Buffer:
+    def read(self, value: int) -> Allocation:
         buffer = self.buffer_of.get(value)
         if buffer is None:
-            raise InvalidPlanError(f"value {value} is read before it is made")
+            raise Violation.not_made.error(value)
         if buffer.died is not None:
-            raise InvalidPlanError(f"{buffer.tensor!r} is used after it was freed or overwritten")
+            raise Violation.use_after_free.error(buffer.tensor)
         if buffer.is_arriving:
-            raise InvalidPlanError(f"{buffer.tensor!r} is used before its collective is waited for")
+            raise Violation.not_arrived.error(buffer.tensor)
         return buffer
 
-    def release(self, value: int) -> Buffer:
+    def release(self, value: int) -> Allocation:
         """Ends a buffer's life before the current step."""
         buffer = self.read(value)
         if buffer.is_protected:
-            raise InvalidPlanError(f"{buffer.tensor!r} belongs to the caller and must be kept")
+            raise Violation.protected.error(buffer.tensor)
         if buffer.transfers:
-            raise InvalidPlanError(f"{buffer.tensor!r} is given up while a collective reads it")
+            raise Violation.in_transit.error(buffer.tensor)
         buffer.died, buffer.released_by = self.step - 1, self.step
         return buffer
 
-    def end_scratch(self, buffer: Buffer) -> None:
+    def end_scratch(self, buffer: Allocation) -> None:
         """Ends a buffer's life after the current step."""
         buffer.died = buffer.released_by = self.step
 
@@ -75,5 +77,5 @@ class Ledger:
                 change[buffer.died + 1] -= buffer.size_bytes
         return list(accumulate(change[:-1]))
 
-    def held_at(self, step: int) -> list[Buffer]:
+    def held_at(self, step: int) -> list[Allocation]:
         return [b for b in self.buffers if b.born <= step and (b.died is None or step <= b.died)]

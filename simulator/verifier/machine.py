@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role, Tensor
 from meshplan.schemas.layout import PARTIAL, Layout, parse_layout
 from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start, Step, Wait
@@ -16,7 +15,8 @@ from meshplan.simulator.cost.prices import Prices, ReshardPrice, weight_tensors
 from meshplan.simulator.cost.strategies import Strategy, allows, sharding_of
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.seeds import Redraw, redraws
-from meshplan.simulator.verifier.ledger import Buffer, Ledger
+from meshplan.simulator.verifier.ledger import Allocation, Ledger
+from meshplan.simulator.verifier.violations import Violation, require
 
 KIND_OF_ROLE: dict[Role, MemoryKind] = {
     "input": "inputs",
@@ -28,7 +28,7 @@ KIND_OF_ROLE: dict[Role, MemoryKind] = {
 
 
 @dataclass
-class Clock:
+class PhaseTime:
     """The seconds that one pass through a phase spends."""
 
     traffic_s: list[float]
@@ -38,19 +38,16 @@ class Clock:
 
 
 @dataclass
-class Transfer:
+class StartedCopy:
+    """A reshard from its start on, with its price and what it holds."""
+
     step: Start
     phase: PhaseName
     hops: list[Hop]
     price: ReshardPrice
-    source: Buffer
-    target: Buffer
-    scratch: Buffer
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise InvalidPlanError(problem)
+    source: Allocation
+    target: Allocation
+    scratch: Allocation
 
 
 class Machine:
@@ -66,23 +63,23 @@ class Machine:
         self.writer = {name: op.name for op in graph.ops for name in op.outputs}
         self.weights = weight_tensors(graph)
         self.ledger = Ledger()
-        self.clocks: dict[PhaseName, Clock] = {}
+        self.clocks: dict[PhaseName, PhaseTime] = {}
         self.phase: PhaseName = "forward"
         self.computed: set[str] = set()
         self.recomputed: set[str] = set()
         self.partial_views: set[int] = set()
         self.delivered: set[str] = set()
         self.held_back: set[str] = set()
-        self.transfers: dict[int, Transfer] = {}
-        self.finished: dict[int, Transfer] = {}
-        self.overwritten: list[tuple[Buffer, Buffer]] = []
+        self.transfers: dict[int, StartedCopy] = {}
+        self.finished: dict[int, StartedCopy] = {}
+        self.overwritten: list[tuple[Allocation, Allocation]] = []
         self.standing_count = 0
         self.pinned = Pinned(graph, plan.request)
         self.moved: set[tuple[str, Layout]] = set()
         self.blocked_on: int | None = None
         self.dense = {op.name for op in graph.ops if is_dense(graph, op)}
         self.dense_left = len(self.dense)
-        self.reductions: dict[Buffer, str] = {}
+        self.reductions: dict[Allocation, str] = {}
         self.effects = (op for op in graph.ordered_ops if op.random or op.impure or op.updates)
         self.versions: Counter[str] = Counter()
         self.origin: dict[int, tuple[str, int]] = {}
@@ -99,10 +96,10 @@ class Machine:
         roles = GIVEN_ROLES | ({"gradient"} if self.passes > 1 else set())
         expected = {tensor.name for tensor in self.graph.tensors if tensor.role in roles}
         for name in sorted(expected ^ self.plan.given.keys()):
-            raise InvalidPlanError(f"{name!r} is missing from 'given', or does not belong there")
+            raise Violation.given_mismatch.error(name)
         for name, value in self.plan.given.items():
             tensor, layout = self._value(value, name)
-            require(self._may_rest(tensor, layout), f"{name!r} may not rest in its layout")
+            require(self._may_rest(tensor, layout), Violation.resting_layout, name)
             self._make(value, KIND_OF_ROLE[tensor.role]).is_protected = True
             self.origin[value] = (name, 0)
             if PARTIAL in layout:
@@ -112,12 +109,12 @@ class Machine:
 
     def begin(self, phase: PhaseName) -> None:
         self.phase = phase
-        self.clocks[phase] = Clock([0.0] * len(self.mesh))
+        self.clocks[phase] = PhaseTime([0.0] * len(self.mesh))
 
     def execute(self, step: Step) -> None:
         if self.blocked_on is not None:
             is_its_wait = isinstance(step, Wait) and step.target == self.blocked_on
-            require(is_its_wait, "a blocking collective is not followed by its wait")
+            require(is_its_wait, Violation.missing_wait)
         match step:
             case Run():
                 self._run(step)
@@ -129,37 +126,37 @@ class Machine:
                 self._deliver(step)
             case Free():
                 for value in step.values:
-                    require(self.ledger.release(value).owner == value, "a view is freed")
+                    require(self.ledger.release(value).owner == value, Violation.view_freed)
         self.ledger.step += 1
 
     def end_phase(self) -> None:
-        require(not self.transfers, f"a collective is still running when {self.phase} ends")
+        require(not self.transfers, Violation.still_running, self.phase)
 
     def finish(self) -> None:
         for op in self.graph.ops:
-            require(op.view or op.name in self.computed, f"op {op.name!r} never runs")
+            require(op.view or op.name in self.computed, Violation.never_runs, op.name)
         for tensor in self.graph.tensors:
             if tensor.role in ("gradient", "output"):
-                require(tensor.name in self.delivered, f"{tensor.name!r} is never delivered")
+                require(tensor.name in self.delivered, Violation.never_delivered, tensor.name)
         for name in sorted(self.held_back):
-            raise InvalidPlanError(f"{name!r} is held back and never reduced")
+            raise Violation.never_reduced.error(name)
         for name in self.reductions.values():
-            raise InvalidPlanError(f"{name!r} moves in the background but is no weight or gradient")
+            raise Violation.background_activation.error(name)
 
     def _run(self, step: Run) -> None:
         op = self.ops.get(step.op)
         if op is None:
-            raise InvalidPlanError(f"the graph has no op {step.op!r}")
+            raise Violation.unknown_op.error(step.op)
         self._check_turn(op, step)
         counts_match = (len(step.inputs), len(step.outputs)) == (len(op.inputs), len(op.outputs))
-        require(counts_match, f"op {op.name!r} has another number of operands")
+        require(counts_match, Violation.operand_count, op.name)
         operands = zip(step.inputs + step.outputs, op.inputs + op.outputs, strict=True)
         strategy = tuple([self._value(value, name)[1] for value, name in operands])
         is_allowed = allows(sharding_of(self.graph, op), strategy, self.mesh)
-        require(is_allowed, f"the rule of op {op.name!r} does not allow these layouts")
+        require(is_allowed, Violation.illegal_strategy, op.name)
         sources = [self.ledger.read(value) for value in step.inputs]
         if op.view:
-            require(step.overwrites is None, f"the view {op.name!r} overwrites its input")
+            require(step.overwrites is None, Violation.view_overwrites, op.name)
             for value in step.outputs:
                 seen, base = self._value(value)[0], self.graph.tensor_by_name[sources[0].tensor]
                 if step.inputs[0] in self.partial_views or seen.size_bytes != base.size_bytes:
@@ -190,69 +187,69 @@ class Machine:
             self.clocks[self.phase].compute_s += price.time_s
 
     def _check_turn(self, op: Op, step: Run) -> None:
-        require(op.view == (step.do == "view"), f"op {op.name!r} may not run as a {step.do}")
+        require(op.view == (step.do == "view"), Violation.view_mismatch, op.name, step.do)
         if step.do == "compute":
-            require(op.name not in self.computed, f"op {op.name!r} is computed twice")
-            require(op.phase == self.phase, f"op {op.name!r} runs outside its phase")
+            require(op.name not in self.computed, Violation.computed_twice, op.name)
+            require(op.phase == self.phase, Violation.wrong_phase, op.name)
             if op.random or op.impure or op.updates:
-                require(op is next(self.effects), f"op {op.name!r} has effects and is out of order")
+                require(op is next(self.effects), Violation.effect_order, op.name)
             self.computed.add(op.name)
             self.dense_left -= op.name in self.dense
         elif step.do == "recompute":
-            require(op.name in self.computed, f"op {op.name!r} is recomputed before it has run")
-            require(op.phase == "forward", f"op {op.name!r} is no forward op and cannot repeat")
-            require(not (op.impure or op.updates), f"op {op.name!r} is impure and cannot repeat")
+            require(op.name in self.computed, Violation.early_recompute, op.name)
+            require(op.phase == "forward", Violation.recompute_not_forward, op.name)
+            require(not (op.impure or op.updates), Violation.recompute_impure, op.name)
             may_repeat = op.name not in self.pinned.single_run
-            require(
-                may_repeat, f"op {op.name!r} is pinned, or its result lasts, so it cannot repeat"
-            )
+            require(may_repeat, Violation.recompute_forbidden, op.name)
             is_plain = op.name not in self.recomputed and self.phase == "backward"
             require(
                 is_plain or self.options.deep or self.graph.mode == "infer",
-                f"without deep recomputation, op {op.name!r} repeats only once, in backward",
+                Violation.recompute_deep,
+                op.name,
             )
             self.recomputed.add(op.name)
 
     def _check_draws(self, op: Op, strategy: Strategy) -> None:
-        """A generator's state, or seeds, give the same numbers only on the same shards."""
+        """Checks that random numbers are drawn again on the same shards, or they would differ."""
         if op.random:
             is_same = self.drawn_in.setdefault(op.name, strategy) == strategy
-            require(is_same, f"op {op.name!r} is random, so it must repeat in its first layouts")
+            require(is_same, Violation.random_layout, op.name)
         for redraw in self.redraws.get(op.name, ()):
             require(
                 redraw.agrees(self.drawn_in[redraw.first.name], strategy),
-                f"op {op.name!r} draws the random numbers of {redraw.first.name!r} again, so it "
-                "must be split as that op is",
+                Violation.seed_layout,
+                op.name,
+                redraw.first.name,
             )
 
-    def _use(self, buffer: Buffer, by_recompute: bool = False) -> None:
+    def _use(self, buffer: Allocation, by_recompute: bool = False) -> None:
         """Notes a read, and holds a kept forward result against the pins."""
         buffer.users.append(self.ledger.step)
         writer, pinned = self.writer.get(buffer.tensor), self.pinned
         if self.phase != "backward" or not buffer.is_first_result or writer in pinned.single_run:
             return
-        require(writer not in pinned.always, f"op {writer!r} is pinned to be recomputed")
+        require(writer not in pinned.always, Violation.pinned_recompute, writer)
         if by_recompute and pinned.split_points is not None:
             is_allowed = buffer.tensor in pinned.split_points
-            require(is_allowed, f"{buffer.tensor!r} is not among the pinned split points")
+            require(is_allowed, Violation.pinned_split_point, buffer.tensor)
 
     def _check_pinned_layout(self, value: int) -> None:
         tensor, layout = self.decoded[value]
         if pinned := self.pinned.layouts.get(tensor.name):
             is_kept = layouts.plainly(layout, tensor.shape, self.mesh) == pinned
-            require(is_kept, f"{tensor.name!r} is not in its pinned layout")
+            require(is_kept, Violation.pinned_layout, tensor.name)
 
     def _check_versions(self, op: Op, step: Run) -> None:
-        """An op sees each parameter, buffer and state as it would in the graph's own order."""
+        """Checks that an op sees each given tensor as it would in the graph's own order."""
         for value in step.inputs:
             if value in self.origin:
                 name, version = self._version(value)
                 is_due = version == self.due_versions.get((op.name, name), 0)
-                require(is_due, f"op {op.name!r} reads {name!r} on the wrong side of an update")
+                require(is_due, Violation.stale_read, op.name, name)
         for index in op.updates:
             name = op.inputs[index]
             is_original = step.inputs[index] == self.plan.given[name]
-            require(is_original, f"op {op.name!r} updates a copy of {name!r}")
+            require(is_original, Violation.updates_copy, op.name, name)
             self.versions[name] += 1
 
     def _version(self, value: int) -> tuple[str, int]:
@@ -264,19 +261,19 @@ class Machine:
         if source in self.origin:
             self.origin[value] = self._version(source)
 
-    def _overwrite(self, op: Op, step: Run, index: int, sources: list[Buffer]) -> None:
-        require(self.options.reuse, "the request forbids reuse")
-        require(index in op.overwrites, f"op {op.name!r} may not overwrite input {index}")
+    def _overwrite(self, op: Op, step: Run, index: int, sources: list[Allocation]) -> None:
+        require(self.options.reuse, Violation.reuse_forbidden)
+        require(index in op.overwrites, Violation.not_a_donor, op.name, index)
         donor = sources[index]
-        require(sources.count(donor) == 1, f"op {op.name!r} overwrites what it reads twice")
+        require(sources.count(donor) == 1, Violation.donor_read_twice, op.name)
         tensor, layout = self._value(step.outputs[0])
         fits = (
             self._value(step.inputs[index])[1] == layout
             and donor.size_bytes == layouts.local_bytes(tensor, layout, self.mesh)
         )  # fmt: skip
-        require(fits, f"op {op.name!r} overwrites a buffer of another size or layout")
+        require(fits, Violation.donor_size, op.name)
         is_dense_donor = step.inputs[index] not in self.partial_views
-        require(is_dense_donor, f"op {op.name!r} overwrites a view that skips or repeats elements")
+        require(is_dense_donor, Violation.donor_not_dense, op.name)
         self.ledger.release(step.inputs[index])
 
     def _start(self, step: Start) -> None:
@@ -286,11 +283,11 @@ class Machine:
         for collective in step.collectives:
             hop = hop_between(layout, self._parse(collective.layout, tensor), self.mesh)
             if hop is None or (hop.kind, hop.axis) != (collective.kind, collective.axis):
-                raise InvalidPlanError(f"{collective.kind} cannot give {tensor.name!r} that layout")
+                raise Violation.illegal_collective.error(collective.kind, tensor.name)
             hops.append(hop)
             layout = hop.after
         arrives = hops and layout == self._value(step.target, tensor.name)[1]
-        require(arrives, f"the collectives do not bring {tensor.name!r} to its target's layout")
+        require(arrives, Violation.wrong_arrival, tensor.name)
         self._use(source)
         self._check_collectives(tensor, hops)
         target = self._make(step.target, "copies")
@@ -299,7 +296,7 @@ class Machine:
         scratch = self.ledger.hold(tensor.name, "workspace", price.scratch_bytes)
         target.is_arriving = True
         source.transfers += 1
-        self.transfers[step.target] = Transfer(
+        self.transfers[step.target] = StartedCopy(
             step, self.phase, hops, price, source, target, scratch
         )
         clock = self.clocks[self.phase]
@@ -308,29 +305,29 @@ class Machine:
         if not step.background:
             self.blocked_on = step.target
             return
-        require(self.options.overlap, "the request forbids background collectives")
+        require(self.options.overlap, Violation.overlap_forbidden)
         if tensor.name not in self.weights:
-            require(self.dense_left, f"no work is left to hide the reduction of {tensor.name!r}")
+            require(self.dense_left, Violation.no_work_after, tensor.name)
             self.reductions[target] = tensor.name
 
     def _check_collectives(self, tensor: Tensor, hops: list[Hop]) -> None:
         kinds = {hop.kind for hop in hops}.intersection(NETWORK_KINDS)
         for kind in sorted(kinds.difference(self.options.collectives)):
-            raise InvalidPlanError(f"the request's runtime has no {kind}")
+            raise Violation.unavailable_collective.error(kind)
         if kinds and self.phase != "optimizer" and tensor.name in self.pinned.moved_once:
             copy = (tensor.name, hops[-1].after)
-            require(copy not in self.moved, f"a pin forbids moving {tensor.name!r} twice")
+            require(copy not in self.moved, Violation.pinned_collective, tensor.name)
             self.moved.add(copy)
 
     def _wait(self, step: Wait) -> None:
         transfer = self.transfers.pop(step.target, None)
         if transfer is None:
-            raise InvalidPlanError(f"value {step.target} is waited for but is not on its way")
+            raise Violation.not_started.error(step.target)
         target = transfer.target
         self.finished[step.target] = transfer
         if transfer.step.background and target.tensor in self.weights:
             has_cover = self.dense_left < len(self.dense)
-            require(has_cover, f"no work has run yet to hide the gather of {target.tensor!r}")
+            require(has_cover, Violation.no_work_before, target.tensor)
         target.is_arriving = False
         transfer.source.transfers -= 1
         transfer.source.users.append(self.ledger.step)
@@ -342,30 +339,30 @@ class Machine:
         buffer = self.ledger.read(step.value)
         self._use(buffer)
         name = tensor.name
-        require(tensor.role in ("gradient", "output"), f"{name!r} is no gradient or output")
+        require(tensor.role in ("gradient", "output"), Violation.not_deliverable, name)
         if self.phase == "optimizer" and name in self.held_back:
             return self._deliver_sum(step.value, buffer)
-        require(name not in self.delivered, f"{name!r} is delivered twice")
+        require(name not in self.delivered, Violation.delivered_twice, name)
         is_whole = PARTIAL not in layout or name in self.held_back
-        require(is_whole, f"{name!r} is delivered as a partial sum")
+        require(is_whole, Violation.partial_delivery, name)
         self.delivered.add(name)
         if tensor.gradient_of is None:
             buffer.is_protected = True
             return
-        require(self.phase == "backward", f"{name!r} is delivered outside the backward pass")
-        require(step.value != self.plan.given.get(name), f"{name!r} is added to itself")
+        require(self.phase == "backward", Violation.delivery_phase, name)
+        require(step.value != self.plan.given.get(name), Violation.added_to_itself, name)
         if name in self.held_back:
-            require(layout == self._resting(name), f"{name!r} is not delivered in its sum's layout")
+            require(layout == self._resting(name), Violation.sum_layout, name)
         else:
             rests = layout == self._resting(tensor.gradient_of)
-            require(rests, f"{name!r} is not delivered in its parameter's layout")
+            require(rests, Violation.delivery_layout, name)
         self.reductions.pop(buffer, None)
         if self.passes > 1:
             self.clocks[self.phase].compute_s += self.prices.accumulation_s(tensor, layout)
         else:
             buffer.kind, buffer.is_protected = "gradients", True
 
-    def _deliver_sum(self, value: int, buffer: Buffer) -> None:
+    def _deliver_sum(self, value: int, buffer: Allocation) -> None:
         """Takes the one reduction of a gradient that was held back through the passes."""
         tensor, layout = self._value(value)
         name, transfer = tensor.name, self.finished.get(value)
@@ -374,9 +371,9 @@ class Machine:
             and transfer.phase == "optimizer"
             and transfer.step.source == self.plan.given[name]
         )
-        require(is_of_sum, f"{name!r} is not reduced from its sum, after the last pass")
+        require(is_of_sum, Violation.not_from_sum, name)
         rests = layout == self._resting(tensor.gradient_of or "")
-        require(rests, f"{name!r} is not delivered in its parameter's layout")
+        require(rests, Violation.delivery_layout, name)
         self.held_back.remove(name)
         buffer.kind, buffer.is_protected = "gradients", True
 
@@ -400,11 +397,11 @@ class Machine:
     def _resting(self, name: str) -> Layout:
         return self._value(self.plan.given[name])[1]
 
-    def _make(self, value: int, kind: MemoryKind) -> Buffer:
+    def _make(self, value: int, kind: MemoryKind) -> Allocation:
         tensor, layout = self._value(value)
         size_bytes = layouts.local_bytes(tensor, layout, self.mesh)
         is_right = self.plan.values[value].size_bytes == size_bytes
-        require(is_right, f"value {value} of {tensor.name!r} takes {size_bytes} bytes")
+        require(is_right, Violation.value_size, value, tensor.name, size_bytes)
         buffer = self.ledger.hold(tensor.name, kind, size_bytes)
         self.ledger.define(value, buffer)
         return buffer
@@ -414,11 +411,11 @@ class Machine:
         if known and expected in (None, known[0].name):
             return known
         if value >= len(self.plan.values):
-            raise InvalidPlanError(f"the plan has no value {value}")
+            raise Violation.unknown_value.error(value)
         entry = self.plan.values[value]
         tensor = self.graph.tensor_by_name.get(entry.tensor)
         if tensor is None or expected not in (None, entry.tensor):
-            raise InvalidPlanError(f"value {value} is {entry.tensor!r}, the wrong tensor here")
+            raise Violation.wrong_tensor.error(value, entry.tensor)
         known = self.decoded[value] = tensor, self._parse(entry.layout, tensor)
         return known
 
@@ -426,21 +423,18 @@ class Machine:
         try:
             layout = parse_layout(texts, tensor.shape)
         except ValueError as error:
-            raise InvalidPlanError(f"{tensor.name!r} has a bad layout: {error}") from None
+            raise Violation.bad_layout.error(tensor.name, error) from None
         if not layouts.is_legal(layout, self.mesh):
-            raise InvalidPlanError(f"{tensor.name!r} cannot lie on this mesh as {list(texts)}")
+            raise Violation.illegal_layout.error(tensor.name, list(texts))
         return layout
 
 
 def _versions_read(graph: Graph) -> dict[tuple[str, str], int]:
     """How often a tensor has been updated when an op reads it or a view of it, if at all."""
-    base: dict[str, str] = {}
     updates: Counter[str] = Counter()
     versions = {}
     for op in graph.ordered_ops:
-        bases = [base.get(name, name) for name in op.inputs]
-        if op.view:
-            base.update(dict.fromkeys(op.outputs, bases[0]))
+        bases = [graph.base_of_view.get(name, name) for name in op.inputs]
         for name in filter(updates.__contains__, bases):
             versions[op.name, name] = updates[name]
         for index in op.updates:

@@ -12,14 +12,24 @@ from meshplan.simulator.cost.prices import phase_time_s
 from meshplan.simulator.verifier.arena_checks import check_arena
 from meshplan.simulator.verifier.bucket_checks import check_buckets
 from meshplan.simulator.verifier.in_flight import OtherPasses, other_passes
-from meshplan.simulator.verifier.machine import Machine, require
+from meshplan.simulator.verifier.machine import Machine
+from meshplan.simulator.verifier.violations import Violation, require
 
 LARGEST_SHOWN = 10
 TIME_TOLERANCE = 1e-9
 
 
 class Replay(NamedTuple):
-    """What a plan's steps cost under the cost model."""
+    """What a plan's steps cost under the cost model.
+
+    Attributes:
+        step_time_s: The time of one optimizer step.
+        peak_bytes: The most that a device holds at once.
+        memory_bytes: What a device holds at each step.
+        peak: Where the peak is, and what is held there.
+        time: What the step time is made of.
+        arena_peak_bytes: The peak with every value at its offset; None without an arena.
+    """
 
     step_time_s: float
     peak_bytes: int
@@ -30,7 +40,20 @@ class Replay(NamedTuple):
 
 
 def verify(graph: Graph, plan: Plan) -> Replay:
-    """Raises `InvalidPlanError` unless the plan is legal, fits and states its true figures."""
+    """Checks that a plan is legal, fits its budget and states its true figures.
+
+    It replays the steps with code that the solver does not share, and needs no extra.
+
+    Args:
+        graph: The graph that the plan was made for.
+        plan: The plan, from any source.
+
+    Returns:
+        The step time and the memory that the replay found.
+
+    Raises:
+        InvalidPlanError: At the first rule that the plan breaks, which its `code` names.
+    """
     found = replay(graph, plan)
     check_claims(plan, found)
     return found
@@ -43,13 +66,13 @@ def replay(graph: Graph, plan: Plan) -> Replay:
     machine.receive_given()
     for phase in plan.phases:
         repeat = 1 if phase.name == "optimizer" else machine.passes
-        require(phase.repeat == repeat, f"phase {phase.name} must run {repeat} times")
+        require(phase.repeat == repeat, Violation.phase_repeat, phase.name, repeat)
         machine.begin(phase.name)
         for step in phase.steps:
             try:
                 machine.execute(step)
             except InvalidPlanError as error:
-                raise InvalidPlanError(f"step {machine.ledger.step}: {error}") from None
+                raise InvalidPlanError(f"step {machine.ledger.step}: {error}", error.code) from None
         machine.end_phase()
     machine.finish()
     check_buckets(graph, plan, machine)
@@ -68,30 +91,25 @@ def check_claims(plan: Plan, found: Replay) -> None:
     summary = plan.summary
     budget = plan.request.memory_budget_bytes
     require(
-        found.peak_bytes <= budget,
-        f"the peak of {found.peak_bytes} bytes, at {found.peak.at!r}, is over the budget, {budget}",
+        found.peak_bytes <= budget, Violation.over_budget, found.peak_bytes, found.peak.at, budget
     )
     arena_bytes = found.arena_peak_bytes
     is_bound = plan.request.options.arena
-    require(
-        not is_bound or (arena_bytes or 0) <= budget,
-        f"the arena makes {arena_bytes} bytes: too many",
-    )
-    require(
-        summary.arena_peak_bytes == arena_bytes, f"the arena's true peak is {arena_bytes} bytes"
-    )
-    require(summary.memory_budget_bytes == budget, "the summary states another budget")
-    require(summary.peak_bytes == found.peak_bytes, f"the true peak is {found.peak_bytes} bytes")
-    require(plan.memory_bytes == found.memory_bytes, "the memory at each step is misstated")
+    require(not is_bound or (arena_bytes or 0) <= budget, Violation.arena_over_budget, arena_bytes)
+    require(summary.arena_peak_bytes == arena_bytes, Violation.false_arena_peak, arena_bytes)
+    require(summary.memory_budget_bytes == budget, Violation.false_budget)
+    require(summary.peak_bytes == found.peak_bytes, Violation.false_peak, found.peak_bytes)
+    require(plan.memory_bytes == found.memory_bytes, Violation.false_memory)
     claimed_s = summary.step_time_s
     require(
         claimed_s is not None
         and math.isclose(claimed_s, found.step_time_s, rel_tol=TIME_TOLERANCE),
-        f"the true step time is {found.step_time_s} s",
+        Violation.false_time,
+        found.step_time_s,
     )
     require(
         (summary.lower_bound_s or 0.0) <= found.step_time_s * (1 + TIME_TOLERANCE),
-        "the lower bound is above the plan's own time",
+        Violation.false_bound,
     )
 
 
@@ -99,16 +117,18 @@ def _check_subject(graph: Graph, plan: Plan) -> None:
     request = plan.request
     require(
         request.graph_hash == plan.summary.graph_hash == graph.hash,
-        f"the plan is for graph {request.graph_hash[:12]}, and this one is {graph.hash[:12]}",
+        Violation.other_graph,
+        request.graph_hash[:12],
+        graph.hash[:12],
     )
-    require(math.prod(request.mesh) == request.devices.count, "the mesh does not fit the devices")
-    require(plan.target == graph.target, f"the graph's kernels are for {graph.target}")
+    require(math.prod(request.mesh) == request.devices.count, Violation.mesh_mismatch)
+    require(plan.target == graph.target, Violation.other_target, graph.target)
     names = [phase.name for phase in plan.phases]
-    require(names == [name for name in PHASES if name in names], "the phases are out of order")
+    require(names == [name for name in PHASES if name in names], Violation.phase_order)
     for tensor in graph.tensors:
         info = plan.tensors.get(tensor.name)
         if info is None or (info.shape, info.dtype) != (tensor.shape, tensor.dtype):
-            raise InvalidPlanError(f"the plan misstates the shape or dtype of {tensor.name!r}")
+            raise Violation.tensor_mismatch.error(tensor.name)
 
 
 def _time_split(machine: Machine) -> TimeSplit:

@@ -5,8 +5,12 @@ An op is `name: inputs > outputs`. A value is a tensor's name, then `'` for a fu
 `|` ends a phase. In a run, `!` marks the input that is overwritten.
 """
 
+import contextlib
 from itertools import combinations
 
+import pytest
+
+from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Plan
@@ -110,3 +114,13 @@ def check(graph, text, mesh=(), rests=(), buckets=(), offsets=None, unordered=No
         "ordering": [pair for pair in combinations(range(len(flat)), 2) if pair != unordered],
     }
     return replay(graph, Plan.parse(plan))
+
+
+@contextlib.contextmanager
+def rejected(problem):
+    """Expects a violation: its code, and then any names or figures that its message must give."""
+    code, *names = problem.split()
+    with pytest.raises(InvalidPlanError) as caught:
+        yield
+    assert caught.value.code == code, caught.value
+    assert all(name in str(caught.value) for name in names), caught.value

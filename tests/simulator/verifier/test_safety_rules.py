@@ -4,14 +4,10 @@ from functools import partial
 
 import pytest
 
-from meshplan.schemas.errors import InputError, InvalidPlanError
-from tests.simulator.sketch import check, graph_of, op
+from meshplan.schemas.errors import InputError
+from tests.simulator.sketch import check, graph_of, op, rejected
 
 PARAMETER, OUTPUT = {"role": "parameter"}, {"role": "output"}
-
-
-def rejected(problem):
-    return pytest.raises(InvalidPlanError, match=problem)
 
 
 def test_a_parameter_rests_in_one_layout_for_all_its_users():
@@ -19,7 +15,7 @@ def test_a_parameter_rests_in_one_layout_for_all_its_users():
     graph = graph_of(op("f: w > a", **rule), op("g: w > b", **rule), w=PARAMETER)
     run = partial(check, graph, mesh=(2,), rests=["w@S0"])
     run("compute f w@S0 > a@S0; compute g w@S0 > b@S0")
-    with rejected("read before it is made"):
+    with rejected("not_made"):
         run("compute f w@S0 > a@S0; compute g w@S1 > b@S1")
 
 
@@ -42,9 +38,9 @@ def reduced(second="all_reduce b@P,R b", b=None, offsets=None, buckets=("a b",),
 @pytest.mark.parametrize(
     ("problem", "change"),
     [
-        ("mixes collectives", {"second": "reduce_scatter b@P,R b@S0,R"}),
-        ("mixes collectives or axes", {"second": "all_reduce b@R,P b"}),
-        ("mixes dtypes", {"b": {"dtype": "float16"}}),
+        ("bucket_collectives", {"second": "reduce_scatter b@P,R b@S0,R"}),
+        ("bucket_collectives", {"second": "all_reduce b@R,P b"}),
+        ("bucket_dtypes", {"b": {"dtype": "float16"}}),
     ],
     ids=["kind", "group", "dtype"],
 )
@@ -71,22 +67,22 @@ def test_no_member_of_a_bucket_depends_on_another():
     first = "compute work x > y; compute f w > a@P; all_reduce a@P a"
     second = "compute between a > c; compute g c > b@P; all_reduce b@P b"
     run(f"{first}; wait a; {second}; wait b")
-    with rejected("start and end together"):
+    with rejected("bucket_order"):
         run(f"{first}; wait a; {second}; wait b", buckets=["a b"])
-    with rejected("before its collective is waited for"):
+    with rejected("not_arrived"):
         run(f"{first}; {second}; wait a; wait b", buckets=["a b"])
 
 
 @pytest.mark.parametrize("offsets", [{"b": 36}, {"b": 128}, {"a": 4, "b": 68}])
 def test_slices_are_adjacent_and_padded_to_64_bytes_whatever_the_alignment(offsets):
     reduced(alignment=4)
-    with rejected("next padded slice"):
+    with rejected("bucket_slice"):
         reduced(alignment=4, offsets=offsets)
 
 
 def test_nothing_else_lies_in_a_buckets_backing_buffer():
     reduced(alignment=4, offsets={"y": 40}, buckets=())
-    with rejected("in a bucket's padding"):
+    with rejected("bucket_padding"):
         reduced(alignment=4, offsets={"y": 40})
     with rejected("overlap"):
         reduced(offsets={"y": 64})
@@ -96,7 +92,7 @@ def test_a_preserved_tensor_stays_out_of_buckets():
     pins = [{"tensor": name, "preserve": True} for name in "ab"]
     reduced(pins=pins, buckets=())
     for some in (pins, pins[:1]):
-        with rejected("pins keep"):
+        with rejected("pinned_bucket"):
             reduced(pins=some)
 
 
@@ -105,7 +101,7 @@ def test_a_tensor_that_outlives_the_step_is_no_donor(role):
     donor = {"role": role, "state_of": "w" if role == "state" else None}
     graph = graph_of(op("f: d w > y", overwrites=[0]), d=donor, w=PARAMETER)
     check(graph, "compute f d w > y")
-    with rejected("belongs to the caller"):
+    with rejected("protected"):
         check(graph, "compute f d! w > y")
 
 
@@ -117,16 +113,16 @@ def test_a_tensor_that_outlives_the_step_is_no_receiver():
 def test_an_output_is_no_donor():
     graph = graph_of(op("f: x > h"), op("g: h > y", overwrites=[0]), h=OUTPUT)
     check(graph, "compute f x > h; deliver h; compute g h > y")
-    with rejected("belongs to the caller"):
+    with rejected("protected"):
         check(graph, "compute f x > h; deliver h; compute g h! > y")
-    with rejected("freed or overwritten"):
+    with rejected("use_after_free"):
         check(graph, "compute f x > h; compute g h! > y; deliver h")
 
 
 def test_a_donor_donates_once():
     graph = graph_of(op("f: x > h"), op("g: h > a", overwrites=[0]), op("k: h > b", overwrites=[0]))
     check(graph, "compute f x > h; compute g h > a; compute k h! > b")
-    with rejected("freed or overwritten"):
+    with rejected("use_after_free"):
         check(graph, "compute f x > h; compute g h! > a; compute k h! > b")
 
 
@@ -134,9 +130,9 @@ def test_a_receiver_is_a_new_value_with_one_donor():
     graph = graph_of(op("f: x > h"), op("g: h > a", overwrites=[0]))
     once = "compute f x > h; recompute f x > h'; compute g h! > a"
     check(graph, f"{once}; recompute g h'! > a'")
-    with rejected("made twice"):
+    with rejected("made_twice"):
         check(graph, f"{once}; recompute g h'! > a")
-    with rejected("the wrong tensor"):
+    with rejected("wrong_tensor"):
         check(graph, "compute f x > h; compute g h! > h")
 
 
@@ -148,7 +144,7 @@ def test_a_chain_of_reuses_holds_its_buffer_until_the_last_reader():
     chain = "compute f x > h; compute g h! > a; compute k a! > b"
     run = partial(check, graph, offsets={"h": 0, "y": 0})
     assert run(f"{chain}; free b; compute late x > y").peak_bytes == 2 * 36
-    with rejected("'b' and 'y' overlap"):
+    with rejected("overlap 'b' 'y'"):
         run(f"{chain}; compute late x > y; free b")
 
 
@@ -156,7 +152,7 @@ def test_a_receiver_fits_in_its_dead_donor():
     steps = "compute f x > h; compute g x > kept; free h; compute k x > y"
     ops, offsets = (op("f: x > h"), op("g: x > kept"), op("k: x > y")), {"h": 0, "kept": 64, "y": 0}
     check(graph_of(*ops, y={"shape": [16]}), steps, offsets=offsets)
-    with rejected("'kept' and 'y' overlap"):
+    with rejected("overlap 'kept' 'y'"):
         check(graph_of(*ops, y={"shape": [17]}), steps, offsets=offsets)
 
 
@@ -170,7 +166,7 @@ def test_a_donor_is_dense():
         check(graph, steps, offsets={"h": 0, "v": 0})
 
     overwrite_through([9])
-    with rejected("skips or repeats elements"):
+    with rejected("donor_not_dense"):
         overwrite_through([3])
 
 
@@ -182,9 +178,9 @@ def test_a_view_keeps_its_base_alive_and_counts_as_its_reader():
     made = "compute f x > h; view look h > v"
     check(graph, f"{made}; compute read v > a; compute g h! > y")
     for ending in ("compute g h > y; free h", "compute g h! > y"):
-        with rejected("freed or overwritten"):
+        with rejected("use_after_free"):
             check(graph, f"{made}; {ending}; compute read v > a")
-    with rejected("be read before its reuse"):
+    with rejected("missing_edge read"):
         check(graph, f"{made}; compute read v > a; compute g h! > y", unordered=(2, 3))
 
 
@@ -203,7 +199,7 @@ REPEATED = REPEATED.replace("dh mask >", "dh mask' >")
 
 def test_an_op_with_several_outputs_is_recomputed_whole():
     check(PAIR, REPEATED)
-    with rejected("number of operands"):
+    with rejected("operand_count"):
         check(PAIR, REPEATED.replace("h' mask'", "mask'"))
 
 
@@ -213,16 +209,16 @@ def test_an_op_that_changes_its_input_is_not_recomputed():
         check(graph, "compute f x mean > y; recompute f x mean > y'")
 
     repeat()
-    with rejected("cannot repeat"):
+    with rejected("recompute_impure"):
         repeat(updates=[1])
 
 
 @pytest.mark.parametrize(
     ("first", "second", "problem"),
     [
-        ({"random": True}, {"random": True}, "effects in order"),
-        ({}, {"updates": [0]}, "its side of an update"),
-        ({"updates": [0]}, {}, "its side of an update"),
+        ({"random": True}, {"random": True}, "missing_edge effects"),
+        ({}, {"updates": [0]}, "missing_edge update"),
+        ({"updates": [0]}, {}, "missing_edge update"),
     ],
 )
 def test_ordering_edges_keep_effects_in_their_planned_order(first, second, problem):
@@ -249,7 +245,7 @@ def test_no_forward_op_depends_on_a_gradient():
 def test_an_ops_own_mark_beats_its_scopes(own, scopes, obeys, breaks):
     pins = [{"op": "f", "recompute": own}, {"scope": "block", "recompute": scopes}]
     check(PAIR, obeys, pins=pins)
-    with rejected("'f' is pinned"):
+    with rejected("pinned_recompute 'f'" if own == "always" else "recompute_forbidden 'f'"):
         check(PAIR, breaks, pins=pins)
 
 
@@ -266,18 +262,18 @@ def test_an_ops_own_mark_beats_its_scopes(own, scopes, obeys, breaks):
 def test_without_deep_recomputation_there_is_one_duplicate_for_backward_readers(steps):
     check(PAIR, REPEATED, deep=False)
     check(PAIR, steps)
-    with rejected("only once, in backward"):
+    with rejected("recompute_deep"):
         check(PAIR, steps, deep=False)
 
 
 def test_a_graph_without_a_backward_pass_may_repeat_any_pure_op():
     steps = "compute f x > y; recompute f x > y'; recompute f x > y''"
     check(graph_of(op("f: x > y")), steps, deep=False)
-    with rejected("cannot repeat"):
+    with rejected("recompute_impure"):
         check(graph_of(op("f: x > y", impure=True)), steps)
 
 
 def test_a_recompute_waits_for_the_other_inputs_of_its_first_reader():
     check(PAIR, REPEATED, unordered=(2, 3))
-    with rejected("wait for its reader's other inputs"):
+    with rejected("missing_edge inputs"):
         check(PAIR, REPEATED, unordered=(2, 4))
