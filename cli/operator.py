@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from meshplan.service.db.tokens import Tokens
     from meshplan.service.settings import Settings
 
+DEMO_GRAPH = "demo/llama-3-8b.json.gz"
+DEMO_REQUEST = {"devices": "h100:8", "memory": "40GiB", "time_limit_s": 30}
+
 Data = Annotated[
     Path | None, typer.Option(help="The folder of a SQLite database.", show_default=".meshplan")
 ]
@@ -40,10 +43,6 @@ def settings_of(data: Path | None, database: str | None, **flags: Any) -> "Setti
     settings = Settings.resolve(data=data, database=database, **flags)
     # A flag wins over the environment, even if the two name different kinds of database.
     return settings.model_copy(update={"database": None}) if data and not database else settings
-
-
-DEMO_GRAPH = "demo/llama-3-8b.json.gz"
-DEMO_REQUEST = {"devices": "h100:8", "memory": "40GiB", "time_limit_s": 30}
 
 
 def serve(

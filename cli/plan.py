@@ -28,7 +28,7 @@ from meshplan.cli.inputs import read_input
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import EXIT_STATUSES, check_writable, command_start, say
 from meshplan.report import cost_of_pins, render
-from meshplan.report.remedies import describe_remedies
+from meshplan.report.studies import describe_remedies
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest

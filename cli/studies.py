@@ -28,7 +28,7 @@ from meshplan.cli.inputs import read_graph
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import EXIT_STATUSES, ExitStatus, check_writable, live_status, say
 from meshplan.report import render
-from meshplan.report.setups import render_setups
+from meshplan.report.studies import render_setups
 from meshplan.schemas.document import write_file
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph

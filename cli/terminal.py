@@ -20,6 +20,8 @@ MOST_STARTUP_S = 1.5
 
 
 class ExitStatus(IntEnum):
+    """The exit statuses of the command."""
+
     OK = 0
     FAILED = 1
     BAD_INPUT = 2

@@ -22,7 +22,7 @@ from meshplan.schemas.studies import (
 )
 from meshplan.schemas.summary import Summary
 
-Page = TypeVar("Page", JobList, PlanList)
+P = TypeVar("P", JobList, PlanList)
 
 QUIET_WAIT_S = 30.0
 WATCHED_WAIT_S = 0.5
@@ -31,10 +31,20 @@ FRESH_STARTS = 2
 
 
 class Client:
-    """A connection to a service. Bad input raises `InputError`, as it does in a local solve.
+    """A connection to a planning service.
 
-    The token defaults to MESHPLAN_TOKEN. While the service is away or busy, a call is repeated
-    for `retry_s`: by default 300 s, or 20 s if the service has never answered.
+    Args:
+        url: The service, as `http://HOST:PORT`.
+        token: The project's token; by default MESHPLAN_TOKEN.
+        timeout_s: The longest wait for one reply, beyond any that a call asks for.
+        retry_s: How long a call is repeated while the service is away or busy; by default 300 s,
+            or 20 s if it has never answered.
+        transport: An httpx transport, in place of the default one.
+
+    Raises:
+        InputError: For a bad URL or token, and from any method for bad input.
+        ServiceError: From any method, if the service cannot be reached, refuses the call, or
+            does not know a hash or an id.
     """
 
     def __init__(
@@ -56,6 +66,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Closes the connections, as leaving a `with` block does."""
         self._service.close()
 
     def plan(
@@ -68,14 +79,39 @@ class Client:
         priority: int = 0,
         **options: Any,
     ) -> Plan:
-        """As `meshplan.plan`. The graph may be the hash of one that the service holds."""
+        """Gets a plan from the service, as `meshplan.plan` does with `server`.
+
+        Args:
+            graph: The step to plan, or the hash of a graph that the service holds.
+            devices: As for `meshplan.plan`.
+            memory: As for `meshplan.plan`.
+            time_limit: The seconds for which to solve, once a worker has taken the job.
+            priority: From -100 to 100. Within a project, a higher one runs first.
+            **options: As for `meshplan.plan`.
+
+        Returns:
+            The verified plan.
+
+        Raises:
+            NoPlanError: If nothing fits, or nothing was found in time.
+        """
         asked = JobRequest.of(graph, devices, memory, time_limit, options, priority)
         return self.solve(asked).require_plan()
 
     def solve(self, asked: JobRequest, on_update: Callable[[Job], None] | None = None) -> Answer:
-        """Submits, waits for the job's end, and fetches the plan if there is one.
+        """Submits a job, waits for its end, and fetches its plan.
 
         Giving up here never cancels the job, because other ranks may share it.
+
+        Args:
+            asked: What to plan.
+            on_update: Called with the job about twice a second, until it has ended.
+
+        Returns:
+            The `summary`, and the `plan` or None.
+
+        Raises:
+            ServiceError: If the job fails or is cancelled.
         """
         for _ in range(FRESH_STARTS):
             try:
@@ -89,7 +125,15 @@ class Client:
     def search(
         self, asked: SetupRequest, on_update: Callable[[SetupSearch], None] | None = None
     ) -> SetupAnswer:
-        """Takes a search over set-ups to its end, and fetches the best one's graph and plan."""
+        """Takes a search over set-ups to its end.
+
+        Args:
+            asked: What to search.
+            on_update: Called after each turn that does not end the search.
+
+        Returns:
+            As `meshplan.search` does.
+        """
         turn = asked
         while not (search := self.search_setups(turn)).ended:
             if on_update:
@@ -107,31 +151,41 @@ class Client:
         return SetupAnswer(search, graph, plan)
 
     def search_setups(self, asked: SetupRequest) -> SetupSearch:
-        """One turn of a search: starts the set-ups that are due, and says how all stand."""
+        """Takes one turn of a search: starts the set-ups that are due, and says how all stand.
+
+        Until the reply has `ended`, ask again with every set-up's `job_id` in `asked.jobs`.
+        """
         return self._service.call(SetupSearch, "POST", "/v1/setups", self._by_hash(asked))
 
     def trace_frontier(self, asked: FrontierRequest) -> Frontier:
-        """One turn of a frontier. Until it has ended, wait for its last job and ask with `jobs`."""
+        """Takes one turn of a frontier: starts the next solve, and gives the points so far.
+
+        Until the reply has `ended`, wait for its last job and pass its `jobs` in `asked.jobs`.
+        """
         return self._service.call(Frontier, "POST", "/v1/frontier", self._by_hash(asked))
 
     def submit_job(self, asked: JobRequest) -> Job:
-        """Starts or joins a job. The graph is uploaded only if the service lacks its hash."""
+        """Starts or joins the job for `asked`, and returns it without waiting.
+
+        The graph is uploaded only if the service lacks its hash.
+        """
         return self._service.call(Job, "POST", "/v1/jobs", self._by_hash(asked))
 
     def get_job(self, job_id: str, wait_s: float = 0.0) -> Job:
-        """The job, once it has ended or `wait_s` has passed."""
+        """Returns the job of `job_id`, once it has ended or `wait_s` (at most 60) has passed."""
         return self._service.call(Job, "GET", _path("jobs", job_id), wait=wait_s)
 
     def cancel_job(self, job_id: str) -> Job:
-        """Cancels the job for everyone who shares it. One that has ended stays as it is."""
+        """Cancels the job of `job_id` for all who share it, unless it has ended, and returns it."""
         return self._service.call(Job, "DELETE", _path("jobs", job_id))
 
     def list_jobs(self, *, state: JobState | None = None) -> Iterator[Job]:
-        """The project's jobs, newest first."""
+        """Yields the project's jobs, newest first; with `state`, only those in that state."""
         for page in self._pages(JobList, "/v1/jobs", state=state):
             yield from page.jobs
 
     def has_graph(self, graph_hash: str) -> bool:
+        """Returns whether the service holds the graph of `graph_hash`."""
         response = self._service.send("HEAD", _path("graphs", graph_hash))
         if response.status_code == HTTPStatus.NOT_FOUND:
             return False
@@ -139,13 +193,15 @@ class Client:
         return True
 
     def upload_graph(self, graph: Graph) -> str:
-        """Stores the graph and returns its hash."""
+        """Stores `graph`, if the service lacks it, and returns its hash."""
         return self._service.call(GraphReceipt, "POST", "/v1/graphs", graph).hash
 
     def get_graph(self, graph_hash: str) -> Graph:
+        """Returns the graph of `graph_hash`, with the title of its first upload."""
         return self._service.call(Graph, "GET", _path("graphs", graph_hash))
 
     def get_plan(self, plan_id: str) -> Plan:
+        """Returns the plan of `plan_id`, which a job or a summary gives."""
         return self._service.call(Plan, "GET", _path("plans", plan_id))
 
     def list_plans(
@@ -155,7 +211,13 @@ class Client:
         devices: str | None = None,
         memory: str | int | None = None,
     ) -> Iterator[Summary]:
-        """The stored plans, newest first: of a graph, for a preset, and with a peak in `memory`."""
+        """Yields the summaries of the project's stored plans, newest first.
+
+        Args:
+            graph_hash: Only the plans of this graph.
+            devices: Only those for this preset, or for devices of this name.
+            memory: Only those whose peak fits in this size.
+        """
         path = "/v1/plans" if graph_hash is None else _path("graphs", graph_hash) + "/plans"
         for page in self._pages(PlanList, path, devices=devices, memory=memory):
             yield from page.plans
@@ -185,7 +247,7 @@ class Client:
         plan = self.get_plan(plan_id)
         return plan.with_capture_of(asked.graph) if isinstance(asked.graph, Graph) else plan
 
-    def _pages(self, kind: type[Page], path: str, **query: Any) -> Iterator[Page]:
+    def _pages(self, kind: type[P], path: str, **query: Any) -> Iterator[P]:
         cursor = None
         while True:
             page = self._service.call(kind, "GET", path, cursor=cursor, **query)

@@ -40,7 +40,11 @@ _jitter = random.SystemRandom()
 
 
 class ServiceError(MeshplanError):
-    """The service could not be reached, refused a call, or ended a job without an answer."""
+    """The service could not be reached, refused a call, or ended a job without an answer.
+
+    Attributes:
+        problem: The service's own account, with its HTTP `status`, if it gave one.
+    """
 
     def __init__(self, message: str, problem: Problem | None = None) -> None:
         super().__init__(message)
@@ -48,7 +52,7 @@ class ServiceError(MeshplanError):
 
 
 class Connection:
-    """Every route is safe to repeat, since equal graphs and equal requests are stored once."""
+    """Sends calls, and repeats them, which is safe since equal requests are stored once."""
 
     def __init__(
         self,
@@ -166,7 +170,7 @@ def error_of(problem: Problem) -> MeshplanError:
 
 
 def _retry_after_s(response: httpx.Response) -> float:
-    """The header is a number of seconds, or a date."""
+    """The wait that `Retry-After` asks for, as a number of seconds or as a date."""
     text = response.headers.get("Retry-After", "")
     with contextlib.suppress(ValueError):
         return seconds if 0 <= (seconds := float(text)) < math.inf else 0.0

@@ -13,6 +13,8 @@ MOST_TICKS = 6
 
 
 class Tick(NamedTuple):
+    """A mark on an axis, at a pixel."""
+
     at: float
     label: str
 

@@ -29,12 +29,16 @@ _CSV_COLUMNS = (
 
 
 class Dot(NamedTuple):
+    """A plan or a recipe on the chart, with the text that shows on hovering."""
+
     x: float
     y: float
     note: str
 
 
-class Label(NamedTuple):
+class ChartLabel(NamedTuple):
+    """A recipe's name, placed on the chart."""
+
     text: str
     left: float
     top: float
@@ -48,12 +52,14 @@ class Label(NamedTuple):
 
 
 class FrontierChart(NamedTuple):
+    """What the template needs to draw a frontier, in pixels."""
+
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     line: str
     points: list[Dot]
     recipes: list[Dot]
-    labels: list[Label]
+    labels: list[ChartLabel]
     device_x: float | None
 
 
@@ -138,7 +144,7 @@ def frontier_chart(frontier: Frontier) -> FrontierChart:
         return Dot(x(point.memory_budget_bytes), y(point.step_time_s), note)
 
     dots, marks = list(map(dot, points)), list(map(dot, recipes))
-    labels: list[Label] = []
+    labels: list[ChartLabel] = []
     for place, (recipe, mark) in enumerate(zip(recipes, marks, strict=True)):
         if all(math.dist(mark[:2], earlier[:2]) > DOT_RADIUS for earlier in marks[:place]):
             labels += _free_places(recipe.recipe or "", mark, dots, marks, labels)[:1]
@@ -149,9 +155,9 @@ def frontier_chart(frontier: Frontier) -> FrontierChart:
 
 
 def _free_places(
-    text: str, mark: Dot, dots: list[Dot], marks: list[Dot], labels: list[Label]
-) -> list[Label]:
-    """Beside its dot, where a label covers nothing and cannot be taken for another dot's."""
+    text: str, mark: Dot, dots: list[Dot], marks: list[Dot], labels: list[ChartLabel]
+) -> list[ChartLabel]:
+    """The places beside a dot where a label covers nothing, and is near no other dot."""
     lefts = (mark.x + DOT_RADIUS + 2, mark.x - DOT_RADIUS - 2 - LETTER_WIDTH * len(text))
     tops = (mark.y - LINE_HEIGHT - 1, mark.y + 2)
     reach = DOT_RADIUS + 2
@@ -161,6 +167,6 @@ def _free_places(
     taken += [(label.left, label.right, label.top, LINE_HEIGHT) for label in labels]
     return [
         label
-        for label in (Label(text, left, top) for top in tops for left in lefts)
+        for label in (ChartLabel(text, left, top) for top in tops for left in lefts)
         if label.left > LEFT and label.right < WIDTH and not any(label.touches(*t) for t in taken)
     ]

@@ -1,10 +1,11 @@
-"""What a device holds at each step, by kind, read from a plan alone."""
+"""What a device holds at each step, by kind, read from a plan alone; and its chart."""
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import get_args
+from itertools import accumulate, pairwise
+from typing import NamedTuple, get_args
 
+from meshplan.report.charts import Axis, Tick, path, stairs
 from meshplan.schemas.graph import Role
 from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start
 from meshplan.schemas.summary import MemoryKind
@@ -19,7 +20,7 @@ _KIND_OF_GIVEN: dict[Role, MemoryKind] = {
 
 @dataclass
 class Life:
-    """A value that owns memory holds it from step `first` up to, but not at, step `end`."""
+    """The steps in which a value holds memory: from `first` up to, but not at, `end`."""
 
     tensor: str
     size_bytes: int
@@ -64,7 +65,7 @@ def lives(plan: Plan) -> list[Life]:
 
 
 def bytes_by_kind(plan: Plan, held: list[Life]) -> dict[MemoryKind, list[int]]:
-    """A figure per step. Workspace is what the values and the reserve leave of the total."""
+    """The memory of each kind at each step. Workspace is what the others leave of the total."""
     count = len(plan.memory_bytes)
     changes = {kind: [0] * (count + 1) for kind in KINDS}
     changes["reserve"][0] = plan.request.devices.reserve_bytes
@@ -79,7 +80,7 @@ def bytes_by_kind(plan: Plan, held: list[Life]) -> dict[MemoryKind, list[int]]:
 
 
 def _add_other_passes(plan: Plan, held: list[Life], series: dict[MemoryKind, list[int]]) -> None:
-    """Each pass in flight holds its inputs, what its forward keeps, and what it never frees."""
+    """Adds each other pass's inputs, what its forward keeps, and what it never frees."""
     count, in_flight = len(plan.memory_bytes), plan.request.options.in_flight
     if in_flight == 1:
         return
@@ -99,3 +100,70 @@ def _add_other_passes(plan: Plan, held: list[Life], series: dict[MemoryKind, lis
             size + (during if step < passes_end else after)[kind]
             for step, size in enumerate(series[kind])
         ]
+
+
+MOST_COLUMNS = 170
+# A budget this many times the peak would flatten the chart, and is left off it.
+FARTHEST_BUDGET = 2.5
+# From the bottom: what never changes, and then what changes ever faster.
+STACK: tuple[MemoryKind, ...] = (
+    "reserve", "parameters", "optimizer_state", "inputs", "gradients", "activations", "copies",
+    "workspace",
+)  # fmt: skip
+
+
+class Band(NamedTuple):
+    """The outline of one kind of memory in the stack."""
+
+    kind: MemoryKind
+    points: str
+
+
+class PhaseSpan(NamedTuple):
+    """The pixels that a phase covers."""
+
+    label: str
+    start: float
+    end: float
+
+
+class MemoryChart(NamedTuple):
+    """What the template needs to draw memory over the step, in pixels."""
+
+    bands: list[Band]
+    ticks: list[Tick]
+    phases: list[PhaseSpan]
+    peak: tuple[float, float]
+    budget_y: float | None
+    hidden_reserve_bytes: int
+
+
+def memory_chart(plan: Plan, held: list[Life]) -> MemoryChart:
+    """Lays the chart out. Each column shows the fullest of its steps, so no peak is lost."""
+    totals, series = plan.memory_bytes, bytes_by_kind(plan, held)
+    count, peak_bytes = len(totals), max(totals)
+    reserve_bytes = plan.request.devices.reserve_bytes
+    hidden = reserve_bytes if 2 * reserve_bytes > peak_bytes else 0
+    peak, budget = peak_bytes - hidden, plan.request.memory_budget_bytes - hidden
+    shows_budget = budget <= FARTHEST_BUDGET * peak
+    x = Axis.across(0, count)
+    y = Axis.upward(0, 1.03 * max(peak, budget if shows_budget else 0))
+
+    columns = min(count, MOST_COLUMNS)
+    edges = [column * count // columns for column in range(columns + 1)]
+    shown = [max(range(*span), key=totals.__getitem__) for span in pairwise(edges)]
+    xs, below, bands = [x(edge) for edge in edges], [0] * columns, []
+    for kind in STACK[1:] if hidden else STACK:
+        above = [size + series[kind][step] for size, step in zip(below, shown, strict=True)]
+        if above != below:
+            top, bottom = (stairs(xs, [y(size) for size in edge]) for edge in (above, below))
+            bands.append(Band(kind, path(top + bottom[::-1])))
+        below = above
+
+    phases, first = [], 0
+    for phase in (phase for phase in plan.phases if phase.steps):
+        label = phase.name + (f", {phase.repeat} times" if phase.repeat > 1 else "")
+        phases.append(PhaseSpan(label, x(first), x(first := first + len(phase.steps))))
+    at_peak = (x(totals.index(peak_bytes) + 0.5), y(peak))
+    budget_y = y(budget) if shows_budget else None
+    return MemoryChart(bands, y.byte_ticks(), phases, at_peak, budget_y, hidden)

@@ -8,8 +8,7 @@ import jinja2
 
 from meshplan.report import charts
 from meshplan.report.frontier import ends, frontier_chart
-from meshplan.report.memory import lives
-from meshplan.report.memory_chart import STACK, memory_chart
+from meshplan.report.memory import STACK, lives, memory_chart
 from meshplan.report.tables import largest_at_peak, recipe_grid, scope_table, traffic_table
 from meshplan.report.words import in_words
 from meshplan.schemas.errors import InputError
@@ -29,7 +28,7 @@ ABBREVIATIONS = {
 
 @cache
 def templates() -> jinja2.Environment:
-    """Everything that a template prints is escaped."""
+    """The Jinja environment of the pages, which escapes all that a template prints."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("meshplan.report"),
         autoescape=True,

@@ -13,7 +13,7 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^./])")
 
 @dataclass
 class ScopeRow:
-    """Layouts are counted in elements. Sets hold the scopes behind the pattern, one per block."""
+    """What a plan does in the scopes of one pattern. Layouts are counted in elements."""
 
     pattern: str
     scopes: set[str] = field(default_factory=set)
@@ -25,14 +25,23 @@ class ScopeRow:
 
 
 def fold(scope: str) -> str:
-    """`layers.12.mlp` becomes `layers.*.mlp`."""
+    """The pattern of a scope: `layers.12.mlp` becomes `layers.*.mlp`."""
     return _INDEX.sub("*", scope)
 
 
 def split_at_block(scope: str) -> tuple[str, str]:
-    """`layers.12.mlp.up` gives `layers.12` and `mlp.up`. Outside blocks, the first is empty."""
+    """A scope's block, if any, and the rest: `layers.12` and `mlp.up`."""
     index = _INDEX.search(scope)
     return (scope[: index.end()], scope[index.end() + 1 :]) if index else ("", scope)
+
+
+def layout_names(elements_by_layout: Counter[LayoutText]) -> list[str]:
+    """Short names of the layouts, the commonest first."""
+    names: Counter[str] = Counter()
+    for layout, elements in elements_by_layout.items():
+        # A cut of a dim's outermost factor, such as S0:1x8, is near enough a cut of the dim.
+        names[",".join(placement.partition(":1x")[0] for placement in layout)] += elements
+    return [name for name, _ in names.most_common()]
 
 
 def scope_of(plan: Plan, tensor: str, behind: dict[str, str]) -> str:
@@ -41,7 +50,7 @@ def scope_of(plan: Plan, tensor: str, behind: dict[str, str]) -> str:
 
 
 def scope_rows(plan: Plan) -> list[ScopeRow]:
-    """In the order of the forward pass."""
+    """A row for each pattern of scopes, in the order of the forward pass."""
     rows: dict[str, ScopeRow] = {}
     behind = parameters_behind(plan)
 

@@ -1,11 +1,13 @@
-"""A search over set-ups as a table, for Rich."""
+"""A search over set-ups as a table, and what would fit as text."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
 
 from meshplan.report.text import plain, table_of
 from meshplan.schemas.studies import Setup, SetupSearch
+from meshplan.schemas.summary import Remedy, RemedyKind
 from meshplan.schemas.units import format_bytes, format_seconds
 
 _UNSOLVED = {
@@ -48,3 +50,35 @@ def _outcome(setup: Setup, best: Setup | None) -> tuple[str, ...]:
     verdict = f"takes {time_s / best_s - 1:.1%} longer" if best_s and setup is not best else "best"
     gap, peak = f"{summary.gap or 0:.2%}", format_bytes(summary.peak_bytes or 0)
     return format_seconds(time_s), gap, peak, verdict
+
+
+_NAMES: dict[RemedyKind, str] = {
+    "devices": "more devices",
+    "batch": "a smaller batch",
+    "pins": "fewer pins",
+    "recipe": "no recipe",
+}
+
+
+def describe_remedies(
+    found: Sequence[Remedy],
+    unfinished: Sequence[RemedyKind],
+    fruitless: Sequence[RemedyKind],
+    check_s: float,
+) -> str:
+    lines = ["Each of these fits, as a solve has checked:"] if found else []
+    for remedy in found:
+        figures = f"{format_seconds(remedy.step_time_s)}, {format_bytes(remedy.peak_bytes)}"
+        lines.append(f"  {remedy.kind:8} {remedy.change} ({figures}, predicted)")
+    if fruitless:
+        lines.append(f"No plan was found with {_either(fruitless)}.")
+    if unfinished:
+        lines.append(
+            f"No time was left to search further with {_either(unfinished)}. Each check takes "
+            f"up to {check_s:g} s; allow for them with --what-fits {10 * check_s:g}."
+        )
+    return "\n".join(lines)
+
+
+def _either(kinds: Sequence[RemedyKind]) -> str:
+    return " or ".join(_NAMES[kind] for kind in kinds)

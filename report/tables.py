@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshplan.report.memory import Life
-from meshplan.report.scopes import ScopeRow, fold, scope_of, scope_rows, split_at_block
+from meshplan.report.scopes import (
+    ScopeRow,
+    fold,
+    layout_names,
+    scope_of,
+    scope_rows,
+    split_at_block,
+)
 from meshplan.report.weights import parameters_behind
 from meshplan.report.words import where
 from meshplan.schemas.graph import DTYPE_BYTES
@@ -19,7 +26,9 @@ from meshplan.schemas.summary import Baseline, MemoryKind
 LAYOUTS_SHOWN = 2
 
 
-class Scope(NamedTuple):
+class ScopeTableRow(NamedTuple):
+    """One row of the page's table of scopes."""
+
     block: str
     """The pattern of the repeated block that it lies in, if any."""
     inside: str
@@ -66,7 +75,7 @@ def recipe_grid(baselines: Sequence[Baseline]) -> dict[str, list[Baseline | None
     return {sharding: row for sharding, row in rows.items() if any(row)}
 
 
-def scope_table(plan: Plan, held: list[Life]) -> list[Scope]:
+def scope_table(plan: Plan, held: list[Life]) -> list[ScopeTableRow]:
     behind = parameters_behind(plan)
     collectives: dict[str, Counter[str]] = defaultdict(Counter)
     for step in _starts(plan):
@@ -120,10 +129,10 @@ def _starts(plan: Plan) -> Iterator[Start]:
     return (step for phase in plan.phases for step in phase.steps if isinstance(step, Start))
 
 
-def _scope(row: ScopeRow, collectives: Counter[str], kept_bytes: int) -> Scope:
+def _scope(row: ScopeRow, collectives: Counter[str], kept_bytes: int) -> ScopeTableRow:
     scopes = sorted(row.scopes, key=lambda scope: [n.zfill(20) for n in re.findall(r"\d+", scope)])
     block, inside = split_at_block(scopes[0])
-    return Scope(
+    return ScopeTableRow(
         block=fold(block),
         inside=fold(inside),
         blocks=len(scopes),
@@ -138,8 +147,5 @@ def _scope(row: ScopeRow, collectives: Counter[str], kept_bytes: int) -> Scope:
 
 
 def _layouts(elements_by_layout: Counter[LayoutText]) -> list[str]:
-    names: Counter[str] = Counter()
-    for layout, elements in elements_by_layout.items():
-        names[",".join(placement.partition(":1x")[0] for placement in layout)] += elements
-    shown = [name for name, _ in names.most_common(LAYOUTS_SHOWN)]
-    return shown + ["…"] * (len(names) > LAYOUTS_SHOWN)
+    names = layout_names(elements_by_layout)
+    return names[:LAYOUTS_SHOWN] + ["…"] * (len(names) > LAYOUTS_SHOWN)

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from meshplan.report.scopes import ScopeRow, scope_rows
+from meshplan.report.scopes import ScopeRow, layout_names, scope_rows
 from meshplan.report.words import in_words
 from meshplan.schemas.plan import Answer, LayoutText, Plan, explain_no_plan
 from meshplan.schemas.summary import MemoryKind, Peak, Progress, Summary, Throughput
@@ -249,12 +249,8 @@ def _parameters(row: ScopeRow) -> str:
 
 
 def _layouts(elements_by_layout: Counter[LayoutText]) -> str:
-    names: Counter[str] = Counter()
-    for layout, elements in elements_by_layout.items():
-        # A cut of a dim's outermost factor, such as S0:1x8, is near enough a cut of the dim.
-        names[",".join(placement.partition(":1x")[0] for placement in layout)] += elements
-    common = [name for name, _ in names.most_common(LAYOUTS_SHOWN)]
-    return " | ".join(common) + (" …" if len(names) > LAYOUTS_SHOWN else "")
+    names = layout_names(elements_by_layout)
+    return " | ".join(names[:LAYOUTS_SHOWN]) + " …" * (len(names) > LAYOUTS_SHOWN)
 
 
 def _share(scopes: set[str], row: ScopeRow) -> str:

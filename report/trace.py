@@ -16,7 +16,7 @@ def chrome_trace(plan: Plan, timeline: Timeline) -> bytes:
 
 
 def _microseconds(time_s: float) -> float:
-    """In whole nanoseconds, the viewers' unit, so that neighbours touch and do not overlap."""
+    """A time rounded to the viewers' nanoseconds, so that neighbours touch and do not overlap."""
     return round(max(time_s, 0.0) * 1e6, 3)
 
 
@@ -44,7 +44,7 @@ def _spans(timeline: Timeline) -> Iterator[dict[str, Any]]:
 
 
 def _memory(plan: Plan, timeline: Timeline) -> Iterator[dict[str, Any]]:
-    """Of the steps that begin at one moment, the fullest."""
+    """Counter events for memory. Of the steps that begin at one moment, the fullest counts."""
     fullest: dict[float, int] = {}
     for step, start_us in enumerate(map(_microseconds, timeline.step_starts_s)):
         if plan.memory_bytes[step] >= plan.memory_bytes[fullest.get(start_us, step)]:

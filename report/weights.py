@@ -15,7 +15,7 @@ class Use(NamedTuple):
 
 
 def parameters_behind(plan: Plan) -> dict[str, str]:
-    """By tensor. To a reader, a cast or a transpose of a parameter is that parameter."""
+    """The parameter that each tensor stands for, as a cast or a transpose of it does."""
     behind = {name: name for name in plan.given if plan.tensors[name].role == "parameter"}
     for phase in plan.phases:
         for step in phase.steps:

@@ -26,6 +26,8 @@ TENSOR_PARALLEL = "tensor parallel"
 
 
 class Words(NamedTuple):
+    """A plan in a sentence, and a few more on what it costs."""
+
     headline: str
     details: tuple[str, ...]
 
@@ -109,7 +111,7 @@ def _cut_of_results(plan: Plan, use: Use, axis: int) -> Shard | None:
 
 
 def _is_sequence(plan: Plan, cut: Shard) -> bool:
-    """A plan names no dims. The batch comes first in the inputs, and the sequence next."""
+    """Whether a cut splits the sequence, which is taken to be the inputs' second dim."""
     for name in plan.given:
         role, shape = plan.tensors[name].role, plan.tensors[name].shape
         if role == "input" and len(shape) > 1:

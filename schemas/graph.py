@@ -207,6 +207,14 @@ class Graph(Document):
 
         return _run_order(self)
 
+    @cached_property
+    def base_of_view(self) -> dict[str, str]:
+        """For each output of a view, the tensor whose memory it shares."""
+        bases: dict[str, str] = {}
+        for op in filter(lambda op: op.view, self.ordered_ops):
+            bases |= dict.fromkeys(op.outputs, bases.get(op.inputs[0], op.inputs[0]))
+        return bases
+
     @property
     def passes(self) -> int:
         """Forward and backward passes per optimizer step."""

@@ -24,7 +24,7 @@ _GPU_KINDS = ("cudnn", "miopen", "_thnn_fused", "_fused_rms_norm")
 """Parts of the names of kernels that a trace without a GPU never picks."""
 
 
-class _Call(NamedTuple):
+class _ForwardOp(NamedTuple):
     """An op of the forward pass. `dtype` is that of its first result."""
 
     scope: str
@@ -67,7 +67,7 @@ def _optimizer(plan: Plan) -> str:
     return "adamw" if _named(plan, "state") else "sgd"
 
 
-def _forward_calls(plan: Plan) -> list[_Call]:
+def _forward_calls(plan: Plan) -> list[_ForwardOp]:
     """Values that the plan lacks are passed over, for the verifier to refuse."""
     names = {at: v.tensor for at, v in enumerate(plan.values) if v.tensor in plan.tensors}
     calls = []
@@ -76,7 +76,7 @@ def _forward_calls(plan: Plan) -> list[_Call]:
             scope, _, kind = step.op.rpartition("/")
             inputs = [names[value] for value in step.inputs if value in names]
             dtypes = (plan.tensors[names[value]].dtype for value in step.outputs if value in names)
-            calls.append(_Call(scope, kind.partition("#")[0], inputs, next(dtypes, None)))
+            calls.append(_ForwardOp(scope, kind.partition("#")[0], inputs, next(dtypes, None)))
     return calls
 
 
@@ -87,8 +87,8 @@ class _Casts:
     its own module, except batch norm's. Autocast casts only for the ops that want it, beside them.
     """
 
-    def __init__(self, plan: Plan, calls: list[_Call]) -> None:
-        self._readers: defaultdict[str, list[_Call]] = defaultdict(list)
+    def __init__(self, plan: Plan, calls: list[_ForwardOp]) -> None:
+        self._readers: defaultdict[str, list[_ForwardOp]] = defaultdict(list)
         for call in calls:
             for name in call.inputs:
                 self._readers[name].append(call)

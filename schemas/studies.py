@@ -134,7 +134,13 @@ class SetupSearch(Document):
 
 @dataclass(frozen=True)
 class SetupAnswer:
-    """A search, with the best set-up's plan and the graph at its batch, if any has a plan."""
+    """The result of `meshplan.search`.
+
+    Attributes:
+        search: Every set-up, the fastest first.
+        graph: The graph at the best set-up's batch; None if no set-up has a plan.
+        plan: The best set-up's plan, or None.
+    """
 
     search: SetupSearch
     graph: Graph | None = None

@@ -80,7 +80,7 @@ class Limits(BaseModel):
 
 
 def check_graph_content(content: Any, limits: Limits) -> None:
-    """Looks at decoded JSON, since validating what is over these limits would itself be slow."""
+    """Refuses too large a graph from its JSON, since validating it would itself be slow."""
     for part in ("ops", "tensors"):
         count = len(_list_in(content, part))
         limits.require("max_ops", count, f"The graph has {{}} {part}", "Plan a part of the model.")
@@ -107,7 +107,7 @@ def most_strategies(graph: Graph) -> int:
 
 
 def check_layout_pairs(strategies: int, request: Request, limits: Limits) -> None:
-    """An edge pairs each strategy of its writer with each of its reader, on every axis."""
+    """Refuses a mesh on which an edge would pair too many strategies of its two ops."""
     limits.require(
         "max_layout_pairs",
         strategies ** (2 * len(request.mesh)),

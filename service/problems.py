@@ -6,7 +6,7 @@ from typing import Literal
 from meshplan.schemas.errors import MeshplanError
 from meshplan.schemas.job import Problem
 
-Kind = Literal[
+ErrorKind = Literal[
     "bad-input", "unauthorized", "forbidden", "not-found", "too-large", "too-many",
     "solver-failed", "unavailable", "internal",
 ]  # fmt: skip
@@ -14,7 +14,7 @@ Kind = Literal[
 LONGEST_DETAIL = 4000
 DISK_FAILURE = "The service's disk is full or failing. The operator must make room on it."
 
-_KINDS: dict[Kind, tuple[HTTPStatus, str]] = {
+_KINDS: dict[ErrorKind, tuple[HTTPStatus, str]] = {
     "bad-input": (HTTPStatus.UNPROCESSABLE_ENTITY, "Bad input"),
     "unauthorized": (HTTPStatus.UNAUTHORIZED, "A token is needed"),
     "forbidden": (HTTPStatus.FORBIDDEN, "Forbidden"),
@@ -27,7 +27,7 @@ _KINDS: dict[Kind, tuple[HTTPStatus, str]] = {
 }
 
 
-def problem(kind: Kind, detail: str) -> Problem:
+def problem(kind: ErrorKind, detail: str) -> Problem:
     status, title = _KINDS[kind]
     # An error may quote input of any length, with half a surrogate pair that UTF-8 cannot carry.
     if len(detail) > LONGEST_DETAIL:
@@ -39,7 +39,7 @@ def problem(kind: Kind, detail: str) -> Problem:
 class ProblemError(MeshplanError):
     """Ends an HTTP request, or a job, with a problem document."""
 
-    def __init__(self, kind: Kind, detail: str, retry_after_s: int | None = None) -> None:
+    def __init__(self, kind: ErrorKind, detail: str, retry_after_s: int | None = None) -> None:
         super().__init__(detail)
         self.problem = problem(kind, detail)
         self.headers = {"WWW-Authenticate": "Bearer"} if kind == "unauthorized" else {}

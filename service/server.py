@@ -27,6 +27,8 @@ KEEP_ALIVE_S = 75
 
 
 class _Server(uvicorn.Server):
+    """Uvicorn's server, which on a signal also winds down the workers and the long polls."""
+
     def __init__(self, service: AppState, pool: WorkerPool) -> None:
         config = uvicorn.Config(
             create_app(service),
@@ -106,7 +108,7 @@ def _cannot_listen(settings: Settings, error: Exception) -> InputError:
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is fewer than the ranks of one large run."""
+    """Raises the limit of open files, whose usual 1,024 is fewer than a large run's ranks."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

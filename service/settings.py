@@ -92,7 +92,7 @@ class Settings(BaseSettings, Limits):
 
     @classmethod
     def resolve(cls, **flags: Any) -> Self:
-        """Flags that are not `None` win over the environment."""
+        """Reads the settings. Flags that are not `None` win over the environment."""
         try:
             return cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:
@@ -101,7 +101,7 @@ class Settings(BaseSettings, Limits):
             raise InputError(f"Bad setting {name} (MESHPLAN_{name.upper()}): {cause}.") from None
 
     def with_default(self, name: str, value: object) -> Self:
-        """With a command's own default for a setting that the operator has not given."""
+        """The settings with a command's own default for one that the operator has not given."""
         return self if name in self.model_fields_set else self.model_copy(update={name: value})
 
     @property
@@ -112,7 +112,7 @@ class Settings(BaseSettings, Limits):
 
     @property
     def database_name(self) -> str:
-        """For messages, so with no password."""
+        """The database's name for messages, with no password."""
         if self.database is None:
             return str(self.data)
         url = self.database_url

@@ -1,4 +1,8 @@
-"""What a plan means: layouts, strategies, prices and the verifier."""
+"""What a plan means, and what it costs.
+
+`cost` prices ops and collectives, for the solver and the verifier alike. `verifier` replays a plan.
+`transfer` carries one over to a similar graph, and `timeline` lays one out in time.
+"""
 
 from meshplan.simulator.verifier.replay import Replay, verify
 

@@ -24,7 +24,7 @@ class Match(NamedTuple):
     tensors: list[str]
 
     def rank(self, *names: str) -> int:
-        """A name beats a pattern for names, which beats a kind, which beats a scope."""
+        """How specific the pin is: a name beats a pattern, then a kind, then a scope."""
         pin = self.pin
         if pin.op in names or pin.tensor in names:
             return NAMED
@@ -57,15 +57,12 @@ class Marks(Generic[Mark]):
 
 
 class Pinned:
-    """Ops and tensors by name. A mark on a view is a mark on its base."""
+    """The ops and tensors that the pins constrain, by name. A view stands for its base."""
 
     def __init__(self, graph: Graph, request: Request) -> None:
         self._graph, self._mesh = graph, request.mesh
         self._writer = {name: op for op in graph.ops for name in op.outputs}
-        self._base: dict[str, str] = {}
-        for op in graph.ordered_ops:
-            if op.view:
-                self._base.update(dict.fromkeys(op.outputs, self.base(op.inputs[0])))
+        self._base = graph.base_of_view
         matches = [self._match(pin) for pin in request.options.pins]
         self.preserved = {self.base(n) for m in matches if m.pin.preserve for n in m.tensors}
         splits = [match for match in matches if match.pin.split_point]
@@ -216,7 +213,7 @@ class Pinned:
 
 
 def _glob(pattern: str | None) -> Callable[[str], bool]:
-    """A name also matches itself, whatever characters it holds."""
+    """A test for a pattern. A name also matches itself, whatever characters it holds."""
     if pattern is None:
         return lambda _: True
     expression = re.compile(translate(pattern))

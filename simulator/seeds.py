@@ -11,7 +11,7 @@ from meshplan.simulator.cost.strategies import AxisStrategy, Strategy
 
 
 class Redraw(NamedTuple):
-    """`again` reads the seeds of `first`. `shared` pairs the places of operands that both have.
+    """An op, `again`, that reads the seeds of `first`. `shared` pairs their common operands.
 
     Without shared operands nothing says that two splits are alike, so neither op may be split.
     """
@@ -32,7 +32,7 @@ class Redraw(NamedTuple):
 
 
 def redraws(graph: Graph) -> list[Redraw]:
-    """Seeds are the integer results of a random op that are smaller than its first, a float."""
+    """The ops that read seeds: a random op's integer results smaller than its first, a float."""
     tensors = graph.tensor_by_name
     origins: dict[str, tuple[Op, str]] = {}
     found = []
@@ -61,7 +61,7 @@ def _is_integer(graph: Graph, name: str) -> bool:
 def _shared(
     graph: Graph, first: Op, again: Op, seeds: dict[str, str]
 ) -> tuple[tuple[int, int], ...]:
-    """`seeds` maps each input of `again` that holds seeds to the result that it came from."""
+    """The places of the operands that two ops share. `seeds` names the origin of each seed."""
     if graph.shapes(tuple(seeds)) != graph.shapes(tuple(seeds.values())):
         return ()
     places = {name: place for place, name in enumerate(first.inputs + first.outputs)}

@@ -7,14 +7,14 @@ each begins at its start or when its axis is free, and earlier if it would outla
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Deliver, PhaseSteps, Plan, Run, Span, Start, Step, Timeline
 from meshplan.simulator.cost.prices import phase_time_s
-from meshplan.simulator.verifier.machine import Clock, Machine
+from meshplan.simulator.verifier.machine import Machine, PhaseTime
 from meshplan.simulator.verifier.replay import verify
 
 PHASES, COMPUTE = "phases", "compute"
 
 
 def timeline(graph: Graph, plan: Plan) -> Timeline:
-    """Raises `InvalidPlanError` as `verify` does."""
+    """The predicted timeline of a plan. Raises `InvalidPlanError` as `verify` does."""
     verify(graph, plan)
     recorder = _Recorder(graph, plan)
     for phase in plan.phases:
@@ -24,6 +24,8 @@ def timeline(graph: Graph, plan: Plan) -> Timeline:
 
 
 class _Recorder:
+    """Replays the steps, and notes a span whenever one takes time."""
+
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self._plan, self._machine = plan, Machine(graph, plan)
         self._machine.receive_given()
@@ -85,7 +87,7 @@ class _Recorder:
             start_s += wire_s
 
 
-def _busy_s(clock: Clock) -> float:
+def _busy_s(clock: PhaseTime) -> float:
     return clock.compute_s + clock.recompute_s + clock.blocking_s
 
 

@@ -24,6 +24,8 @@ def is_page(path: str) -> bool:
 
 
 class Access:
+    """Finds the project of a caller, or refuses the call."""
+
     def __init__(self, engine: sa.Engine, settings: Settings, is_exposed: bool) -> None:
         """`is_exposed` says that the service listens beyond loopback."""
         self._tokens = Tokens(engine)
@@ -35,7 +37,7 @@ class Access:
         self._reading: SingleFlight[None, None] = SingleFlight()
 
     async def project(self, method: str, headers: Headers, cookie: str | None = None) -> str:
-        """`cookie` is the token of a browser that has signed in."""
+        """The caller's project. `cookie` is the token of a browser that has signed in."""
         await self._refresh()
         if self._keyring.is_empty and self._may_be_open:
             self._check_host(headers)
@@ -69,7 +71,7 @@ class Access:
         self._read_at = began
 
     def _check_host(self, headers: Headers) -> None:
-        """Another site can point its own name at our address, and so pass for the same origin."""
+        """Refuses an unknown host name, which another site may have pointed at our address."""
         is_browser = "origin" in headers or headers.get("user-agent", "").startswith("Mozilla")
         if self._is_exposed and not is_browser:
             return
@@ -91,7 +93,7 @@ def _is_ours(host: str, names: frozenset[str]) -> bool:
 
 
 def check_own_page(method: str, headers: Headers) -> None:
-    """A browser sends its cookie whoever asks, so a change must be seen to come from our page."""
+    """Refuses a change that no page of ours asked for: a browser sends its cookie regardless."""
     _check_site(method, headers)
     if method not in ("GET", "HEAD") and "origin" not in headers:
         raise ProblemError("forbidden", "Only the service's own pages may do this. Send a token.")

@@ -24,7 +24,7 @@ from meshplan.schemas.document import GZIP_MAGIC
 from meshplan.schemas.errors import InputError
 from meshplan.service.api.coalescing import SingleFlight
 from meshplan.service.db.quotas import BUSY_RETRY_S, Allowance
-from meshplan.service.jobs.intake import Reader, YamlReader, read_spooled
+from meshplan.service.jobs.intake import BodyReader, YamlReader, read_spooled
 from meshplan.service.jobs.screening import check_size, is_plainly_within, screen
 from meshplan.service.limits import Limits
 from meshplan.service.problems import ProblemError
@@ -80,7 +80,7 @@ class Bodies:
         self._readers = anyio.CapacityLimiter(READER_PROCESSES)
         self._read_tiny = functools.lru_cache(REMEMBERED_BODIES)(self._read_in_memory)
 
-    async def read(self, request: Request, project: str, reader: Reader[T]) -> T:
+    async def read(self, request: Request, project: str, reader: BodyReader[T]) -> T:
         """Passes the body to a function of `intake`. Equal bodies at once are read once."""
         check_size(int(request.headers.get("content-length", 0)), self._limits)
         if request.headers.get("content-type", "").partition(";")[0].endswith("yaml"):
@@ -106,7 +106,9 @@ class Bodies:
             finally:
                 await form.close()
 
-    async def read_stream(self, chunks: AsyncIterator[bytes], project: str, reader: Reader[T]) -> T:
+    async def read_stream(
+        self, chunks: AsyncIterator[bytes], project: str, reader: BodyReader[T]
+    ) -> T:
         head = b""
         async for chunk in chunks:
             head += chunk
@@ -123,7 +125,7 @@ class Bodies:
             result = await self._read_large(project, reader, head, chunks)
         return result
 
-    async def read_stored(self, project: str, reader: Reader[T], content: bytes) -> T:
+    async def read_stored(self, project: str, reader: BodyReader[T], content: bytes) -> T:
         """Passes what the store holds to a function, in a process and under a body's limits."""
         with tempfile.NamedTemporaryFile(prefix="meshplan-") as spool:
             spool.write(content)
@@ -131,7 +133,7 @@ class Bodies:
             return await self._read_in_process(project, reader, spool)
 
     async def _pieces(self, request: Request) -> AsyncGenerator[bytes, None]:
-        """A host that dies in mid-upload closes nothing, and would hold its allowance for ever."""
+        """A body's pieces, with a timeout: a host that dies in mid-upload closes nothing."""
         stream = request.stream()
         while True:
             try:
@@ -144,17 +146,17 @@ class Bodies:
                 return
             yield piece
 
-    def _read_in_memory(self, project: str, reader: Reader[Any], body: bytes) -> Any:
-        """The project is in the memo's key, so that timing tells none what another has sent."""
+    def _read_in_memory(self, project: str, reader: BodyReader[Any], body: bytes) -> Any:
+        """Reads a small body. The memo's key has the project, so timing gives no other's away."""
         if not is_plainly_within(body, self._limits):
             screen(io.BytesIO(body), self._limits)
         return reader(body, self._limits)
 
-    async def _read_in_thread(self, project: str, reader: Reader[Any], body: bytes) -> Any:
+    async def _read_in_thread(self, project: str, reader: BodyReader[Any], body: bytes) -> Any:
         return await anyio.to_thread.run_sync(self._read_in_memory, project, reader, body)
 
     async def _read_large(
-        self, project: str, reader: Reader[Any], head: bytes, rest: AsyncIterator[bytes]
+        self, project: str, reader: BodyReader[Any], head: bytes, rest: AsyncIterator[bytes]
     ) -> Any:
         digest = hashlib.sha256()
         with (
@@ -174,7 +176,7 @@ class Bodies:
                 lambda: self._read_in_process(project, reader, spool),
             )
 
-    async def _read_in_process(self, project: str, reader: Reader[T], spool: IO[bytes]) -> T:
+    async def _read_in_process(self, project: str, reader: BodyReader[T], spool: IO[bytes]) -> T:
         limits = self._limits
         async with self._screenings[project]:
             await anyio.to_thread.run_sync(screen, spool, limits)

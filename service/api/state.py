@@ -90,5 +90,5 @@ async def _project(request: Request) -> str:
 
 Service = Annotated[AppState, Depends(_state)]
 Project = Annotated[str, Depends(_project)]
-PageSize = Annotated[int, Query(ge=1, le=200)]
+PageSize = Annotated[int, Query(ge=1, le=200, description="The most rows in a page.")]
 Cursor = Annotated[str | None, Query(description="The last page's `next_cursor`.")]

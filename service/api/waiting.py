@@ -7,18 +7,20 @@ from meshplan.service.api.coalescing import Batcher
 from meshplan.service.db.cache import JobRow
 from meshplan.service.db.connections import FAILURES
 from meshplan.service.db.quotas import Allowance
-from meshplan.service.jobs.lifecycle import Jobs, Name
+from meshplan.service.jobs.lifecycle import Jobs, ProjectKey
 from meshplan.service.limits import Limits
 
 POLL_INTERVAL_S = 0.05
 
 
 class Waiting:
+    """The open long polls of one process."""
+
     def __init__(self, jobs: Jobs, limits: Limits) -> None:
         self._jobs = jobs
         self._reads = Batcher(jobs.with_ids)
         self._allowance = Allowance(limits, "max_open_waits", "open waits")
-        self._waiters: dict[asyncio.Event, Name] = {}
+        self._waiters: dict[asyncio.Event, ProjectKey] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._is_closed = False
 
@@ -38,7 +40,7 @@ class Waiting:
         for waiter in self._waiters:
             waiter.set()
 
-    async def _until_end(self, name: Name, wait_s: float) -> None:
+    async def _until_end(self, name: ProjectKey, wait_s: float) -> None:
         waiter = asyncio.Event()
         self._waiters[waiter] = name
         if self._watcher is None or self._watcher.done():

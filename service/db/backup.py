@@ -23,7 +23,7 @@ ROWS_AT_ONCE = 50
 
 
 def back_up(settings: Settings, file: Path) -> dict[str, int]:
-    """Safe while the service runs. The file appears whole or not at all. Counts rows by table."""
+    """Writes a backup, whole or not at all, while the service runs. Counts rows by table."""
     if file.exists():
         raise InputError(f"{file} exists, and a backup overwrites nothing. Choose another name.")
     url = settings.database_url
@@ -40,7 +40,7 @@ def back_up(settings: Settings, file: Path) -> dict[str, int]:
 
 
 def restore(settings: Settings, file: Path) -> dict[str, int]:
-    """Into an empty database, in one transaction. Counts rows by table."""
+    """Loads a backup into an empty database, in one transaction. Counts rows by table."""
     with explained(f"restore {file}"), _scratch(None) as copy:
         shutil.copyfile(file, _path_of(copy))  # An older backup is upgraded, but not in place.
         _require_sound(copy, file)

@@ -85,7 +85,7 @@ def upsert(database: sa.Connection, table: sa.Table) -> sqlite.Insert | postgres
 
 
 def note_bulk_load(transaction: sa.Connection, table: sa.Table) -> None:
-    """Statistics taken during the load miss its rows, and make look-ups read a whole project."""
+    """Renews PostgreSQL's statistics. Stale ones make look-ups read a whole project."""
     if not is_sqlite(transaction):
         transaction.exec_driver_sql(f"ANALYZE {table.name}")
 
@@ -97,7 +97,7 @@ def cause_of(error: Exception) -> str:
 
 
 def is_disk_failure(error: Exception) -> bool:
-    """SQLite reports a quota, or a full disk under its journal, as an error of I/O."""
+    """Whether the disk is full or failing. SQLite reports a quota as an error of I/O."""
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     driver_error = getattr(error, "orig", None)
@@ -107,20 +107,25 @@ def is_disk_failure(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def explained(action: str) -> Iterator[None]:
-    """For commands: turns a failure of the database or the disk into a message."""
+    """Turns a failure of the database or the disk into a command's message."""
     try:
         yield
     except (OSError, *FAILURES) as error:
         raise MeshplanError(f"Cannot {action}: {cause_of(error)}.") from None
 
 
-class Page(NamedTuple):
+class RowPage(NamedTuple):
+    """Some rows of a list, and the cursor of the rest."""
+
     rows: Sequence[sa.Row[Any]]
     next_cursor: str | None
 
 
-def read_page(engine: sa.Engine, query: sa.Select[Any], limit: int, cursor: str | None) -> Page:
-    """The query selects `created_at_s` and `id` among its columns."""
+def read_page(engine: sa.Engine, query: sa.Select[Any], limit: int, cursor: str | None) -> RowPage:
+    """Reads one page, newest first, of a query that selects `created_at_s` and `id`.
+
+    A cursor names a row, so later additions shift no page.
+    """
     order = (query.selected_columns.created_at_s, query.selected_columns.id)
     query = query.order_by(*(column.desc() for column in order)).limit(limit + 1)
     if cursor is not None:
@@ -128,7 +133,7 @@ def read_page(engine: sa.Engine, query: sa.Select[Any], limit: int, cursor: str 
     with engine.connect() as connection:
         rows = connection.execute(query).all()
     page = rows[:limit]
-    return Page(page, f"{page[-1].created_at_s!r}_{page[-1].id}" if rows[limit:] else None)
+    return RowPage(page, f"{page[-1].created_at_s!r}_{page[-1].id}" if rows[limit:] else None)
 
 
 def _read_cursor(cursor: str) -> tuple[float, str]:

@@ -17,17 +17,17 @@ LONGEST_INTERVAL_S = 600.0
 
 
 def expiry_interval_s(settings: Settings) -> float:
-    """Between passes of `expire`; also the precision to which a use is recorded."""
+    """The time between passes of `expire`, and the precision to which a use is recorded."""
     return min(LONGEST_INTERVAL_S, settings.keep_jobs_s / 10, settings.keep_unused_s / 10)
 
 
 def is_use_news(used_at_s: float, settings: Settings) -> bool:
-    """Most uses follow another closely, and are not worth a write."""
+    """Whether a use is worth a write. Most follow another closely."""
     return used_at_s < time.time() - expiry_interval_s(settings)
 
 
 def record_use(engine: sa.Engine, table: sa.Table, **key: str) -> None:
-    """Reading must go on when the disk is full, so a failure here is ignored."""
+    """Puts off a row's expiry. A failure is ignored, as reads must go on with a full disk."""
     with contextlib.suppress(*FAILURES), engine.begin() as transaction:
         transaction.execute(table.update().filter_by(**key).values(used_at_s=time.time()))
 
@@ -51,7 +51,7 @@ def _names(reference: sa.Column[Any], name: sa.Column[Any]) -> sa.Exists:
 
 
 def _delete(engine: sa.Engine, table: sa.Table, *conditions: sa.ColumnElement[bool]) -> None:
-    """In short transactions, each under the lock with which a project's new jobs are made."""
+    """Deletes rows in short transactions, each under the lock that a new job also takes."""
     _, name = table.primary_key
     query = sa.select(table.c.project, name).where(*conditions).limit(DELETED_AT_ONCE)
     while True:

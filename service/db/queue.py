@@ -41,7 +41,7 @@ def migrate_queue(engine: sa.Engine) -> None:
 
 
 class Queue:
-    """The end at which jobs go in."""
+    """The queue as those who submit jobs use it."""
 
     def __init__(self, engine: sa.Engine) -> None:
         self._client = _client(engine)
@@ -62,11 +62,11 @@ class Queue:
         self._client.enqueue_in_transaction(transaction, options, *ticket)
 
     def withdraw(self, ticket_id: str) -> None:
-        """Spares the workers a ticket that its job no longer holds."""
+        """Cancels a ticket that its job no longer holds, to spare the workers."""
         self._client.cancel_workflow(ticket_id)
 
     def is_waiting(self, ticket_id: sa.ColumnElement[str]) -> sa.Exists:
-        """As SQL: whether a worker has yet to take this ticket."""
+        """The SQL condition that a worker has yet to take this ticket."""
         tickets = self._tickets
         return sa.exists().where(tickets.workflow_uuid == ticket_id, tickets.status == "ENQUEUED")
 

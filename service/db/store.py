@@ -26,12 +26,16 @@ log = logging.getLogger("meshplan.store")
 
 
 class PlanFilter(NamedTuple):
+    """Which plans to list; a field that is None keeps all."""
+
     graph_hash: str | None = None
     devices: str | None = None
     max_peak_bytes: int | None = None
 
 
 class StoredPlan(NamedTuple):
+    """A plan as gzipped JSON, with the value of its objective."""
+
     cost: float
     content: bytes
 

@@ -13,6 +13,8 @@ _SECONDS = (0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0, 3600.0, 
 
 
 class Histogram(NamedTuple):
+    """A Prometheus histogram whose counts are rows of `tallies`."""
+
     name: str
     meaning: str
     bounds: tuple[float, ...]
@@ -28,7 +30,7 @@ GAP = Histogram(
 
 
 def tally_end(transaction: sa.Connection, job: sa.Row[Any], gap: float | None = None) -> None:
-    """Rows are always taken in this order, so two of these cannot deadlock."""
+    """Counts a job's end. Rows are always taken in this order, so that two cannot deadlock."""
     _add(transaction, ENDED, job.state, 0.0)
     if job.started_at_s is not None:
         _observe(transaction, WAITING, job.started_at_s - job.created_at_s)

@@ -18,6 +18,8 @@ REFRESH_S = 0.5
 
 
 class TokenInfo(NamedTuple):
+    """What may be shown of a token."""
+
     id: str
     project: str
     created_at: datetime
@@ -35,11 +37,13 @@ class Keyring(NamedTuple):
 
 
 class Tokens:
+    """The stored tokens."""
+
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
 
     def create(self, project: str) -> str:
-        """The token, which cannot be recovered later. Its middle part is its id."""
+        """Makes a token, which cannot be recovered later. Its middle part is its id."""
         if not re.fullmatch("[a-z0-9][a-z0-9._-]{0,62}", project):
             raise InputError(
                 f"{project!r} is no name for a project. Use up to 63 lower-case letters, digits, "

@@ -31,6 +31,8 @@ class Claim(NamedTuple):
 
 
 class Claims:
+    """The changes that a worker makes to a job."""
+
     def __init__(self, engine: sa.Engine, settings: Settings) -> None:
         self._engine = engine
         self._jobs = Jobs(engine, settings)

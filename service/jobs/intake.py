@@ -36,7 +36,7 @@ from meshplan.solver.studies.rebatch import rebatch
 
 LONGEST_TITLE = 120
 T = TypeVar("T")
-Reader = Callable[[bytes, Limits], T]
+BodyReader = Callable[[bytes, Limits], T]
 
 
 class Submission(NamedTuple):
@@ -89,7 +89,7 @@ class GraphReader:
 class YamlReader:
     """Passes a YAML body to another reader, as JSON."""
 
-    reader: Reader[Any]
+    reader: BodyReader[Any]
 
     def __call__(self, body: bytes, limits: Limits) -> Any:
         try:
@@ -151,7 +151,7 @@ def _submission(asked: JobRequest, limits: Limits) -> Submission:
     return Submission(request, cache_key(request), asked.priority, graph)
 
 
-def read_spooled(reader: Reader[T], path: str, limits: Limits) -> T:
+def read_spooled(reader: BodyReader[T], path: str, limits: Limits) -> T:
     """Reads a spooled body. It caps the memory of its process, so call it in one of its own."""
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     with contextlib.suppress(ValueError):  # A lower cap is in force already.

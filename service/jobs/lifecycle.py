@@ -28,7 +28,7 @@ from meshplan.service.problems import unknown_graph
 from meshplan.service.settings import Settings
 
 FORMAT = Job.model_fields["format"].default
-Name = tuple[str, str]
+ProjectKey = tuple[str, str]
 """A project, and a job's id or cache key within it."""
 
 _PROJECT = sa.bindparam("project", type_=sa.Text)
@@ -42,20 +42,22 @@ _BY_KEY = jobs.select().where(
 
 
 class Jobs:
+    """The changes that callers and the sweep make to jobs, and the reads of them."""
+
     def __init__(self, engine: sa.Engine, settings: Settings) -> None:
         self._engine = engine
         self._settings = settings
         self._queue = Queue(engine)
 
-    def with_ids(self, names: Collection[Name]) -> dict[Name, JobRow]:
+    def with_ids(self, names: Collection[ProjectKey]) -> dict[ProjectKey, JobRow]:
         return {(row.project, row.id): row for row in self._read(_BY_ID, names)}
 
-    def still_open(self, names: Collection[Name]) -> set[Name]:
+    def still_open(self, names: Collection[ProjectKey]) -> set[ProjectKey]:
         return {(row.project, row.id) for row in self._read(_OPEN_BY_ID, names)}
 
-    def with_keys(self, names: Collection[Name]) -> dict[Name, list[JobRow]]:
+    def with_keys(self, names: Collection[ProjectKey]) -> dict[ProjectKey, list[JobRow]]:
         """The jobs that could stand for a request with each of these keys."""
-        found: dict[Name, list[JobRow]] = defaultdict(list)
+        found: dict[ProjectKey, list[JobRow]] = defaultdict(list)
         for row in self._read(_BY_KEY, names):
             found[row.project, row.cache_key].append(row)
         return found
@@ -158,7 +160,7 @@ class Jobs:
         with contextlib.suppress(*FAILURES):  # A stale ticket costs a worker only a moment.
             self._queue.withdraw(ticket_id)
 
-    def _read(self, query: sa.Executable, names: Iterable[Name]) -> list[JobRow]:
+    def _read(self, query: sa.Executable, names: Iterable[ProjectKey]) -> list[JobRow]:
         by_project = defaultdict(list)
         for project, name in names:
             by_project[project].append(name)

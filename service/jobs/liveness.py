@@ -74,6 +74,8 @@ class Sweeper:
 
 
 class _Sightings:
+    """Counts for how many sweeps each row has stayed the same."""
+
     def __init__(self) -> None:
         self._counts: Counter[AnyRow] = Counter()
 

@@ -17,6 +17,8 @@ from meshplan.solver.studies.frontier import UNLIMITED_BYTES
 
 
 class Convergence(NamedTuple):
+    """What the template needs to draw a solve's time and bound, in pixels."""
+
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     best: str

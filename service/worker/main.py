@@ -19,7 +19,7 @@ from meshplan.service.db.connections import FAILURES, connect
 from meshplan.service.jobs import liveness
 from meshplan.service.jobs.periodic import periodic_task
 from meshplan.service.settings import Settings
-from meshplan.service.worker.runner import Runner
+from meshplan.service.worker.runner import JobRunner
 from meshplan.solver.collector import PATIENT_THRESHOLDS
 from meshplan.solver.process.supervisor import SolverProcess
 
@@ -27,12 +27,14 @@ log = logging.getLogger("meshplan.worker")
 
 
 class Worker:
+    """Runs the jobs that the queue hands it, and keeps a heartbeat meanwhile."""
+
     def __init__(self, settings: Settings, solver: SolverProcess) -> None:
         self._id = uuid.uuid4().hex
         self._settings = settings
         self._engine = connect(settings)
         self._solver = solver
-        self._runner = Runner(self._engine, settings, solver, self._id)
+        self._runner = JobRunner(self._engine, settings, solver, self._id)
         self._busy = threading.Lock()
         self._draining = threading.Event()
 
@@ -44,7 +46,7 @@ class Worker:
         self._draining.set()
 
     def work(self) -> None:
-        """Until it is drained or stopped."""
+        """Takes jobs until it is drained or stopped."""
         interval_s = self._settings.heartbeat_s
         sweeper = liveness.Sweeper(self._engine, self._settings)
         with (

@@ -22,7 +22,10 @@ log = logging.getLogger("meshplan.pool")
 
 
 class WorkerPool:
-    """Leaving it waits for a drain that has begun; otherwise the workers stop at once."""
+    """The worker processes of one command, each replaced if it ends.
+
+    Leaving the pool waits for a drain that has begun; otherwise the workers stop at once.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -42,7 +45,7 @@ class WorkerPool:
         self.wait()
 
     def wind_down(self, sig: int, *_: object) -> None:
-        """On SIGTERM, each worker gets `drain_s` to end its job. Else it hands that back now."""
+        """Stops the workers. On SIGTERM each gets `drain_s` to end its job first."""
         self._is_draining |= sig == signal.SIGTERM
         self._is_stopping |= sig != signal.SIGTERM
 

@@ -66,8 +66,8 @@ class _Reporter:
             return False
 
 
-class Runner:
-    """Once `stopping` is set, a job in hand goes back to the queue and its best plan is kept."""
+class JobRunner:
+    """Runs a ticket's job. Once `stopping` is set, it keeps the best plan and requeues the job."""
 
     def __init__(
         self, engine: sa.Engine, settings: Settings, solver: SolverProcess, worker_id: str

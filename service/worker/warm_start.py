@@ -1,4 +1,4 @@
-"""A solve that began from a stored plan never answers with less than that plan."""
+"""Warm starts: a solve that began from a stored plan never answers with a worse one."""
 
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import Graph
@@ -13,7 +13,7 @@ from meshplan.solver.process.supervisor import SupervisedAnswer
 def no_worse_than(
     stored: StoredPlan, answer: SupervisedAnswer, graph_json: bytes
 ) -> SupervisedAnswer:
-    """The solver may be cut short, or unable to take up the start. The start then stands."""
+    """The answer, or the warm start if the solver was cut short of it or could not use it."""
     if answer.plan is not None and cost_of(answer.summary) <= stored.cost:
         return answer
     start = Plan.from_bytes(stored.content)

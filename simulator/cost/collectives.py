@@ -1,4 +1,4 @@
-"""The one-axis moves between layouts."""
+"""The collectives: which one leads from a layout to another, along one mesh axis."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from meshplan.simulator.cost.layouts import Mesh, are_disjoint, is_legal
 
 
 class Hop(NamedTuple):
+    """One collective of a reshard, which changes the layout along one mesh axis."""
+
     kind: CollectiveKind
     axis: int
     before: Layout

@@ -13,6 +13,8 @@ FORWARD_PRODUCTS, BACKWARD_PRODUCTS = 2, 5
 
 
 class Attention(NamedTuple):
+    """What the price of an attention op depends on: its matmuls, and its mask."""
+
     products: int
     is_causal: bool
 
@@ -65,7 +67,7 @@ def matmul_padding(matmul: Matmul, result: Shape, tile: int) -> float:
 
 
 def diagonal_flops(attention: Attention, query: Shape, tile: int) -> float:
-    """A causal kernel computes its tiles on the diagonal whole, and masks half of each."""
+    """The FLOPs that a causal kernel wastes on the masked halves of its diagonal tiles."""
     return attention.is_causal * attention.products * math.prod(query) * (tile - 1)
 
 

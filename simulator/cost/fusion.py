@@ -15,29 +15,30 @@ Touched = tuple[bool, ...]
 
 
 class Stage(NamedTuple):
+    """The fusable ops that can share a kernel: those of one phase and depth."""
+
     phase: PhaseName
     depth: int
 
 
 def touched_operands(graph: Graph) -> dict[str, Touched]:
-    """By the name of each op that fuses."""
+    """The operands that pass through memory, by the name of each op that fuses."""
     return _Fusion(graph).touched()
 
 
 class _Fusion:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._base: dict[str, str] = {}
+        self._base = graph.base_of_view
         self._writer: dict[str, Op] = {}
         self._readers: defaultdict[str, list[Op]] = defaultdict(list)
         self._stage: dict[str, Stage] = {}
         self._fusing: list[Op] = []
         ready: dict[str, Stage] = {}
         for op in graph.ordered_ops:
-            bases = [self._base.get(name, name) for name in op.inputs]
             if op.view:
-                self._base.update(dict.fromkeys(op.outputs, bases[0]))
                 continue
+            bases = [self._base.get(name, name) for name in op.inputs]
             for name in bases:
                 self._readers[name].append(op)
             self._writer.update(dict.fromkeys(op.outputs, op))
@@ -70,7 +71,7 @@ class _Fusion:
         return touched
 
     def _sink_to_readers(self) -> None:
-        """An op that could run early, such as one on saved values alone, joins its readers."""
+        """Moves an op that could run early, such as one on saved values, to its readers."""
         for op in reversed(self._fusing):
             readers = (reader for name in op.outputs for reader in self._readers[name])
             stages = {self._stage.get(r.name) for r in readers if r.phase == op.phase}
@@ -78,7 +79,7 @@ class _Fusion:
                 self._stage[op.name] = stage
 
     def _is_stored(self, name: str, stage: Stage) -> bool:
-        """What only fused ops of a later phase read is charged to them, kept or recomputed."""
+        """Whether a result is written out. Fused readers in a later phase pay for their own."""
         stages = [self._stage.get(reader.name) for reader in self._readers[name]]
         return name in self._handed_over or any(
             other is None or (other != stage and other.phase == stage.phase) for other in stages
@@ -86,7 +87,7 @@ class _Fusion:
 
 
 def _can_fuse(graph: Graph, op: Op) -> bool:
-    """The optimizer is not compiled, and an op with no rule or with a measured time is opaque."""
+    """Whether an op is light and transparent. The optimizer is not compiled."""
     is_opaque = op.rule is None or op.time_s is not None or op.impure or op.updates
     if is_opaque or op.phase == "optimizer" or is_dense(graph, op):
         return False

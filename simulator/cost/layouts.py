@@ -53,7 +53,7 @@ def are_disjoint(first: Shard, second: Shard) -> bool:
 
 @lru_cache(maxsize=65536)
 def is_legal(layout: Layout, mesh: Mesh) -> bool:
-    """No two cuts overlap in part, and no rank's shard is empty."""
+    """Whether no two cuts overlap in part, and no rank's shard is empty."""
     if len(layout) != len(mesh):
         return False
     pieces: dict[Shard, set[int]] = {}

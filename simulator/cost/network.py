@@ -16,7 +16,7 @@ class Link(NamedTuple):
 
 
 def link_of(devices: Devices, mesh: Mesh, axis: int) -> Link:
-    """The slowest level that an axis crosses sets its pace. Ranks below a level share its load."""
+    """The link of a mesh axis: the slowest level that it crosses, shared by the ranks below."""
     ranks, first = mesh[axis], math.prod(mesh[axis + 1 :])
     last = first * ranks
     bandwidth = direct_bandwidth = math.inf

@@ -15,7 +15,9 @@ ALIASES = {"a100": "a100-80gb"}
 _SPELLING = re.compile(r"([a-z0-9_-]+)(?:\s*:\s*(?:([0-9]{1,9})\s*x\s*)?([0-9]{1,9}))?")
 
 
-class Link(Record):
+class PresetLink(Record):
+    """The bandwidth and latency of one level of a preset's network."""
+
     bandwidth_bytes_per_s: Rate
     latency_s: Seconds
 
@@ -28,8 +30,8 @@ class Preset(Record):
         description="The devices of a usual host; none if there is no limit."
     )
     device: Devices
-    within_host: Link
-    between_hosts: Link
+    within_host: PresetLink
+    between_hosts: PresetLink
     sources: dict[str, str] = Field(
         description="The source of each figure of the device, and of each link."
     )

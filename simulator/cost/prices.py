@@ -1,4 +1,4 @@
-"""The cost model: the time and the scratch memory of an op and of a redistribution."""
+"""The cost model: the time and the scratch memory of an op and of a reshard."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -26,12 +26,14 @@ BUCKET_LATENCIES = 20
 
 
 class OpPrice(NamedTuple):
+    """What one run of an op costs the busiest rank."""
+
     time_s: float
     workspace_bytes: int
 
 
 class ReshardPrice(NamedTuple):
-    """`local_s` is packing and launching, which no overlap hides.
+    """What a change of layout costs. `local_s` is packing and launching, which nothing hides.
 
     `wire_s` is per mesh axis, and `latency_s` is the part of it that a bucket pays only once.
     """
@@ -48,6 +50,8 @@ class ReshardPrice(NamedTuple):
 
 
 class Prices:
+    """The cost model for one request's devices and mesh."""
+
     def __init__(self, request: Request) -> None:
         self.devices = request.devices
         self.mesh: Mesh = request.mesh
@@ -76,7 +80,7 @@ class Prices:
         return tuple(w - saved * s for w, s in zip(price.wire_s, price.latency_s, strict=True))
 
     def likeness(self, graph: Graph, op: Op) -> Hashable:
-        """With its operands and its strategy, all that an op's price depends on."""
+        """All that an op's price depends on, beside its operands and its strategy."""
         counts = (op.flops, op.moved_bytes, op.workspace_bytes, op.time_s, op.updates)
         return *counts, op.rule, attention_of(op), self._touched(graph, op)
 
@@ -130,11 +134,11 @@ class Prices:
         return self._fusions[graph.hash].get(op.name)
 
     def accumulation_s(self, gradient: Tensor, layout: Layout) -> float:
-        """Adding one pass's gradient to the standing sum."""
+        """The time to add one pass's gradient to the standing sum."""
         return self.devices.launch_s + self._stream_s(3 * local_bytes(gradient, layout, self.mesh))
 
     def reshard(self, tensor: Tensor, hops: Sequence[Hop]) -> ReshardPrice:
-        """Scratch is what is held beside the source and the target, at the worst hop."""
+        """The price of a change of layout. Scratch is what its worst hop holds beside both ends."""
         local_s, wire_s, scratch_bytes = 0.0, [0.0] * len(self.mesh), 0
         latency_s, largest, previous = [0.0] * len(self.mesh), 0, 0
         for index, hop in enumerate(hops):
@@ -183,7 +187,7 @@ class Prices:
 
 
 def phase_time_s(busy_s: float, traffic_s: Sequence[float]) -> float:
-    """A phase lasts as long as its compute and blocking collectives, or its busiest axis."""
+    """A phase's time: that of its compute and blocking collectives, or of its busiest axis."""
     return max([busy_s, *traffic_s])
 
 

@@ -14,6 +14,8 @@ from meshplan.simulator.cost.prices import Prices, ReshardPrice
 
 
 class Route(NamedTuple):
+    """The collectives of a reshard, with their price and the size of the copy."""
+
     hops: tuple[Hop, ...]
     price: ReshardPrice
     size_bytes: int

@@ -44,7 +44,7 @@ class Sharding:
 
     @property
     def whole(self) -> AxisStrategy:
-        """Every rank does all the work, which is always legal."""
+        """The strategy in which every rank does all the work, which is always legal."""
         return tuple(REPLICATED for _ in self.shapes)
 
     @property

@@ -8,7 +8,7 @@ from meshplan.simulator.cost.prices import rate_of
 
 
 def throughput(graph: Graph, request: Request, step_time_s: float) -> Throughput | None:
-    """Tokens are the elements of the first integer input that has a batch and one more dim."""
+    """The rates of a step. Tokens are the elements of the first batch of integer sequences."""
     if not step_time_s:
         return None
     devices = request.devices

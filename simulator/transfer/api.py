@@ -11,10 +11,10 @@ from meshplan.schemas.request import Pin, Request
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.pins import Pinned
-from meshplan.simulator.transfer.layouts import Layouts, resting_layouts
+from meshplan.simulator.transfer.layouts import TaskLayouts, resting_layouts
 from meshplan.simulator.transfer.matching import Matching
 from meshplan.simulator.transfer.precedent import Precedent
-from meshplan.simulator.transfer.schedule import Evictions, Problem, schedule
+from meshplan.simulator.transfer.schedule import Evictions, TransferContext, schedule
 from meshplan.simulator.transfer.store import Routes
 from meshplan.simulator.transfer.tasks import Tasks
 from meshplan.simulator.transfer.writing import Writer
@@ -25,6 +25,8 @@ MOST_REPAIR_ROUNDS, FEWEST_REPAIR_ROUNDS, REPAIR_OPS = 16, 3, 20_000
 
 
 class Draft(NamedTuple):
+    """A transferred plan with its replay, which may still be over the budget."""
+
     writer: Writer
     plan: Plan
     found: Replay
@@ -57,16 +59,18 @@ def transfer(plan: Plan, graph: Graph) -> Plan:
     return result.model_copy(update={"summary": summary.model_copy(update={"plan_id": result.id})})
 
 
-def _problem(plan: Plan, graph: Graph) -> Problem:
+def _problem(plan: Plan, graph: Graph) -> TransferContext:
     request = _request(plan.request, graph)
     old, pinned = Precedent(plan), Pinned(graph, request)
     passes = graph.passes * request.options.passes
     resting = resting_layouts(graph, request, old, passes)
     tasks = Tasks(graph, [name for name, layout in resting.items() if PARTIAL in layout])
     matching = Matching(graph, tasks, old)
-    layouts = Layouts(graph, request.mesh, resting, old, pinned)
+    layouts = TaskLayouts(graph, request.mesh, resting, old, pinned)
     layouts.choose(tasks, matching)
-    return Problem(graph, request, passes, pinned, old, tasks, matching, layouts, Routes(request))
+    return TransferContext(
+        graph, request, passes, pinned, old, tasks, matching, layouts, Routes(request)
+    )
 
 
 def _request(old: Request, graph: Graph) -> Request:
@@ -91,7 +95,7 @@ def _request(old: Request, graph: Graph) -> Request:
     return with_pins(*pins)
 
 
-def _draft(problem: Problem, evictions: Evictions, reuses_all: bool) -> Draft:
+def _draft(problem: TransferContext, evictions: Evictions, reuses_all: bool) -> Draft:
     graph, request, old = problem.graph, problem.request, problem.old.plan
     writer = Writer(problem, schedule(problem, evictions), reuses_all)
     summary = Summary(
@@ -108,7 +112,7 @@ def _draft(problem: Problem, evictions: Evictions, reuses_all: bool) -> Draft:
     return Draft(writer, plan, replay(graph, plan))
 
 
-def _repaired(problem: Problem, best: Draft) -> Draft:
+def _repaired(problem: TransferContext, best: Draft) -> Draft:
     """Overwrites all that it may, then gives up what is held across the peak, round by round."""
     evictions: defaultdict[str, list[int]] = defaultdict(list)
     rounds = min(
@@ -125,7 +129,7 @@ def _repaired(problem: Problem, best: Draft) -> Draft:
     return best
 
 
-def _evict(problem: Problem, draft: Draft, evictions: defaultdict[str, list[int]]) -> bool:
+def _evict(problem: TransferContext, draft: Draft, evictions: defaultdict[str, list[int]]) -> bool:
     """Adds enough to undo the excess: first what is large and waits long for its next reader."""
     writer, found = draft.writer, draft.found
     excess_bytes = found.peak_bytes - problem.request.memory_budget_bytes

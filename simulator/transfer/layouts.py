@@ -22,7 +22,7 @@ from meshplan.simulator.cost.strategies import (
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.seeds import redraws
 from meshplan.simulator.transfer.matching import Matching, wildcarded
-from meshplan.simulator.transfer.precedent import Placed, Precedent
+from meshplan.simulator.transfer.precedent import PlacedShape, Precedent
 from meshplan.simulator.transfer.tasks import Task, Tasks
 from meshplan.simulator.transfer.views import Views
 
@@ -30,7 +30,7 @@ from meshplan.simulator.transfer.views import Views
 def resting_layouts(
     graph: Graph, request: Request, old: Precedent, passes: int
 ) -> dict[str, Layout]:
-    """Parameters and standing sums lie as in the old plan, since the caller holds them so."""
+    """The layouts of the given tensors. Parameters and sums keep those that the caller holds."""
     mesh, before = request.mesh, {name: old.placed(v) for name, v in old.plan.given.items()}
     alike = {(wildcarded(name), was.shape): was.layout for name, was in before.items() if mesh}
 
@@ -67,11 +67,11 @@ def resting_layouts(
     return {tensor.name: layout_of(tensor) for tensor in graph.tensors if tensor.role in roles}
 
 
-class Choice(NamedTuple):
+class StrategyChoice(NamedTuple):
     """All that decides an op's strategy. Like layers pose the same choice."""
 
     sharding: Sharding
-    old: tuple[Placed, ...]
+    old: tuple[PlacedShape, ...]
     """Per operand; empty for an op that the plan lacks."""
     offered: tuple[tuple[Placement | None, ...], ...]
     """Per input and axis, what its writer gives; none where that cannot pass the views."""
@@ -79,8 +79,8 @@ class Choice(NamedTuple):
     required: tuple[tuple[int, Layout], ...]
 
 
-class Layouts:
-    """`strategy` has a layout per operand for every task."""
+class TaskLayouts:
+    """The strategy of every task, which is the legal one nearest to the old plan's."""
 
     def __init__(
         self, graph: Graph, mesh: Mesh, resting: dict[str, Layout], old: Precedent, pinned: Pinned
@@ -90,7 +90,7 @@ class Layouts:
         self.strategy: dict[Task, Strategy] = {}
         self._made = dict(resting)
         self._resized: defaultdict[int, set[int]] = defaultdict(set)
-        self._chosen: dict[Choice, Strategy] = {}
+        self._chosen: dict[StrategyChoice, Strategy] = {}
         self._redraws = redraws(graph) if mesh else []
         self._required: defaultdict[str, list[tuple[int, Layout]]] = defaultdict(list)
         for redraw in self._redraws:
@@ -124,13 +124,13 @@ class Layouts:
         names = [operand.tensor for operand in task.inputs] + list(task.outputs)
         return [self._graph.tensor_by_name[name] for name in names]
 
-    def _before(self, task: Task, matching: Matching) -> tuple[Placed, ...]:
+    def _before(self, task: Task, matching: Matching) -> tuple[PlacedShape, ...]:
         was = matching.model_of.get(task)
         if not was or (len(was.inputs), len(was.outputs)) != (len(task.inputs), len(task.outputs)):
             return ()
         return tuple(map(self._old.placed, was.inputs + was.outputs))
 
-    def _for_delivery(self, task: Task, before: tuple[Placed, ...]) -> Strategy:
+    def _for_delivery(self, task: Task, before: tuple[PlacedShape, ...]) -> Strategy:
         (operand,), (tensor,) = task.inputs, self._operands(task)
         if tensor.gradient_of:
             is_summed = task.phase == "backward" and tensor.name in self.resting
@@ -144,7 +144,7 @@ class Layouts:
             layout = tuple(REPLICATED if was == REPLICATED else now for now, was in pairs)
         return (layout if is_legal(layout, self._mesh) else replicated(self._mesh),)
 
-    def _for_op(self, task: Task, before: tuple[Placed, ...]) -> Strategy:
+    def _for_op(self, task: Task, before: tuple[PlacedShape, ...]) -> Strategy:
         assert task.op is not None
         tensors, pins = self._operands(task), self._pinned.layouts
         required = [(slot, self.resting[task.op.inputs[slot]]) for slot in task.op.updates]
@@ -156,7 +156,7 @@ class Layouts:
             for operand in task.inputs
         )
         sizes_bytes = tuple(tensor.size_bytes for tensor in tensors)
-        choice = Choice(
+        choice = StrategyChoice(
             sharding_of(self._graph, task.op), before, offered, sizes_bytes, tuple(required)
         )
         if choice not in self._chosen:
@@ -168,7 +168,7 @@ class Layouts:
         is_delivered = parameter and reader.phase == "optimizer"
         return self.resting[parameter] if parameter and is_delivered else self._made[base]
 
-    def _unchanged(self, choice: Choice) -> Strategy | None:
+    def _unchanged(self, choice: StrategyChoice) -> Strategy | None:
         """The old strategy, if no size that it cuts may have changed."""
         sharding, strategy = choice.sharding, tuple(was.layout for was in choice.old)
         if tuple(was.shape for was in choice.old) != sharding.shapes:
@@ -184,7 +184,7 @@ class Layouts:
         )
         return strategy if is_legal_still else None
 
-    def _nearest(self, choice: Choice) -> Strategy:
+    def _nearest(self, choice: StrategyChoice) -> Strategy:
         """Axis by axis, the best strategy that is legal with those of the outer axes."""
         sharding, per_axis = choice.sharding, list[AxisStrategy]()
         for axis in range(len(self._mesh)):
@@ -199,7 +199,7 @@ class Layouts:
             )
         return combine(sharding, tuple(per_axis))
 
-    def _candidates(self, choice: Choice, axis: int) -> Iterator[AxisStrategy | None]:
+    def _candidates(self, choice: StrategyChoice, axis: int) -> Iterator[AxisStrategy | None]:
         sharding = choice.sharding
         for slot, layout in choice.required:
             yield sharding.placing(slot, layout[axis])
@@ -233,7 +233,7 @@ class Layouts:
         return exact or dividing
 
 
-def _distance(choice: Choice, axis: int, along: AxisStrategy) -> tuple[int, int, int]:
+def _distance(choice: StrategyChoice, axis: int, along: AxisStrategy) -> tuple[int, int, int]:
     """The demands that a strategy breaks, the operands that it changes, and the bytes it moves."""
     broken = sum(along[slot] != layout[axis] for slot, layout in choice.required)
     changed = sum(

@@ -18,7 +18,7 @@ from meshplan.simulator.transfer.tasks import Task, Tasks, delivery_name
 _NAME = re.compile(r"(?:(.*?)/(?:backward/)?)?([^/]*?)#?(\d*)", re.DOTALL)
 
 
-class Family(NamedTuple):
+class OpFamily(NamedTuple):
     """The ops of one kind in one scope and phase. Their numbers give the graph's order."""
 
     scope: str
@@ -27,19 +27,19 @@ class Family(NamedTuple):
 
 
 def wildcarded(name: str) -> str:
-    """The same for every layer of a stack."""
+    """A name that is the same for every layer of a stack."""
     return re.sub(r"\d+", "*", name)
 
 
 class Matching:
-    """`old_of` pairs tasks one to one. `model_of` adds, for a new layer, its like in another."""
+    """The pairs of old and new tasks. `model_of` gives a new layer's task its like in another."""
 
     def __init__(self, graph: Graph, tasks: Tasks, old: Precedent) -> None:
         self._graph, self._tasks, self._old = graph, tasks, old
         self.old_of: dict[Task, OldTask] = {}
         self.new_of: dict[OldTask, Task] = {}
-        self._old_families: defaultdict[Family, list[OldTask]] = defaultdict(list)
-        self._new_families: defaultdict[Family, list[Task]] = defaultdict(list)
+        self._old_families: defaultdict[OpFamily, list[OldTask]] = defaultdict(list)
+        self._new_families: defaultdict[OpFamily, list[Task]] = defaultdict(list)
         for was in sorted(old.tasks.values(), key=lambda was: _parts(was.name)[2]):
             self._old_families[_family(was)].append(was)
         for task in sorted(tasks.order, key=lambda task: _parts(task.name)[2]):
@@ -111,7 +111,7 @@ class Matching:
                 yield was
 
     def _in_other_layers(self) -> Iterator[tuple[Task, OldTask]]:
-        """A layer that the plan lacks copies the one that recomputes most, as it adds least."""
+        """Models for the layers that the plan lacks: the one that recomputes most adds least."""
         if len(self.old_of) == len(self._tasks.order):
             return
         recomputes: Counter[str] = Counter()
@@ -136,9 +136,9 @@ def _parts(name: str) -> tuple[str, str, int]:
     return found[1] or "", found[2], int(found[3] or 0)
 
 
-def _family(task: Task | OldTask) -> Family:
+def _family(task: Task | OldTask) -> OpFamily:
     scope, kind, _ = _parts(task.name)
-    return Family(scope, task.phase, kind)
+    return OpFamily(scope, task.phase, kind)
 
 
 def _kinds(tasks: Sequence[Task | OldTask | None]) -> tuple[str, ...]:

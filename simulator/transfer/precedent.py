@@ -13,7 +13,9 @@ from meshplan.schemas.rule import Shape
 from meshplan.simulator.transfer.tasks import delivery_name
 
 
-class Placed(NamedTuple):
+class PlacedShape(NamedTuple):
+    """A layout, with the shape that it cuts."""
+
     shape: Shape
     layout: Layout
 
@@ -29,19 +31,23 @@ class OldTask:
     recomputes: list[Run] = field(default_factory=list)
 
 
-class Read(NamedTuple):
+class OldRead(NamedTuple):
+    """One input of an old task."""
+
     task: OldTask
     slot: int
 
 
 class Precedent:
+    """The old plan's decisions, by task and tensor."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.tasks: dict[str, OldTask] = {}
         self.deliveries: dict[str, OldTask] = {}
         self.writer: dict[str, OldTask] = {}
         self.readers: defaultdict[str, list[OldTask]] = defaultdict(list)
-        self.first_read: dict[int, Read] = {}
+        self.first_read: dict[int, OldRead] = {}
         """Of each value that owns memory, whether through views or not."""
         self._owners: dict[int, int] = {}
         self._views: set[int] = set()
@@ -64,10 +70,10 @@ class Precedent:
     def tensor(self, value: int) -> str:
         return self.plan.values[value].tensor
 
-    def placed(self, value: int) -> Placed:
+    def placed(self, value: int) -> PlacedShape:
         entry = self.plan.values[value]
         shape = self.plan.tensors[entry.tensor].shape
-        return Placed(shape, parse_layout(entry.layout, shape))
+        return PlacedShape(shape, parse_layout(entry.layout, shape))
 
     def _note_run(self, step: Run, phase: PhaseName) -> None:
         if step.do == "view":
@@ -85,4 +91,4 @@ class Precedent:
 
     def _note_reads(self, task: OldTask, values: tuple[int, ...]) -> None:
         for slot, value in enumerate(values):
-            self.first_read.setdefault(self.owner(value), Read(task, slot))
+            self.first_read.setdefault(self.owner(value), OldRead(task, slot))

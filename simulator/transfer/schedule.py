@@ -14,10 +14,10 @@ from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Deliver, Free, Run, Start, Step, Wait
 from meshplan.schemas.request import Request
 from meshplan.simulator.pins import Pinned
-from meshplan.simulator.transfer.layouts import Layouts
+from meshplan.simulator.transfer.layouts import TaskLayouts
 from meshplan.simulator.transfer.matching import Matching, layer_of
 from meshplan.simulator.transfer.precedent import OldTask, Precedent
-from meshplan.simulator.transfer.store import Routes, Store
+from meshplan.simulator.transfer.store import Instances, Routes
 from meshplan.simulator.transfer.tasks import Task, Tasks, delivery_name
 from meshplan.simulator.transfer.values import Action, Instance
 
@@ -28,7 +28,7 @@ Evictions = Mapping[str, Sequence[int]]
 """For some tensors, the ticks across which nothing of them is held if it can be made again."""
 
 
-class Problem(NamedTuple):
+class TransferContext(NamedTuple):
     """What every schedule of one transfer shares."""
 
     graph: Graph
@@ -38,19 +38,21 @@ class Problem(NamedTuple):
     old: Precedent
     tasks: Tasks
     matching: Matching
-    layouts: Layouts
+    layouts: TaskLayouts
     routes: Routes
 
 
-def schedule(problem: Problem, evictions: Evictions) -> Store:
-    return _Walk(problem, evictions).store
+def schedule(problem: TransferContext, evictions: Evictions) -> Instances:
+    return _Scheduler(problem, evictions).store
 
 
-class _Walk:
-    def __init__(self, problem: Problem, evictions: Evictions) -> None:
+class _Scheduler:
+    """Schedules the new tasks by following the old plan's steps."""
+
+    def __init__(self, problem: TransferContext, evictions: Evictions) -> None:
         self._problem, self._evictions = problem, evictions
         self._old, self._tasks, self._matching = problem.old, problem.tasks, problem.matching
-        self.store = Store(problem.graph, problem.layouts, problem.routes)
+        self.store = Instances(problem.graph, problem.layouts, problem.routes)
         self._repeating = _repeating(problem)
         self._done: dict[Task, tuple[Instance, ...]] = {}
         self._unrepeatable = set(problem.pinned.single_run)
@@ -288,7 +290,7 @@ class _Walk:
             instance.expired = self.store.tick
 
 
-def _repeating(problem: Problem) -> set[Task]:
+def _repeating(problem: TransferContext) -> set[Task]:
     """The forward ops whose results are made again rather than kept beyond the old plan's time.
 
     An op does as its model, and one with no model as the ops on either side of it.

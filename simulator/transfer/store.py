@@ -11,8 +11,8 @@ from meshplan.simulator.cost.collectives import Hop, hop_between
 from meshplan.simulator.cost.prices import Prices
 from meshplan.simulator.cost.routes import Router
 from meshplan.simulator.cost.strategies import Strategy
-from meshplan.simulator.transfer.layouts import Layouts
-from meshplan.simulator.transfer.tasks import Operand
+from meshplan.simulator.transfer.layouts import TaskLayouts
+from meshplan.simulator.transfer.tasks import ViewedOperand
 from meshplan.simulator.transfer.values import Action, Instance
 
 
@@ -26,7 +26,7 @@ class Routes:
     def hops(
         self, tensor: Tensor, source: Layout, target: Layout, old: Sequence[Layout] = ()
     ) -> tuple[Hop, ...]:
-        """Through the layouts of the `old` route, resized, if that is legal; else the quickest."""
+        """The old route with its layouts resized, if that is legal, or else the quickest."""
         if old and (hops := self._following(tensor, source, target, old)):
             return hops
         cuts = sorted({cut for cut in source + target if isinstance(cut, Shard)})
@@ -58,8 +58,10 @@ class Routes:
         return tuple(hops) if source == target else ()
 
 
-class Store:
-    def __init__(self, graph: Graph, layouts: Layouts, routes: Routes) -> None:
+class Instances:
+    """The instances of each tensor so far, and the actions that made them."""
+
+    def __init__(self, graph: Graph, layouts: TaskLayouts, routes: Routes) -> None:
         self._tensors, self._views, self._routes = graph.tensor_by_name, layouts.views, routes
         self.actions: list[Action] = []
         self.phase: PhaseName = "forward"
@@ -71,7 +73,7 @@ class Store:
         self._arriving: dict[Instance, Action] = {}
         self._viewed: dict[tuple[Instance, str, Strategy], tuple[Instance, ...]] = {}
 
-    def read(self, operand: Operand, wanted: Layout, held: Sequence[Instance]) -> Instance:
+    def read(self, operand: ViewedOperand, wanted: Layout, held: Sequence[Instance]) -> Instance:
         """The operand in a layout, from the first of its base's `held` instances that suits."""
         layout, strategies = self._views.passage(operand, wanted)
         found = next((x for x in held if x.layout == layout), None)
@@ -107,7 +109,7 @@ class Store:
             self.wait(target)
 
     def forget_copies(self, name: str) -> None:
-        """Before a tensor is updated, or stands for another."""
+        """Drops a tensor's copies, before it is updated or stands for another."""
         for copy in self.copies.pop(name, ()):
             self.wait(copy)
 

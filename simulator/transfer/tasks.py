@@ -9,17 +9,19 @@ from typing import NamedTuple
 from meshplan.schemas.graph import Graph, Op, PhaseName
 
 
-class View(NamedTuple):
+class ViewOutput(NamedTuple):
+    """One output of a view op."""
+
     op: Op
     output: int
 
 
-class Operand(NamedTuple):
+class ViewedOperand(NamedTuple):
     """A tensor as the views that lead to it from the tensor that owns its memory."""
 
     tensor: str
     base: str
-    views: tuple[View, ...] = ()
+    views: tuple[ViewOutput, ...] = ()
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -29,7 +31,7 @@ class Task:
     name: str
     phase: PhaseName
     op: Op | None
-    inputs: tuple[Operand, ...]
+    inputs: tuple[ViewedOperand, ...]
     outputs: tuple[str, ...] = ()
     prerequisites: list[Task] = field(default_factory=list)
 
@@ -39,14 +41,14 @@ def delivery_name(tensor: str, phase: PhaseName) -> str:
 
 
 class Tasks:
-    """`order` is the graph's. Any order that keeps the prerequisites gives the same results."""
+    """The tasks of a graph, in its order. Any that keeps their prerequisites gives the same."""
 
     def __init__(self, graph: Graph, held_back: list[str]) -> None:
         self._graph = graph
         self.order: list[Task] = []
         self.writer: dict[str, Task] = {}
         self.readers: defaultdict[str, list[Task]] = defaultdict(list)
-        self._viewed: dict[str, Operand] = {}
+        self._viewed: dict[str, ViewedOperand] = {}
         self._last_update: dict[str, Task] = {}
         self._last_effect: list[Task] = []
         self._reduction: dict[str, Task] = {}
@@ -64,14 +66,14 @@ class Tasks:
             if op.phase == "optimizer":
                 self._add_op(op)
 
-    def _operand(self, name: str) -> Operand:
-        return self._viewed.get(name) or Operand(name, name)
+    def _operand(self, name: str) -> ViewedOperand:
+        return self._viewed.get(name) or ViewedOperand(name, name)
 
     def _add_op(self, op: Op) -> None:
         if op.view:
             _, base, views = self._operand(op.inputs[0])
             for output, name in enumerate(op.outputs):
-                self._viewed[name] = Operand(name, base, (*views, View(op, output)))
+                self._viewed[name] = ViewedOperand(name, base, (*views, ViewOutput(op, output)))
         else:
             task = Task(op.name, op.phase, op, tuple(map(self._operand, op.inputs)), op.outputs)
             if op.random or op.impure or op.updates:

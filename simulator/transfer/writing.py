@@ -9,17 +9,17 @@ from meshplan.schemas.layout import format_layout
 from meshplan.simulator.cost.dense import is_dense
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.simulator.cost.prices import Prices, weight_tensors
-from meshplan.simulator.transfer.schedule import Problem
-from meshplan.simulator.transfer.store import Store
+from meshplan.simulator.transfer.schedule import TransferContext
+from meshplan.simulator.transfer.store import Instances
 from meshplan.simulator.transfer.values import Action, Instance
 
-Fields = dict[str, Any]
+PlanFields = dict[str, Any]
 
 
 class Writer:
-    """`fields` is the JSON of the plan's steps. `reuses_all` overwrites wherever that is legal."""
+    """Turns actions into the JSON of a plan's steps. `reuses_all` overwrites wherever legal."""
 
-    def __init__(self, problem: Problem, store: Store, reuses_all: bool) -> None:
+    def __init__(self, problem: TransferContext, store: Instances, reuses_all: bool) -> None:
         self._problem, self._reuses_all = problem, reuses_all
         self._mesh = problem.request.mesh
         self.actions = _with_legal_backgrounds(problem, _without_unread(store.actions))
@@ -33,12 +33,12 @@ class Writer:
         self._lasting = {*store.given.values(), *self._handed_over()}
         self._partial_views: set[Instance] = set()
         self._ids: dict[Instance, int] = {}
-        self._values: list[Fields] = []
+        self._values: list[PlanFields] = []
         given = {name: self._id(instance) for name, instance in store.given.items()}
         buckets = list(self._buckets())
         phases = self._phases({instance for bucket in buckets for instance in bucket[:-1]})
         repeated = (action.op for action in self.actions if action.do == "recompute")
-        self.fields: Fields = {
+        self.fields: PlanFields = {
             "values": self._values,
             "given": given,
             "phases": phases,
@@ -59,8 +59,8 @@ class Writer:
             elif action.do == "compute" and preserved:
                 yield from (x for x in action.outputs if x.tensor.name in preserved)
 
-    def _phases(self, bucketed: set[Instance]) -> list[Fields]:
-        steps: dict[str, list[Fields]] = {phase: [] for phase in PHASES}
+    def _phases(self, bucketed: set[Instance]) -> list[PlanFields]:
+        steps: dict[str, list[PlanFields]] = {phase: [] for phase in PHASES}
         dead: dict[Instance, None] = {}
         for at, action in enumerate(self.actions):
             used = (instance.owner for instance in action.inputs + action.outputs)
@@ -82,7 +82,7 @@ class Writer:
             if s
         ]
 
-    def _step(self, action: Action) -> Fields:
+    def _step(self, action: Action) -> PlanFields:
         inputs = [self._ids[instance] for instance in action.inputs]
         outputs = [self._id(instance) for instance in action.outputs]
         if action.op:
@@ -168,8 +168,8 @@ def _without_unread(actions: list[Action]) -> list[Action]:
     return kept[::-1]
 
 
-def _with_legal_backgrounds(problem: Problem, actions: list[Action]) -> list[Action]:
-    """A copy blocks unless it is of a weight or a gradient, with dense work to hide behind."""
+def _with_legal_backgrounds(problem: TransferContext, actions: list[Action]) -> list[Action]:
+    """Makes copies block, but for weights and gradients with dense work to hide behind."""
     if not problem.request.mesh:
         return actions
     graph, weights = problem.graph, weight_tensors(problem.graph)

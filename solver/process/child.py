@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 
 class Message(NamedTuple):
+    """One message between the supervisor and the child."""
+
     kind: str
     payload: bytes = b""
 

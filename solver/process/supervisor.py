@@ -37,12 +37,16 @@ class SolverError(MeshplanError):
 
 @dataclass(frozen=True)
 class SupervisedAnswer(Answer):
+    """The answer of a child, or the best plan that it had sent when it was stopped."""
+
     interrupted: bool = False
     """The solve was cut short, so a solve with the same time limit might do better."""
 
 
 @dataclass(frozen=True)
 class _Interruption:
+    """Why a child was stopped, or died. A fault with no plan is an error."""
+
     cause: str
     is_fault: bool = False
 

@@ -17,16 +17,13 @@ class SetupBounds(NamedTuple):
 def bounds(graph: Graph, request: Request) -> SetupBounds:
     count, passes = request.devices.count, graph.passes * request.options.passes
     prices = Prices(_as_one_device(request))
-    base: dict[str, str] = {}
+    base, ops = graph.base_of_view, [op for op in graph.ops if not op.view]
     time_s: dict[str, float] = {}
-    for op in graph.ordered_ops:
-        if op.view:
-            base.update(dict.fromkeys(op.outputs, base.get(op.inputs[0], op.inputs[0])))
-        elif op.time_s is None:
+    for op in ops:
+        if op.time_s is None:
             time_s[op.name] = prices.op(graph, op, ((),) * len(op.inputs + op.outputs)).time_s
         else:
             time_s[op.name] = op.time_s / count
-    ops = [op for op in graph.ops if not op.view]
     in_passes = [op for op in ops if op.phase != "optimizer"]
     gradients = [tensor for tensor in graph.tensors if tensor.role == "gradient"]
     gradient_bytes = sum(tensor.size_bytes for tensor in gradients)

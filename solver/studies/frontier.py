@@ -81,7 +81,10 @@ def frontier_of(first: Request, done: Sequence[Summary], ended: bool) -> Frontie
         if not points or point.step_time_s < points[-1].step_time_s * (1 - LEAST_GAIN):
             points.append(point.model_copy(update={"lower_bound_s": _bound_s(point, done)}))
     stated = [summary for summary in done if summary.min_memory_bytes]
-    sizes = [*(point.memory_budget_bytes for point in points), *map(_least, stated)]
+    sizes = [
+        *(point.memory_budget_bytes for point in points),
+        *(s.min_memory_bytes or 0 for s in stated),
+    ]
     device_bytes = first.devices.memory_bytes
     return Frontier(
         request=first,
@@ -103,19 +106,20 @@ def _summaries(attempts: Sequence[Attempt]) -> list[Summary]:
 def _neighbour(request: Request, done: Sequence[Summary]) -> Summary:
     """The plan to start from: the fastest that fits, or else the leanest."""
     found = [summary for summary in done if summary.plan_id]
-    fitting = [summary for summary in found if _needed(summary) <= request.memory_budget_bytes]
-    return min(fitting, key=_time) if fitting else min(found, key=_needed)
+    fitting = [summary for summary in found if summary.needed_bytes <= request.memory_budget_bytes]
+    return min(fitting, key=_time) if fitting else min(found, key=lambda s: s.needed_bytes)
 
 
 def _next_budget(first: Request, done: Sequence[Summary]) -> int | None:
     """The middle of the stretch between tried budgets in which most could still be gained."""
     plans = [summary for summary in done if summary.plan_id]
-    tried = {*map(_needed, plans), *(summary.memory_budget_bytes for summary in done[2:])}
-    least_bytes, reserve_bytes = min(map(_needed, plans)), first.devices.reserve_bytes - 1
+    needed = [plan.needed_bytes for plan in plans]
+    tried = {*needed, *(summary.memory_budget_bytes for summary in done[2:])}
+    least_bytes, reserve_bytes = min(needed), first.devices.reserve_bytes - 1
     stretches = list(pairwise(sorted(size for size in tried if size >= least_bytes)))
 
     def best_s(budget_bytes: int) -> float:
-        return min(_time(plan) for plan in plans if _needed(plan) <= budget_bytes)
+        return min(_time(plan) for plan in plans if plan.needed_bytes <= budget_bytes)
 
     def promise(stretch: tuple[int, int]) -> float:
         low, high = stretch
@@ -135,7 +139,7 @@ def _next_budget(first: Request, done: Sequence[Summary]) -> int | None:
 
 def _point(summary: Summary) -> Point:
     return Point(
-        memory_budget_bytes=_needed(summary),
+        memory_budget_bytes=summary.needed_bytes,
         peak_bytes=summary.peak_bytes or 0,
         step_time_s=_time(summary),
         plan_id=summary.plan_id,
@@ -155,21 +159,13 @@ def _bound_s(point: Point, done: Sequence[Summary]) -> float | None:
 
 def _bounded_bytes(summary: Summary) -> int:
     is_leanest = summary.request.options.objective == "memory"
-    return _needed(summary) if is_leanest else summary.memory_budget_bytes
+    return summary.needed_bytes if is_leanest else summary.memory_budget_bytes
 
 
 def _warnings(done: Sequence[Summary]) -> tuple[str, ...]:
     """The solves' warnings, but for a budget beyond the device's memory, which is meant here."""
     texts = (text for summary in done for text in summary.warnings)
     return tuple(dict.fromkeys(text for text in texts if not text.startswith("The budget of")))
-
-
-def _needed(summary: Summary) -> int:
-    return summary.needed_bytes
-
-
-def _least(summary: Summary) -> int:
-    return summary.min_memory_bytes or 0
 
 
 def _time(summary: Summary) -> float:

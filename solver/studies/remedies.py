@@ -37,6 +37,8 @@ class Remedies(NamedTuple):
 
 
 class _Change(NamedTuple):
+    """A trial, and what it changes in words."""
+
     words: str
     trial: Trial
 

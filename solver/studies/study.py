@@ -12,7 +12,7 @@ from meshplan.schemas.summary import Summary
 from meshplan.solver.process.supervisor import SolverError
 from meshplan.solver.studies.rebatch import rebatch
 
-Result = TypeVar("Result")
+R = TypeVar("R")
 
 SolveFunction = Callable[[Graph, Request, Plan | None], Answer]
 """Solves a request on a graph, from a warm start if there is one."""
@@ -45,7 +45,7 @@ class JobCancelledError(MeshplanError):
     """The error of an attempt whose job was cancelled."""
 
 
-class Study(ABC, Generic[Result]):
+class Study(ABC, Generic[R]):
     """A series of solves on one graph, in which each follows from the answers so far.
 
     A study holds no graph and never changes, so any process of a service can take its next turn.
@@ -56,7 +56,7 @@ class Study(ABC, Generic[Result]):
         """The trials that may start now, the most wanted first."""
 
     @abstractmethod
-    def result(self, attempts: Sequence[Attempt]) -> Result:
+    def result(self, attempts: Sequence[Attempt]) -> R:
         """What the attempts have shown. The study has ended if none of them is open."""
 
     def plans_to_keep(self, attempts: Sequence[Attempt]) -> Collection[str | None]:
@@ -64,7 +64,7 @@ class Study(ABC, Generic[Result]):
         return ()
 
 
-class Solved(NamedTuple):
+class GraphAndPlan(NamedTuple):
     """A plan, with the graph that it is for."""
 
     graph: Graph
@@ -75,18 +75,18 @@ class StudyRun(NamedTuple):
     """The attempts of a study, and by their ids the plans that it kept."""
 
     attempts: list[Attempt]
-    plans: dict[str | None, Solved]
+    plans: dict[str | None, GraphAndPlan]
 
 
 def run_study(
-    study: Study[Result],
+    study: Study[R],
     graph: Graph,
     solve: SolveFunction,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> StudyRun:
     """Solves one trial after another, until none is due or `should_stop` says so."""
     attempts: list[Attempt] = []
-    plans: dict[str | None, Solved] = {}
+    plans: dict[str | None, GraphAndPlan] = {}
     while not should_stop() and (due := study.due(attempts)):
         trial = due[0]
         start = plans[trial.warm_start].plan if trial.warm_start else None
@@ -99,7 +99,7 @@ def run_study(
             continue
         attempts.append(Attempt(trial, answer.summary))
         if answer.plan:
-            plans[answer.summary.plan_id] = Solved(changed, answer.plan)
+            plans[answer.summary.plan_id] = GraphAndPlan(changed, answer.plan)
         plans = {
             plan_id: plans[plan_id] for plan_id in plans.keys() & study.plans_to_keep(attempts)
         }

@@ -77,11 +77,26 @@ def plan(
     server: str | None = None,
     **options: Any,
 ) -> Plan:
-    """The fastest verified plan within `memory` per device that `time_limit` seconds can find.
+    """Finds the fastest way to run a graph within a memory budget.
 
-    Solves in a child process, or on the service at the URL `server`. The options are the fields
-    of `schemas.request.Options`, such as `mesh=(2, 4)` and `recipe="fsdp/block"`. Without a
-    plan, raises `NoPlanError`, whose `summary` gives the least memory that would do.
+    Args:
+        graph: The step to plan, from `capture` or `Graph.load`.
+        devices: A preset such as `"h100:8"` or `"h100:4x8"` (4 hosts of 8), or a `Devices`.
+        memory: The budget per device, as `"40GiB"` or in bytes; by default all of its memory.
+        time_limit: The seconds for which to solve; by default 60.
+        server: The URL of a service to solve on, in place of a child process.
+        **options: The fields of `Options`, such as `mesh=(2, 4)` or `recipe="fsdp/block"`.
+            `pins` may also be the path of a file.
+
+    Returns:
+        The best plan found, verified. Its `summary` has the predicted time, peak and bound.
+
+    Raises:
+        NoPlanError: If nothing fits, or nothing was found in time.
+        InputError: If an argument is wrong, or the pins cannot hold.
+        MissingExtraError: If there is no `server`, and the `solver` extra is not installed.
+        SolverError: If the solver crashed, or passed its memory cap, before it had a plan.
+        ServiceError: If the service cannot be reached, or its job fails or is cancelled.
     """
     _require_graph(graph, "plan")
     asked = JobRequest.of(graph, devices, memory, time_limit, options)
@@ -108,9 +123,27 @@ def search(
     server: str | None = None,
     **options: Any,
 ) -> SetupAnswer:
-    """Tries meshes and batches per pass for `global_batch` rows per step, each as `plan` would.
+    """Finds the mesh and the batch per pass that train a global batch fastest.
 
-    The answer has the best `plan` and its `graph`, or None for both, and every set-up in `search`.
+    Args:
+        graph: The step, captured at any batch above 1.
+        devices: As for `plan`.
+        memory: As for `plan`.
+        global_batch: The rows per optimizer step.
+        time_limit: The seconds for each solve; by default 60.
+        max_solves: The most set-ups to solve.
+        server: The URL of a service, whose workers then solve several set-ups at once.
+        **options: As for `plan`, but for `accumulate` and `objective`. With `mesh`, only that
+            mesh is tried.
+
+    Returns:
+        The best set-up's `plan`, and the `graph` at its batch; both are None if none has a plan.
+        `search` lists every set-up, with the cause for each whose solve failed.
+
+    Raises:
+        InputError: If an argument is wrong, or the graph cannot be rewritten for other batches.
+        MissingExtraError: If there is no `server`, and the `solver` extra is not installed.
+        ServiceError: If the service cannot be reached, or refuses a call.
     """
     _require_graph(graph, "search")
     job = JobRequest.of(graph, devices, memory, time_limit, options)

@@ -63,7 +63,7 @@ def test_json_is_alone_on_standard_output_and_the_flags_reach_the_request(run):
     assert (options.mesh, options.recipe, options.accumulate) == ((2, 2), "fsdp/none", 2)
 
 
-def test_p3_just_under_the_minimum_is_refused_with_the_minimum_and_its_peak(run, tmp_path):
+def test_just_under_the_minimum_is_refused_with_the_minimum_and_its_peak(run, tmp_path):
     least = json.loads(run("plan", MLP_FILE, "--objective", "memory", "--json").out)
     result = run("plan", MLP_FILE, "--memory", int(least["peak_bytes"] * 0.99), "-o", "plan.json")
     assert result.status == 3
@@ -73,7 +73,7 @@ def test_p3_just_under_the_minimum_is_refused_with_the_minimum_and_its_peak(run,
     assert not (tmp_path / "plan.json").exists()
 
 
-def test_p5_optimizer_state_over_the_budget_is_itemised(run):
+def test_optimizer_state_over_the_budget_is_itemised(run):
     content = mlp_json()
     state = {"name": "moments", "shape": [64, 4096, 16384], "role": "state"}
     content["tensors"].append(state | {"state_of": "up.weight"})

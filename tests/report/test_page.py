@@ -6,7 +6,7 @@ from itertools import combinations, count, pairwise, product
 
 import pytest
 
-from meshplan.report import memory_chart
+from meshplan.report import memory
 from meshplan.report.charts import Axis
 from meshplan.report.frontier import frontier_chart
 from meshplan.report.memory import Life, bytes_by_kind, lives
@@ -79,9 +79,9 @@ def test_a_plan_may_have_no_recipe_that_fits(count):
 
 
 def test_a_thinned_chart_keeps_the_peak(monkeypatch):
-    monkeypatch.setattr(memory_chart, "MOST_COLUMNS", 7)
+    monkeypatch.setattr(memory, "MOST_COLUMNS", 7)
     _, plan = by_recipe("fsdp/half", 4)
-    chart = memory_chart.memory_chart(plan, lives(plan))
+    chart = memory.memory_chart(plan, lives(plan))
     heights = [float(y) for band in chart.bands for y in re.findall(r",(\S+)", band.points)]
     assert min(heights) == chart.peak[1]
 

@@ -20,12 +20,12 @@ HASH = "0" * 64
         ("8B", 8),
     ],
 )
-def test_p4_decimal_and_binary_units_are_kept_apart(memory, budget_bytes):
+def test_decimal_and_binary_units_are_kept_apart(memory, budget_bytes):
     assert resolve_request(HASH, "h100", memory).memory_budget_bytes == budget_bytes
 
 
 @pytest.mark.parametrize("memory", ["8", 8, 8.0])
-def test_p4_a_budget_of_8_bytes_gets_a_hint(memory):
+def test_a_budget_of_8_bytes_gets_a_hint(memory):
     with pytest.raises(InputError, match=r"is 8 bytes\. Add a unit: 8(\.0)?GiB"):
         resolve_request(HASH, "h100", memory)
 

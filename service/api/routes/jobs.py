@@ -62,7 +62,7 @@ async def submit_job(request: Request) -> Response:
 def list_jobs(
     service: Service,
     project: Project,
-    state: JobState | None = None,
+    state: Annotated[JobState | None, Query(description="Only jobs in this state.")] = None,
     limit: PageSize = 50,
     cursor: Cursor = None,
 ) -> JobList:
@@ -90,7 +90,7 @@ def cancel_job(id: str, service: Service, project: Project) -> Job:
 
 
 async def _submit_once(service: AppState, project: str, asked: Submission) -> tuple[JobRow, bool]:
-    """Of equal submissions at once, one writes, and only for that one is the job new."""
+    """Submits once for all equal requests under way. The job is new for only one of them."""
     is_new = False
 
     def submit() -> JobRow:

@@ -31,5 +31,5 @@ def get_readiness(service: Service) -> Health:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def get_metrics(service: Service) -> PlainTextResponse:
-    """For Prometheus, in its text format."""
+    """The metrics, in Prometheus's text format."""
     return PlainTextResponse(service.metrics.text(), media_type="text/plain; version=0.0.4")

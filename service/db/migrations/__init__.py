@@ -37,7 +37,7 @@ def migrate(settings: Settings) -> None:
 
 
 def upgrade_tables(engine: sa.Engine, name: str) -> None:
-    """In one transaction, so that a crash leaves no half of a revision."""
+    """Runs the revisions in one transaction, so that a crash leaves no half of one."""
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     try:

@@ -8,7 +8,7 @@ import meshplan
 from meshplan.schemas.plan import Plan
 from meshplan.service.db import tables
 from meshplan.service.db.tables import PackedGraph
-from meshplan.service.worker.runner import MAX_RUNS, Runner
+from meshplan.service.worker.runner import MAX_RUNS, JobRunner
 from meshplan.solver.process.supervisor import SolverProcess
 from tests.schemas.examples import mlp
 
@@ -23,7 +23,7 @@ def run(desk, job):
     """With a solver that acts out the words of the graph's title."""
     limits = {"memory_cap_bytes": 2**28, "grace_s": 0.5}
     with SolverProcess(module="tests.solver.process.scripted_child", **limits) as solver:
-        Runner(desk.engine, desk.settings, solver, "w").run(desk.ticket(job))
+        JobRunner(desk.engine, desk.settings, solver, "w").run(desk.ticket(job))
     return desk.jobs.get("p", job.id)
 
 
@@ -45,7 +45,7 @@ def test_a_solver_that_goes_wrong_leaves_its_best_plan_or_a_cause(desk, script, 
 def test_a_job_on_which_workers_keep_dying_is_not_retried_for_ever(desk):
     job = desk.ask()
     desk.run(tables.jobs.update().values(runs=MAX_RUNS))
-    Runner(desk.engine, desk.settings, None, "w").run(desk.ticket(job))
+    JobRunner(desk.engine, desk.settings, None, "w").run(desk.ticket(job))
     assert f"{MAX_RUNS} workers died" in desk.ask().error.detail
 
 
@@ -78,5 +78,5 @@ def test_each_worker_gets_its_share_of_the_cores(desk, monkeypatch, cores, worke
 
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
     settings = desk.with_settings(workers=workers).settings
-    Runner(desk.engine, settings, Witness(), "w").run(desk.ticket(desk.ask()))
+    JobRunner(desk.engine, settings, Witness(), "w").run(desk.ticket(desk.ask()))
     assert desk.ask().error.detail == f"{share} threads"
