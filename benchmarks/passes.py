@@ -36,9 +36,10 @@ from meshplan.schemas.request import Request
 from meshplan.simulator.cost.presets import preset_devices
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
+from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.engines.clock import Clock
-from meshplan.solver.search.incumbent import OPTIMAL_GAP, Incumbents
-from meshplan.solver.search.starts import Recipes
+from meshplan.solver.engines.cpsat import Effort
+from meshplan.solver.heuristics.recipes import priced_recipes
 from meshplan.solver.space.space import Space
 
 
@@ -59,6 +60,7 @@ DEVICES = ("h100:2", "h100:8", "h100:2x4")
 # From the least memory (0) to the peak of the fastest plan (1).
 BUDGET_SHARES = (1.0, 0.75, 0.5, 0.25, 0.05)
 UNLIMITED_BYTES = 2**50
+RECIPE_S = 5.0
 BEST = "the best of all these, case by case"
 CASE_HEADER = (
     "| case | budget, GiB | ours, ms | best baseline, ms | our gap |\n|---|---|---|---|---|"
@@ -119,10 +121,11 @@ def has_usual_order(plan: Plan | None) -> TypeGuard[Plan]:
 
 
 def recipe_labels(graph: Graph, request: Request) -> dict[str, Labels]:
-    clock = Clock(request.model_copy(update={"time_limit_s": math.inf}))
-    recipes = Recipes(Incumbents(Space(graph, request), clock, 2, lambda: None))
-    recipes.price_all()
-    return {name: schedule.decisions.labels for name, schedule in recipes.schedules.items()}
+    def effort() -> Effort:
+        return Effort(Clock.start(RECIPE_S), 2, OPTIMAL_GAP / 4)
+
+    recipes = priced_recipes(Space(graph, request), Clock.start(), effort)
+    return {baseline.name: schedule.decisions.labels for schedule, baseline in recipes}
 
 
 def baseline_times_s(

@@ -7,57 +7,43 @@ added as solutions break them, since a row for every step could not be written i
 Prints the step time of a plan that fits, or nothing.
 """
 
-import math
 import os
 import sys
-import time
-from unittest.mock import patch
-
-from ortools.sat.python import cp_model_helper as sat
 
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
 from meshplan.simulator.resolve import resolve_request
-from meshplan.solver.engines import cpsat
-from meshplan.solver.engines.program import Row
+from meshplan.solver.engines.clock import Clock
+from meshplan.solver.engines.cpsat import Effort, Style, minimise
 from meshplan.solver.model.joint import JointModel
-from meshplan.solver.model.scope import Scope
+from meshplan.solver.model.subspace import Subspace
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search.refine import ROWS_PER_ROUND, crests
-from meshplan.solver.space import blocks
+from meshplan.solver.search.parameters import Parameters
+from meshplan.solver.search.refine import violated_peaks
 from meshplan.solver.space.space import Space
 
 
-def default_parameters(effort: cpsat.Effort) -> sat.SatParameters:
-    parameters = sat.SatParameters()
-    parameters.max_time_in_seconds, parameters.num_workers = effort.seconds, effort.workers
-    return parameters
-
-
-@patch.object(blocks, "MIN_NODES_TO_TIE", math.inf)
-@patch.object(cpsat, "_parameters", default_parameters)
-def step_time_s(graph: Graph, request: Request, deadline: float) -> float | None:
-    space, budget_bytes = Space(graph, request), request.memory_budget_bytes
-    model = JointModel(space, Scope.everything(space), space.least_compute_s(), budget_bytes)
-    objective, workers = model.time, len(os.sched_getaffinity(0))
-    while (seconds := deadline - time.monotonic()) > 0:
-        limit = budget_bytes // model.unit_bytes
-        rows = [Row(held - limit, is_equality=False) for held in model.held.values()]
-        result = cpsat.minimise(model.program, objective, rows, cpsat.Effort(seconds, workers, 0))
-        schedules = [Schedule(space, model.decode(values)) for values in result.solutions]
+def step_time_s(graph: Graph, request: Request, clock: Clock) -> float | None:
+    space, budget_bytes = Space(graph, request, ties_blocks=False), request.memory_budget_bytes
+    model = JointModel(space, Subspace.everything(space), space.least_compute_s(), budget_bytes)
+    objective, effort = model.time, Effort(clock, len(os.sched_getaffinity(0)), style=Style.DEFAULT)
+    while not clock.is_up:
+        rows = model.memory_within(budget_bytes // model.unit_bytes)
+        solutions = minimise(model.program, objective, rows, effort).solutions
+        schedules = [Schedule(space, model.variables.decode(values)) for values in solutions]
         if fitting := [s.time_s for s in schedules if s.needed_bytes <= budget_bytes]:
             return min(fitting)
-        broken = crests(schedules[-1].loads, budget_bytes) if schedules else []
-        if not sum(map(model.watch, broken[:ROWS_PER_ROUND])):
+        peaks = violated_peaks(schedules[-1].loads, budget_bytes) if schedules else []
+        if not sum(map(model.add_cut, peaks[: Parameters.cuts_per_round])):
             break
     return None
 
 
 def main(path: str, devices: str, seconds: str, memory: str | None = None) -> None:
-    deadline = time.monotonic() + float(seconds)
+    clock = Clock.start(float(seconds))
     graph = Graph.load(path)
     request = resolve_request(graph.hash, devices, memory, float(seconds))
-    if found_s := step_time_s(graph, request, deadline):
+    if found_s := step_time_s(graph, request, clock):
         print(f"step {found_s * 1e3:,.0f} ms")
 
 

@@ -13,8 +13,8 @@ from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.request import Request
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import patient_collector
-from meshplan.solver.engines.clock import too_late
 from meshplan.solver.process.supervisor import SolverProcess
+from meshplan.solver.search.time_limit import too_late
 
 if TYPE_CHECKING:
     from meshplan.client import Client

@@ -31,9 +31,10 @@ from meshplan.solver.contests.problems import (
     ShardingProblem,
 )
 from meshplan.solver.contests.text import describe_answer, describe_problem, explain_no_answer
+from meshplan.solver.engines.clock import Clock
 
 if TYPE_CHECKING:
-    from meshplan.solver.contests.answers import Task
+    from meshplan.solver.contests.answers import ContestTask
 
 CHECK_INTERVAL_S = 0.05
 # Checking and writing an answer take less than reading its problem did; exiting takes a moment.
@@ -61,7 +62,7 @@ def plan_problem(
 ) -> None:
     _check_flags(problem, flags, context)
     require_extra("solver")
-    from meshplan.solver.contests.answers import Task, summarise
+    from meshplan.solver.contests.answers import ContestTask, summarise
 
     budget = problem.usage_limit if isinstance(problem, ShardingProblem) else None
     if flags.memory is not None:
@@ -69,7 +70,8 @@ def plan_problem(
     limit_s = flags.time_limit or DEFAULT_TIME_LIMIT_S
     finishing_s = FINISHING_SHARE * (time.monotonic() - started) + EXIT_S + SPARE_SHARE * limit_s
     deadline = started + limit_s - finishing_s
-    task = Task(problem, budget, deadline - GRACE_S, flags.seed, flags.work_limit, flags.deep)
+    clock = Clock.start(deadline - GRACE_S - time.monotonic())
+    task = ContestTask(problem, budget, clock, flags.seed, flags.work_limit, flags.deep)
 
     with noting_interrupts() as interrupted:
         search = _Search(task)
@@ -90,7 +92,7 @@ def plan_problem(
 class _Search(threading.Thread):
     """The engine has a thread of its own, so that the time limit and Ctrl-C always hold."""
 
-    def __init__(self, task: "Task") -> None:
+    def __init__(self, task: "ContestTask") -> None:
         from meshplan.solver.contests.answers import Finding
 
         super().__init__(daemon=True)

@@ -1,9 +1,27 @@
-"""A request in, a verified plan out. OR-Tools is imported only when a solve begins."""
+"""A request in, a verified plan out. OR-Tools is imported only when a solve begins.
 
+Each folder imports only those before it:
+
+    engines      general methods on arrays: the integer program, its LP, CP-SAT, the clock
+    choose       labels with pairwise costs under a memory limit
+    space        what may be chosen, and its price
+    schedule     choices as timed events, with their memory, buckets and arena
+    model        the joint model: variables, constraints, objective
+    heuristics   functions that return candidates
+    emit         the plan document
+    search       parameters, the incumbent, and the list of stages
+    process      the supervised child
+    studies      series of solves
+    contests     the public problem formats
+"""
+
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from meshplan.solver.search.solve import Outcome, solve
+    from meshplan.solver.search.outcome import Outcome
+    from meshplan.solver.search.solve import solve
+
 
 __all__ = ["PLANNER_VERSION", "Outcome", "solve"]
 
@@ -14,6 +32,4 @@ PLANNER_VERSION = "3"
 def __getattr__(name: str) -> Any:
     if name not in ("Outcome", "solve"):
         raise AttributeError(name)
-    from meshplan.solver.search import solve as search
-
-    return getattr(search, name)
+    return getattr(import_module("meshplan.solver.search.solve"), name)

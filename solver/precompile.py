@@ -7,8 +7,7 @@ import math
 
 import numpy as np
 
-from meshplan.solver import choose
-from meshplan.solver.choose.search import SMALL_NODES
+from meshplan.solver.choose.search import load_kernels
 from meshplan.solver.engines import sequence
 from meshplan.solver.engines.pack import pack_within
 
@@ -16,16 +15,14 @@ WORK = 0.3
 
 
 def precompile() -> None:
-    rng, count = np.random.default_rng(0), SMALL_NODES + 1
-    ring = [(node, (node + step) % count) for node in range(count) for step in (1, 2)]
-    tables = [[0, None, None, 0], *rng.integers(99, size=(len(ring) - 1, 4))]
-    costs, usages = rng.integers(99, size=(2, count, 2))
-    labelling = choose.Problem.of([*costs], ring, tables, usages=[*usages], limit=45 * count)
-    choose.choose(labelling, seconds=math.inf, work_limit=WORK)
+    load_kernels().result()
 
+    rng = np.random.default_rng(0)
     nodes = np.arange(30)
     sizes, read = rng.integers(1, 99, len(nodes)), rng.integers(nodes[1:])
-    runs = sequence.Problem(np.ones(len(nodes)), np.ones_like(nodes), nodes, sizes, nodes[1:], read)
+    runs = sequence.SequencingProblem(
+        np.ones(len(nodes)), np.ones_like(nodes), nodes, sizes, nodes[1:], read
+    )
     sequence.sequence(runs, 0, seconds=math.inf, work_limit=WORK)
 
     stacked = sizes.cumsum() - sizes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.network import Network
-from meshplan.solver.engines.arrays import Floats, Ints, owners_of, ranges, starts_of
+from meshplan.solver.engines.arrays import Floats, Ints, owners_of, starts_of
 
 PROHIBITIVE = 1e27
 """Above any total, yet finite: a search can tell one forbidden pair from two, and repair both."""
@@ -70,44 +70,3 @@ def links_of(network: Network) -> Links:
     tables = arcs.tables + len(pair_costs) * (owners > arcs.others)
     first_slot = starts_of(counts[owners])
     return Links(network.first_label, arcs.first, arcs.others, arcs.twins, tables, first_slot, both)
-
-
-class Slots(NamedTuple):
-    """For each slot: its arc, its node and its label, and how many labels the other node has."""
-
-    arcs: Ints
-    nodes: Ints
-    labels: Ints
-    heights: Ints
-
-    @classmethod
-    def of(cls, links: Links) -> "Slots":
-        counts, owners = np.diff(links.first_label), owners_of(links.first)
-        arcs, labels = (
-            owners_of(links.first_slot),
-            ranges(links.first_label[owners], counts[owners]),
-        )
-        return cls(arcs, owners[arcs], labels, counts[links.others[arcs]])
-
-
-class Columns(NamedTuple):
-    """Some slots' columns of their tables, end to end from `starts`.
-
-    An entry is `pair_costs[pairs[k]]`, and the label at its other end has the slot `facing[k]`.
-    """
-
-    starts: Ints
-    pairs: Ints
-    facing: Ints
-
-    @classmethod
-    def of(cls, links: Links, slots: Slots, chosen: Ints) -> "Columns":
-        arcs, heights = slots.arcs[chosen], slots.heights[chosen]
-        rows, begins = ranges(np.zeros_like(arcs), heights), links.first_slot[arcs]
-        widths = links.first_slot[arcs + 1] - begins
-        return cls(
-            starts_of(heights),
-            np.repeat(links.tables[arcs] + chosen - begins, heights)
-            + rows * np.repeat(widths, heights),
-            np.repeat(links.first_slot[links.twins[arcs]], heights) + rows,
-        )

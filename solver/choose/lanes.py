@@ -6,19 +6,18 @@ does not depend on the clock. The searches do not wait for each other between ro
 call of CP-SAT can take as long as a thousand rounds.
 """
 
-import time
 from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.engines.arrays import Ints
-from meshplan.solver.engines.rounds import Rounds
-
-if TYPE_CHECKING:
-    from meshplan.solver.choose.bound.dual import Dual
+from meshplan.solver.choose.multipliers import Dual
+from meshplan.solver.engines.arrays import (
+    Ints,
+)
+from meshplan.solver.engines.clock import Clock
 
 
 class Report(NamedTuple):
@@ -30,11 +29,11 @@ class Report(NamedTuple):
     work: float
     labels: Ints | None = None
     bound: float = 0.0
-    dual: "Dual | None" = None
+    dual: Dual | None = None
     is_final: bool = False
 
 
-Search = Generator[Report, None, None]
+Reports = Generator[Report, None, None]
 
 
 @dataclass
@@ -42,23 +41,30 @@ class Lane:
     """What one search knows. `labels` are the best so far, and `cost` is infinite without any."""
 
     random: np.random.Generator
-    deadline: float
+    clock: Clock
     labels: Ints | None = None
     cost: float = np.inf
     bound: float = 0.0
-    dual: "Dual | None" = None
+    dual: Dual | None = None
     work: float = 0.0
     interrupt: Callable[[], None] | None = None
 
+    def stop(self) -> None:
+        """Ends the step in progress, from any thread."""
+        self.clock = Clock.start(0.0)
+        if self.interrupt:
+            self.interrupt()
+
 
 def reports(
-    searches: list[tuple[Lane, Search]],
-    rounds: Rounds,
+    searches: list[tuple[Lane, Reports]],
+    clock: Clock,
+    workers: int,
     update: Callable[[Lane], None],
 ) -> Generator[Report, None, None]:
     """Advances the searches that have worked least, calling `update` before each goes on."""
-    waiting, workers, in_fixed_order = list(searches), rounds.workers, rounds.is_counted
-    running: dict[Future[Report | None], tuple[Lane, Search]] = {}
+    waiting, in_fixed_order = list(searches), clock.counts_work
+    running: dict[Future[Report | None], tuple[Lane, Reports]] = {}
     with ThreadPoolExecutor(workers) as pool:
         try:
             while waiting or running:
@@ -74,13 +80,11 @@ def reports(
                 lane, search = running.pop(future)
                 if report is not None:
                     lane.work += report.work
-                    rounds.work += report.work
+                    clock.charge(report.work)
                     waiting.append((lane, search))
                     yield report
         finally:
             # An interrupt is lost if it comes before CP-SAT has begun, so it is repeated.
             while wait(running, timeout=0.002).not_done:
                 for lane, _ in running.values():
-                    lane.deadline = time.monotonic()
-                    if lane.interrupt:
-                        lane.interrupt()
+                    lane.stop()

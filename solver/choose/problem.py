@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from meshplan.solver.contests.problems import ShardingProblem
 from meshplan.solver.engines.arrays import Bools, Ints, profile, starts_of
 
-Costs = Sequence[int | None] | NDArray[Any]
+CostRow = Sequence[int | None] | NDArray[Any]
 """Whole numbers. None in a list, or infinity in an array of floats, marks what is forbidden."""
 
 
@@ -39,18 +38,28 @@ class Problem(NamedTuple):
     @classmethod
     def of(
         cls,
-        costs: Sequence[Costs],
+        costs: Sequence[CostRow],
         edges: Sequence[tuple[int, int]] | Ints = (),
-        tables: Sequence[Costs] = (),
+        tables: Sequence[CostRow] = (),
         *,
         usages: Sequence[Sequence[int] | Ints] | None = None,
         intervals: Sequence[tuple[int, int]] | Ints | None = None,
         limit: int | None = None,
     ) -> "Problem":
-        """From costs and usages per node, and a table per edge: a flat list, or any array.
+        """Builds a problem from lists or arrays.
 
-        Without `intervals`, all nodes hold their usage at once. A table that is passed for several
-        edges, as the same object, is stored once.
+        Args:
+            costs: For each node, a whole number per label. None or infinity forbids a label.
+            edges: Pairs of nodes.
+            tables: For each edge, a cost per pair of labels, row-major. A table that is passed
+                for several edges, as the same object, is stored once.
+            usages: For each node, the memory that each label holds. Without it, none.
+            intervals: For each node, the half-open span over which it holds its usage. Without
+                it, all nodes hold theirs at once.
+            limit: The most memory at any moment, or None for no limit.
+
+        Raises:
+            ValueError: The lengths do not match.
         """
         counts = np.array([len(row) for row in costs], dtype=np.int64)
         ends = np.array(edges, dtype=np.int64).reshape(-1, 2)
@@ -77,17 +86,6 @@ class Problem(NamedTuple):
             starts_of(sizes)[table_of],
             *_flatten(list(distinct.values())),
             limit,
-        )
-
-    @classmethod
-    def from_sharding(cls, record: ShardingProblem) -> "Problem":
-        return cls.of(
-            record.node_costs,
-            record.edges,
-            [record.tables[index] for index in record.edge_tables],
-            usages=record.usages,
-            intervals=record.intervals,
-            limit=record.usage_limit,
         )
 
     def cost_of(self, labels: Ints) -> int | None:
@@ -128,11 +126,11 @@ def widened(values: Ints) -> NDArray[Any]:
     return values.astype(object) if np.abs(values, dtype=float).sum() >= 2**62 else values
 
 
-def _size(table: Costs) -> int:
+def _size(table: CostRow) -> int:
     return table.size if isinstance(table, np.ndarray) else len(table)
 
 
-def _flatten(rows: Sequence[Costs]) -> tuple[Ints, Bools]:
+def _flatten(rows: Sequence[CostRow]) -> tuple[Ints, Bools]:
     """The entries end to end, and which are allowed."""
     if not any(isinstance(row, np.ndarray) for row in rows):
         entries = np.fromiter(chain.from_iterable(rows), dtype=object)
@@ -142,7 +140,7 @@ def _flatten(rows: Sequence[Costs]) -> tuple[Ints, Bools]:
     return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
 
 
-def _entries(row: Costs) -> tuple[Ints, Bools]:
+def _entries(row: CostRow) -> tuple[Ints, Bools]:
     if not isinstance(row, np.ndarray):
         return _flatten([row])
     is_allowed = np.isfinite(row).ravel()

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 import os
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshplan.solver.choose import Choice, Problem, choose
+from meshplan.solver.choose.search import load_kernels
 from meshplan.solver.contests.checks import check_offsets, check_runs, check_sharding
 from meshplan.solver.contests.problems import (
     BufferList,
@@ -18,24 +19,23 @@ from meshplan.solver.contests.problems import (
     RematGraph,
     ShardingProblem,
 )
-from meshplan.solver.engines import MOST_TOTAL_BYTES
+from meshplan.solver.engines import MOST_TOTAL_BYTES, OPTIMAL_GAP, PROVED_MEMORY_GAP
+from meshplan.solver.engines.clock import Clock
 
 KINDS: dict[type, ProblemKind] = {
     ShardingProblem: "sharding",
     RematGraph: "recomputation",
     BufferList: "offsets",
 }
-# As for plans: the gap at which choosing stops, and how close a least memory counts as proved.
-OPTIMAL_GAP, PROVED_MEMORY_GAP = 1e-4, 0.01
 MOST_RUNS_PER_NODE = 32
 
 
-class Task(NamedTuple):
-    """`deadline` is on the monotonic clock. Unless `deep`, nodes keep their order and run twice."""
+class ContestTask(NamedTuple):
+    """A problem with its limits. Unless `deep`, nodes keep their order and run at most twice."""
 
     problem: PublicProblem
     budget: int | None
-    deadline: float
+    clock: Clock
     seed: int = 0
     work_limit: float | None = None
     deep: bool = True
@@ -55,7 +55,7 @@ class Finding(NamedTuple):
     is_infeasible: bool = False
 
 
-def search(task: Task, on_finding: Callable[[Finding], None]) -> None:
+def search(task: ContestTask, on_finding: Callable[[Finding], None]) -> None:
     """Reports each improvement; the last is the result."""
     problem = task.problem
     if isinstance(problem, ShardingProblem):
@@ -66,7 +66,7 @@ def search(task: Task, on_finding: Callable[[Finding], None]) -> None:
         _pack(problem, task, on_finding)
 
 
-def summarise(task: Task, finding: Finding) -> ProblemSummary:
+def summarise(task: ContestTask, finding: Finding) -> ProblemSummary:
     """The cost and the peak are the checker's. The answer fits if the summary has a cost."""
     budget = task.budget
     is_refused = finding.is_infeasible or (budget is not None and finding.peak_bound > budget)
@@ -90,6 +90,15 @@ def summarise(task: Task, finding: Finding) -> ProblemSummary:
     return summary.model_copy(update={"status": status, **figures})
 
 
+def labelling_problem(record: ShardingProblem) -> Problem:
+    """A sharding problem as the choose engine takes it."""
+    tables = [record.tables[index] for index in record.edge_tables]
+    return Problem.of(
+        record.node_costs, record.edges, tables,
+        usages=record.usages, intervals=record.intervals, limit=record.usage_limit,
+    )  # fmt: skip
+
+
 def _score(problem: PublicProblem, answer: list[int]) -> tuple[int | float, int]:
     if isinstance(problem, ShardingProblem):
         return check_sharding(dataclasses.replace(problem, usage_limit=None), answer)
@@ -99,28 +108,28 @@ def _score(problem: PublicProblem, answer: list[int]) -> tuple[int | float, int]
     return height, height
 
 
-def _limits(task: Task) -> dict[str, Any]:
+def _limits(task: ContestTask) -> dict[str, Any]:
     return {
-        "seconds": max(task.deadline - time.monotonic(), 0.0),
+        "seconds": max(task.clock.left_s, 0.0),
         "workers": len(os.sched_getaffinity(0)),
         "seed": task.seed,
         "work_limit": task.work_limit,
     }
 
 
-def _choose(record: ShardingProblem, task: Task, on_finding: Callable[[Finding], None]) -> None:
-    from meshplan.solver.choose import Choice, Problem, choose
-
+def _choose(
+    record: ShardingProblem, task: ContestTask, on_finding: Callable[[Finding], None]
+) -> None:
     def report(found: Choice) -> None:
         labels = None if found.labels is None else found.labels.tolist()
         on_finding(Finding(labels, found.cost, found.peak, found.bound, 0, found.is_infeasible))
 
-    problem = Problem.from_sharding(record)
-    report(choose(problem, **_limits(task), on_improve=report))
+    report(choose(labelling_problem(record), **_limits(task), on_improve=report))
+    load_kernels().result()  # The time that is left may fill the cache for the next search.
 
 
-def _sequence(graph: RematGraph, task: Task, on_finding: Callable[[Finding], None]) -> None:
-    from meshplan.solver.engines.sequence import Problem, Sequenced, sequence
+def _sequence(graph: RematGraph, task: ContestTask, on_finding: Callable[[Finding], None]) -> None:
+    from meshplan.solver.engines.sequence import Sequenced, SequencingProblem, sequence
 
     nodes = graph.nodes
     is_whole = all(isinstance(node.cost, int) for node in nodes)
@@ -130,7 +139,7 @@ def _sequence(graph: RematGraph, task: Task, on_finding: Callable[[Finding], Non
         bound = int(bound) if is_whole and math.isfinite(bound) else bound
         on_finding(Finding(found.runs.tolist(), found.cost, found.peak, bound, found.peak_bound))
 
-    problem = Problem(
+    problem = SequencingProblem(
         cost=np.array([node.cost for node in nodes], np.float64),
         most_runs=np.full(len(nodes), MOST_RUNS_PER_NODE if task.deep else 2),
         maker=np.arange(len(nodes)),
@@ -143,7 +152,7 @@ def _sequence(graph: RematGraph, task: Task, on_finding: Callable[[Finding], Non
     sequence(problem, budget, **_limits(task), on_improve=report)
 
 
-def _pack(problem: BufferList, task: Task, on_finding: Callable[[Finding], None]) -> None:
+def _pack(problem: BufferList, task: ContestTask, on_finding: Callable[[Finding], None]) -> None:
     from meshplan.solver.engines.pack import Packing, pack_within
 
     def report(found: Packing) -> None:

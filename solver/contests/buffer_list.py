@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.units import text_cell
-from meshplan.solver.contests.problems import Buffer, BufferList
+from meshplan.solver.contests.problems import BufferList, ListedBuffer
 from meshplan.solver.engines import MOST_TOTAL_BYTES
 
-COLUMNS = Buffer._fields
+COLUMNS = ListedBuffer._fields
 SEPARATORS = ",;\t|"
 MOST_TITLE_ROWS = 20
 # MiniMalloc gives these a meaning, so passing over them in silence would mislead.
@@ -23,7 +23,7 @@ UNSUPPORTED_COLUMNS = ("alignment", "gaps", "offset")
 NUMBER = re.compile(r"[+-]?[0-9]{1,18}(?![.,][0-9]{3}$)([.,][0-9]+)?([eE][+-]?[0-9]{1,2})?")
 
 
-class _Row(NamedTuple):
+class _CsvRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -80,10 +80,10 @@ def write_offsets(problem: BufferList, offsets: Sequence[int]) -> str:
     return text.getvalue()
 
 
-def _rows(text: str, separator: str) -> Iterator[_Row]:
+def _rows(text: str, separator: str) -> Iterator[_CsvRow]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
     try:
-        yield from (_Row(reader.line_num, cells) for cells in reader if "".join(cells).strip())
+        yield from (_CsvRow(reader.line_num, cells) for cells in reader if "".join(cells).strip())
     except csv.Error as error:
         raise InputError(
             f"This is not JSON, and as CSV it fails at line {reader.line_num}: {error}. "
@@ -91,7 +91,7 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
         ) from None
 
 
-def _find_header(text: str) -> tuple[str, _Row]:
+def _find_header(text: str) -> tuple[str, _CsvRow]:
     """The separator and the row that name the most columns."""
     candidates = [
         (separator, row)
@@ -112,7 +112,7 @@ def _find_header(text: str) -> tuple[str, _Row]:
     return separator, header
 
 
-def _buffer(row: _Row, name: str, *cells: str) -> Buffer:
+def _buffer(row: _CsvRow, name: str, *cells: str) -> ListedBuffer:
     if not name.strip():
         raise _bad(row.line, "the id is empty", "Name the buffer, or delete the row")
     numbers = []
@@ -121,7 +121,7 @@ def _buffer(row: _Row, name: str, *cells: str) -> Buffer:
             cure = "Write a whole number in full, in up to 18 digits, with no separators or unit"
             raise _bad(row.line, f"{column} is {cell!r:.40}", cure)
         numbers.append(number)
-    buffer = Buffer(name, *numbers)
+    buffer = ListedBuffer(name, *numbers)
     if buffer.size < 0:
         raise _bad(row.line, f"size is {buffer.size}", "Write 0 or more")
     if buffer.upper <= buffer.lower:

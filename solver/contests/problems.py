@@ -27,7 +27,7 @@ class ShardingProblem:
     usage_limit: int | None = None
 
 
-class Buffer(NamedTuple):
+class ListedBuffer(NamedTuple):
     """Alive from `lower` up to, but not at, `upper`."""
 
     id: str
@@ -40,7 +40,7 @@ class Buffer(NamedTuple):
 class BufferList:
     """Give each buffer an offset, so that those alive together do not overlap."""
 
-    buffers: tuple[Buffer, ...]
+    buffers: tuple[ListedBuffer, ...]
 
 
 class RematNode(NamedTuple):

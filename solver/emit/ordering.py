@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start, Wait
 
-Edge = tuple[int, int]
+StepPair = tuple[int, int]
 
 
-def ordering_edges(graph: Graph, plan: Plan) -> tuple[Edge, ...]:
+def ordering_edges(graph: Graph, plan: Plan) -> tuple[StepPair, ...]:
     steps = _Steps(plan)
     edges = {
         *steps.in_place(),
@@ -61,13 +61,13 @@ class _Steps:
     def _owner(self, value: int) -> int:
         return self._base.get(value, value)
 
-    def in_place(self) -> Iterator[Edge]:
+    def in_place(self) -> Iterator[StepPair]:
         for at, step in enumerate(self._steps):
             if isinstance(step, Run) and step.overwrites is not None:
                 donor = self._owner(step.inputs[step.overwrites])
                 yield from ((reader, at) for reader in self._users[donor])
 
-    def shared_addresses(self) -> Iterator[Edge]:
+    def shared_addresses(self) -> Iterator[StepPair]:
         """From the step that gives up an address to the next step that writes there."""
         plan, never = self._plan, len(self._steps)
         assert plan.arena is not None
@@ -92,7 +92,7 @@ class _Steps:
                 start, above = bisect_left(cuts, low), released[stop - 1]
                 cuts[start:stop], released[start:stop] = [low, high], [end, above]
 
-    def recomputes(self) -> Iterator[Edge]:
+    def recomputes(self) -> Iterator[StepPair]:
         """A recompute waits for the work before it, and for its reader's other inputs."""
         waiting: list[int] = []
         previous = len(self._steps)
@@ -105,7 +105,7 @@ class _Steps:
                 yield from ((made, then) for then in waiting for made in ready if made < waiting[0])
                 waiting, previous = [], at
 
-    def effects(self, graph: Graph) -> Iterator[Edge]:
+    def effects(self, graph: Graph) -> Iterator[StepPair]:
         """Collectives keep one order on all ranks; so do random and impure ops, and updates."""
         ops = {op.name: op for op in graph.ops}
         last_start = last_effect = len(self._steps)

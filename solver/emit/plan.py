@@ -5,7 +5,7 @@ from meshplan.schemas.layout import format_layout
 from meshplan.schemas.plan import Plan, tensor_infos
 from meshplan.schemas.summary import Summary
 from meshplan.solver.emit.ordering import ordering_edges
-from meshplan.solver.emit.steps import Fields, StepWriter, collectives_of
+from meshplan.solver.emit.steps import JsonObject, StepWriter, collectives_of
 from meshplan.solver.schedule.schedule import Schedule, Timed
 from meshplan.solver.space.flow import OPTIMIZER
 
@@ -16,7 +16,7 @@ def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None
     `merged` is the schedule with buckets. The parts are validated in one call, for speed.
     """
     space, timed = schedule.space, merged or schedule
-    writer, targets = StepWriter(timed), timed.events.moves.target.tolist()
+    writer, targets = StepWriter(timed), timed.events.reshards.target.tolist()
     phases = [
         {"name": name, "repeat": 1 if phase == OPTIMIZER else space.flow.passes, "steps": steps}
         for phase, (name, steps) in enumerate(zip(PHASES, writer.steps, strict=True))
@@ -37,7 +37,7 @@ def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None
             "split_points": _split_points(schedule),
             "reuses": writer.reuses,
             "buckets": [
-                {"targets": [writer.value_of[targets[move]] for move in bucket]}
+                {"targets": [writer.value_of[targets[reshard]] for reshard in bucket]}
                 for bucket in timed.events.buckets
             ],
             "arena": {
@@ -50,7 +50,7 @@ def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None
     return plan.model_copy(update={"ordering": ordering_edges(space.graph, plan)})
 
 
-def _choices(schedule: Schedule) -> Fields:
+def _choices(schedule: Schedule) -> JsonObject:
     labels, recomputed, copies = schedule.decisions
     repeated = sorted(
         (b.tensor.name, format_layout(layout, b.tensor.shape)) for b, layout in copies
@@ -62,7 +62,7 @@ def _choices(schedule: Schedule) -> Fields:
     }
 
 
-def _edges(schedule: Schedule) -> list[Fields]:
+def _edges(schedule: Schedule) -> list[JsonObject]:
     edges = []
     for read, target in schedule.layouts.copied.items():
         tensor, source = read.buffer.tensor, schedule.layouts.rest(read.buffer)

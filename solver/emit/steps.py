@@ -16,7 +16,7 @@ from meshplan.solver.schedule.schedule import Timed
 from meshplan.solver.space.flow import Buffer, Read
 from meshplan.solver.space.tables import ABSENT
 
-Fields = dict[str, Any]
+JsonObject = dict[str, Any]
 
 # What can happen at one tick, in this order.
 RUN, START, WAIT, DEATH = range(4)
@@ -25,11 +25,11 @@ RUN, START, WAIT, DEATH = range(4)
 class StepWriter:
     def __init__(self, timed: Timed) -> None:
         self._timed, self._space, self._layouts = timed, timed.space, timed.layouts
-        self.values: list[Fields] = []
+        self.values: list[JsonObject] = []
         self.offsets: list[int | None] = []
-        self.steps: list[list[Fields]] = [[], [], []]
-        self.workspaces: list[Fields] = []
-        self.reuses: list[Fields] = []
+        self.steps: list[list[JsonObject]] = [[], [], []]
+        self.workspaces: list[JsonObject] = []
+        self.reuses: list[JsonObject] = []
         self.value_of: dict[int, int] = {}
         self._out = self.steps[0]
         self._delivered: dict[Read, int] = {}
@@ -57,7 +57,7 @@ class StepWriter:
                 if kind == RUN:
                     spent += self._run(index)
                 elif kind == START:
-                    self._move(index)
+                    self._reshard(index)
                 elif kind == WAIT:
                     self._out.append({"do": "wait", "target": self.value_of[index]})
                 else:
@@ -66,28 +66,40 @@ class StepWriter:
                 self._out.append({"do": "free", "values": spent})
 
     def _agenda(self) -> Iterator[list[int]]:
-        """Each tick, with what happens and to which run, move or life. Buckets go first."""
-        runs, uses, lives, moves, buckets = self._timed.events
-        order = [*(move for bucket in buckets for move in bucket), *moves.ready.argsort().tolist()]
-        moving = np.array(list(dict.fromkeys(order)), dtype=np.int64)
+        """Each tick, with what happens and to which run, reshard or life. Buckets go first."""
+        runs, uses, lives, reshards, buckets = self._timed.events
+        order = [
+            *(reshard for bucket in buckets for reshard in bucket),
+            *reshards.ready.argsort().tolist(),
+        ]
+        resharding = np.array(list(dict.fromkeys(order)), dtype=np.int64)
         is_freed = lives.last != END
         is_freed[uses.life[runs.donor[runs.donor != ABSENT]]] = False
         dying = np.flatnonzero(is_freed)
-        targets = moves.target[moving]
-        at = np.concatenate((runs.at, lives.born[targets], moves.ready[moving], lives.last[dying]))
-        indices = (np.arange(len(runs.at)), moving, targets, dying)
+        targets = reshards.target[resharding]
+        at = np.concatenate(
+            (runs.at, lives.born[targets], reshards.ready[resharding], lives.last[dying])
+        )
+        indices = (np.arange(len(runs.at)), resharding, targets, dying)
         kind = np.repeat((RUN, START, WAIT, DEATH), [len(each) for each in indices])
         rows = np.stack((at, kind, np.concatenate(indices)), 1)
         yield from rows[at.argsort(kind="stable")].tolist()
 
-    def _move(self, move: int) -> None:
-        moves, layouts = self._timed.events.moves, self._layouts
-        copy, life = moves.copy[move], int(moves.target[move])
+    def _reshard(self, reshard: int) -> None:
+        reshards, layouts = self._timed.events.reshards, self._layouts
+        copy, life = reshards.copy[reshard], int(reshards.target[reshard])
         route = layouts.routes[layouts.copy_route[copy]]
-        self._workspace(int(self._timed.placed.scratch[move]), route.price.scratch_bytes)
-        tensor, source = layouts.copies[copy][0].tensor, self._existing(int(moves.source[move]))
+        self._workspace(int(self._timed.placed.scratch[reshard]), route.price.scratch_bytes)
+        tensor, source = (
+            layouts.copies[copy][0].tensor,
+            self._existing(int(reshards.source[reshard])),
+        )
         self.value_of[life] = self._start(
-            tensor, source, route.hops, self._offset_of_life[life], bool(moves.is_background[move])
+            tensor,
+            source,
+            route.hops,
+            self._offset_of_life[life],
+            bool(reshards.is_background[reshard]),
         )
 
     def _workspace(self, offset: int, size_bytes: int) -> None:
@@ -132,7 +144,7 @@ class StepWriter:
             outputs.append(value)
         self._workspace(int(self._timed.placed.workspaces[run]), cost.workspace_bytes)
         action = "recompute" if is_repeat else "compute"
-        step: Fields = {"do": action, "op": op.name, "inputs": inputs, "outputs": outputs}
+        step: JsonObject = {"do": action, "op": op.name, "inputs": inputs, "outputs": outputs}
         if donor != ABSENT:
             step["overwrites"] = slot = donor - first_use
             self.reuses.append({"op": op.name, "donor": op.inputs[slot], "receiver": op.outputs[0]})
@@ -179,7 +191,7 @@ class StepWriter:
         return len(self.values) - 1
 
 
-def collectives_of(tensor: Tensor, hops: Sequence[Hop]) -> list[Fields]:
+def collectives_of(tensor: Tensor, hops: Sequence[Hop]) -> list[JsonObject]:
     return [
         {"kind": hop.kind, "axis": hop.axis, "layout": format_layout(hop.after, tensor.shape)}
         for hop in hops

@@ -1,65 +1,76 @@
-"""What a search has spent: seconds, or under a work limit a count that no load can change."""
+"""The solver's one clock. It counts seconds or, under a work limit, work that no load changes."""
 
 import math
 import time
-
-from meshplan.schemas.graph import Graph
-from meshplan.schemas.request import Request
-from meshplan.schemas.summary import Summary
-
-# Analysing a graph, pricing one recipe, and writing and verifying its plan.
-FIRST_PLAN_S_PER_OP = 1.5e-4
-# A plan this much late is worth more than no plan on time.
-PARDONED_S = 0.5
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 
+@dataclass
+class _Meter:
+    work: float = 0.0
+
+
+@dataclass(frozen=True)
 class Clock:
-    """A unit of work is about a second of one core. The time limit holds in either case."""
+    """A deadline, which never moves: a part of a search gets a shorter clock of its own.
 
-    def __init__(self, request: Request, spent_s: float = 0.0) -> None:
-        self._began = time.monotonic() - spent_s
-        self._limit_s = max(request.time_limit_s, spent_s + min(request.time_limit_s, PARDONED_S))
-        self._work = 0.0
-        self.counts_work = request.options.work_limit is not None
-        self.limit = request.options.work_limit or self._limit_s
+    `now`, `limit` and `left` are in seconds, or in units of work if `counts_work`. A unit is about
+    a second of one core. Clocks that derive from one another share their count of work, and the
+    time limit holds in either case.
+    """
+
+    began: float
+    limit_s: float
+    limit: float
+    counts_work: bool
+    _meter: _Meter = field(default_factory=_Meter)
+
+    @classmethod
+    def start(
+        cls, seconds: float = math.inf, work_limit: float | None = None, spent_s: float = 0.0
+    ) -> Self:
+        """A clock of `seconds`, of which `spent_s` have already gone."""
+        limit = seconds if work_limit is None else work_limit
+        return cls(time.monotonic() - spent_s, seconds, limit, work_limit is not None)
 
     @property
     def elapsed_s(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self.began
 
     @property
     def left_s(self) -> float:
-        return self._limit_s - self.elapsed_s
+        """Seconds until the time limit of the whole search."""
+        return self.limit_s - self.elapsed_s
+
+    @property
+    def work(self) -> float:
+        return self._meter.work
 
     @property
     def now(self) -> float:
-        if not self.counts_work:
-            return self.elapsed_s
-        return self._work if self.left_s > 0 else math.inf
+        return self.work if self.counts_work else self.elapsed_s
+
+    @property
+    def left(self) -> float:
+        return 0.0 if self.counts_work and self.left_s <= 0 else self.limit - self.now
+
+    @property
+    def is_up(self) -> bool:
+        return self.left <= 0
 
     def charge(self, work: float) -> None:
-        self._work += work
+        self._meter.work += work
 
-    def keep_back(self, seconds: float) -> None:
-        """Ends the search that much earlier."""
-        self._limit_s -= seconds
-        self.limit -= 0.0 if self.counts_work else seconds
+    def lasting(self, amount: float) -> Self:
+        """A clock that is up after `amount` from now."""
+        return replace(self, limit=self.now + amount)
 
+    def share(self, fraction: float) -> Self:
+        """A clock for a fraction of what is left."""
+        return self.lasting(fraction * self.left)
 
-def first_plan_s(graph: Graph) -> float:
-    return FIRST_PLAN_S_PER_OP * len(graph.ops)
-
-
-def too_late(graph: Graph, request: Request, spent_s: float) -> Summary | None:
-    """The answer `unknown`, if not even one recipe can be planned in the time that is left."""
-    if first_plan_s(graph) <= max(request.time_limit_s - spent_s, 0.0) + PARDONED_S:
-        return None
-    needed_s = math.ceil(spent_s + first_plan_s(graph)) + 1
-    return Summary(
-        graph_hash=request.graph_hash,
-        request=request,
-        status="unknown",
-        memory_budget_bytes=request.memory_budget_bytes,
-        warnings=(f"A graph of {len(graph.ops):,} ops needs a time limit of about {needed_s} s.",),
-        solve_time_s=spent_s,
-    )
+    def keeping_back(self, seconds: float) -> Self:
+        """A clock whose time limit comes that much earlier."""
+        limit = self.limit if self.counts_work else self.limit - seconds
+        return replace(self, limit_s=self.limit_s - seconds, limit=limit)

@@ -1,14 +1,14 @@
-"""Runs CP-SAT on a program. All that is particular to that library is here."""
+"""The solver's one wrapper of CP-SAT. All that is particular to that library is here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # The usual `cp_model` module imports pandas, which takes longer than most solves.
 from ortools.sat.python import cp_model_helper as sat
 
 from meshplan.solver.engines.clock import Clock
-from meshplan.solver.engines.program import Program, Row, Sum
+from meshplan.solver.engines.program import IntegerProgram, Row, Sum
 
 LOWEST = -(2**62)
 CONFLICT_SOLVERS = ["default_lp", "quick_restart_no_lp", "max_lp", "no_lp"]
@@ -17,30 +17,31 @@ WORK_PER_DETERMINISTIC_SECOND = 2.0
 WORK_PER_TERM = 4e-6
 
 
-class Result(NamedTuple):
-    """`bound` is None if the program is proved to have no solution."""
+class Style(Enum):
+    """How CP-SAT searches. Knapsacks yield to the first, and tight budgets to the second."""
+
+    RELAXATION = "a strong linear relaxation, beside neighbourhood search"
+    CONFLICTS = "clause learning"
+    WHOLE_RELAXATION = "a strong linear relaxation that has all its rows from the start"
+    DEFAULT = "CP-SAT's own settings, as a baseline"
+
+
+class Effort(NamedTuple):
+    """The limits and settings of one call. Its work is charged to the clock."""
+
+    clock: Clock
+    workers: int = 1
+    relative_gap: float = 0.0
+    style: Style = Style.RELAXATION
+    seed: int = 0
+
+
+class CpSatResult(NamedTuple):
+    """The solutions found, best last, and a bound, which is None if no solution exists."""
 
     solutions: list[list[int]]
     bound: float | None
     is_finished: bool
-
-
-class Style(Enum):
-    """Knapsack-like models yield to the first; tight budgets on few ops yield to the second."""
-
-    RELAXATION = "a strong linear relaxation, beside neighbourhood search"
-    CONFLICTS = "clause learning"
-
-
-class Effort(NamedTuple):
-    """`seconds` are those of the clock, if one is given."""
-
-    seconds: float
-    workers: int
-    relative_gap: float
-    style: Style = Style.RELAXATION
-    seed: int = 0
-    clock: Clock | None = None
 
 
 class _Collector(sat.SolutionCallback):
@@ -52,79 +53,118 @@ class _Collector(sat.SolutionCallback):
         self.solutions.append(list(self.Response().solution))  # type: ignore[no-untyped-call]
 
 
+class CpSatModel:
+    """A model in CP-SAT's own form. Variables are numbered in the order of their adding."""
+
+    def __init__(self) -> None:
+        self._proto, self._solver = sat.CpModelProto(), sat.SolveWrapper()
+        self.stop: Callable[[], None] = self._solver.stop_search
+
+    @property
+    def variable_count(self) -> int:
+        return len(self._proto.variables)
+
+    def add_variables(self, ranges: Iterable[tuple[int, int]]) -> None:
+        for ends in ranges:
+            self._proto.variables.add().domain.extend(ends)
+
+    def add_exactly_one(self, literals: list[int]) -> None:
+        """The literal `~v` is the negation of the variable `v`."""
+        self._proto.constraints.add().exactly_one.literals.extend(literals)
+
+    def add_linear(self, variables: list[int], weights: list[int], low: int, high: int) -> None:
+        linear = self._proto.constraints.add().linear
+        linear.vars.extend(variables)
+        linear.coeffs.extend(weights)
+        linear.domain.extend((low, high))
+
+    def set_objective(
+        self, variables: list[int], weights: list[int], offset: int = 0, most: int | None = None
+    ) -> None:
+        """Minimises a sum. With `most`, the sum must lie between 0 and that."""
+        objective = self._proto.objective
+        objective.vars.extend(variables)
+        objective.coeffs.extend(weights)
+        objective.offset = offset
+        if most is not None:
+            objective.domain.extend((0, most))
+
+    def set_hint(self, values: list[int]) -> None:
+        self._proto.solution_hint.vars.extend(list(range(len(values))))
+        self._proto.solution_hint.values.extend(values)
+
+    def solve(self, effort: Effort, keeps_all: bool = False) -> CpSatResult:
+        """Searches once. Another thread may end the search with `stop`, once it has begun."""
+        solver, collector = self._solver, _Collector()
+        solver.set_parameters(_parameters(effort))
+        if keeps_all:
+            solver.add_solution_callback(collector)
+        response = solver.solve(self._proto)  # type: ignore[no-untyped-call]
+        if keeps_all:
+            solver.clear_solution_callback(collector)
+        effort.clock.charge(response.deterministic_time * WORK_PER_DETERMINISTIC_SECOND)
+        if response.status == sat.MODEL_INVALID:
+            raise RuntimeError(f"CP-SAT refused the model: {response.solution_info}")
+        if response.status == sat.INFEASIBLE:
+            return CpSatResult([], None, is_finished=True)
+        solutions = collector.solutions
+        if not keeps_all and response.status != sat.UNKNOWN:
+            solutions = [list(response.solution)]
+        return CpSatResult(solutions, response.best_objective_bound, response.status == sat.OPTIMAL)
+
+
 def minimise(
-    program: Program,
+    program: IntegerProgram[Any],
     objective: Sum,
     extra_rows: Sequence[Row],
     effort: Effort,
     hint: Sequence[int] | None = None,
-    limits: Sequence[tuple[int, int]] | None = None,
-) -> Result:
-    """Returns the solutions found, best last. `limits` narrows each variable's range."""
-    limits = limits or [(0, upper) for upper in program.upper]
-    proto = sat.CpModelProto()
-    for domain in limits:
-        proto.variables.add().domain.extend(domain)
-    term_count = 0
+    ranges: Sequence[tuple[int, int]] | None = None,
+) -> CpSatResult:
+    """Solves a program with each variable in its range, less the rows that then cannot break."""
+    amount, model, term_count = effort.clock.left, CpSatModel(), 0
+    ranges = ranges or [(0, upper) for upper in program.upper]
+    model.add_variables(ranges)
     for expression, is_equality in (*program.rows, *extra_rows):
-        terms = {v: c for v, c in expression.terms.items() if limits[v][1]}
-        limit = -expression.constant
-        if is_equality or sum([c * limits[v][c > 0] for v, c in terms.items()]) > limit:
-            linear = proto.constraints.add().linear
-            linear.vars.extend(list(terms))
-            linear.coeffs.extend(list(terms.values()))
-            linear.domain.extend((limit if is_equality else LOWEST, limit))
+        terms = {v: c for v, c in expression.terms.items() if ranges[v][1]}
+        high = -expression.constant
+        if is_equality or sum([c * ranges[v][c > 0] for v, c in terms.items()]) > high:
+            model.add_linear([*terms], [*terms.values()], high if is_equality else LOWEST, high)
             term_count += len(terms)
-    proto.objective.vars.extend(list(objective.terms))
-    proto.objective.coeffs.extend(list(objective.terms.values()))
-    proto.objective.offset = objective.constant
+    model.set_objective([*objective.terms], [*objective.terms.values()], objective.constant)
     if hint:
-        proto.solution_hint.vars.extend(list(range(len(hint))))
-        proto.solution_hint.values.extend(
-            [
-                min(max(int(value), low), high)
-                for value, (low, high) in zip(hint, limits, strict=True)
-            ]
-        )
-
-    solver, collector = sat.SolveWrapper(), _Collector()
-    solver.set_parameters(_parameters(effort))
-    solver.add_solution_callback(collector)
-    response = solver.solve(proto)  # type: ignore[no-untyped-call]
-    solver.clear_solution_callback(collector)
-    if effort.clock:
-        searched = response.deterministic_time * WORK_PER_DETERMINISTIC_SECOND
-        effort.clock.charge(searched + WORK_PER_TERM * term_count)
-    if response.status == sat.MODEL_INVALID:
-        raise RuntimeError(f"CP-SAT refused the model: {sat.CpSatHelper.validate_model(proto)}")
-    if response.status == sat.INFEASIBLE:
-        return Result([], None, is_finished=True)
-    return Result(
-        collector.solutions, response.best_objective_bound, response.status == sat.OPTIMAL
-    )
+        pairs = zip(hint, ranges, strict=True)
+        model.set_hint([min(max(int(value), low), high) for value, (low, high) in pairs])
+    effort.clock.charge(WORK_PER_TERM * term_count)
+    # However long the writing took, the search gets all of its slice.
+    return model.solve(effort._replace(clock=effort.clock.lasting(amount)), keeps_all=True)
 
 
 def _parameters(effort: Effort) -> sat.SatParameters:
-    parameters = sat.SatParameters()
+    clock, style, parameters = effort.clock, effort.style, sat.SatParameters()
+    parameters.max_time_in_seconds = max(clock.left_s if clock.counts_work else clock.left, 0.01)
+    parameters.num_workers = effort.workers
+    if style is Style.DEFAULT:
+        return parameters
     parameters.random_seed = effort.seed
     parameters.relative_gap_limit = effort.relative_gap
     parameters.catch_sigint_signal = False
     # Presolve gains little here, and with large coefficients it has proved false optima.
     parameters.cp_model_presolve = False
     parameters.symmetry_level = 0
-    relaxes = effort.style is Style.RELAXATION
+    relaxes = style is not Style.CONFLICTS
     parameters.cp_model_probing_level = 0 if relaxes else 1
     parameters.linearization_level = 2 if relaxes else 1
-    seconds = max(effort.seconds, 0.01)
-    if effort.clock and effort.clock.counts_work:
+    if style is Style.WHOLE_RELAXATION:
+        parameters.add_lp_constraints_lazily = False
+        parameters.absolute_gap_limit = 0
+    if clock.counts_work:
         # One search alone takes the same path on every machine.
         parameters.num_workers = 1
-        parameters.max_deterministic_time = seconds / WORK_PER_DETERMINISTIC_SECOND
-        parameters.max_time_in_seconds = max(effort.clock.left_s, 0.01)
+        parameters.max_deterministic_time = max(clock.left, 0.01) / WORK_PER_DETERMINISTIC_SECOND
         return parameters
     # Two searches that share one core beat either search alone on it.
     parameters.num_workers = workers = max(effort.workers, 2)
-    parameters.max_time_in_seconds = seconds
     parameters.subsolvers.extend(
         ["max_lp"] if relaxes else CONFLICT_SOLVERS[: max(2, workers // 2)]
     )

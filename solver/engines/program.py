@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
-
-from meshplan.solver.schedule.schedule import Schedule
+from typing import Generic, NamedTuple, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 Number = TypeVar("Number", int, float)
+Witness = TypeVar("Witness")
 
 
 class Sum:
@@ -75,28 +74,34 @@ def total(parts: Iterable[Sum]) -> Sum:
     return weighted((1, part) for part in parts)
 
 
-Meaning = Callable[[Sequence[int], Schedule], int]
-"""A variable's value in a given schedule, from the values of the variables before it."""
+Meaning = Callable[[Sequence[int], Witness], int]
+"""A variable's value for a given witness, from the values of the variables before it."""
 
 
 class Row(NamedTuple):
-    """`expression` is at most zero, or equal to it."""
+    """A constraint: `expression` is at most zero, or equal to it."""
 
     expression: Sum
     is_equality: bool
 
 
-class Program:
-    """Variables run from 0 to their upper limit, and each knows what it means."""
+class IntegerProgram(Generic[Witness]):
+    """Whole variables from 0 to their upper limits, and linear rows over them.
+
+    A variable has the name of its kind, and a meaning: its value for a witness, which is whatever
+    a solution stands for. So any witness can be turned into a complete hint.
+    """
 
     def __init__(self) -> None:
+        self.names: list[str] = []
         self.upper: list[int] = []
         self.rows: list[Row] = []
-        self._meanings: list[Meaning] = []
+        self._meanings: list[Meaning[Witness]] = []
         self._made: dict[Hashable, Sum] = {}
         self._shares: dict[Hashable, list[Sum]] = {}
 
-    def variable(self, upper: int, meaning: Meaning) -> Sum:
+    def variable(self, name: str, upper: int, meaning: Meaning[Witness]) -> Sum:
+        self.names.append(name)
         self.upper.append(upper)
         self._meanings.append(meaning)
         return Sum(0, {len(self.upper) - 1: 1})
@@ -116,15 +121,15 @@ class Program:
             [c * upper[v] for v, c in expression.terms.items() if c > 0]
         )
 
-    def values_in(self, schedule: Schedule) -> list[int]:
-        """The point of the program that stands for a schedule: a complete hint."""
+    def values_in(self, witness: Witness) -> list[int]:
+        """The point of the program that stands for a witness."""
         values: list[int] = []
         for upper, meaning in zip(self.upper, self._meanings, strict=True):
-            values.append(max(0, min(upper, meaning(values, schedule))))
+            values.append(max(0, min(upper, meaning(values, witness))))
         return values
 
-    def at_least(self, bounds: Iterable[Sum], upper: int) -> Sum:
-        """A count that is no less than zero or any bound. For use where less is better."""
+    def at_least(self, name: str, bounds: Iterable[Sum], upper: int) -> Sum:
+        """A count v with v >= 0 and v >= each bound: their maximum, where less is better."""
         distinct = {bound.key: bound for bound in bounds if bound and self.highest(bound) > 0}
         parts = list(distinct.values())
         if not parts:
@@ -135,14 +140,16 @@ class Program:
             return parts[0]
         key = ("at_least", frozenset(distinct), upper)
         if key not in self._made:
-            count = self.variable(upper, lambda values, _: max(part.at(values) for part in parts))
+            count = self.variable(
+                name, upper, lambda values, _: max(part.at(values) for part in parts)
+            )
             for part in parts:
                 self.at_most(part, count)
             self._made[key] = count
         return self._made[key]
 
     def any_of(self, literals: Iterable[Sum]) -> Sum:
-        """Exactly the disjunction of expressions that are 0 or 1."""
+        """The disjunction v of expressions that are 0 or 1: each <= v <= their sum."""
         distinct = {literal.key: literal for literal in literals if literal}
         parts = list(distinct.values())
         if any(not part.terms for part in parts):
@@ -151,7 +158,9 @@ class Program:
             return total(parts)
         key = ("any_of", frozenset(distinct))
         if key not in self._made:
-            result = self.variable(1, lambda values, _: max(part.at(values) for part in parts))
+            result = self.variable(
+                "or", 1, lambda values, _: max(part.at(values) for part in parts)
+            )
             for part in parts:
                 self.at_most(part, result)
             self.at_most(result, total(parts))
@@ -159,13 +168,14 @@ class Program:
         return self._made[key]
 
     def both(self, first: Sum, second: Sum) -> Sum:
-        """Exactly the conjunction of two expressions that are 0 or 1."""
+        """The conjunction of two expressions that are 0 or 1."""
         return 1 - self.any_of([1 - first, 1 - second])
 
     def spread(self, count: Sum, cases: Mapping[Key, Sum]) -> dict[Key, Sum]:
         """`count` under the one case that holds, and zero under the others.
 
-        This is the product of a count and a one-hot choice, in its tightest linear form.
+        This is the product of a count and a one-hot choice, in its tightest linear form: a share
+        per case, with share <= upper * case, and the shares adding up to the count.
         """
         if len(cases) == 1:
             return dict.fromkeys(cases, count)
@@ -186,7 +196,9 @@ class Program:
         upper = self.upper[variable]
 
         def share(case: Sum) -> Sum:
-            part = self.variable(upper, lambda values, _: values[variable] * case.at(values))
+            part = self.variable(
+                "product", upper, lambda values, _: values[variable] * case.at(values)
+            )
             self.at_most(part, case * upper)
             return part
 

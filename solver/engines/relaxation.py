@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from ortools.linear_solver import linear_solver_pb2 as lp
 from ortools.linear_solver import pywraplp
 
+from meshplan.solver.engines.arrays import Floats
 from meshplan.solver.engines.clock import Clock
-from meshplan.solver.engines.program import Program, Row, Sum
-
-Vector = NDArray[np.float64]
+from meshplan.solver.engines.program import IntegerProgram, Row, Sum
 
 # Rows and variables that count time or bytes are scaled down to this size for the simplex method.
 WORKING_SIZE = 1e3
@@ -21,19 +19,19 @@ SAFETY = 1e-11
 # In units of work, for building and solving. Past this many rows, it grows with them too.
 WORK_PER_TERM, EASY_ROWS = 8e-6, 20_000
 
-Limits = dict[int, tuple[int, int]]
+Ranges = dict[int, tuple[int, int]]
 """Narrower ranges for some variables."""
 
 
 class Relaxed(NamedTuple):
-    """`prices` are those of the extra rows: negative where a row holds the bound up."""
+    """A solved relaxation. `duals` are the extra rows', and negative where a row binds."""
 
     bound: float
     point: list[float]
-    reduced_costs: Vector
-    prices: list[float]
+    reduced_costs: Floats
+    duals: list[float]
 
-    def limits(self, upper: Sequence[int], worst: float) -> list[tuple[int, int]]:
+    def ranges(self, upper: Sequence[int], worst: float) -> list[tuple[int, int]]:
         """The range of each variable among the solutions whose objective is at most `worst`."""
         high = np.array(upper, dtype=float)
         room = max(worst - self.bound, 0.0) + 1.0
@@ -44,10 +42,11 @@ class Relaxed(NamedTuple):
 
 
 class Relaxation:
+    """A program without its integrality, scaled for the simplex method."""
+
     def __init__(
-        self, program: Program, objective: Sum, extra_rows: Sequence[Row], clock: Clock
+        self, program: IntegerProgram[Any], objective: Sum, extra_rows: Sequence[Row] = ()
     ) -> None:
-        self._clock = clock
         rows = [*program.rows, *extra_rows]
         terms = [row.expression.terms for row in rows]
         self._first_extra, self._offset = len(program.rows), objective.constant
@@ -80,21 +79,20 @@ class Relaxation:
                 upper_bound=limit,
             )
 
-    def solve(self, seconds: float, limits: Limits | None = None) -> Relaxed | None:
-        """None if the simplex method does not end in time, or finds no solution."""
-        if self._clock.counts_work:
+    def solve(self, clock: Clock, ranges: Ranges | None = None) -> Relaxed | None:
+        """The optimum, or None if there is none or the simplex method does not end in time."""
+        if clock.counts_work:
             work = WORK_PER_TERM * len(self._entries) * max(1.0, len(self._limits) / EASY_ROWS)
-            if work > seconds:
+            if work > clock.left:
                 return None
-            self._clock.charge(work)
-            seconds = self._clock.left_s
+            clock.charge(work)
         request = lp.MPModelRequest(
             model=self._model,
             solver_type=lp.MPModelRequest.CLP_LINEAR_PROGRAMMING,
-            solver_time_limit_seconds=max(seconds, 0.01),
+            solver_time_limit_seconds=max(clock.left_s if clock.counts_work else clock.left, 0.01),
         )
         low, high = np.zeros(len(self._upper)), self._upper.copy()
-        for index, ends in (limits or {}).items():
+        for index, ends in (ranges or {}).items():
             low[index], high[index] = ends
             variable = request.model.variable[index]
             variable.lower_bound, variable.upper_bound = np.divide(ends, self._column_scale[index])
@@ -103,15 +101,15 @@ class Relaxation:
         if response.status != lp.MPSOLVER_OPTIMAL or len(response.dual_value) != len(self._limits):
             return None
 
-        # Any prices of the right sign give a true bound, so the solver's tolerances do not matter.
-        prices = np.array(response.dual_value) * self._cost_scale / self._row_scale
-        prices = np.where(self._is_equality, prices, np.minimum(prices, 0.0))
-        paid = np.bincount(self._columns, self._entries * prices[self._row_of], minlength=len(low))
+        # Any duals of the right sign give a true bound, so the solver's tolerances do not matter.
+        duals = np.array(response.dual_value) * self._cost_scale / self._row_scale
+        duals = np.where(self._is_equality, duals, np.minimum(duals, 0.0))
+        paid = np.bincount(self._columns, self._entries * duals[self._row_of], minlength=len(low))
         reduced = self._costs - paid
-        parts = np.concatenate([prices * self._limits, reduced * np.where(reduced < 0, high, low)])
+        parts = np.concatenate([duals * self._limits, reduced * np.where(reduced < 0, high, low)])
         return Relaxed(
             float(self._offset + parts.sum() - SAFETY * np.abs(parts).sum()),
             (np.array(response.variable_value) * self._column_scale).tolist(),
             reduced,
-            prices[self._first_extra :].tolist(),
+            duals[self._first_extra :].tolist(),
         )

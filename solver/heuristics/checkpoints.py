@@ -1,12 +1,17 @@
-"""Fixed ways to choose what is recomputed: the usual recipes, and shrinking segments."""
+"""Greedy choices of what is recomputed: by block, from the start, and in shrinking segments."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import accumulate
 
+from meshplan.solver.engines.clock import Clock
 from meshplan.solver.schedule.layouts import Layouts
+from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.space import Decisions, Space
+
+# Each length of segment is this share of the last; then so many bisections find the longest.
+SHORTENING, BISECTIONS = 0.75, 4
 
 
 def checkpointed(space: Space) -> dict[str, set[Node]]:
@@ -53,6 +58,58 @@ def decide(space: Space, layouts: Layouts, nodes: Iterable[Node], gathers_again:
     if gathers_again:
         recomputed.update(node for node in space.flow.repeatable if node.is_weight)
     return Decisions(layouts.labels, frozenset(recomputed), frozenset(repeated))
+
+
+def earliest_checkpointed(
+    plain: Schedule, budget_bytes: int, beats_s: Callable[[], float], clock: Clock
+) -> Iterator[Schedule]:
+    """Checkpoints only the earliest blocks of a schedule, bisecting for the fewest that fit."""
+    space, layouts, again = plain.space, plain.layouts, bool(plain.decisions.repeated)
+    nodes = sorted(checkpointed(space)["block"], key=lambda node: node.index)
+    low, high, near_miss = 0, len(nodes) + 1, plain
+    while high - low > 1 + len(nodes) // 32 and not clock.is_up:
+        if near_miss.least_time_s >= beats_s():
+            return
+        middle = (low + high) // 2
+        tried = Schedule(space, decide(space, layouts, nodes[:middle], again), layouts)
+        yield tried
+        if tried.needed_bytes <= budget_bytes:
+            high = middle
+        else:
+            low, near_miss = middle, tried
+
+
+def segmented(
+    space: Space, layouts: Layouts, goal_bytes: int, lengths: int, patience: int, clock: Clock
+) -> Iterator[Schedule]:
+    """Walks down from long segments to short ones, until they fit or stop helping."""
+    segments = Segments(space, layouts)
+
+    def under(level_bytes: float, keeps_last: bool = True) -> Schedule:
+        nodes = segments.under(level_bytes, keeps_last)
+        return Schedule(space, decide(space, layouts, nodes, gathers_again=True), layouts)
+
+    too_high = level = float(segments.saved_bytes)
+    yield (first := under(level))
+    if space.flow.in_flight > 1:  # One segment keeps the least, and what is kept is multiplied.
+        yield under(level, keeps_last=False)
+    least_bytes, failures = first.needed_bytes, 0
+    for _ in range(lengths):
+        if clock.is_up or least_bytes <= goal_bytes or failures == patience:
+            break
+        too_high, level = level, level * SHORTENING
+        yield from (both := (under(level), under(level, keeps_last=False)))
+        peak_bytes = min(schedule.needed_bytes for schedule in both)
+        failures = failures + 1 if peak_bytes >= least_bytes else 0
+        least_bytes = min(least_bytes, peak_bytes)
+    for _ in range(BISECTIONS):
+        if clock.is_up or least_bytes > goal_bytes or level == too_high:
+            break
+        middle = (level + too_high) / 2
+        yield (tried := under(middle))
+        level, too_high = (
+            (middle, too_high) if tried.needed_bytes <= goal_bytes else (level, middle)
+        )
 
 
 class Segments:

@@ -9,48 +9,46 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from meshplan.schemas.layout import Layout
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.choose import Choice, Problem, choose
+from meshplan.solver.engines.arrays import Floats, Ints
+from meshplan.solver.engines.clock import Clock
+from meshplan.solver.model.subspace import Domains, layouts_at
 from meshplan.solver.schedule.events import tick
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search.incumbent import Incumbents
 from meshplan.solver.space.groups import Port
-from meshplan.solver.space.space import Costs, Edge, Space
-from meshplan.solver.space.tables import ABSENT, Floats, Integers
-
-Domains = Sequence[Sequence[int]]
+from meshplan.solver.space.space import Costs, PortEdge
+from meshplan.solver.space.tables import ABSENT
 
 # Costs are whole numbers, of which the best schedule takes this many.
 RESOLUTION = 2**40
-# How much of the background traffic is charged, in turn.
-EXPOSED_SHARES = (0.1, 1.0)
 # In units of work, for pricing one route.
 WORK_PER_ROUTE = 2e-5
 
 
-def pair_count(space: Space, domains: Domains) -> int:
-    """About how many layout variables the joint model would have."""
-    return sum(
-        len(set(_layouts(source, domains))) * len(set(_layouts(target, domains)))
-        for source, target in space.edges
-    )
+def pairwise_labels(
+    best: Schedule,
+    domains: Domains,
+    budget_bytes: int,
+    exposed_shares: Sequence[float],
+    clock: Clock,
+    workers: int,
+) -> Iterator[tuple[int, ...]]:
+    """Labels within the domains, which must hold those of `best`.
 
-
-def candidates(state: Incumbents, domains: Domains, seconds: float) -> Iterator[tuple[int, ...]]:
-    """Labels within the domains, which must hold those of the best schedule."""
-    space, best, deadline = state.space, state.fastest, state.clock.now + seconds
-    assert best is not None
+    There is one search for each share of the background traffic that is taken not to hide.
+    """
+    space = best.space
     unit_s = best.time_s / RESOLUTION
     known: dict[Hashable, Floats] = {}
     tables = []
     for (source, target), edge in space.edges.items():
-        if state.clock.now > deadline:
+        if clock.is_up:
             return
-        key = (_layouts(source, domains), _layouts(target, domains), *_content(edge))
+        key = (layouts_at(source, domains), layouts_at(target, domains), *_content(edge))
         if key not in known:
             known[key] = _edge_times(source, target, edge, domains) * space.flow.passes / unit_s
-            state.clock.charge(WORK_PER_ROUTE * known[key].size / 2)
+            clock.charge(WORK_PER_ROUTE * known[key].size / 2)
         tables.append(known[key])
 
     start = [
@@ -60,39 +58,35 @@ def candidates(state: Incumbents, domains: Domains, seconds: float) -> Iterator[
     held_bytes = sum(int(row[at]) for row, at in zip(usages, start, strict=True))
     times = zip(space.label_times, domains, strict=True)
     costs = [np.array(row)[list(domain)] / unit_s for row, domain in times]
-    for share in EXPOSED_SHARES:
+    for share in exposed_shares:
         charged = {id(table): table[0] + share * table[1] for table in known.values()}
         problem = Problem.of(
             costs,
             [(source.group.index, target.group.index) for source, target in space.edges],
             [charged[id(table)] for table in tables],
             usages=usages,
-            limit=held_bytes + state.budget_bytes - best.needed_bytes,
+            limit=held_bytes + budget_bytes - best.needed_bytes,
         )
-        found = _choose(state, problem, start, (deadline - state.clock.now) / 2)
+        found = _choose(problem, start, clock.share(0.5), workers, space.request.options.seed)
         if found.labels is not None:
             yield tuple(domain[at] for domain, at in zip(domains, found.labels, strict=True))
 
 
-def _choose(state: Incumbents, problem: Problem, start: list[int], seconds: float) -> Choice:
-    clock, seed = state.clock, state.space.request.options.seed
+def _choose(problem: Problem, start: list[int], clock: Clock, workers: int, seed: int) -> Choice:
+    amount = max(clock.left, 0.0)
     if not clock.counts_work:
-        return choose(problem, seconds=seconds, workers=state.workers, seed=seed, start=start)
-    clock.charge(seconds)
-    return choose(problem, seconds=clock.left_s, seed=seed, work_limit=seconds, start=start)
+        return choose(problem, seconds=amount, workers=workers, seed=seed, start=start)
+    clock.charge(amount)
+    return choose(problem, seconds=clock.left_s, seed=seed, work_limit=amount, start=start)
 
 
-def _layouts(port: Port, domains: Domains) -> tuple[Layout, ...]:
-    return tuple([port.layouts[label] for label in domains[port.group.index]])
-
-
-def _content(edge: Edge) -> tuple[Hashable, ...]:
+def _content(edge: PortEdge) -> tuple[Hashable, ...]:
     return edge.has_update, frozenset(edge.buffers.items())
 
 
-def _edge_times(source: Port, target: Port, edge: Edge, domains: Domains) -> Floats:
+def _edge_times(source: Port, target: Port, edge: PortEdge, domains: Domains) -> Floats:
     """For each pair of labels, the time that blocks and the time that may hide."""
-    rests, wants = _layouts(source, domains), _layouts(target, domains)
+    rests, wants = layouts_at(source, domains), layouts_at(target, domains)
     times_s = np.zeros((2, len(rests), len(wants)))
     for row, rest in enumerate(rests):
         for column, wanted in enumerate(wants):
@@ -107,7 +101,7 @@ def _edge_times(source: Port, target: Port, edge: Edge, domains: Domains) -> Flo
     return times_s
 
 
-def _usages(schedule: Schedule) -> list[Integers]:
+def _usages(schedule: Schedule) -> list[Ints]:
     """For each group and label, the bytes of the tensors that are alive at the schedule's peak."""
     space, lives, peak = schedule.space, schedule.events.lives, tick(*schedule.peak_moment)
     usages = [np.zeros(len(group.labels), dtype=np.int64) for group in space.groups]

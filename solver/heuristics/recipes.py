@@ -1,20 +1,27 @@
 """The recipes that people use today, each a narrowing of the same search space."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED
+from meshplan.schemas.summary import Baseline
 from meshplan.simulator.cost.layouts import local_bytes
-from meshplan.solver.heuristics.checkpoints import decide
+from meshplan.solver.engines import OPTIMAL_GAP
+from meshplan.solver.engines.clock import Clock
+from meshplan.solver.engines.cpsat import Effort, minimise
+from meshplan.solver.engines.relaxation import Relaxation
+from meshplan.solver.heuristics.checkpoints import checkpointed, decide
+from meshplan.solver.model.joint import JointModel
+from meshplan.solver.model.subspace import Domains, Subspace
+from meshplan.solver.schedule.buckets import bucketed_if_faster
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.groups import Group
 from meshplan.solver.space.labels import Label
-from meshplan.solver.space.space import Space
-
-Domains = tuple[tuple[int, ...], ...]
+from meshplan.solver.space.space import Decisions, Space
 
 CHECKPOINT_SETTINGS = {
     "none": "no activation checkpointing",
@@ -35,7 +42,76 @@ class ShardingRecipe(NamedTuple):
     settings: str
 
 
-def sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:
+class PricedRecipe(NamedTuple):
+    """A way of sharding with a way of checkpointing, as a schedule and as a summary states it."""
+
+    schedule: Schedule
+    baseline: Baseline
+
+
+def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> list[PricedRecipe]:
+    """The recipes that apply, each solved with an `effort` for the layouts that it leaves open.
+
+    However late it is, the first is priced, so that there is an answer; and so is the request's.
+    """
+    policies, asked = checkpointed(space), (space.request.options.recipe or "").partition("/")[0]
+    layouts_of = cache(lambda domains: fastest_layouts(space, domains, effort()))
+    # Those that differ on this mesh, likeliest to fit first.
+    names = ["fsdp", "zero2", "ddp", "fsdp+tp", "hsdp"]
+    names = (["ddp"], names[:4], names)[min(len(space.mesh), 2)]
+    recipes, priced = _sharding_recipes(space), list[PricedRecipe]()
+    for name in dict.fromkeys(filter(None, [*names, asked])):
+        if priced and clock.is_up and name != asked:
+            continue
+        domains = _domains(space, recipes[name])
+        if domains is not None and (layouts := layouts_of(domains)):
+            priced += [_priced(space, recipes[name], layouts, *each) for each in policies.items()]
+    return priced
+
+
+def fastest_layouts(space: Space, domains: Domains, effort: Effort) -> Layouts | None:
+    """The labels of least time within the domains, whatever their memory."""
+    first, amount = Layouts(space, tuple(domain[0] for domain in domains)), effort.clock.left
+    if all(len(domain) == 1 for domain in domains):
+        return first if first.is_legal else None
+    start = Schedule(space, Decisions(first.labels), first) if first.is_legal else None
+    typical_s = start.time_s if start else sum(map(max, space.label_times))
+    subspace = Subspace(domains, frozenset(), dict.fromkeys(space.blocks.part_of, 0))
+    model = JointModel(space, subspace, typical_s, 1)
+    # With no memory rows the relaxation is nearly always whole, and far quicker than a search.
+    if relaxed := Relaxation(model.program, model.time).solve(effort.clock.lasting(amount)):
+        rounded = Layouts(space, model.round(relaxed.point).labels)
+        if rounded.is_legal:
+            start = Schedule(space, Decisions(rounded.labels), rounded)
+            if start.least_time_s * (1 - OPTIMAL_GAP) <= relaxed.bound * model.unit_s:
+                return rounded
+    hint = model.program.values_in(start) if start else None
+    effort = effort._replace(clock=effort.clock.lasting(amount / 2))
+    if solutions := minimise(model.program, model.time, [], effort, hint).solutions:
+        return Layouts(space, model.variables.decode(solutions[-1]).labels)
+    return start.layouts if start else None
+
+
+def _priced(
+    space: Space, recipe: ShardingRecipe, layouts: Layouts, policy: str, nodes: set[Node]
+) -> PricedRecipe:
+    decisions = decide(space, layouts, nodes, recipe.gathers_again)
+    if not recipe.parameter_axes or not space.mesh:
+        # Without a gather to keep, a checkpoint repeats the casts of its weights too.
+        decisions = decisions._replace(recomputed=frozenset(nodes))
+    schedule = Schedule(space, decisions, layouts)
+    schedule = bucketed_if_faster(schedule, schedule.needed_bytes)
+    baseline = Baseline(
+        name=f"{recipe.name}/{policy}",
+        step_time_s=schedule.time_s,
+        peak_bytes=schedule.needed_bytes,
+        fits=schedule.needed_bytes <= space.request.memory_budget_bytes,
+        settings=f"{recipe.settings}; {CHECKPOINT_SETTINGS[policy]}",
+    )
+    return PricedRecipe(schedule, baseline)
+
+
+def _sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:
     every = range(len(space.mesh))
     outer, inner = every[:-1], every[-1:]
     count = space.request.devices.count
@@ -57,14 +133,7 @@ def sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:
     return {recipe.name: recipe for recipe in recipes}
 
 
-def distinct_recipes(space: Space) -> list[ShardingRecipe]:
-    """The recipes that differ on this mesh, likeliest to fit first."""
-    names = ["fsdp", "zero2", "ddp", "fsdp+tp", "hsdp"]
-    recipes = sharding_recipes(space)
-    return [recipes[name] for name in (["ddp"], names[:4], names)[min(len(space.mesh), 2)]]
-
-
-def domains_of(space: Space, recipe: ShardingRecipe) -> Domains | None:
+def _domains(space: Space, recipe: ShardingRecipe) -> Domains | None:
     """The labels that the recipe leaves open; None if the batch is too small for it."""
     batch_atoms = space.offers.batch_atoms
     domains = tuple(_domain(space, recipe, group) for group in space.groups)
@@ -73,20 +142,6 @@ def domains_of(space: Space, recipe: ShardingRecipe) -> Domains | None:
         for group, domain in zip(space.groups, domains, strict=True)
     )
     return domains if splits_batch else None
-
-
-def schedules_of(
-    space: Space,
-    recipe: ShardingRecipe,
-    layouts: Layouts,
-    policies: dict[str, set[Node]],
-) -> Iterator[tuple[str, Schedule]]:
-    for policy, nodes in policies.items():
-        decisions = decide(space, layouts, nodes, recipe.gathers_again)
-        if not recipe.parameter_axes or not space.mesh:
-            # Without a gather to keep, a checkpoint repeats the casts of its weights too.
-            decisions = decisions._replace(recomputed=frozenset(nodes))
-        yield policy, Schedule(space, decisions, layouts)
 
 
 def _domain(space: Space, recipe: ShardingRecipe, group: Group) -> tuple[int, ...]:

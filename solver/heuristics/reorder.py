@@ -1,7 +1,6 @@
 """Another order for the ops, in which whatever frees memory runs as soon as it can."""
 
 import heapq
-import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -9,17 +8,16 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op
-from meshplan.solver.engines.rounds import LEAST_SECONDS_TO_COMPILE
-from meshplan.solver.engines.sequence import Problem, sequence
-from meshplan.solver.engines.sequence.bounds import Bounds
+from meshplan.solver.engines import LEAST_SECONDS_TO_COMPILE
+from meshplan.solver.engines.sequence import SequencingProblem, sequence
+from meshplan.solver.engines.sequence.bounds import CutBounds
 
 # An order is worth a second search if it takes this much off the peak of what the step makes.
 LEAST_SAVING = 0.01
-SEARCH_WORK = 0.2
 
 
-def leaner_order(graph: Graph, seconds: float = math.inf) -> tuple[Op, ...] | None:
-    """None unless it lowers the peak. Ops with effects, and phases, keep their order.
+def leaner_order(graph: Graph, seconds: float, work_limit: float) -> tuple[Op, ...] | None:
+    """An order that lowers the peak, if one is found. Phases, and ops with effects, keep theirs.
 
     The sequence engine improves on a greedy order, unless its bound leaves nothing to gain.
     """
@@ -30,8 +28,8 @@ def leaner_order(graph: Graph, seconds: float = math.inf) -> tuple[Op, ...] | No
     peak_bytes = tally.peak_bytes
     if seconds >= LEAST_SECONDS_TO_COMPILE:
         problem, nodes = _problem(graph, order, tally)
-        if Bounds(problem).peak < peak_bytes * (1 - LEAST_SAVING):
-            found = sequence(problem, 0, seconds=seconds, work_limit=SEARCH_WORK)
+        if CutBounds(problem).peak < peak_bytes * (1 - LEAST_SAVING):
+            found = sequence(problem, 0, seconds=seconds, work_limit=work_limit)
             peak_bytes, order = found.peak, [op for run in found.runs if (op := nodes[run])]
     usual_tally = _Tally(graph)
     for op in usual:
@@ -127,7 +125,9 @@ def _greedy(ops: list[Op], tally: _Tally) -> list[Op]:
     return [ops[index] for index in done]
 
 
-def _problem(graph: Graph, order: list[Op], tally: _Tally) -> tuple[Problem, list[Op | None]]:
+def _problem(
+    graph: Graph, order: list[Op], tally: _Tally
+) -> tuple[SequencingProblem, list[Op | None]]:
     """A node per op, and one that ends each phase. Value i is node i's workspace."""
     phases = [list(ops) for _, ops in groupby(order, key=lambda op: op.phase)]
     nodes = [op for ops in phases for op in (*ops, None)]
@@ -159,4 +159,6 @@ def _problem(graph: Graph, order: list[Op], tally: _Tally) -> tuple[Problem, lis
     reads.update((count - 1, value_of[name]) for name in tally.kept if name in value_of)
     reader, read = np.array(sorted(reads), np.int64).T.copy()
     once = np.ones(count, np.int64)
-    return Problem(np.ones(count), once, np.array(makers), np.array(sizes), reader, read), nodes
+    return SequencingProblem(
+        np.ones(count), once, np.array(makers), np.array(sizes), reader, read
+    ), nodes

@@ -1,24 +1,21 @@
 """Makes a schedule that is a little over the budget fit, by dropping what is cheapest to redo."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from meshplan.solver.engines.arrays import Bools
 from meshplan.solver.schedule.events import EARLY, END, position_of, tick
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search.incumbent import Incumbents
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.space import Copy, Decisions
-from meshplan.solver.space.tables import ABSENT, Flags
-
-MOST_ROUNDS = 10
-# Further over the budget than this, a greedy choice is seldom a good one.
-NEAR = 0.25
+from meshplan.solver.space.tables import ABSENT
 
 
 class Drop(NamedTuple):
-    """Redoing a node or a copy frees `lives`, and needs `sources` to stay."""
+    """A node or a copy that could be redone. That frees `lives`, and needs `sources` to stay."""
 
     time_s: float
     saved_bytes: int
@@ -27,14 +24,10 @@ class Drop(NamedTuple):
     redone: Node | Copy
 
 
-def repair(state: Incumbents, schedule: Schedule) -> None:
-    """Gives up once the schedule is no faster than the best one."""
-    for _ in range(MOST_ROUNDS):
-        excess_bytes = schedule.needed_bytes - state.budget_bytes
-        is_beaten = state.fastest is not None and schedule.least_time_s >= state.fastest.time_s
-        is_far = excess_bytes > state.budget_bytes * NEAR
-        if excess_bytes <= 0 or is_beaten or is_far or state.seconds_left <= 0:
-            return
+def repairs(schedule: Schedule, budget_bytes: int, beats_s: float) -> Iterator[Schedule]:
+    """Ever leaner schedules, until one fits or is too slow to beat `beats_s`."""
+    while schedule.needed_bytes > budget_bytes and schedule.least_time_s < beats_s:
+        excess_bytes = schedule.needed_bytes - budget_bytes
         redone = [drop.redone for drop in _cheapest(_drops(schedule), excess_bytes)]
         if not redone:
             return
@@ -44,7 +37,8 @@ def repair(state: Incumbents, schedule: Schedule) -> None:
             recomputed.union(each for each in redone if isinstance(each, Node)),
             repeated.union(each for each in redone if not isinstance(each, Node)),
         )
-        schedule = state.offer(Schedule(state.space, decisions, schedule.layouts))
+        schedule = Schedule(schedule.space, decisions, schedule.layouts)
+        yield schedule
 
 
 def _cheapest(drops: list[Drop], excess_bytes: int) -> list[Drop]:
@@ -73,7 +67,7 @@ def _cheapest(drops: list[Drop], excess_bytes: int) -> list[Drop]:
 
 def _drops(schedule: Schedule) -> list[Drop]:
     """What could be redone to free memory at the peak."""
-    flow, layouts, (runs, uses, lives, moves, _) = (
+    flow, layouts, (runs, uses, lives, reshards, _) = (
         schedule.space.flow, schedule.layouts, schedule.events,
     )  # fmt: skip
     peak = tick(*schedule.peak_moment)
@@ -100,21 +94,23 @@ def _drops(schedule: Schedule) -> list[Drop]:
             operands = uses.life[runs.first_use[run] : runs.first_use[run + 1]].tolist()
             dropped = [life for life in results if freed_bytes[life]]
             add(layouts.time_s[node.index], dropped, operands, node)
-    is_droppable = (moves.era == EARLY) & frees[moves.target] & ~layouts.must_stay[moves.copy]
-    rows = np.stack((moves.copy, moves.source, moves.target), 1)[is_droppable]
+    is_droppable = (
+        (reshards.era == EARLY) & frees[reshards.target] & ~layouts.must_stay[reshards.copy]
+    )
+    rows = np.stack((reshards.copy, reshards.source, reshards.target), 1)[is_droppable]
     for copy, source, target in rows.tolist():
         redone, price = layouts.copies[copy], layouts.routes[layouts.copy_route[copy]].price
-        time_s = price.local_s if redone[0].moves_late_in_background else price.total_s
+        time_s = price.local_s if redone[0].reshards_late_in_background else price.total_s
         add(time_s, [target], [source], redone)
     return found
 
 
-def _idle_lives(schedule: Schedule, now: int) -> Flags:
+def _idle_lives(schedule: Schedule, now: int) -> Bools:
     """Alive now, done with the forward pass, and not yet read in the backward pass."""
-    runs, uses, lives, moves, _ = schedule.events
-    life = np.concatenate((uses.life, moves.source, moves.source))
-    at = np.concatenate((runs.at[uses.run], lives.born[moves.target], moves.ready))
+    runs, uses, lives, reshards, _ = schedule.events
+    life = np.concatenate((uses.life, reshards.source, reshards.source))
+    at = np.concatenate((runs.at[uses.run], lives.born[reshards.target], reshards.ready))
     is_in_forward = position_of(at) < schedule.space.flow.backward_start
-    is_idle: Flags = (lives.born < now) & (now < lives.last)
+    is_idle: Bools = (lives.born < now) & (now < lives.last)
     is_idle[life[np.where(is_in_forward, at >= now, at <= now)]] = False
     return is_idle

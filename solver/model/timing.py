@@ -3,48 +3,50 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from meshplan.solver.engines.program import ZERO, Program, Sum
-from meshplan.solver.model.repeats import Cell, RepeatVariables
-from meshplan.solver.model.sharding import ShardingVariables
+from meshplan.solver.engines.program import ZERO, Sum
 from meshplan.solver.model.symmetry import reads_of
+from meshplan.solver.model.variables import Recomputes, Variables
 from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Node, Read
-from meshplan.solver.space.space import Space
 
 
-class TimingVariables:
-    def __init__(
-        self, space: Space, program: Program, sharding: ShardingVariables, repeats: RepeatVariables
-    ) -> None:
-        self._flow, self._program = space.flow, program
-        self._sharding, self._repeats = sharding, repeats
+class Timing:
+    """The expressions for when recomputes run, each made when a memory row first needs it."""
+
+    def __init__(self, variables: Variables) -> None:
+        self._variables, self._program = variables, variables.program
+        self._flow = variables.space.flow
         self._ran: dict[tuple[Node, int], Sum] = {}
-        self._counted: dict[tuple[Cell, int], Sum] = {}
-        self._earliest = repeats.kinship.earliest
+        self._waiting: dict[tuple[Recomputes, int], Sum] = {}
+        self._earliest = variables.symmetry.earliest
 
     def reach(self, position: int) -> int:
         """The last position whose background gathers have started by this one."""
         return bisect_right(self._flow.ahead, position) - 1
 
     def waiting(self, nodes: Sequence[Node], position: int) -> Sum:
-        """How many of these like nodes have a recompute that falls due after the position."""
-        cell = self._repeats.cell_of.get(nodes[0])
-        if cell is None:
+        """How many of these like nodes have a recompute that falls due after the position.
+
+        waiting = r - has_run   for one node
+        waiting <= r            for a class of several
+        """
+        like = self._variables.recomputes_of.get(nodes[0])
+        if like is None:
             return ZERO
         if all(position < self._earliest[node] for node in nodes):
-            return self._repeats.recomputed(nodes)
-        if len(cell.nodes) == 1:
-            return cell.recomputed - self._has_run(nodes[0], position)
+            return self._variables.recomputed(nodes)
+        if len(like.nodes) == 1:
+            return like.recomputed - self._has_run(nodes[0], position)
         # A count cannot tell which blocks are done, so the model may assume the best.
-        if (cell, position) not in self._counted:
-            count = self._program.variable(
-                len(cell.nodes), lambda _, s: _count_waiting(cell.nodes, position, s)
+        if (like, position) not in self._waiting:
+            count = self._variables.count(
+                "waiting", len(like.nodes), lambda s: _count_waiting(like.nodes, position, s)
             )
-            self._program.at_most(count, cell.recomputed)
-            self._counted[cell, position] = count
-        return self._repeats.subset(
-            self._counted[cell, position],
-            len(cell.nodes),
+            self._program.at_most(count, like.recomputed)
+            self._waiting[like, position] = count
+        return self._variables.subset(
+            self._waiting[like, position],
+            len(like.nodes),
             nodes,
             lambda schedule: _count_waiting(nodes, position, schedule),
         )
@@ -53,7 +55,10 @@ class TimingVariables:
         return read.node.at if read.is_late else self._earliest.get(read.node)
 
     def _has_run(self, node: Node, position: int) -> Sum:
-        """A recompute has run once any reader that needs its result has fallen due."""
+        """Whether a recompute has run: it has once any reader that needs its result is due.
+
+        has_run = r and (for some read: it uses the result, and its node is due or has run)
+        """
         # Chains of recomputes are as long as the model is deep, too long for recursion.
         stack = [(node, position)]
         while stack:
@@ -74,37 +79,39 @@ class TimingVariables:
 
     def _triggers(self, node: Node, position: int) -> list[tuple[Read, int]]:
         """The reads that may have called for the node by the position, each with its deadline."""
-        if len(self._repeats.cell_of[node].nodes) > 1:
+        if len(self._variables.recomputes_of[node].nodes) > 1:
             return []
         triggers = []
         for read in reads_of(node):
             by = self.reach(position) if read.leads else position
             first = self._first_chance(read)
             if first is not None and first <= by:
-                if read.is_late and self._sharding.pairs(read).keys() == {None}:
+                if read.is_late and self._variables.pairs(read).keys() == {None}:
                     return [(read, by)]
                 triggers.append((read, by))
         return triggers
 
     def _define(self, node: Node, position: int, triggers: list[tuple[Read, int]]) -> Sum:
-        program, cell = self._program, self._repeats.cell_of[node]
-        if len(cell.nodes) > 1:
-            return program.variable(1, lambda _, s: s.due.get(node, position + 1) <= position)
+        program, like = self._program, self._variables.recomputes_of[node]
+        if len(like.nodes) > 1:
+            return self._variables.count(
+                "has_run", 1, lambda s: s.due.get(node, position + 1) <= position
+            )
         calls = []
         for read, by in triggers:
             uses = self._uses_source(read)
             calls.append(uses if read.is_late else program.both(uses, self._ran[read.node, by]))
-        return program.both(cell.recomputed, program.any_of(calls))
+        return program.both(like.recomputed, program.any_of(calls))
 
     def _uses_source(self, read: Read) -> Sum:
         """Whether a late read needs the buffer itself, and is not served by a kept copy."""
-        family = self._repeats.family_of(read.buffer)
+        copies = self._variables.copies_of(read.buffer)
         ways = []
-        for route, used in self._sharding.pairs(read).items():
-            if route is None or route not in family.made_early:
+        for pair, used in self._variables.pairs(read).items():
+            if pair is None or pair not in copies.made_early:
                 ways.append(used)
             else:
-                again = self._repeats.made_late(family, route, [read.buffer])
+                again = self._variables.made_late(copies, pair, [read.buffer])
                 ways.append(self._program.both(used, again))
         return self._program.any_of(ways)
 

@@ -26,7 +26,7 @@ from meshplan.schemas.request import Request
 from meshplan.solver.collector import PATIENT_THRESHOLDS
 
 if TYPE_CHECKING:
-    from meshplan.solver.search.solve import Outcome
+    from meshplan.solver.search.outcome import Outcome
 
 
 class Message(NamedTuple):

@@ -22,8 +22,8 @@ from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Progress, Summary
 from meshplan.schemas.units import format_bytes
-from meshplan.solver.engines.clock import too_late
 from meshplan.solver.process.child import Message, read_messages, write_message
+from meshplan.solver.search.time_limit import too_late
 
 CHECK_INTERVAL_S = 0.1
 START_TIMEOUT_S = 120.0

@@ -11,13 +11,16 @@ from meshplan.solver.schedule.events import BEFORE_STARTS, END, Events, moment_o
 from meshplan.solver.schedule.schedule import Schedule, Timed
 from meshplan.solver.space.tables import ABSENT
 
+# Times this close are equal but for the order of their sums.
+SAME_TIME = 1e-12
+
 
 class Member(NamedTuple):
-    """A background move. `run` is the cast before a gather, or the delivery after a reduction."""
+    """A background reshard. `run` is a gather's cast, or a reduction's delivery."""
 
     born: int
     ready: int
-    move: int
+    reshard: int
     source: int
     target: int
     run: int
@@ -28,10 +31,19 @@ class Member(NamedTuple):
 
 def bucketed(schedule: Schedule, limit_bytes: int) -> Timed:
     """The schedule's events with buckets, within the limit; or the schedule itself."""
-    if not schedule.events.moves.is_background.any():
+    if not schedule.events.reshards.is_background.any():
         return schedule
     merged = Timed(schedule.space, schedule.layouts, _Merger(schedule, limit_bytes).merge())
     return merged if merged.events.buckets and merged.needed_bytes <= limit_bytes else schedule
+
+
+def bucketed_if_faster(schedule: Schedule, limit_bytes: int) -> Schedule:
+    """The schedule with buckets, if they shorten it. Where traffic is hidden they can wait."""
+    if schedule.least_time_s < schedule.time_s * (1 - SAME_TIME):
+        merged = bucketed(schedule, limit_bytes)
+        if merged.own_time_s < schedule.time_s:
+            return schedule.with_buckets(merged)
+    return schedule
 
 
 class _Merger:
@@ -40,10 +52,10 @@ class _Merger:
         self._ticks: list[int] = schedule.loads.at.tolist()
         waste_bytes = schedule.needed_bytes - schedule.peak_bytes
         self._room = limit_bytes - waste_bytes - schedule.loads.size_bytes
-        runs, self._uses, lives, moves, _ = schedule.events
+        runs, self._uses, lives, reshards, _ = schedule.events
         self._runs = runs._replace(at=runs.at.copy())
         self._lives = lives._replace(born=lives.born.copy(), last=lives.last.copy())
-        self._moves = moves._replace(ready=moves.ready.copy())
+        self._reshards = reshards._replace(ready=reshards.ready.copy())
 
     def merge(self) -> Events:
         like: defaultdict[tuple[bool, Hashable], list[Member]] = defaultdict(list)
@@ -54,13 +66,13 @@ class _Merger:
             for bucket in self._fill(members, is_gather):
                 if len(bucket) > 1:
                     (self._join_gathers if is_gather else self._join_reductions)(bucket)
-                    buckets.append([member.move for member in bucket])
-        return Events(self._runs, self._uses, self._lives, self._moves, buckets)
+                    buckets.append([member.reshard for member in bucket])
+        return Events(self._runs, self._uses, self._lives, self._reshards, buckets)
 
     def _members(self) -> Iterator[tuple[Member, tuple[bool, Hashable]]]:
         """Each with its kind: whether it is a gather, and all else that a bucket's must share."""
         space, layouts, (nodes, reads, buffers) = self._space, self._layouts, self._space.tables
-        runs, uses, lives, moves = self._runs, self._uses, self._lives, self._moves
+        runs, uses, lives, reshards = self._runs, self._uses, self._lives, self._reshards
         # A gather's source must be able to exist early: a parameter, or a cast of one.
         is_bound = (buffers.writer[reads.buffer] != ABSENT) | (layouts.copy_of != ABSENT)
         must_wait = np.bincount(reads.node, is_bound, len(nodes.at))[runs.node] > 0
@@ -71,13 +83,13 @@ class _Merger:
             for route in layouts.routes
         ]
         columns = (
-            np.arange(len(moves.copy)), lives.born[moves.target], moves.ready, moves.source,
-            moves.target, moves.phase, layouts.copy_route[moves.copy], lives.buffer[moves.source],
-            lives.run[moves.source],
+            np.arange(len(reshards.copy)), lives.born[reshards.target], reshards.ready,
+            reshards.source, reshards.target, reshards.phase, layouts.copy_route[reshards.copy],
+            lives.buffer[reshards.source], lives.run[reshards.source],
         )  # fmt: skip
         sizes = lives.size_bytes.tolist()
-        for row in np.stack(columns, 1)[moves.is_background].tolist():
-            move, born, ready, source, target, phase, route, index, run = row
+        for row in np.stack(columns, 1)[reshards.is_background].tolist():
+            reshard, born, ready, source, target, phase, route, index, run = row
             buffer, price = space.flow.buffers[index], layouts.routes[route].price
             mark = space.flow.pinned.buckets.get(buffer.tensor.name)
             held_bytes = price.scratch_bytes + sizes[target]
@@ -90,7 +102,9 @@ class _Merger:
                 held_bytes += sum(sizes[runs.first_result[run] : runs.first_result[run + 1]])
             if mark is not False and hop_kinds[route]:
                 yield (
-                    Member(born, ready, move, source, target, run, price.payload_bytes, held_bytes),
+                    Member(
+                        born, ready, reshard, source, target, run, price.payload_bytes, held_bytes
+                    ),
                     (buffer.is_weight, (phase, buffer.tensor.dtype, hop_kinds[route], mark)),
                 )
 
@@ -142,4 +156,4 @@ class _Merger:
 
     def _retime(self, member: Member, born: int, ready: int) -> None:
         self._lives.last[member.source] = max(self._lives.last[member.source], ready)
-        self._lives.born[member.target], self._moves.ready[member.move] = born, ready
+        self._lives.born[member.target], self._reshards.ready[member.reshard] = born, ready

@@ -1,21 +1,21 @@
 """The timed things in a schedule, as arrays.
 
-A moment is (position, node, stage). At each position the recomputes that fall due there run in
-forward order, then the position's own node. A run's stages are the start and the wait of each
+A moment is (position, node, substep). At each position the recomputes that fall due there run in
+forward order, then the position's own node. A run's substeps are the start and the wait of each
 operand's copy, then the compute. A tick is a moment packed into one integer, in the same order.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from meshplan.solver.space.tables import Flags, Integers
+from meshplan.solver.engines.arrays import Bools, Ints
 
 Moment = tuple[int, int, int]
-Whole = TypeVar("Whole", int, Integers)
+Whole = TypeVar("Whole", int, Ints)
 
 BITS = 21
 MOST_NODES = 2**BITS - 1
-# The stage at which the casts for a bucket of gathers run.
+# The substep at which the casts for a bucket of gathers run.
 BEFORE_STARTS = 0
 COMPUTE = 2**BITS - 2
 END = MOST_NODES << 2 * BITS
@@ -24,16 +24,16 @@ END = MOST_NODES << 2 * BITS
 EARLY, LATE = 0, 1
 
 
-def start_stage(slot: Whole) -> Whole:
+def start_substep(slot: Whole) -> Whole:
     return 2 * slot + 1
 
 
-def wait_stage(slot: Whole) -> Whole:
+def wait_substep(slot: Whole) -> Whole:
     return 2 * slot + 2
 
 
-def tick(position: Whole, node: Whole, stage: Whole | int) -> Whole:
-    return position << 2 * BITS | node << BITS | stage
+def tick(position: Whole, node: Whole, substep: Whole | int) -> Whole:
+    return position << 2 * BITS | node << BITS | substep
 
 
 def position_of(packed: Whole) -> Whole:
@@ -47,20 +47,20 @@ def moment_of(packed: int) -> Moment:
 class Runs(NamedTuple):
     """The runs of nodes, in order. `donor` is the use whose life the first result takes over."""
 
-    node: Integers
-    at: Integers
-    is_repeat: Flags
-    first_use: Integers
-    first_result: Integers
-    donor: Integers
+    node: Ints
+    at: Ints
+    is_repeat: Bools
+    first_use: Ints
+    first_result: Ints
+    donor: Ints
 
 
 class Uses(NamedTuple):
     """The operands of each run in turn."""
 
-    run: Integers
-    read: Integers
-    life: Integers
+    run: Ints
+    read: Ints
+    life: Ints
 
 
 class Lives(NamedTuple):
@@ -69,43 +69,43 @@ class Lives(NamedTuple):
     First come the results of each run in turn, then the resident buffers, then the copies.
     """
 
-    buffer: Integers
-    size_bytes: Integers
-    run: Integers
-    born: Integers
-    last: Integers
+    buffer: Ints
+    size_bytes: Ints
+    run: Ints
+    born: Ints
+    last: Ints
 
 
-class Moves(NamedTuple):
+class Reshards(NamedTuple):
     """Each makes the life `target` from `source`, and is waited for at `ready`."""
 
-    copy: Integers
-    era: Integers
-    source: Integers
-    target: Integers
-    ready: Integers
-    phase: Integers
-    is_background: Flags
+    copy: Ints
+    era: Ints
+    source: Ints
+    target: Ints
+    ready: Ints
+    phase: Ints
+    is_background: Bools
 
 
 class Events(NamedTuple):
     runs: Runs
     uses: Uses
     lives: Lives
-    moves: Moves
+    reshards: Reshards
     buckets: Sequence[Sequence[int]] = ()
 
 
 class Holds(NamedTuple):
-    """Stretches of memory: per life, then scratch per move, workspace per run, a slice per use."""
+    """Stretches of memory: each life, reshard's scratch, run's workspace and use's slice."""
 
-    first: Integers
-    last: Integers
-    size_bytes: Integers
+    first: Ints
+    last: Ints
+    size_bytes: Ints
 
 
 class Loads(NamedTuple):
     """The memory at each tick at which something is allocated, in order."""
 
-    at: Integers
-    size_bytes: Integers
+    at: Ints
+    size_bytes: Ints

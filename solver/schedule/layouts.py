@@ -7,9 +7,10 @@ import numpy as np
 from meshplan.schemas.layout import Layout
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.simulator.cost.routes import Route
+from meshplan.solver.engines.arrays import Floats, starts_of
 from meshplan.solver.space.flow import Buffer, Node, Read
-from meshplan.solver.space.space import Copy, RunCost, Space, Standing
-from meshplan.solver.space.tables import ABSENT, Floats, flags, integers, number_kinds, starts_of
+from meshplan.solver.space.space import Copy, RunCost, Space, StandingTensors
+from meshplan.solver.space.tables import ABSENT, flags, integers, number_kinds
 
 
 class Layouts:
@@ -50,7 +51,7 @@ class Layouts:
         """The copies that the forward pass makes, each with its index."""
         return {self.copies[copy]: copy for copy in np.flatnonzero(self.is_made_early).tolist()}
 
-    def _bytes(self, tensors: list[Standing]) -> int:
+    def _bytes(self, tensors: list[StandingTensors]) -> int:
         return sum(
             count
             * local_bytes(tensor, port.layouts[self.labels[port.group.index]], self._space.mesh)
@@ -110,7 +111,7 @@ class Layouts:
         self.copy_buffer, self.copy_route = reads.buffer[copying[first]], route[copying[first]]
         self.is_made_early = np.zeros(len(first), dtype=np.bool_)
         self.is_made_early[copy[~reads.is_late[copying]]] = True
-        self.must_stay = space.tables.buffers.is_moved_once[self.copy_buffer]
+        self.must_stay = space.tables.buffers.is_resharded_once[self.copy_buffer]
         self.must_stay[copy[reads.holds[copying]]] = True
 
         routes, of = self.routes, self.copy_route

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from copy import copy
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from meshplan.simulator.cost.prices import phase_time_s
-from meshplan.solver.schedule.arena import Placed, place
+from meshplan.solver.engines.arrays import Bools, Ints
+from meshplan.solver.schedule.arena import Offsets, place
 from meshplan.solver.schedule.events import EARLY, LATE, Events, Holds, Loads, Moment, moment_of
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.timeline import Issue, holds_of, lay_out, loads_of, with_other_passes
 from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Node
 from meshplan.solver.space.space import Copy, Decisions, Space
-from meshplan.solver.space.tables import Flags, Integers
 
 
 class Timed:
@@ -54,8 +56,8 @@ class Timed:
         return moment_of(int(self.loads.at[self.loads.size_bytes == self.peak_bytes][-1]))
 
     @cached_property
-    def placed(self) -> Placed:
-        return place(self)
+    def placed(self) -> Offsets:
+        return place(self.space.request, self.layouts, self.events, self.holds)
 
     @property
     def needed_bytes(self) -> int:
@@ -67,30 +69,30 @@ class Timed:
         return self.peak_bytes
 
     def _time(self, are_buckets_full: bool) -> float:
-        layouts, (runs, _, _, moves, buckets) = self.layouts, self.events
-        hides, wire_s = moves.is_background, layouts.wire_s[moves.copy]
-        moving_s = layouts.local_s[moves.copy] + np.where(hides, 0.0, wire_s.sum(axis=1))
+        layouts, (runs, _, _, reshards, buckets) = self.layouts, self.events
+        hides, wire_s = reshards.is_background, layouts.wire_s[reshards.copy]
+        resharding_s = layouts.local_s[reshards.copy] + np.where(hides, 0.0, wire_s.sum(axis=1))
         if are_buckets_full:
-            wire_s[hides] = layouts.least_wire_s[moves.copy[hides]]
-        elif followers := [move for bucket in buckets for move in bucket[1:]]:
-            wire_s[followers] -= layouts.latency_s[moves.copy[followers]]
+            wire_s[hides] = layouts.least_wire_s[reshards.copy[hides]]
+        elif followers := [reshard for bucket in buckets for reshard in bucket[1:]]:
+            wire_s[followers] -= layouts.latency_s[reshards.copy[followers]]
         phases = np.where(runs.is_repeat, BACKWARD, self.space.tables.nodes.phase[runs.node])
         total_s = 0.0
         for phase, running_s in enumerate(np.bincount(phases, layouts.time_s[runs.node], 3)):
-            within = moves.phase == phase
-            once_s = phase_time_s(running_s + moving_s @ within, within @ wire_s)
+            within = reshards.phase == phase
+            once_s = phase_time_s(running_s + resharding_s @ within, within @ wire_s)
             total_s += once_s * (1 if phase == OPTIMIZER else self.space.flow.passes)
         return float(total_s)
 
 
 class Schedule(Timed):
-    """Each recompute falls due at the position of its first reader."""
+    """One point of the search space, laid out in time. A recompute runs for its first reader."""
 
     def __init__(self, space: Space, decisions: Decisions, layouts: Layouts | None = None) -> None:
         self.space, self.layouts = space, layouts or Layouts(space, decisions.labels)
         early = self.layouts.made_early
         is_dropped = np.zeros_like(self.layouts.must_stay)
-        is_dropped[[early[copy] for copy in decisions.repeated if copy in early]] = True
+        is_dropped[[early[each] for each in decisions.repeated if each in early]] = True
         is_kept = self.layouts.is_made_early & (self.layouts.must_stay | ~is_dropped)
         # By read: a copy kept from the forward pass serves it. An absent copy indexes the end.
         self._is_served: list[bool] = np.append(is_kept, False)[self.layouts.copy_of].tolist()
@@ -99,17 +101,23 @@ class Schedule(Timed):
         numbered = [(node.index, position) for node, position in repeats]
         events = lay_out(space.tables, self.layouts, numbered, is_kept, self._late_copies)
         super().__init__(space, self.layouts, events)
-        # These events with their best buckets so far, if those have been needed.
-        self.merged: Timed = self
+        # These events with buckets, where those have been worked out.
+        self.merged: Timed | None = None
 
     @property
     def time_s(self) -> float:
-        return self.merged.own_time_s
+        return (self.merged or self).own_time_s
+
+    def with_buckets(self, merged: Timed | None) -> Self:
+        """A copy whose time is that of `merged`."""
+        other = copy(self)
+        other.merged = merged
+        return other
 
     @cached_property
     def made_late(self) -> frozenset[Copy]:
-        moves, copies = self.events.moves, self.layouts.copies
-        return frozenset([copies[copy] for copy in moves.copy[moves.era != EARLY].tolist()])
+        reshards, copies = self.events.reshards, self.layouts.copies
+        return frozenset([copies[each] for each in reshards.copy[reshards.era != EARLY].tolist()])
 
     @cached_property
     def decisions(self) -> Decisions:
@@ -141,9 +149,9 @@ class Schedule(Timed):
                 due[node] = min(positions)
         return due.items()
 
-    def _late_copies(self, read: Integers, position: Integers, is_repeat: Flags) -> Issue:
+    def _late_copies(self, read: Ints, position: Ints, is_repeat: Bools) -> Issue:
         nodes, reads, buffers = self.space.tables
-        is_background = buffers.moves_late_in_background[reads.buffer[read]]
+        is_background = buffers.reshards_late_in_background[reads.buffer[read]]
         for_repeat = np.where(reads.leads[read] & is_background, nodes.ahead[position], position)
         issue_at = np.where(is_repeat, for_repeat, reads.issue_at[read])
         return Issue(np.full(len(read), LATE), issue_at, is_background)

@@ -1,10 +1,11 @@
-"""Lays runs out in time, with the lives of their results and the moves that make their copies."""
+"""Lays runs out in time, with the lives of their results and the reshards that make copies."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from meshplan.solver.engines.arrays import Bools, Ints, starts_of
 from meshplan.solver.schedule.events import (
     COMPUTE,
     EARLY,
@@ -13,28 +14,28 @@ from meshplan.solver.schedule.events import (
     Holds,
     Lives,
     Loads,
-    Moves,
+    Reshards,
     Runs,
     Uses,
     position_of,
-    start_stage,
+    start_substep,
     tick,
-    wait_stage,
+    wait_substep,
 )
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.space.flow import BACKWARD, Flow
-from meshplan.solver.space.tables import ABSENT, Flags, Integers, Tables, starts_of
+from meshplan.solver.space.tables import ABSENT, Tables
 
 
 class Issue(NamedTuple):
     """For uses of copies: the era in which each is made, where it starts, and how."""
 
-    era: Integers
-    position: Integers
-    is_background: Flags
+    era: Ints
+    position: Ints
+    is_background: Bools
 
 
-LateRule = Callable[[Integers, Integers, Flags], Issue]
+LateRule = Callable[[Ints, Ints, Bools], Issue]
 """From the read, position and repetition of uses whose copies are not kept from forward."""
 
 
@@ -42,7 +43,7 @@ def lay_out(
     tables: Tables,
     layouts: Layouts,
     repeats: Sequence[tuple[int, int]],
-    is_kept: Flags,
+    is_kept: Bools,
     late_rule: LateRule,
 ) -> Events:
     """`repeats` has the node and position of each recompute; `is_kept` has an entry per copy."""
@@ -61,7 +62,7 @@ def lay_out(
 
     life, last = events.uses.life, events.lives.last
     np.maximum.at(last, life, np.where(reads.holds[read], END, runs.at[run]))
-    np.maximum.at(last, events.moves.source, events.moves.ready)
+    np.maximum.at(last, events.reshards.source, events.reshards.ready)
     donors = np.flatnonzero(layouts.may_donate[read] & (last[life] == runs.at[run]))
     reusing, first = np.unique(run[donors], return_index=True)
     runs.donor[reusing] = donors[first]
@@ -69,27 +70,27 @@ def lay_out(
 
 
 def holds_of(tables: Tables, layouts: Layouts, events: Events) -> Holds:
-    runs, uses, lives, moves, _ = events
+    runs, uses, lives, reshards, _ = events
     used_at = runs.at[uses.run]
     sliced_until = np.where(tables.reads.holds[uses.read], END, used_at)
     sizes = (
         lives.size_bytes,
-        layouts.scratch_bytes[moves.copy],
+        layouts.scratch_bytes[reshards.copy],
         layouts.workspace_bytes[runs.node],
         layouts.sliced_bytes[uses.read],
     )
     return Holds(
-        np.concatenate((lives.born, lives.born[moves.target], runs.at, used_at)),
-        np.concatenate((lives.last, moves.ready, runs.at, sliced_until)),
+        np.concatenate((lives.born, lives.born[reshards.target], runs.at, used_at)),
+        np.concatenate((lives.last, reshards.ready, runs.at, sliced_until)),
         np.concatenate(sizes),
     )
 
 
 def loads_of(events: Events, holds: Holds, standing_bytes: int) -> Loads:
-    runs, _, lives, moves, _ = events
+    runs, _, lives, reshards, _ = events
     size = holds.size_bytes.copy()
     reusing = np.flatnonzero(runs.donor != ABSENT)
-    size[len(lives.born) + len(moves.copy) + reusing] -= lives.size_bytes[
+    size[len(lives.born) + len(reshards.copy) + reusing] -= lives.size_bytes[
         runs.first_result[reusing]
     ]
     held = np.flatnonzero(size)
@@ -129,7 +130,7 @@ def _runs(tables: Tables, repeats: Sequence[tuple[int, int]]) -> Runs:
     )
 
 
-def _operands(node: Integers, of_run: Integers, of_node: Integers) -> tuple[Integers, Integers]:
+def _operands(node: Ints, of_run: Ints, of_node: Ints) -> tuple[Ints, Ints]:
     """For every operand of every run: the run, and the operand's index among all nodes'."""
     run = np.arange(len(node)).repeat(of_run[1:] - of_run[:-1])
     return run, (of_node[node] - of_run[:-1])[run] + np.arange(len(run))
@@ -151,10 +152,10 @@ def _with_copies(
     runs: Runs,
     uses: Uses,
     originals: Lives,
-    is_kept: Flags,
+    is_kept: Bools,
     late_rule: LateRule,
 ) -> Events:
-    """The first use of a copy in an era calls for its move. Uses of copies get their lives."""
+    """The first use of a copy in an era calls for its reshard. Uses of copies get their lives."""
     reads = tables.reads
     copying = np.flatnonzero(layouts.copy_of[uses.read] != ABSENT)
     run, read = uses.run[copying], uses.read[copying]
@@ -164,29 +165,29 @@ def _with_copies(
     late = late_rule(read, position, runs.is_repeat[run])
     era = np.where(is_late, late.era, EARLY)
     issue_at = np.where(is_late, late.position, reads.issue_at[read])
-    early_in_background = tables.buffers.moves_early_in_background[reads.buffer[read]]
+    early_in_background = tables.buffers.reshards_early_in_background[reads.buffer[read]]
     is_background = np.where(is_late, late.is_background, early_in_background)
 
-    _, first, move = np.unique(era * len(is_kept) + copy, return_index=True, return_inverse=True)
-    starts = tick(issue_at, node, start_stage(reads.slot[read]))
+    _, first, reshard = np.unique(era * len(is_kept) + copy, return_index=True, return_inverse=True)
+    starts = tick(issue_at, node, start_substep(reads.slot[read]))
     born, may_hasten = starts[first], is_late | ~is_in_backward
-    np.minimum.at(born, move[may_hasten], starts[may_hasten])
-    moves = Moves(
+    np.minimum.at(born, reshard[may_hasten], starts[may_hasten])
+    reshards = Reshards(
         copy=copy[first],
         era=era[first],
         source=uses.life[copying[first]],
         target=len(originals.buffer) + np.arange(len(first)),
-        ready=tick(position, node, wait_stage(reads.slot[read]))[first],
+        ready=tick(position, node, wait_substep(reads.slot[read]))[first],
         phase=np.where(is_late, BACKWARD, tables.nodes.phase[node])[first],
         is_background=is_background[first],
     )
-    uses.life[copying] = moves.target[move]
+    uses.life[copying] = reshards.target[reshard]
     copies = Lives(
-        layouts.copy_buffer[moves.copy],
-        layouts.copy_bytes[moves.copy],
+        layouts.copy_buffer[reshards.copy],
+        layouts.copy_bytes[reshards.copy],
         np.full(len(first), ABSENT),
         born,
         born,
     )
     lives = Lives(*map(np.concatenate, zip(originals, copies, strict=True)))
-    return Events(runs, uses, lives, moves)
+    return Events(runs, uses, lives, reshards)

@@ -1,21 +1,25 @@
 """The two things that the joint model can minimise: step time under the budget, and memory."""
 
-import math
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
+from meshplan.solver.engines import OPTIMAL_GAP, PROVED_MEMORY_GAP
+from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.program import Row, Sum
 from meshplan.solver.model.joint import JointModel
-from meshplan.solver.model.scope import Scope
+from meshplan.solver.model.subspace import Subspace
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search.incumbent import OPTIMAL_GAP, PROVED_MEMORY_GAP, Incumbents
+from meshplan.solver.search.incumbent import Bound, Incumbent, MemoryBound, TimeBound
 
-# A refusal whose minimum is proved spends no longer than this on its last percent.
-POLISH_S = 10.0
+GoalName = Literal["time", "memory"]
 
 
 class Goal(Protocol):
-    state: Incumbents
+    """An incumbent, as one objective sees it."""
+
+    @property
+    def name(self) -> GoalName: ...
 
     @property
     def best(self) -> Schedule: ...
@@ -23,39 +27,42 @@ class Goal(Protocol):
     @property
     def is_reached(self) -> bool: ...
 
-    def model(self, scope: Scope) -> JointModel: ...
+    def model(self, subspace: Subspace) -> JointModel: ...
 
     def objective(self, model: JointModel) -> Sum: ...
 
     def to_beat(self, model: JointModel) -> float:
         """The best schedule's value, in the objective's units."""
 
-    def rows(self, model: JointModel, margin_bytes: int) -> list[Row]:
-        """Holds each watched moment's memory down, with a margin for what the model misses."""
+    def rows(self, model: JointModel, margin_bytes: int = 0) -> list[Row]:
+        """The rows for the model's cuts, with a margin for what it misses."""
 
     def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
         """The peak that a solution's schedule should stay within."""
 
-    def prove(self, model: JointModel, bound: float) -> None: ...
+    def bound(self, model: JointModel, value: float) -> Bound:
+        """A bound in the objective's units, as a finding."""
 
 
+@dataclass(frozen=True)
 class LeastTime:
-    def __init__(self, state: Incumbents) -> None:
-        self.state = state
+    """The least step time within the budget, once some schedule fits."""
+
+    incumbent: Incumbent
+    name: GoalName = "time"
 
     @property
     def best(self) -> Schedule:
-        assert self.state.fastest is not None
-        return self.state.fastest
+        assert self.incumbent.fastest is not None
+        return self.incumbent.fastest
 
     @property
     def is_reached(self) -> bool:
-        return self.state.bound_s >= self.best.time_s * (1 - OPTIMAL_GAP)
+        return self.incumbent.bound_s >= self.best.time_s * (1 - OPTIMAL_GAP)
 
-    def model(self, scope: Scope) -> JointModel:
-        time_s = self.best.time_s
-        budget_bytes = self.state.budget_bytes
-        return JointModel(self.state.space, scope._replace(beats_s=time_s), time_s, budget_bytes)
+    def model(self, subspace: Subspace) -> JointModel:
+        time_s, budget_bytes = self.best.time_s, self.incumbent.budget_bytes
+        return JointModel(self.best.space, subspace._replace(beats_s=time_s), time_s, budget_bytes)
 
     def objective(self, model: JointModel) -> Sum:
         return model.time
@@ -63,44 +70,47 @@ class LeastTime:
     def to_beat(self, model: JointModel) -> float:
         return self.best.time_s / model.unit_s
 
-    def rows(self, model: JointModel, margin_bytes: int) -> list[Row]:
-        limit = (self.state.budget_bytes - margin_bytes) // model.unit_bytes
-        return [Row(held - limit, is_equality=False) for held in model.held.values()]
+    def rows(self, model: JointModel, margin_bytes: int = 0) -> list[Row]:
+        return model.memory_within((self.incumbent.budget_bytes - margin_bytes) // model.unit_bytes)
 
     def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
-        return self.state.budget_bytes
+        return self.incumbent.budget_bytes
 
-    def prove(self, model: JointModel, bound: float) -> None:
-        self.state.prove_time(min(bound * model.unit_s, self.best.time_s))
+    def bound(self, model: JointModel, value: float) -> Bound:
+        return TimeBound(value * model.unit_s)
 
 
+@dataclass(frozen=True)
 class LeastMemory:
-    """With `until_fit`, the search ends at the first schedule within the budget."""
+    """The least peak; or with `until_fit`, any schedule within the budget.
 
-    def __init__(self, state: Incumbents, until_fit: bool) -> None:
-        self.state, self._until_fit = state, until_fit
-        self._polish_until = state.clock.now + POLISH_S
+    Once `polishing` is up, a refusal no longer waits for more than a proved minimum.
+    """
+
+    incumbent: Incumbent
+    until_fit: bool
+    polishing: Clock
+    name: GoalName = "memory"
 
     @property
     def best(self) -> Schedule:
-        assert self.state.leanest is not None
-        return self.state.leanest
+        assert self.incumbent.leanest is not None
+        return self.incumbent.leanest
 
     @property
     def is_reached(self) -> bool:
-        state = self.state
-        if self._until_fit and state.fastest:
+        known = self.incumbent
+        if self.until_fit and known.fastest:
             return True
-        if state.fastest is None and state.bound_bytes <= state.budget_bytes:
+        if known.fastest is None and known.bound_bytes <= known.budget_bytes:
             return False
-        if self._until_fit and state.nested and state.nested.needed_bytes < state.bound_bytes:
+        if self.until_fit and known.nested and known.nested.needed_bytes < known.bound_bytes:
             return True
-        is_refusal_due = self._until_fit and state.clock.now > self._polish_until
-        gap = PROVED_MEMORY_GAP if is_refusal_due else OPTIMAL_GAP
-        return state.bound_bytes > self.best.needed_bytes * (1 - gap)
+        gap = PROVED_MEMORY_GAP if self.until_fit and self.polishing.is_up else OPTIMAL_GAP
+        return known.bound_bytes > self.best.needed_bytes * (1 - gap)
 
-    def model(self, scope: Scope) -> JointModel:
-        return JointModel(self.state.space, scope, self.best.time_s, self.best.needed_bytes)
+    def model(self, subspace: Subspace) -> JointModel:
+        return JointModel(self.best.space, subspace, self.best.time_s, self.best.needed_bytes)
 
     def objective(self, model: JointModel) -> Sum:
         return model.peak
@@ -108,12 +118,11 @@ class LeastMemory:
     def to_beat(self, model: JointModel) -> float:
         return self.best.needed_bytes / model.unit_bytes
 
-    def rows(self, model: JointModel, margin_bytes: int) -> list[Row]:
-        return [Row(held - model.peak, is_equality=False) for held in model.held.values()]
+    def rows(self, model: JointModel, margin_bytes: int = 0) -> list[Row]:
+        return model.memory_within(model.peak)
 
     def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
         return model.peak.at(values) * model.unit_bytes
 
-    def prove(self, model: JointModel, bound: float) -> None:
-        bound_bytes = math.ceil(min(bound * model.unit_bytes, self.best.needed_bytes))
-        self.state.bound_bytes = max(self.state.bound_bytes, bound_bytes)
+    def bound(self, model: JointModel, value: float) -> Bound:
+        return MemoryBound(value * model.unit_bytes)

@@ -1,79 +1,148 @@
-"""The best schedules so far, and the bounds proved so far."""
+"""The incumbent, which is all that a search knows, and the findings that improve it."""
 
-from collections.abc import Callable
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self, assert_never
 
-from meshplan.solver.engines.clock import Clock
-from meshplan.solver.engines.cpsat import Effort, Style
-from meshplan.solver.schedule.buckets import bucketed
+from meshplan.schemas.graph import Op
+from meshplan.solver.heuristics.nested import NestedSchedule
+from meshplan.solver.heuristics.recipes import PricedRecipe
+from meshplan.solver.model.subspace import Domains
+from meshplan.solver.schedule.buckets import SAME_TIME, bucketed_if_faster
 from meshplan.solver.schedule.events import Moment
-from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.space.space import Decisions, Space
-
-OPTIMAL_GAP = 1e-4
-PROVED_MEMORY_GAP = 0.01
-# Times this close are equal but for the order of their sums.
-SAME_TIME = 1e-12
-# In units of work: laying out a schedule, and each of its runs.
-WORK_PER_SCHEDULE, WORK_PER_RUN = 1e-3, 2e-6
 
 
-class Incumbents:
-    def __init__(
-        self, space: Space, clock: Clock, workers: int, on_change: Callable[[], None]
-    ) -> None:
-        self.space, self.clock, self.workers = space, clock, workers
-        self.deadline = clock.limit
-        self.budget_bytes = space.request.memory_budget_bytes
-        self.fastest: Schedule | None = None
-        self.leanest: Schedule | None = None
-        # From beyond the joint model: the fastest that fits, or else the leanest.
-        self.nested: Schedule | None = None
-        self.bound_s = 0.0
-        self.bound_bytes = 0
-        # Moments at which some solution has held too much, and those that have set a bound.
-        self.crowded: dict[Moment, None] = {}
-        self.binding: dict[Moment, None] = {}
-        self._on_change = on_change
-        self._layouts: Layouts | None = None
+class TimeBound(NamedTuple):
+    """No schedule that fits, and beats the fastest so far, takes less than this."""
+
+    time_s: float
+
+
+class MemoryBound(NamedTuple):
+    """No schedule that beats the leanest so far needs less than this."""
+
+    size_bytes: float
+
+
+class ViolatedPeak(NamedTuple):
+    """A moment at which a schedule has held too much: a cut for the pool."""
+
+    moment: Moment
+
+
+class BindingCuts(NamedTuple):
+    """The cuts that hold a relaxation's bound up, by falling weight of their duals."""
+
+    moments: tuple[Moment, ...]
+
+
+class Searched(NamedTuple):
+    """Labels that need no second search for the present goal."""
+
+    domains: Domains
+
+
+class Swept(NamedTuple):
+    """A sweep over the mesh axes has ended, with other layouts or with the same."""
+
+    has_gained: bool
+
+
+class WholeRelaxation(NamedTuple):
+    """The relaxation of all layouts: how long its building took, and whether it was solved."""
+
+    building: float
+    is_solved: bool
+
+
+class OtherOrder(NamedTuple):
+    """An order of the ops that deserves a search of its own."""
+
+    ops: tuple[Op, ...]
+
+
+Candidate = Schedule | PricedRecipe
+Bound = TimeBound | MemoryBound
+Hint = ViolatedPeak | BindingCuts | Searched | Swept | WholeRelaxation | OtherOrder
+Finding = Candidate | Bound | Hint
+"""What a stage yields: a candidate, a bound, or a hint to later stages."""
+
+
+@dataclass(frozen=True)
+class Incumbent:
+    """The best schedules, the bounds and the hints so far.
+
+    `fastest` fits the budget, and `leanest` need not. `nested` lies beyond the joint model, so
+    the bounds do not cover it.
+    """
+
+    budget_bytes: int
+    fastest: Schedule | None = None
+    leanest: Schedule | None = None
+    nested: Schedule | None = None
+    bound_s: float = 0.0
+    bound_bytes: int = 0
+    recipes: tuple[PricedRecipe, ...] = ()
+    cut_pool: tuple[Moment, ...] = ()
+    binding_cuts: tuple[Moment, ...] = ()
+    searched: tuple[Domains, ...] = ()
+    sweep_has_gained: bool = False
+    whole_relaxation: WholeRelaxation | None = None
+    other_order: tuple[Op, ...] | None = None
 
     @property
-    def seconds_left(self) -> float:
-        return self.deadline - self.clock.now
+    def time_s(self) -> float:
+        """The step time to beat."""
+        return self.fastest.time_s if self.fastest else math.inf
 
-    def effort(self, seconds: float, style: Style = Style.RELAXATION) -> Effort:
-        seed = self.space.request.options.seed
-        return Effort(seconds, self.workers, OPTIMAL_GAP / 4, style, seed, self.clock)
+    @property
+    def leanest_of_all(self) -> Schedule:
+        return min(filter(None, (self.leanest, self.nested)), key=lambda s: s.needed_bytes)
 
-    def evaluate(self, decisions: Decisions) -> Schedule | None:
-        """None if the decisions' layouts are not legal together."""
-        if self._layouts is None or self._layouts.labels != decisions.labels:
-            self._layouts = Layouts(self.space, decisions.labels)
-        if not self._layouts.is_legal:
-            return None
-        return self.offer(Schedule(self.space, decisions, self._layouts))
+    def for_new_goal(self) -> Self:
+        """The incumbent without the hints that hold for one goal only."""
+        return replace(self, searched=(), sweep_has_gained=False, whole_relaxation=None)
 
-    def offer(self, schedule: Schedule) -> Schedule:
-        self.clock.charge(WORK_PER_SCHEDULE + WORK_PER_RUN * len(schedule.events.runs.node))
-        leanest, best = self.leanest, self.fastest
-        needed_bytes = schedule.needed_bytes
-        if leanest is None or (needed_bytes, schedule.time_s) < (
-            leanest.needed_bytes,
-            leanest.time_s,
-        ):
-            self.leanest = schedule
-        if needed_bytes <= self.budget_bytes:
-            if best is None or schedule.least_time_s < best.time_s:
-                merge_if_it_pays(schedule, self.budget_bytes)
-            if self._is_faster(schedule):
-                self.fastest = schedule
-                self._on_change()
-        return schedule
+    def updated(self, finding: Finding) -> Self:
+        """The incumbent that also knows this."""
+        match finding:
+            case NestedSchedule():
+                return replace(self, nested=finding)
+            case Schedule():
+                return self._with_candidate(finding)
+            case PricedRecipe(schedule):
+                return replace(self, recipes=(*self.recipes, finding))._with_candidate(schedule)
+            case TimeBound(time_s):
+                return replace(self, bound_s=max(self.bound_s, min(time_s, self.time_s)))
+            case MemoryBound(size_bytes):
+                assert self.leanest is not None
+                size_bytes = math.ceil(min(size_bytes, self.leanest.needed_bytes))
+                return replace(self, bound_bytes=max(self.bound_bytes, size_bytes))
+            case ViolatedPeak(moment):
+                return replace(self, cut_pool=tuple(dict.fromkeys((*self.cut_pool, moment))))
+            case BindingCuts(moments):
+                return replace(self, binding_cuts=moments)
+            case Searched(domains):
+                return replace(self, searched=(*self.searched, domains))
+            case Swept(has_gained):
+                return replace(self, sweep_has_gained=has_gained)
+            case WholeRelaxation():
+                return replace(self, whole_relaxation=finding)
+            case OtherOrder(ops):
+                return replace(self, other_order=ops)
+        assert_never(finding)
 
-    def prove_time(self, bound_s: float) -> None:
-        if bound_s > self.bound_s:
-            self.bound_s = bound_s
-            self._on_change()
+    def _with_candidate(self, schedule: Schedule) -> Self:
+        leanest, needed_bytes = self.leanest, schedule.needed_bytes
+        is_leaner = leanest is None or (
+            (needed_bytes, schedule.time_s) < (leanest.needed_bytes, leanest.time_s)
+        )
+        fits = needed_bytes <= self.budget_bytes
+        if fits and schedule.least_time_s < self.time_s:
+            schedule = bucketed_if_faster(schedule, self.budget_bytes)
+        fastest = schedule if fits and self._is_faster(schedule) else self.fastest
+        return replace(self, fastest=fastest, leanest=schedule if is_leaner else leanest)
 
     def _is_faster(self, schedule: Schedule) -> bool:
         """Where traffic hides work, the plan that repeats less wins the tie."""
@@ -82,11 +151,3 @@ class Incumbents:
             return True
         is_tie = schedule.time_s <= best.time_s * (1 + SAME_TIME)
         return is_tie and len(schedule.events.lives.born) < len(best.events.lives.born)
-
-
-def merge_if_it_pays(schedule: Schedule, limit_bytes: int) -> None:
-    """Buckets change the time only where traffic is not hidden; elsewhere they can wait."""
-    if schedule.least_time_s < schedule.time_s * (1 - SAME_TIME):
-        merged = bucketed(schedule, limit_bytes)
-        if merged.own_time_s < schedule.time_s:
-            schedule.merged = merged

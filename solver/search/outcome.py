@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.summary import Baseline, Progress, Summary
@@ -11,43 +11,56 @@ from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.verifier.replay import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
 from meshplan.solver.emit.plan import draft_plan
+from meshplan.solver.engines import OPTIMAL_GAP, PROVED_MEMORY_GAP
+from meshplan.solver.engines.clock import Clock
 from meshplan.solver.schedule.buckets import bucketed
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search.incumbent import OPTIMAL_GAP, PROVED_MEMORY_GAP, Incumbents
+from meshplan.solver.search.incumbent import Incumbent
 from meshplan.solver.space.space import Space
 
 NAMES_SHOWN = 5
 
 
-class Reporter:
-    def __init__(self, state: Incumbents, baselines: Sequence[Baseline]) -> None:
-        self._state, self._baselines = state, baselines
-        self._space, self._request = state.space, state.space.request
+class Outcome(NamedTuple):
+    """A solve's summary, and its plan unless the summary is a refusal."""
+
+    summary: Summary
+    plan: Plan | None
+
+
+class OutcomeWriter:
+    """States incumbents. Summaries show the given `baselines`, or else the incumbent's recipes."""
+
+    def __init__(self, space: Space, clock: Clock, baselines: Sequence[Baseline] | None) -> None:
+        self._space, self._clock, self._baselines = space, clock, baselines
         # The last plan that was sent early is often the final one.
         self._replayed = lru_cache(maxsize=1)(self._replay)
 
-    def progress(self) -> Progress:
-        best, bound_s = self._state.fastest, self._state.bound_s
+    def progress(self, known: Incumbent) -> Progress:
+        best = known.fastest
         return Progress(
-            elapsed_s=self._state.clock.elapsed_s,
+            elapsed_s=self._clock.elapsed_s,
             step_time_s=best and best.time_s,
-            lower_bound_s=bound_s or None,
-            gap=best and _gap(best.time_s, bound_s),
+            lower_bound_s=known.bound_s or None,
+            gap=best and _gap(best.time_s, known.bound_s),
         )
 
-    def plan(self, schedule: Schedule, is_final: bool = True) -> Plan:
-        """The schedule as a plan. The verifier supplies its figures."""
-        state = self._state
-        draft, found = self._replayed(schedule, state.budget_bytes)
-        bound_s = self._space.least_compute_s() if schedule is state.nested else state.bound_s
+    def outcome(self, known: Incumbent, is_final: bool = True) -> Outcome:
+        """The best plan, with the verifier's figures; or a refusal, if none fits."""
+        schedule, request = known.fastest or known.leanest_of_all, self._space.request
+        if schedule.needed_bytes > known.budget_bytes:
+            return Outcome(self._refusal(known), None)
+        draft, found = self._replayed(schedule, known.budget_bytes)
+        bound_s = self._space.least_compute_s() if schedule is known.nested else known.bound_s
         bound_s = min(bound_s, found.step_time_s)
         gap = _gap(found.step_time_s, bound_s)
         is_optimal = is_final and gap <= OPTIMAL_GAP
         least: dict[str, Any] = {}
-        if self._request.options.objective == "memory":
-            least = self._least_memory(schedule.needed_bytes)
-            is_optimal &= state.bound_bytes >= schedule.needed_bytes * (1 - OPTIMAL_GAP)
+        if request.options.objective == "memory":
+            least = _least_memory(schedule.needed_bytes, known.bound_bytes)
+            is_optimal &= known.bound_bytes >= schedule.needed_bytes * (1 - OPTIMAL_GAP)
         summary = self._summary(
+            known,
             status="optimal" if is_optimal else "feasible",
             step_time_s=found.step_time_s,
             lower_bound_s=bound_s,
@@ -56,48 +69,60 @@ class Reporter:
             arena_peak_bytes=found.arena_peak_bytes,
             peak=found.peak,
             time=found.time,
-            throughput=throughput(self._space.graph, self._request, found.step_time_s),
+            throughput=throughput(self._space.graph, request, found.step_time_s),
             **least,
         )
         plan = draft.model_copy(update={"summary": summary, "memory_bytes": found.memory_bytes})
         check_claims(plan, found)
-        stamp = {"plan_id": plan.id, "solve_time_s": self._state.clock.elapsed_s}
-        return plan.model_copy(update={"summary": summary.model_copy(update=stamp)})
+        stamp = {"plan_id": plan.id, "solve_time_s": self._clock.elapsed_s}
+        summary = summary.model_copy(update=stamp)
+        return Outcome(summary, plan.model_copy(update={"summary": summary}))
 
-    def refusal(self, leanest: Schedule) -> Summary:
-        """The least memory that it states holds a plan which the verifier has replayed."""
-        state = self._state
-        found = replay(self._space.graph, draft_plan(leanest, self._summary(status="unknown")))
+    def _refusal(self, known: Incumbent) -> Summary:
+        """A refusal, whose least memory holds a plan that the verifier has replayed."""
+        leanest, bound_bytes = known.leanest_of_all, known.bound_bytes
+        draft = draft_plan(leanest, self._summary(known, status="unknown"))
         return self._summary(
-            status="infeasible" if state.bound_bytes > state.budget_bytes else "unknown",
-            peak=found.peak,
-            **self._least_memory(within_reach(leanest.needed_bytes, state.bound_bytes)),
+            known,
+            status="infeasible" if bound_bytes > known.budget_bytes else "unknown",
+            peak=replay(self._space.graph, draft).peak,
+            **_least_memory(within_reach(leanest.needed_bytes, bound_bytes), bound_bytes),
         )
 
     def _replay(self, schedule: Schedule, budget_bytes: int) -> tuple[Plan, Replay]:
-        merged = schedule.merged
-        if merged is schedule:
-            merged = bucketed(schedule, budget_bytes)
-        draft = draft_plan(schedule, self._summary(status="feasible"), merged)
+        merged = schedule.merged or bucketed(schedule, budget_bytes)
+        blank = self._summary(Incumbent(budget_bytes), status="feasible")
+        draft = draft_plan(schedule, blank, merged)
         return draft, replay(self._space.graph, draft)
 
-    def _least_memory(self, peak_bytes: int) -> dict[str, Any]:
-        is_proved = self._state.bound_bytes > (1 - PROVED_MEMORY_GAP) * peak_bytes
-        return {"min_memory_bytes": peak_bytes, "min_memory_proved": is_proved}
-
-    def _summary(self, **figures: Any) -> Summary:
-        request = self._request
+    def _summary(self, known: Incumbent, **figures: Any) -> Summary:
+        request, own = self._space.request, [recipe.baseline for recipe in known.recipes]
         return Summary(
             graph_hash=request.graph_hash,
             request=request,
             memory_budget_bytes=request.memory_budget_bytes,
-            baselines=tuple(self._baselines),
-            search_space=_search_space(self._space, self._state.nested is not None),
+            baselines=tuple(own if self._baselines is None else self._baselines),
+            search_space=_search_space(self._space, known.nested is not None),
             warnings=_warnings(self._space),
-            solve_time_s=self._state.clock.elapsed_s,
+            solve_time_s=self._clock.elapsed_s,
             planner_version=PLANNER_VERSION,
             **figures,
         )
+
+
+def better(first: Outcome, second: Outcome) -> Outcome:
+    """The better outcome of two orders of the ops. A refusal is as sure as the less sure one."""
+
+    def rank(outcome: Outcome) -> tuple[bool, int, float]:
+        summary = outcome.summary
+        return outcome.plan is None, summary.min_memory_bytes or 0, summary.step_time_s or 0.0
+
+    best, other = sorted((first, second), key=rank)
+    if best.plan:
+        return best
+    doubts = {"status": "unknown"} if other.summary.status == "unknown" else {}
+    is_proved = best.summary.min_memory_proved and other.summary.min_memory_proved
+    return Outcome(best.summary.model_copy(update={**doubts, "min_memory_proved": is_proved}), None)
 
 
 def within_reach(found_bytes: int, bound_bytes: int) -> int:
@@ -110,6 +135,11 @@ def within_reach(found_bytes: int, bound_bytes: int) -> int:
     proved_bytes = math.ceil(bound_bytes / (1 - PROVED_MEMORY_GAP)) - 2
     slack_bytes = math.ceil(found_bytes * (1 + PROVED_MEMORY_GAP))
     return proved_bytes if proved_bytes >= found_bytes else slack_bytes
+
+
+def _least_memory(peak_bytes: int, bound_bytes: int) -> dict[str, Any]:
+    is_proved = bound_bytes > (1 - PROVED_MEMORY_GAP) * peak_bytes
+    return {"min_memory_bytes": peak_bytes, "min_memory_proved": is_proved}
 
 
 def _gap(time_s: float, bound_s: float) -> float:

@@ -1,45 +1,40 @@
-"""A request in, a verified plan out."""
+"""A request in, a verified plan out: runs the stages, and alone updates the incumbent."""
 
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph, Op
-from meshplan.schemas.plan import Plan
+from meshplan.schemas.plan import Choices, Plan
 from meshplan.schemas.request import Request
-from meshplan.schemas.summary import Baseline, Progress, Summary
+from meshplan.schemas.summary import Baseline, Progress
 from meshplan.schemas.units import format_bytes
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.engines import MOST_TOTAL_BYTES
-from meshplan.solver.engines.clock import PARDONED_S, Clock, first_plan_s, too_late
-from meshplan.solver.heuristics.nested import nest
-from meshplan.solver.heuristics.reorder import leaner_order
+from meshplan.solver.engines.clock import Clock
+from meshplan.solver.heuristics.recipes import PricedRecipe
 from meshplan.solver.schedule.events import MOST_NODES
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search import starts
-from meshplan.solver.search.goals import LeastMemory, LeastTime
-from meshplan.solver.search.incumbent import Incumbents
-from meshplan.solver.search.outcome import Reporter
-from meshplan.solver.search.stages import pursue
+from meshplan.solver.search.context import SearchFigures, Stage, StageContext, StageReport
+from meshplan.solver.search.goals import Goal, LeastMemory, LeastTime
+from meshplan.solver.search.heuristic_stages import recipes
+from meshplan.solver.search.incumbent import Finding, Incumbent
+from meshplan.solver.search.outcome import Outcome, OutcomeWriter, better
+from meshplan.solver.search.parameters import Parameters
+from meshplan.solver.search.stages import DEEP_STAGES, FIRST_STAGES, MODEL_STAGES, STAGE_NAMES
+from meshplan.solver.search.subspaces import Subspaces
+from meshplan.solver.search.time_limit import PARDONED_S, clock_for, first_plan_s, too_late
 from meshplan.solver.space.space import Space
 
-# Writing, verifying and sending the plan takes about this many times as long as building the space.
-FINISHING_RATIO = 6
-# Many layouts slow the building alone. Even a busy machine finishes within this many first plans.
-SLOWEST_FINISH = 3
-# Plans for `on_plan` may take this share of the time.
-STREAMING_SHARE = 0.1
-# None is sent with less time left than this many take: the final plan is near.
-STREAMING_ROOM = 3
-# On larger graphs the counting model improves on the recipes sooner than a bisection does.
-MOST_NODES_TO_BLEND = 2000
-NESTED_RECIPES = 2
+# In units of work: laying out a schedule, and each of its runs.
+WORK_PER_SCHEDULE, WORK_PER_RUN = 1e-3, 2e-6
 
-
-class Outcome(NamedTuple):
-    summary: Summary
-    plan: Plan | None
+log = logging.getLogger(__name__)
 
 
 def solve(
@@ -49,32 +44,57 @@ def solve(
     start: Plan | None = None,
     workers: int | None = None,
     spent_s: float = 0.0,
+    parameters: Parameters | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     on_plan: Callable[[Plan], None] | None = None,
+    on_stage: Callable[[StageReport], None] | None = None,
 ) -> Outcome:
-    """Plans in this process. `start` is an earlier plan; `on_plan` gets verified plans early.
+    """Plans a graph in this process.
 
-    `spent_s` of the time limit has already gone, as on reading the graph.
+    Args:
+        graph: The step to plan.
+        request: The devices, the budget, the limits and the options, for that graph.
+        start: An earlier plan, whose choices are a warm start if it is for the same graph.
+        workers: CP-SAT's threads; by default, one for each core.
+        spent_s: How much of the time limit has already gone, as on reading the graph.
+        parameters: Tunes the search, and switches stages off.
+        on_progress: Hears of each better step time or bound.
+        on_plan: Gets verified plans before the search ends.
+        on_stage: Gets a report as each stage ends.
+
+    Returns:
+        A summary and a verified plan. If nothing was found that fits, the plan is None and the
+        summary says how much memory would do.
+
+    Raises:
+        InputError: The request is for another graph, the graph is too large, or no layouts obey
+            the request's recipe or pins.
+        ValueError: `parameters` switches off a stage that does not exist, or all that give a
+            first schedule.
     """
+    parameters = parameters or Parameters()
+    if unknown := parameters.off.difference(STAGE_NAMES):
+        raise ValueError(f"There is no stage {min(unknown)!r}. Choose from {STAGE_NAMES}.")
     if request.graph_hash != graph.hash:
         raise InputError("The request is for another graph. Build it from this graph's hash.")
     _check_size(graph, request.options.in_flight)
     if late := too_late(graph, request, spent_s):
         return Outcome(late, None)
     workers = workers or len(os.sched_getaffinity(0))
+    choices = start.choices if start and start.request.graph_hash == graph.hash else None
+    setting = _Setting(graph, request, parameters, workers, choices, on_progress, on_plan, on_stage)
     with patient_collector():
-        setting = _Setting(graph, request, workers, Clock(request, spent_s), on_progress, on_plan)
-        search = _Search(setting)
-        outcome = search.run(start)
-        if search.other_order is None:
+        first = _OrderSearch(setting, clock_for(request, spent_s))
+        outcome, order = first.run(), first.incumbent.other_order
+        if order is None:
             return outcome
-        quiet = setting._replace(on_plan=None) if outcome.plan else setting
-        second = _Search(quiet, search.other_order, outcome.summary.baselines).run(None)
-        return _better(outcome, second)
+        setting = setting._replace(start=None, on_plan=None if outcome.plan else on_plan)
+        second = _OrderSearch(setting, first.clock, order, outcome.summary.baselines)
+        return better(outcome, second.run())
 
 
 def _check_size(graph: Graph, in_flight: int) -> None:
-    """Schedules count bytes and moments in 64 bits."""
+    """Refuses a graph whose bytes or moments a schedule could not count in 64 bits."""
     size_bytes = in_flight * sum(tensor.size_bytes for tensor in graph.tensors)
     if size_bytes > MOST_TOTAL_BYTES or len(graph.ops) + len(graph.tensors) > MOST_NODES:
         raise InputError(
@@ -84,155 +104,146 @@ def _check_size(graph: Graph, in_flight: int) -> None:
         )
 
 
-def _better(first: Outcome, second: Outcome) -> Outcome:
-    """Of the outcomes in two orders of the ops. A refusal is as sure as the less sure one."""
-
-    def rank(outcome: Outcome) -> tuple[bool, int, float]:
-        summary = outcome.summary
-        return outcome.plan is None, summary.min_memory_bytes or 0, summary.step_time_s or 0.0
-
-    best, other = sorted((first, second), key=rank)
-    if best.plan:
-        return best
-    doubts = {"status": "unknown"} if other.summary.status == "unknown" else {}
-    is_proved = best.summary.min_memory_proved and other.summary.min_memory_proved
-    return Outcome(best.summary.model_copy(update={**doubts, "min_memory_proved": is_proved}), None)
-
-
 class _Setting(NamedTuple):
     graph: Graph
     request: Request
+    parameters: Parameters
     workers: int
-    clock: Clock
+    start: Choices | None
     on_progress: Callable[[Progress], None] | None
     on_plan: Callable[[Plan], None] | None
+    on_stage: Callable[[StageReport], None] | None
 
 
-class _Search:
-    """Searches with the ops in one order. If memory is short, it may ask for `other_order` too."""
+class _OrderSearch:
+    """The search with the ops in one order. Its `clock` leaves time to write the plan."""
 
     def __init__(
         self,
         setting: _Setting,
+        clock: Clock,
         order: tuple[Op, ...] | None = None,
         baselines: Sequence[Baseline] | None = None,
     ) -> None:
-        graph, request, workers, self._clock, self._on_progress, self._on_plan = setting
-        self._request = request
-        began_s = self._elapsed_s
-        space = Space(graph, request, order)
-        building_s = self._elapsed_s - began_s
-        longest_s = min(SLOWEST_FINISH * first_plan_s(graph) + PARDONED_S, request.time_limit_s / 3)
-        self._finishing_s = min(FINISHING_RATIO * building_s, longest_s)
-        self._clock.keep_back(self._finishing_s)
-        self._state = Incumbents(space, self._clock, workers, self._announce)
-        self._recipes = starts.Recipes(self._state)
-        shown = self._recipes.baselines if baselines is None else baselines
-        self._reporter = Reporter(self._state, shown)
-        self.other_order: tuple[Op, ...] | None = None
-        self._streamed: Schedule | None = None
-        self._next_stream_s = float("inf")
-
-    @property
-    def _elapsed_s(self) -> float:
-        return self._clock.elapsed_s
-
-    def run(self, start: Plan | None) -> Outcome:
-        state, options = self._state, self._request.options
-        self._recipes.price_all()
-        if options.recipe:
-            schedule = self._recipes.named(options.recipe)
-            state.bound_s, state.bound_bytes = schedule.time_s, schedule.needed_bytes
-            state.budget_bytes = min(state.budget_bytes, schedule.needed_bytes)
-            state.offer(schedule)
-        else:
-            self._begin(start)
-            if options.objective == "memory":
-                self._least_memory()
-            elif state.fastest is None or not state.space.blocks.part_of:
-                self._make_fit(until_fit=True)
-            if state.fastest:
-                pursue(LeastTime(state))
-        best = state.fastest or self._leanest()
-        if best.needed_bytes > state.budget_bytes:
-            return Outcome(self._reporter.refusal(best), None)
-        plan = self._reporter.plan(best)
-        return Outcome(plan.summary, plan)
-
-    def _leanest(self) -> Schedule:
-        found = filter(None, (self._state.leanest, self._state.nested))
-        return min(found, key=lambda schedule: schedule.needed_bytes)
-
-    def _begin(self, start: Plan | None) -> None:
-        state = self._state
-        for schedule in self._recipes.schedules.values():
-            state.offer(schedule)
-        if start is not None and start.request.graph_hash == self._request.graph_hash:
-            starts.resume(state, start.choices)
-        if state.leanest is None:
-            starts.any_layouts(state)
-        state.prove_time(state.space.least_compute_s())
-        self._next_stream_s = 0.0
-        self._announce()
-        if len(state.space.flow.nodes) <= MOST_NODES_TO_BLEND:
-            self._recipes.blend()
-
-    def _make_fit(self, until_fit: bool) -> None:
-        """Lowers the peak; where one recompute per op is not enough, nests the checkpoints."""
-        state = self._state
-        assert state.leanest is not None
-        goal_bytes = state.budget_bytes if until_fit else 0
-        starts.try_segments(state, state.leanest.layouts, goal_bytes)
-        if until_fit and state.fastest:
-            return
-        if self._request.options.deep and not state.space.is_reordered:
-            self.other_order = leaner_order(state.space.graph, state.seconds_left)
-        lent_s = state.seconds_left / 2 if self.other_order else 0.0
-        state.deadline -= lent_s
-        # On layouts that a search found, one run's luck could undercut another's proved minimum.
-        fixed = self._recipes.leanest_layouts(NESTED_RECIPES) or [state.leanest.layouts]
-        state.nested = min(
-            filter(None, (nest(state, layouts, goal_bytes) for layouts in fixed)),
-            key=lambda schedule: (max(schedule.needed_bytes, goal_bytes), schedule.time_s),
-            default=None,
+        graph, request, tuning = setting.graph, setting.request, setting.parameters
+        self._setting, began_s = setting, clock.elapsed_s
+        self._space = Space(graph, request, order)
+        self._finishing_s = min(
+            tuning.finishing_ratio * (clock.elapsed_s - began_s),
+            tuning.slowest_finish * first_plan_s(graph) + PARDONED_S,
+            tuning.finishing_share * request.time_limit_s,
         )
-        if state.nested:
-            # Writing and verifying take as much longer as there are more runs.
-            extra = len(state.nested.events.runs.node) / len(state.space.flow.nodes) - 1
-            state.deadline -= min(
-                extra * first_plan_s(state.space.graph) / 2, state.seconds_left / 2
-            )
-        pursue(LeastMemory(state, until_fit))
-        if until_fit and state.fastest:
-            state.nested = self.other_order = None
-            state.deadline += lent_s
+        self.clock = clock.keeping_back(self._finishing_s)
+        self.incumbent = Incumbent(request.memory_budget_bytes)
+        self._subspaces = Subspaces(self._space, tuning)
+        self._writer = OutcomeWriter(self._space, self.clock, baselines)
+        self._streamed: Schedule | None = None
+        self._next_stream_s = 0.0
 
-    def _least_memory(self) -> None:
-        """Finds the least memory, and makes that the budget of the search for time."""
-        state = self._state
-        for_time_s = 0.3 * state.seconds_left
-        state.deadline -= for_time_s
-        self._make_fit(until_fit=False)
-        state.deadline += for_time_s / (2 if self.other_order else 1)
-        leanest = self._leanest()
-        if leanest.needed_bytes <= state.budget_bytes:
-            state.budget_bytes, state.fastest = leanest.needed_bytes, None
-            leanest.merged = leanest
-            if leanest is not state.nested:
-                state.offer(leanest)
+    def run(self) -> Outcome:
+        options, clock = self._setting.request.options, self.clock
+        if options.recipe:
+            self._take_recipe(options.recipe)
+            return self._writer.outcome(self.incumbent)
+        self._run_stages(FIRST_STAGES, self._context(clock))
+        if self.incumbent.leanest is None:
+            raise ValueError("No stage that is switched on gave a first schedule.")
+        if options.objective == "memory" or self.incumbent.fastest is None:
+            clock = self._lower_memory(until_fit=options.objective == "time")
+        if self.incumbent.fastest:
+            self._optimise(LeastTime, clock)
+        return self._writer.outcome(self.incumbent)
+
+    def _take_recipe(self, name: str) -> None:
+        """Makes one recipe the whole space."""
+        priced = tuple(recipes(self._context(self.clock)))
+        full_name = name if "/" in name else f"{name}/none"
+        schedule = next((s for s, baseline in priced if baseline.name == full_name), None)
+        if schedule is None:
+            raise InputError(
+                f"Recipe {name!r} cannot give each of its data-parallel ranks a row of this "
+                "graph's batch, with the pins and collectives asked for. Capture a larger batch, "
+                "or plan without a recipe."
+            )
+        self.incumbent = Incumbent(
+            min(self.incumbent.budget_bytes, schedule.needed_bytes),
+            bound_s=schedule.time_s,
+            bound_bytes=schedule.needed_bytes,
+            recipes=priced,
+        ).updated(schedule)
+        if self._setting.on_progress and self.incumbent.fastest:
+            self._setting.on_progress(self._writer.progress(self.incumbent))
+
+    def _lower_memory(self, until_fit: bool) -> Clock:
+        """Finds a schedule that fits, or the least memory. Returns the clock for what follows."""
+        tuning, clock = self._setting.parameters, self.clock
+        goal_of = partial(LeastMemory, until_fit=until_fit, polishing=clock)
+        self._run_stages(DEEP_STAGES, self._context(clock, goal_of))
+        if self.incumbent.other_order:
+            clock = clock.share(tuning.first_order_share)
+        own = clock if until_fit else clock.share(tuning.memory_share)
+        if nested := self.incumbent.nested:
+            # Writing and verifying take as much longer as there are more runs.
+            extra = len(nested.events.runs.node) / len(self._space.flow.nodes) - 1
+            own = own.lasting(own.left - min(extra * first_plan_s(self._space.graph), own.left) / 2)
+        self._optimise(partial(goal_of, polishing=own.lasting(tuning.polish_s)), own)
+
+        known, leanest = self.incumbent, self.incumbent.leanest_of_all
+        if until_fit and known.fastest:
+            self.incumbent = replace(known, nested=None, other_order=None)
+            return self.clock
+        if not until_fit and leanest.needed_bytes <= known.budget_bytes:
+            # The least memory becomes the budget of the search for time.
+            self.incumbent = replace(known, budget_bytes=leanest.needed_bytes, fastest=None)
+            if leanest is not known.nested:
+                self._accept(leanest.with_buckets(None))
+        return clock
+
+    def _optimise(self, goal_of: Callable[[Incumbent], Goal], clock: Clock) -> None:
+        self.incumbent = self.incumbent.for_new_goal()
+        context = self._context(clock, goal_of)
+        self._run_stages(takewhile(lambda _: context.is_open, MODEL_STAGES), context)
+
+    def _context(
+        self, clock: Clock, goal_of: Callable[[Incumbent], Goal] = LeastTime
+    ) -> StageContext:
+        setting = self._setting
+        return StageContext(
+            self._space, self._subspaces, setting.parameters, clock, setting.workers,
+            setting.start, lambda: self.incumbent, goal_of,
+        )  # fmt: skip
+
+    def _run_stages(self, stages: Iterable[Stage], context: StageContext) -> None:
+        setting, clock, goal = self._setting, context.clock, context.goal.name
+        for stage in (stage for stage in stages if stage.__name__ not in setting.parameters.off):
+            began, before, candidates = clock.now, SearchFigures.of(self.incumbent), 0
+            for finding in stage(context):
+                candidates += isinstance(finding, Schedule | PricedRecipe)
+                self._accept(finding)
+            after = SearchFigures.of(self.incumbent)
+            report = StageReport(stage.__name__, goal, clock.now - began, candidates, before, after)
+            log.debug("%s", report)
+            if setting.on_stage:
+                setting.on_stage(report)
+
+    def _accept(self, finding: Finding) -> None:
+        schedule = finding.schedule if isinstance(finding, PricedRecipe) else finding
+        if isinstance(schedule, Schedule):
+            self.clock.charge(WORK_PER_SCHEDULE + WORK_PER_RUN * len(schedule.events.runs.node))
+        before, self.incumbent = self.incumbent, self.incumbent.updated(finding)
+        if self.incumbent.fastest is not before.fastest or self.incumbent.bound_s > before.bound_s:
+            self._announce()
 
     def _announce(self) -> None:
-        best = self._state.fastest
-        if self._on_progress:
-            self._on_progress(self._reporter.progress())
-        if (
-            self._on_plan
-            and best
-            and best is not self._streamed
-            and self._elapsed_s >= self._next_stream_s
-            and self._clock.left_s > STREAMING_ROOM * self._finishing_s
-        ):
-            began_s = self._elapsed_s
-            self._streamed = best
-            self._on_plan(self._reporter.plan(best, is_final=False))
-            self._next_stream_s = began_s + (self._elapsed_s - began_s) / STREAMING_SHARE
+        """Tells of progress; and sends the best plan, once it has a bound, if time allows."""
+        setting, known, clock = self._setting, self.incumbent, self.clock
+        if setting.on_progress:
+            setting.on_progress(self._writer.progress(known))
+        began_s, tuning = clock.elapsed_s, setting.parameters
+        is_new = known.bound_s and known.fastest and known.fastest is not self._streamed
+        has_room = clock.left_s > tuning.streaming_room * self._finishing_s
+        if setting.on_plan and is_new and has_room and began_s >= self._next_stream_s:
+            self._streamed, (_, plan) = known.fastest, self._writer.outcome(known, is_final=False)
+            assert plan is not None
+            setting.on_plan(plan)
+            self._next_stream_s = began_s + (clock.elapsed_s - began_s) / tuning.streaming_share

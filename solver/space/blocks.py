@@ -26,11 +26,11 @@ def _place_of(scope: str) -> tuple[Block, str | None] | None:
 class Blocks:
     """Blocks are the numbered scopes, such as `model.layers.3`, or else runs of like ops."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, may_tie: bool) -> None:
         place_of = cache(_place_of)
         places = {n: place for n in flow.nodes if n.op and (place := place_of(n.op.scope))}
         self.part_of: dict[Node, Hashable] = {}
-        if len(flow.nodes) >= MIN_NODES_TO_TIE:
+        if may_tie and len(flow.nodes) >= MIN_NODES_TO_TIE:
             self.part_of = _tied(flow, places)
             # Numbers may also name something small inside each block, or nothing that repeats.
             if len(self.part_of) < LEAST_TIED_SHARE * len(flow.nodes):

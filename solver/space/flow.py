@@ -20,7 +20,7 @@ OVERLAP_DENSE_OPS = 2
 OVERLAP_NODES = 48
 
 
-class View(NamedTuple):
+class ViewOutput(NamedTuple):
     op: Op
     output: int
 
@@ -40,11 +40,11 @@ class Buffer:
     reads: list[Read] = field(default_factory=list)
     is_weight: bool = False
     is_held: bool = False
-    is_moved_once: bool = False
+    is_resharded_once: bool = False
     may_be_kept: bool = True
     may_be_split_point: bool = True
-    moves_early_in_background: bool = False
-    moves_late_in_background: bool = False
+    reshards_early_in_background: bool = False
+    reshards_late_in_background: bool = False
 
     @property
     def is_resident(self) -> bool:
@@ -57,7 +57,7 @@ class Read:
     node: Node
     slot: int
     buffer: Buffer
-    views: tuple[View, ...]
+    views: tuple[ViewOutput, ...]
     tensor: Tensor
     is_late: bool
     index: int = 0
@@ -99,7 +99,7 @@ class Flow:
         self.nodes: list[Node] = []
         self.buffers: list[Buffer] = []
         self._weights = weight_tensors(graph)
-        self._paths: dict[str, tuple[Buffer, tuple[View, ...]]] = {}
+        self._paths: dict[str, tuple[Buffer, tuple[ViewOutput, ...]]] = {}
         self._current: dict[Buffer, Buffer] = {}
         self._deliveries: dict[str, Read] = {}
         self._optimizer_aliases: dict[Buffer | Read, Buffer] = {}
@@ -123,20 +123,22 @@ class Flow:
         if self.overlaps:
             self._prefetch_weights()
         for read in self.reads:
-            if read.leads and self.moves_in_background(read.buffer, read.is_late):
+            if read.leads and self.reshards_in_background(read.buffer, read.is_late):
                 read.issue_at = self.ahead[read.node.at]
             else:
                 read.issue_at = origins.get(read.node, read.node).at
 
     @staticmethod
-    def moves_in_background(buffer: Buffer, is_late: bool) -> bool:
-        return buffer.moves_late_in_background if is_late else buffer.moves_early_in_background
+    def reshards_in_background(buffer: Buffer, is_late: bool) -> bool:
+        return (
+            buffer.reshards_late_in_background if is_late else buffer.reshards_early_in_background
+        )
 
     def _buffer(self, tensor: Tensor, alias_of: Buffer | Read | None = None) -> Buffer:
         buffer = Buffer(len(self.buffers), tensor, alias_of=alias_of)
         buffer.is_weight = tensor.name in self._weights
         buffer.is_held = tensor.name in self.pinned.preserved
-        buffer.is_moved_once = tensor.name in self.pinned.moved_once
+        buffer.is_resharded_once = tensor.name in self.pinned.moved_once
         self.buffers.append(buffer)
         return buffer
 
@@ -146,7 +148,7 @@ class Flow:
         if op.view:
             base, views = self._path(op.inputs[0], phase)
             for output, name in enumerate(op.outputs):
-                self._paths[name] = (base, (*views, View(op, output)))
+                self._paths[name] = (base, (*views, ViewOutput(op, output)))
         else:
             node = Node(op, phase, is_dense=is_dense(self.graph, op))
             node.is_weight = bool(op.outputs) and op.outputs[0] in self._weights
@@ -181,7 +183,7 @@ class Flow:
         first = sum(node.phase != OPTIMIZER for node in self.nodes)
         self.nodes[first:first] = nodes
 
-    def _path(self, name: str, phase: int) -> tuple[Buffer, tuple[View, ...]]:
+    def _path(self, name: str, phase: int) -> tuple[Buffer, tuple[ViewOutput, ...]]:
         tensor = self.graph.tensor_by_name[name]
         if phase == OPTIMIZER and tensor.role == "gradient":
             return self._optimizer_alias(self._deliveries[name]), ()
@@ -206,7 +208,7 @@ class Flow:
         return read
 
     def _delay_reductions(self) -> dict[Node, Node]:
-        """Moves each gradient's delivery behind some work. Returns the node that it followed."""
+        """Reshards each gradient's delivery behind some work. Returns the node that it followed."""
         origins: dict[Node, Node] = {}
         if not self.overlaps:
             return origins
@@ -222,7 +224,7 @@ class Flow:
                 writer = buffer.writer
                 if writer and writer.phase == BACKWARD:
                     origins[node] = order[-1]
-                    buffer.moves_late_in_background = True
+                    buffer.reshards_late_in_background = True
                     pending.append((node, dense_seen + OVERLAP_DENSE_OPS, index + OVERLAP_NODES))
                     continue
             order.append(node)
@@ -274,8 +276,8 @@ class Flow:
             for read in buffer.reads:
                 read.leads = not read.node.is_weight
             if first_dense is not None and all(read.leads for read in buffer.reads):
-                buffer.moves_late_in_background = True
-                buffer.moves_early_in_background = all(
+                buffer.reshards_late_in_background = True
+                buffer.reshards_early_in_background = all(
                     read.node.index > first_dense for read in buffer.reads
                 )
         for node in reversed(forward):

@@ -21,7 +21,7 @@ from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
 from meshplan.solver.space.labels import Label, Offers
 
-Chain = tuple[tuple[Sharding, int], ...]
+ViewChain = tuple[tuple[Sharding, int], ...]
 """The views between a buffer and its reader, each with the operand that the next one takes."""
 
 
@@ -102,7 +102,7 @@ class Groups:
         self.groups.append(Group(len(self.groups), labels, leader))
         return self.groups[-1]
 
-    def _chain(self, read: Read) -> Chain:
+    def _chain(self, read: Read) -> ViewChain:
         return tuple((self.flow.shardings[op.name], 1 + output) for op, output in read.views)
 
     def _rest_given(self, local_inputs: bool) -> None:
@@ -251,7 +251,7 @@ class Groups:
                     yield read, port
 
     def _follow(
-        self, sharding: Sharding, slot: int, port: Port, chain: Chain, is_forced: bool
+        self, sharding: Sharding, slot: int, port: Port, chain: ViewChain, is_forced: bool
     ) -> Assignment | None:
         """The strategies that read an operand as it lies, if there is one for every label."""
         strategies = []
@@ -266,7 +266,7 @@ class Groups:
             strategies.append(strategy)
         return Assignment(port.group, tuple(strategies))
 
-    def _read_port(self, assignment: Assignment, slot: int, chain: Chain) -> Port:
+    def _read_port(self, assignment: Assignment, slot: int, chain: ViewChain) -> Port:
         layouts = (passage(chain, s[slot], self.mesh).base for s in assignment.strategies)
         return self._port(assignment.group, tuple(layouts))
 
@@ -277,7 +277,7 @@ class Groups:
         return self._port(assignment.group, tuple(s[operand] for s in assignment.strategies))
 
 
-def passage(chain: Chain, wanted: Layout, mesh: Mesh) -> Passage:
+def passage(chain: ViewChain, wanted: Layout, mesh: Mesh) -> Passage:
     """Pulls a layout back through views. A cut that cannot pass is made after them."""
     if not chain:
         return Passage(wanted, (), wanted)
@@ -292,7 +292,7 @@ def passage(chain: Chain, wanted: Layout, mesh: Mesh) -> Passage:
     return passage(chain, tuple(p if p == PARTIAL else REPLICATED for p in wanted), mesh)
 
 
-def _back(chain: Chain, placement: Placement) -> list[tuple[Placement, ...]] | None:
+def _back(chain: ViewChain, placement: Placement) -> list[tuple[Placement, ...]] | None:
     strategies = []
     for sharding, operand in reversed(chain):
         strategy = sharding.placing(operand, placement)
@@ -303,7 +303,7 @@ def _back(chain: Chain, placement: Placement) -> list[tuple[Placement, ...]] | N
     return strategies[::-1]
 
 
-def _through(chain: Chain, placement: Placement) -> Placement | None:
+def _through(chain: ViewChain, placement: Placement) -> Placement | None:
     for sharding, operand in chain:
         strategy = sharding.placing(0, placement)
         if strategy is None:
@@ -312,7 +312,7 @@ def _through(chain: Chain, placement: Placement) -> Placement | None:
     return placement
 
 
-def _delivery(port: Port, chain: Chain) -> Assignment:
+def _delivery(port: Port, chain: ViewChain) -> Assignment:
     """A tensor is delivered as it lies, except that partial sums are resolved."""
     strategies = []
     for layout in port.layouts:

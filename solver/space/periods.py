@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshplan.solver.engines.arrays import Ints
 from meshplan.solver.space.flow import BACKWARD, Flow, Node
-from meshplan.solver.space.tables import Integers, integers, number_kinds
+from meshplan.solver.space.tables import integers, number_kinds
 
 PERIODS_TRIED = 24
 # A block may hold this many dense ops of one shape.
@@ -51,7 +52,7 @@ def periodic_blocks(flow: Flow) -> dict[Node, Block]:
     return block_of
 
 
-def _crossing(forward: list[Node]) -> Integers:
+def _crossing(forward: list[Node]) -> Ints:
     """The bytes that the forward pass carries past a cut before each node."""
     change = np.zeros(len(forward) + 1, dtype=np.int64)
     for node in forward:
@@ -62,7 +63,7 @@ def _crossing(forward: list[Node]) -> Integers:
     return change.cumsum()
 
 
-def _longest(kinds: Integers, is_dense: Integers, crossing: Integers) -> Repeat | None:
+def _longest(kinds: Ints, is_dense: Ints, crossing: Ints) -> Repeat | None:
     """The run that covers most nodes. If it overshoots, its blocks start at the narrowest cut."""
     repeats = []
     for period in _likely_periods(kinds, is_dense):
@@ -76,7 +77,7 @@ def _longest(kinds: Integers, is_dense: Integers, crossing: Integers) -> Repeat 
     return max(repeats, key=lambda found: (found.period * found.times, found.times), default=None)
 
 
-def _likely_periods(kinds: Integers, is_dense: Integers) -> Iterator[int]:
+def _likely_periods(kinds: Ints, is_dense: Ints) -> Iterator[int]:
     """The commonest distances between like dense ops."""
     places: defaultdict[int, list[int]] = defaultdict(list)
     distances: Counter[int] = Counter()

@@ -63,14 +63,14 @@ class EdgeKind(NamedTuple):
     is_update: bool
 
 
-class Edge(NamedTuple):
-    """All reads between two ports. Buffers are counted by router, and by whether moves hide."""
+class PortEdge(NamedTuple):
+    """All reads between two ports. Buffers are counted by router, and by whether reshards hide."""
 
     has_update: bool
     buffers: Counter[tuple[Router, bool]]
 
 
-class Standing(NamedTuple):
+class StandingTensors(NamedTuple):
     """So many tensors like this one, which no step makes or frees."""
 
     tensor: Tensor
@@ -79,12 +79,24 @@ class Standing(NamedTuple):
 
 
 class Space:
-    def __init__(self, graph: Graph, request: Request, order: Sequence[Op] | None = None) -> None:
+    """Every choice that a plan for a request can make, with its price.
+
+    The ops run in `order`, or else in the graph's. With `ties_blocks`, the repeated blocks of a
+    large graph share their layouts.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        request: Request,
+        order: Sequence[Op] | None = None,
+        ties_blocks: bool = True,
+    ) -> None:
         self.graph, self.request, self.mesh = graph, request, request.mesh
         self.prices = Prices(request)
         self.flow = Flow(graph, request, order or graph.ordered_ops)
         self.is_reordered = order is not None
-        self.blocks = Blocks(self.flow)
+        self.blocks = Blocks(self.flow, ties_blocks)
         self.offers = Offers(self.flow, self.mesh)
         self.grouping = Groups(
             self.flow, self.blocks, self.offers, local_inputs=request.options.inputs == "local"
@@ -99,12 +111,12 @@ class Space:
         self.routers = {buffer: self._router(buffer) for buffer in self.buffers}
         self.standing = self._standing()
         self.standing_kinds = _alike(
-            Standing(tensor, port, self.flow.in_flight if tensor.role == "input" else 1)
+            StandingTensors(tensor, port, self.flow.in_flight if tensor.role == "input" else 1)
             for tensor, port in self.standing
         )
         # Autograd sums the gradients of one backward call apart from those of earlier calls.
         self.second_sums = _alike(
-            Standing(tensor, port, 1)
+            StandingTensors(tensor, port, 1)
             for tensor, port in self.standing
             if tensor.role == "gradient" and 1 < self.flow.in_flight < self.flow.passes
         )
@@ -132,15 +144,18 @@ class Space:
         return times
 
     @cached_property
-    def edges(self) -> dict[tuple[Port, Port], Edge]:
+    def edges(self) -> dict[tuple[Port, Port], PortEdge]:
         between: defaultdict[tuple[Port, Port], list[Read]] = defaultdict(list)
         for read, port in self.wants.items():
             between[self.rests[read.buffer], port].append(read)
         return {
-            ports: Edge(
+            ports: PortEdge(
                 any(read.is_update for read in reads),
                 Counter(
-                    (self.routers[b], b.moves_early_in_background or b.moves_late_in_background)
+                    (
+                        self.routers[b],
+                        b.reshards_early_in_background or b.reshards_late_in_background,
+                    )
                     for b in dict.fromkeys(read.buffer for read in reads)
                 ),
             )
@@ -237,10 +252,10 @@ class Space:
         return self._like_routers[key]
 
 
-def _alike(tensors: Iterable[Standing]) -> list[Standing]:
+def _alike(tensors: Iterable[StandingTensors]) -> list[StandingTensors]:
     """Counts those of one shape, dtype and port together."""
-    like: dict[Hashable, Standing] = {}
+    like: dict[Hashable, StandingTensors] = {}
     for tensor, port, copies in tensors:
         key = (tensor.shape, tensor.dtype, port)
-        like[key] = Standing(tensor, port, copies + (like[key].copies if key in like else 0))
+        like[key] = StandingTensors(tensor, port, copies + (like[key].copies if key in like else 0))
     return list(like.values())

@@ -4,33 +4,25 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from meshplan.solver.engines.arrays import Bools, Ints, starts_of
 from meshplan.solver.space.flow import BACKWARD, Flow
 
-Integers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-Floats = NDArray[np.float64]
 Kind = TypeVar("Kind", bound=Hashable)
 
 ABSENT = -1
 """In an array of indices: there is none."""
 
 
-def integers(items: Iterable[int]) -> Integers:
+def integers(items: Iterable[int]) -> Ints:
     return np.fromiter(items, dtype=np.int64)
 
 
-def flags(items: Iterable[object]) -> Flags:
+def flags(items: Iterable[object]) -> Bools:
     return np.fromiter(map(bool, items), dtype=np.bool_)
 
 
-def starts_of(counts: Integers) -> Integers:
-    """Where each stretch of these lengths starts, and then where the last one ends."""
-    return np.concatenate(([0], counts.cumsum()))
-
-
-def number_kinds(items: Iterable[Kind]) -> tuple[list[Kind], Integers]:
+def number_kinds(items: Iterable[Kind]) -> tuple[list[Kind], Ints]:
     """The distinct items, and the place of each item among them."""
     numbers: dict[Kind, int] = {}
     places = integers(numbers.setdefault(item, len(numbers)) for item in items)
@@ -38,32 +30,32 @@ def number_kinds(items: Iterable[Kind]) -> tuple[list[Kind], Integers]:
 
 
 class NodeTable(NamedTuple):
-    at: Integers
-    ahead: Integers
-    phase: Integers
-    first_read: Integers
-    first_result: Integers
-    results: Integers
-    is_delivery: Flags
+    at: Ints
+    ahead: Ints
+    phase: Ints
+    first_read: Ints
+    first_result: Ints
+    results: Ints
+    is_delivery: Bools
 
 
 class ReadTable(NamedTuple):
-    node: Integers
-    slot: Integers
-    buffer: Integers
-    issue_at: Integers
-    is_late: Flags
-    holds: Flags
-    leads: Flags
+    node: Ints
+    slot: Ints
+    buffer: Ints
+    issue_at: Ints
+    is_late: Bools
+    holds: Bools
+    leads: Bools
 
 
 class BufferTable(NamedTuple):
-    writer: Integers
-    is_held: Flags
-    is_moved_once: Flags
-    is_from_backward: Flags
-    moves_early_in_background: Flags
-    moves_late_in_background: Flags
+    writer: Ints
+    is_held: Bools
+    is_resharded_once: Bools
+    is_from_backward: Bools
+    reshards_early_in_background: Bools
+    reshards_late_in_background: Bools
 
 
 class Tables(NamedTuple):
@@ -96,9 +88,9 @@ def tabulate(flow: Flow) -> Tables:
     by_buffer = BufferTable(
         writer=integers(b.writer.index if b.writer else ABSENT for b in buffers),
         is_held=flags(b.is_held for b in buffers),
-        is_moved_once=flags(b.is_moved_once for b in buffers),
+        is_resharded_once=flags(b.is_resharded_once for b in buffers),
         is_from_backward=flags(b.writer and b.writer.phase == BACKWARD for b in buffers),
-        moves_early_in_background=flags(b.moves_early_in_background for b in buffers),
-        moves_late_in_background=flags(b.moves_late_in_background for b in buffers),
+        reshards_early_in_background=flags(b.reshards_early_in_background for b in buffers),
+        reshards_late_in_background=flags(b.reshards_late_in_background for b in buffers),
     )
     return Tables(by_node, by_read, by_buffer)

@@ -17,7 +17,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Remedy, RemedyKind
 from meshplan.simulator.cost.presets import MAX_DEVICES, preset_devices, presets
-from meshplan.solver.engines.clock import first_plan_s
+from meshplan.solver.search.time_limit import first_plan_s
 from meshplan.solver.studies.rebatch import RebatchError, batch_of
 from meshplan.solver.studies.study import Attempt, Study, Trial, with_options
 

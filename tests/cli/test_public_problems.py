@@ -28,14 +28,14 @@ SHARDING = {
 STUCK = """
 import os, signal, sys, time
 from meshplan.cli import main
-from meshplan.solver import public
-search = public.search
+from meshplan.solver.contests import answers
+search = answers.search
 def stuck(task, report):
     if sys.argv[-1] == "600":
         search(task._replace(deadline=0), report)
         os.kill(os.getpid(), signal.SIGINT)
     time.sleep(600)
-public.search = stuck
+answers.search = stuck
 main()
 """
 

@@ -18,7 +18,7 @@ from meshplan.schemas.plan import CollectiveKind
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.verifier.replay import replay
 from meshplan.solver.emit.plan import draft_plan
-from meshplan.solver.heuristics.nested import NestedSchedule, Stages
+from meshplan.solver.heuristics.nested import NestedSchedule, SegmentChain
 from meshplan.solver.schedule.buckets import bucketed
 from meshplan.solver.space.space import Space
 from tests.schemas.examples import ROOT
@@ -59,7 +59,7 @@ def random_plan(seed):
     space = Space(graph, request(graph, SLOW_START, **options))
     schedule = random_schedule(space, rng)
     if seed % 6 == 4:
-        schedule = NestedSchedule(Stages(space, schedule.layouts), rng.randrange(3))
+        schedule = NestedSchedule(SegmentChain(space, schedule.layouts), rng.randrange(3))
     summary = Summary(
         graph_hash=graph.hash, request=space.request, status="unknown", memory_budget_bytes=0
     )

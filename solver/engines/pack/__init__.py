@@ -2,16 +2,17 @@
 
 import numpy as np
 
+from meshplan.solver.engines.arrays import Ints
 from meshplan.solver.engines.pack.greedy import pack_greedily
+from meshplan.solver.engines.pack.lifetimes import Lifetimes
 from meshplan.solver.engines.pack.search import Packing, pack_within
-from meshplan.solver.engines.pack.timeline import Integers, Timeline
 
 __all__ = ["Packing", "pack", "pack_within"]
 
 
-def pack(first: Integers, last: Integers, size: Integers) -> Integers:
+def pack(first: Ints, last: Ints, size: Ints) -> Ints:
     """Offsets without search. Buffer i is alive from `first[i]` through `last[i]`."""
     offsets, is_real = np.zeros_like(size), size > 0
     if is_real.any():
-        offsets[is_real] = pack_greedily(Timeline(first[is_real], last[is_real], size[is_real]))
+        offsets[is_real] = pack_greedily(Lifetimes(first[is_real], last[is_real], size[is_real]))
     return offsets

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshplan.solver.engines.arrays import Ints
 from meshplan.solver.engines.pack.descent import (
     FRAME,
     IMPOSSIBLE,
@@ -16,7 +17,7 @@ from meshplan.solver.engines.pack.descent import (
     Board,
     descend,
 )
-from meshplan.solver.engines.pack.timeline import Integers, Timeline
+from meshplan.solver.engines.pack.lifetimes import Lifetimes
 from meshplan.solver.engines.rounds import ROUND_WORK, Rounds
 
 DEAD_ENDS_PER_RESTART = 150
@@ -25,10 +26,10 @@ ORDER_NOISE = 0.3
 BUFFER_WORK, CELL_WORK, RESTART_WORK = 1.5e-8, 3e-10, 2e-4
 
 
-class _Part(NamedTuple):
+class _Component(NamedTuple):
     """Buffers that can be packed on their own, from the height `base` up."""
 
-    members: Integers
+    members: Ints
     base: int
 
 
@@ -36,13 +37,13 @@ class Attempt:
     """Whatever part of the packing `start` is within the capacity stays as it is."""
 
     def __init__(
-        self, whole: Timeline, start: Integers, capacity: int, rng: np.random.Generator
+        self, whole: Lifetimes, start: Ints, capacity: int, rng: np.random.Generator
     ) -> None:
         self.offsets, self.capacity = start.copy(), capacity
         self.is_impossible = False
         self._whole, self._rng = whole, rng
         self._parts = self._split()
-        self._lanes: list[_Lane] = []
+        self._lanes: list[_Descent] = []
 
     @property
     def is_packed(self) -> bool:
@@ -51,9 +52,9 @@ class Attempt:
     def advance(self, rounds: Rounds) -> None:
         members, base = self._parts[-1]
         if not self._lanes:
-            timeline = self._timeline(members)
+            lifetimes = self._lifetimes(members)
             generators = self._rng.spawn(rounds.workers)
-            self._lanes = [_Lane(timeline, self.capacity - base, rng) for rng in generators]
+            self._lanes = [_Descent(lifetimes, self.capacity - base, rng) for rng in generators]
         outcomes = rounds.run([lane.advance for lane in self._lanes])
         self.is_impossible = IMPOSSIBLE in outcomes
         if PACKED in outcomes:
@@ -61,55 +62,55 @@ class Attempt:
             self._parts.pop()
             self._lanes = []
 
-    def _timeline(self, members: Integers) -> Timeline:
+    def _lifetimes(self, members: Ints) -> Lifetimes:
         whole = self._whole
-        return Timeline(whole.first[members], whole.last[members], whole.size[members])
+        return Lifetimes(whole.first[members], whole.last[members], whole.size[members])
 
-    def _split(self) -> list[_Part]:
-        """Moves buffers that are always alive to the bottom, and cuts where none crosses."""
-        offsets, parts, pending = self.offsets, [], [_Part(np.arange(len(self.offsets)), 0)]
+    def _split(self) -> list[_Component]:
+        """Reshards buffers that are always alive to the bottom, and cuts where none crosses."""
+        offsets, parts, pending = self.offsets, [], [_Component(np.arange(len(self.offsets)), 0)]
         while pending:
             members, base = pending.pop()
-            timeline = self._timeline(members)
-            if timeline.height(offsets[members]) <= self.capacity:
+            lifetimes = self._lifetimes(members)
+            if lifetimes.height(offsets[members]) <= self.capacity:
                 continue
-            is_constant = timeline.last - timeline.first + 1 == timeline.sections
+            is_constant = lifetimes.last - lifetimes.first + 1 == lifetimes.sections
             if is_constant.any():
                 stack, rest = members[is_constant], members[~is_constant]
                 stack = stack[np.argsort(offsets[stack])]
                 below = np.concatenate(([0], self._whole.size[stack].cumsum()))
                 offsets[rest] += below[-1] - below[np.searchsorted(offsets[stack], offsets[rest])]
                 offsets[stack] = base + below[:-1]
-                pending.append(_Part(rest, base + int(below[-1])))
+                pending.append(_Component(rest, base + int(below[-1])))
                 continue
-            order = np.argsort(timeline.first, kind="stable")
-            reach = np.maximum.accumulate(timeline.last[order])
-            cuts = np.flatnonzero(timeline.first[order][1:] > reach[:-1]) + 1
+            order = np.argsort(lifetimes.first, kind="stable")
+            reach = np.maximum.accumulate(lifetimes.last[order])
+            cuts = np.flatnonzero(lifetimes.first[order][1:] > reach[:-1]) + 1
             if len(cuts):
-                pending += [_Part(piece, base) for piece in np.split(members[order], cuts)]
+                pending += [_Component(piece, base) for piece in np.split(members[order], cuts)]
             else:
-                parts.append(_Part(members, base))
+                parts.append(_Component(members, base))
         return parts
 
 
-class _Lane:
+class _Descent:
     """Each restart has new preferences, and inherits the blame for the dead ends so far."""
 
-    def __init__(self, timeline: Timeline, capacity: int, rng: np.random.Generator) -> None:
-        self._timeline, self._rng = timeline, rng
-        self._length = timeline.last - timeline.first + 1
-        spans = np.stack((timeline.first, timeline.last + 1), axis=1).ravel()
-        self._fullest = np.maximum.reduceat(np.append(timeline.load, 0), spans)[::2]
+    def __init__(self, lifetimes: Lifetimes, capacity: int, rng: np.random.Generator) -> None:
+        self._lifetimes, self._rng = lifetimes, rng
+        self._length = lifetimes.last - lifetimes.first + 1
+        spans = np.stack((lifetimes.first, lifetimes.last + 1), axis=1).ravel()
+        self._fullest = np.maximum.reduceat(np.append(lifetimes.load, 0), spans)[::2]
         self._node_work = BUFFER_WORK * len(self._length) + CELL_WORK * int(self._length.sum())
         self._frames = np.zeros(len(self._length), FRAME)
-        self._blame = np.zeros(timeline.sections)
+        self._blame = np.zeros(lifetimes.sections)
         self._states = np.zeros(1, STATE)
         self._states["capacity"], self._states["blame"] = capacity, 1.0
         self._patience = _luby()
         self._restart()
 
     @property
-    def offsets(self) -> Integers:
+    def offsets(self) -> Ints:
         return self._board.offset[np.argsort(self._order)]
 
     def advance(self) -> int:
@@ -127,20 +128,20 @@ class _Lane:
         return PAUSED
 
     def _restart(self) -> None:
-        timeline, rng, state = self._timeline, self._rng, self._states[0]
+        lifetimes, rng, state = self._lifetimes, self._rng, self._states[0]
         length = self._length * rng.lognormal(0, ORDER_NOISE, len(self._length))
-        orders = ((-length,), (-length * timeline.size,), (-length, -self._fullest))
+        orders = ((-length,), (-length * lifetimes.size,), (-length, -self._fullest))
         self._order = order = np.lexsort(orders[rng.integers(len(orders))])
         state["depth"] = state["placed"] = state["dead_ends"] = 0
         state["tight_first"] = (0, 100, 100)[rng.integers(3)]
         state["low_first"] = (0, 0, 30, 10_000)[rng.integers(4)]
         state["flush_first"] = (0, 2, 4)[rng.integers(3)]
         self._dead_ends = DEAD_ENDS_PER_RESTART * next(self._patience)
-        floor, unplaced, crossing, takers = np.zeros((4, timeline.sections), np.int64)
+        floor, unplaced, crossing, takers = np.zeros((4, lifetimes.sections), np.int64)
         self._board = Board(
-            first=timeline.first[order],
-            end=timeline.last[order] + 1,
-            size=timeline.size[order],
+            first=lifetimes.first[order],
+            end=lifetimes.last[order] + 1,
+            size=lifetimes.size[order],
             offset=np.full(len(order), UNPLACED),
             lowest=np.zeros_like(order),
             by_lowest=np.arange(len(order)),

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from meshplan.solver.engines.arrays import Ints
 from meshplan.solver.engines.kernels import entry, inner
-from meshplan.solver.engines.pack.timeline import SKY, Integers
+from meshplan.solver.engines.pack.lifetimes import SKY
 
 PAUSED, PACKED, IMPOSSIBLE = 0, 1, 2
 UNPLACED = NO_SECTION = -1
@@ -38,16 +39,16 @@ STATE = np.dtype([
 class Board(NamedTuple):
     """Buffers come in order of preference."""
 
-    first: Integers
-    end: Integers
-    size: Integers
-    offset: Integers
-    lowest: Integers  # The highest floor under each buffer.
-    by_lowest: Integers
-    floor: Integers
-    unplaced: Integers  # The size that each section has yet to take.
-    crossing: Integers  # How many unplaced buffers are in both a section and the next.
-    takers: Integers
+    first: Ints
+    end: Ints
+    size: Ints
+    offset: Ints
+    lowest: Ints  # The highest floor under each buffer.
+    by_lowest: Ints
+    floor: Ints
+    unplaced: Ints  # The size that each section has yet to take.
+    crossing: Ints  # How many unplaced buffers are in both a section and the next.
+    takers: Ints
     blame: NDArray[np.float64]
 
 

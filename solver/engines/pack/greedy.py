@@ -6,47 +6,48 @@ from itertools import chain
 
 import numpy as np
 
-from meshplan.solver.engines.pack.timeline import SKY, Integers, Timeline
+from meshplan.solver.engines.arrays import Ints
+from meshplan.solver.engines.pack.lifetimes import SKY, Lifetimes
 
 # First fit takes quadratic time, so it is kept for this much waste among this few buffers.
 GOOD_WASTE = 0.002
 MOST_BUFFERS_TO_FIT = 10_000
 
 
-def pack_greedily(timeline: Timeline) -> Integers:
+def pack_greedily(lifetimes: Lifetimes) -> Ints:
     """The lowest of a few packings. Sizes are positive, and there is at least one buffer."""
-    best = _lowest(timeline, _sweeps(timeline), timeline.peak)
-    good_height = timeline.peak * (1 + GOOD_WASTE)
-    if timeline.height(best) <= good_height or len(best) > MOST_BUFFERS_TO_FIT:
+    best = _lowest(lifetimes, _sweeps(lifetimes), lifetimes.peak)
+    good_height = lifetimes.peak * (1 + GOOD_WASTE)
+    if lifetimes.height(best) <= good_height or len(best) > MOST_BUFFERS_TO_FIT:
         return best
-    return _lowest(timeline, chain([best], _first_fits(timeline)), good_height)
+    return _lowest(lifetimes, chain([best], _first_fits(lifetimes)), good_height)
 
 
-def _lowest(timeline: Timeline, packings: Iterator[Integers], good_height: float) -> Integers:
+def _lowest(lifetimes: Lifetimes, packings: Iterator[Ints], good_height: float) -> Ints:
     best = next(packings)
-    while timeline.height(best) > good_height and (offsets := next(packings, None)) is not None:
-        best = min(best, offsets, key=timeline.height)
+    while lifetimes.height(best) > good_height and (offsets := next(packings, None)) is not None:
+        best = min(best, offsets, key=lifetimes.height)
     return best
 
 
-def _sweeps(timeline: Timeline) -> Iterator[Integers]:
+def _sweeps(lifetimes: Lifetimes) -> Iterator[Ints]:
     """Stacks what is alive at the peak, so that the top goes first, and works outwards."""
-    first, last, size = timeline.first, timeline.last, timeline.size
-    fullest = int(timeline.load.argmax())
+    first, last, size = lifetimes.first, lifetimes.last, lifetimes.size
+    fullest = int(lifetimes.load.argmax())
     at_peak = np.flatnonzero((first <= fullest) & (last >= fullest))
     for keys in ((-last, first), (first, -last), (first - last,)):
         stack = at_peak[np.lexsort([key[at_peak] for key in keys])]
         for hugs in (True, False):
             offsets = np.zeros_like(size)
             offsets[stack] = size[stack].cumsum() - size[stack]
-            _sweep(first - fullest, last - fullest, size, offsets, timeline.peak, hugs)
-            _sweep(fullest - last, fullest - first, size, offsets, timeline.peak, hugs)
+            _sweep(first - fullest, last - fullest, size, offsets, lifetimes.peak, hugs)
+            _sweep(fullest - last, fullest - first, size, offsets, lifetimes.peak, hugs)
             yield offsets
 
 
-def _first_fits(timeline: Timeline) -> Iterator[Integers]:
-    first, last, size = timeline.first, timeline.last, timeline.size
-    fullest, length = timeline.load.argmax(), last - first + 1
+def _first_fits(lifetimes: Lifetimes) -> Iterator[Ints]:
+    first, last, size = lifetimes.first, lifetimes.last, lifetimes.size
+    fullest, length = lifetimes.load.argmax(), last - first + 1
     is_away = (first > fullest) | (last < fullest)
     for keys in (
         (first, np.where(is_away, -size, -last), is_away),
@@ -58,9 +59,7 @@ def _first_fits(timeline: Timeline) -> Iterator[Integers]:
         yield _first_fit(first, last, size, np.lexsort(keys))
 
 
-def _sweep(
-    first: Integers, last: Integers, size: Integers, offsets: Integers, peak: int, hugs: bool
-) -> None:
+def _sweep(first: Ints, last: Ints, size: Ints, offsets: Ints, peak: int, hugs: bool) -> None:
     """Walks on from time 0, which is full, giving each newborn the smallest gap that it fits.
 
     If it `hugs`, a buffer takes that end of its gap whose neighbour lives longer.
@@ -103,7 +102,7 @@ def _sweep(
     offsets[:] = lows
 
 
-def _first_fit(first: Integers, last: Integers, size: Integers, order: Integers) -> Integers:
+def _first_fit(first: Ints, last: Ints, size: Ints, order: Ints) -> Ints:
     """Puts each buffer in turn into the lowest gap that it fits."""
     first, last, size = first[order], last[order], size[order]
     low = np.zeros(len(size), dtype=np.int64)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.engines.sequence.problem import Integers, Problem
+from meshplan.solver.engines.arrays import Ints
+from meshplan.solver.engines.sequence.problem import SequencingProblem
 
 # The nodes that are looked at are the fullest in the given order: at most so many, times values.
 MOST_CELLS = 2_000_000
@@ -19,11 +20,11 @@ NODES_TO_COVER, MOST_COVERS = 16, 20_000
 
 class _Cut(NamedTuple):
     held: int
-    droppable: Integers
+    droppable: Ints
 
 
-class Bounds:
-    def __init__(self, problem: Problem) -> None:
+class CutBounds:
+    def __init__(self, problem: SequencingProblem) -> None:
         self._problem = problem
         self._cuts = list(_cuts(problem))
         own = np.zeros(len(problem.cost), np.int64)
@@ -44,7 +45,7 @@ class Bounds:
         return math.fsum(problem.cost) + max(extras, default=0.0)
 
 
-def _cuts(problem: Problem) -> Iterator[_Cut]:
+def _cuts(problem: SequencingProblem) -> Iterator[_Cut]:
     count = len(problem.cost)
     fullest = np.argsort(-problem.loads(np.arange(count)), kind="stable")
     chosen = fullest[: max(MOST_CELLS // max(len(problem.size), count), 1)]
@@ -77,7 +78,7 @@ def _cuts(problem: Problem) -> Iterator[_Cut]:
         yield _Cut(int(problem.size[is_held].sum()), np.flatnonzero(is_crossing & ~is_held))
 
 
-def _cheapest_cover(problem: Problem, values: Integers, need: int) -> float:
+def _cheapest_cover(problem: SequencingProblem, values: Ints, need: int) -> float:
     """The least cost of makers whose values among these add up to `need`: a knapsack."""
     makers, maker_of = np.unique(problem.maker[values], return_inverse=True)
     sizes = np.zeros(len(makers), np.int64)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from meshplan.solver.engines.sequence.problem import Found, Integers, Problem
+from meshplan.solver.engines.arrays import Ints
+from meshplan.solver.engines.sequence.problem import Found, SequencingProblem
 
 CANDIDATES = 12
 # A trial costs as much as its runs and reads, plus a constant. A pass takes at most about 0.1 s.
@@ -14,13 +15,13 @@ MOST_WORK, TRIAL_WORK = 1_000_000, 1_000
 THRIFTS = (1.0, 0.5, 0.0)
 
 
-def greedy_answers(problem: Problem, budget: int) -> Iterator[Found]:
+def greedy_answers(problem: SequencingProblem, budget: int) -> Iterator[Found]:
     """They keep the nodes' order, and may be over the budget."""
     for thrift in THRIFTS:
         yield Found.of(problem, _pruned(problem, _repeated(problem, budget, thrift), budget))
 
 
-def _repeated(problem: Problem, budget: int, thrift: float) -> Integers:
+def _repeated(problem: SequencingProblem, budget: int, thrift: float) -> Ints:
     """Adds one repeat after another, each time the one that takes most overflow away."""
     runs = np.arange(len(problem.cost))
     trials_left = MOST_WORK // (TRIAL_WORK + len(runs) + len(problem.read))
@@ -35,7 +36,7 @@ def _repeated(problem: Problem, budget: int, thrift: float) -> Integers:
     return runs
 
 
-def _pruned(problem: Problem, runs: Integers, budget: int) -> Integers:
+def _pruned(problem: SequencingProblem, runs: Ints, budget: int) -> Ints:
     """Without the repeats that later ones have made needless, dearest first."""
     repeats = np.setdiff1d(np.arange(len(runs)), np.unique(runs, return_index=True)[1])
     is_kept = np.ones(len(runs), bool)
@@ -45,11 +46,11 @@ def _pruned(problem: Problem, runs: Integers, budget: int) -> Integers:
     return runs[is_kept]
 
 
-def _overflow(problem: Problem, runs: Integers, budget: int) -> float:
+def _overflow(problem: SequencingProblem, runs: Ints, budget: int) -> float:
     return float(np.maximum(problem.loads(runs) - budget, 0).sum(dtype=float))
 
 
-def _candidates(problem: Problem, runs: Integers) -> tuple[Integers, Integers]:
+def _candidates(problem: SequencingProblem, runs: Ints) -> tuple[Ints, Ints]:
     """For values that wait in memory at the peak: where they are read next, and their makers."""
     peak_at = int(problem.loads(runs).argmax())
     next_read, next_made = np.full((2, len(problem.size)), len(runs))
@@ -63,6 +64,6 @@ def _candidates(problem: Problem, runs: Integers) -> tuple[Integers, Integers]:
     return next_read[best], problem.maker[best]
 
 
-def _prices(problem: Problem, nodes: Integers) -> NDArray[np.float64]:
+def _prices(problem: SequencingProblem, nodes: Ints) -> NDArray[np.float64]:
     """Costs, kept above zero."""
     return problem.cost[nodes] + 1e-9 * (float(problem.cost.max()) or 1.0)

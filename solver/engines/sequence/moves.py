@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from meshplan.solver.engines.arrays import Ints
 from meshplan.solver.engines.kernels import entry, inner
-from meshplan.solver.engines.sequence.problem import Integers
 
 EMPTY = -1
 # An empty slot's excess is lowered by this, so that it never counts as overflow.
@@ -30,20 +30,20 @@ NODE = np.dtype([("cost", np.float64), *((name, np.int64) for name in (
 VALUE = np.dtype([(name, np.int64) for name in ("maker", "size", "readers_from", "readers_to")])
 
 
-class Tape(NamedTuple):
+class RunTape(NamedTuple):
     nodes: NDArray[Any]
     values: NDArray[Any]
-    links: Integers  # What the nodes' and the values' ranges point into.
-    node_at: Integers
-    excess: Integers  # Memory less the budget, by slot.
-    slots: Integers  # Each node's runs, in order.
-    best: Integers  # `node_at` as it was at the least cost without overflow.
-    edits: Integers  # The (node, slot) pairs that the current move has toggled.
-    group: Integers
+    links: Ints  # What the nodes' and the values' ranges point into.
+    node_at: Ints
+    excess: Ints  # Memory less the budget, by slot.
+    slots: Ints  # Each node's runs, in order.
+    best: Ints  # `node_at` as it was at the least cost without overflow.
+    edits: Ints  # The (node, slot) pairs that the current move has toggled.
+    group: Ints
 
 
 @entry
-def anneal(tape: Tape, states: Any, steps: int) -> None:
+def anneal(tape: RunTape, states: Any, steps: int) -> None:
     """Tries moves until it has taken so many elementary `steps`."""
     state = states[0]
     state.steps = 0
@@ -66,7 +66,7 @@ def anneal(tape: Tape, states: Any, steps: int) -> None:
 
 
 @inner
-def _propose(tape: Tape, state: Any) -> bool:
+def _propose(tape: RunTape, state: Any) -> bool:
     """Shifts a run, repeats the maker of one of its inputs, or drops it."""
     node = int(_random(state) * len(tape.nodes))
     record = tape.nodes[node]
@@ -105,7 +105,7 @@ def _propose(tape: Tape, state: Any) -> bool:
 
 
 @inner
-def _add_group(tape: Tape, state: Any, head: int, slot: int) -> bool:
+def _add_group(tape: RunTape, state: Any, head: int, slot: int) -> bool:
     """Runs `head` at or before `slot`, after some makers of inputs that are not in memory there."""
     group, count, done = tape.group, 1, 0
     group[0] = head
@@ -145,7 +145,7 @@ def _add_group(tape: Tape, state: Any, head: int, slot: int) -> bool:
 
 
 @inner
-def _drop_unread(tape: Tape, state: Any) -> bool:
+def _drop_unread(tape: RunTape, state: Any) -> bool:
     """Drops the runs that the edits have left without readers. False if a rule is broken."""
     done = 0
     while done < state.edits:
@@ -175,14 +175,14 @@ def _drop_unread(tape: Tape, state: Any) -> bool:
 
 
 @inner
-def _edit(tape: Tape, state: Any, node: int, slot: int) -> None:
+def _edit(tape: RunTape, state: Any, node: int, slot: int) -> None:
     tape.edits[state.edits, 0], tape.edits[state.edits, 1] = node, slot
     state.edits += 1
     _toggle(tape, state, node, slot)
 
 
 @inner
-def _toggle(tape: Tape, state: Any, node: int, slot: int) -> None:
+def _toggle(tape: RunTape, state: Any, node: int, slot: int) -> None:
     """Adds this run, or removes it if it is there. The changes are reckoned while it is absent."""
     record, slots, end = tape.nodes[node], tape.slots, len(tape.node_at)
     sign = 1 if tape.node_at[slot] == EMPTY else -1
@@ -224,7 +224,7 @@ def _toggle(tape: Tape, state: Any, node: int, slot: int) -> None:
 
 
 @inner
-def _last_use(tape: Tape, state: Any, value: int, slot: int, end: int) -> int:
+def _last_use(tape: RunTape, state: Any, value: int, slot: int, end: int) -> int:
     """The last slot before `end` that makes or reads the value as last made before `slot`."""
     record, last = tape.values[value], -1
     for ordinal in range(tape.nodes[record.maker].runs):
@@ -243,7 +243,7 @@ def _last_use(tape: Tape, state: Any, value: int, slot: int, end: int) -> int:
 
 
 @inner
-def _hold(tape: Tape, state: Any, start: int, stop: int, size: int) -> None:
+def _hold(tape: RunTape, state: Any, start: int, stop: int, size: int) -> None:
     change = 0
     for slot in range(np.uint64(start), np.uint64(stop)):  # Unsigned, to vectorise.
         before = tape.excess[slot]

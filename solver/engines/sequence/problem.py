@@ -8,24 +8,24 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
+from meshplan.solver.engines.arrays import Ints
 
 
 class Lists(NamedTuple):
     """List i is `items[start[i] : start[i + 1]]`."""
 
-    start: Integers
-    items: Integers
+    start: Ints
+    items: Ints
 
     @classmethod
-    def grouped(cls, keys: Integers, items: Integers, count: int) -> Self:
+    def grouped(cls, keys: Ints, items: Ints, count: int) -> Self:
         order = np.argsort(keys, kind="stable")
         return cls(np.searchsorted(keys[order], np.arange(count + 1)), items[order])
 
-    def at(self, key: int) -> Integers:
+    def at(self, key: int) -> Ints:
         return self.items[self.start[key] : self.start[key + 1]]
 
-    def joined(self, keys: Integers) -> tuple[Integers, Integers]:
+    def joined(self, keys: Ints) -> tuple[Ints, Ints]:
         """For each item of these lists in turn: its list's place in `keys`, and the item."""
         lengths = np.diff(self.start)[keys]
         place = np.repeat(np.arange(len(keys)), lengths)
@@ -34,7 +34,7 @@ class Lists(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class SequencingProblem:
     """Nodes make values and read them. They are numbered in an order in which they can run.
 
     A value is in memory from the run that makes it through the last run that reads it before it
@@ -43,11 +43,11 @@ class Problem:
     """
 
     cost: NDArray[np.float64]
-    most_runs: Integers
-    maker: Integers  # By value, as is `size`.
-    size: Integers
-    reader: Integers  # Node `reader[i]` reads value `read[i]`. No pair is given twice.
-    read: Integers
+    most_runs: Ints
+    maker: Ints  # By value, as is `size`.
+    size: Ints
+    reader: Ints  # Node `reader[i]` reads value `read[i]`. No pair is given twice.
+    read: Ints
     keeps_order: bool = False  # The nodes' first runs must come in the order of their numbers.
 
     @cached_property
@@ -62,7 +62,7 @@ class Problem:
     def readers(self) -> Lists:
         return Lists.grouped(self.read, self.reader, len(self.maker))
 
-    def loads(self, runs: Integers) -> Integers:
+    def loads(self, runs: Ints) -> Ints:
         """The memory in use at each of these runs of nodes."""
         made_at, made = self.makes.joined(runs)
         read_at, read = self.reads.joined(runs)
@@ -77,10 +77,10 @@ class Problem:
 
 
 class Found(NamedTuple):
-    runs: Integers
+    runs: Ints
     cost: float
     peak: int
 
     @classmethod
-    def of(cls, problem: Problem, runs: Integers) -> Self:
+    def of(cls, problem: SequencingProblem, runs: Ints) -> Self:
         return cls(runs, math.fsum(problem.cost[runs]), int(problem.loads(runs).max()))

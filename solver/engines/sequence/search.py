@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshplan.solver.engines.arrays import Ints
+from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.rounds import Rounds
-from meshplan.solver.engines.sequence.bounds import Bounds
+from meshplan.solver.engines.sequence.bounds import CutBounds
 from meshplan.solver.engines.sequence.greedy import greedy_answers
-from meshplan.solver.engines.sequence.problem import Found, Integers, Problem
+from meshplan.solver.engines.sequence.problem import Found, SequencingProblem
 
 FIRST_CYCLE_WORK_PER_NODE, CYCLE_GROWTH = 2e-4, 3.0
 # A cycle takes at most this share of what is left, so that it can cool down in time.
@@ -28,7 +30,7 @@ class Sequenced(NamedTuple):
     Nothing within the budget costs less than `cost_bound`, and no peak is below `peak_bound`.
     """
 
-    runs: Integers
+    runs: Ints
     cost: float
     peak: int
     cost_bound: float
@@ -36,7 +38,7 @@ class Sequenced(NamedTuple):
 
 
 def sequence(
-    problem: Problem,
+    problem: SequencingProblem,
     budget: int,
     *,
     seconds: float,
@@ -46,21 +48,24 @@ def sequence(
     on_improve: Callable[[Sequenced], None] | None = None,
 ) -> Sequenced:
     """Starts from the nodes' own order. A budget of 0 asks for the least peak."""
-    with Rounds(seconds, workers, work_limit) as rounds:
-        search = _Search(problem, budget, on_improve)
+    with Rounds(Clock.start(seconds, work_limit), workers) as rounds:
+        search = _Sequencer(problem, budget, on_improve)
         if not search.is_proved and problem.most_runs.max() > 1:
             search.repeat_greedily()
-        if not search.is_proved and rounds.are_left:
+        if not search.is_proved and not rounds.clock.is_up:
             search.anneal(rounds, np.random.default_rng(seed))
         return search.result
 
 
-class _Search:
+class _Sequencer:
     def __init__(
-        self, problem: Problem, budget: int, on_improve: Callable[[Sequenced], None] | None
+        self,
+        problem: SequencingProblem,
+        budget: int,
+        on_improve: Callable[[Sequenced], None] | None,
     ) -> None:
         self._problem, self._budget, self._on_improve = problem, budget, on_improve
-        plain, bounds = Found.of(problem, np.arange(len(problem.cost))), Bounds(problem)
+        plain, bounds = Found.of(problem, np.arange(len(problem.cost))), CutBounds(problem)
         self._peak_bound, self._is_refused = bounds.peak, budget < bounds.peak
         self._cost_bound = math.inf if self._is_refused else bounds.cost(budget)
         self._keep(plain)
@@ -83,34 +88,37 @@ class _Search:
         self._offer(greedy_answers(self._problem, max(self._budget, self._peak_bound)))
 
     def anneal(self, rounds: Rounds, rng: np.random.Generator) -> None:
-        from meshplan.solver.engines.sequence.lane import (
-            Lane,  # Importing numba takes half a second.
+        from meshplan.solver.engines.sequence.chain import (
+            AnnealingChain,  # Importing numba takes half a second.
         )
 
         count = len(self._problem.cost)
-        lanes = [Lane(self._problem, own) for own in rng.spawn(rounds.workers)]
-        if self._is_refused:
-            rounds.work_limit = min(rounds.work_limit, REFUSAL_WORK)
+        chains = [AnnealingChain(self._problem, own) for own in rng.spawn(rounds.workers)]
+        clock, last_work = rounds.clock, REFUSAL_WORK if self._is_refused else math.inf
+        if clock.counts_work:
+            clock = clock.lasting(min(clock.left, last_work))
         cycles, improved_at = 0, 0.0
-        while rounds.are_left and not self.is_proved:
+        while not (clock.is_up or clock.work >= last_work or self.is_proved):
             best, target = self._best, self._budget
             if self._is_refused:
                 target = max(self._peak_bound, int(best.peak * (1 - PEAK_STEP)))
-            has_stalled = rounds.work > STALL_RATIO * improved_at + STALL_WORK_PER_NODE * count
+            has_stalled = clock.work > STALL_RATIO * improved_at + STALL_WORK_PER_NODE * count
             if has_stalled and (self._is_refused or best.peak <= target):
                 return
-            for lane in lanes:
-                if lane.is_cold:
-                    growth = CYCLE_GROWTH ** min(cycles / max(len(lanes), 2), 20)
+            for chain in chains:
+                if chain.is_cold:
+                    growth = CYCLE_GROWTH ** min(cycles / max(len(chains), 2), 20)
                     work = FIRST_CYCLE_WORK_PER_NODE * count * growth
-                    most_work = LAST_CYCLE_SHARE * rounds.work_left_per_lane
-                    start = best.runs if cycles >= len(lanes) else np.arange(count)
-                    lane.reheat(start, cycles, most_work if 2 * work > most_work else work)
+                    most_work = (
+                        LAST_CYCLE_SHARE * clock.left / (len(chains) if clock.counts_work else 1)
+                    )
+                    start = best.runs if cycles >= len(chains) else np.arange(count)
+                    chain.reheat(start, cycles, most_work if 2 * work > most_work else work)
                     cycles += 1
             cost_to_beat = best.cost if best.peak <= target else math.inf
-            found = rounds.run([partial(lane.advance, target, cost_to_beat) for lane in lanes])
+            found = rounds.run([partial(chain.advance, target, cost_to_beat) for chain in chains])
             if self._offer(found):
-                improved_at = rounds.work
+                improved_at = clock.work
 
     def _offer(self, found: Iterable[Found]) -> bool:
         """Whether one of them is the new best."""

@@ -14,7 +14,7 @@ from meshplan.simulator.transfer import transfer
 from meshplan.simulator.verifier.replay import replay
 from meshplan.solver import solve
 from meshplan.solver.emit.plan import draft_plan
-from meshplan.solver.heuristics.nested import NestedSchedule, Stages
+from meshplan.solver.heuristics.nested import NestedSchedule, SegmentChain
 from meshplan.solver.schedule.buckets import bucketed
 from meshplan.solver.space.space import Space
 from tests.solver.graphs import Builder, chain, devices, mlp, random_graph, request
@@ -51,7 +51,7 @@ def random_plan(graph, seed, meshes=MESHES):
     space = Space(graph, request(graph, devices(*rng.choice(meshes), latency_s=1e-2), **options))
     schedule = random_schedule(space, rng)
     if is_nested := is_nested and bool(space.flow.repeatable):
-        schedule = NestedSchedule(Stages(space, schedule.layouts), rng.randrange(4))
+        schedule = NestedSchedule(SegmentChain(space, schedule.layouts), rng.randrange(4))
     summary = Summary(
         graph_hash=graph.hash, request=space.request, status="feasible", memory_budget_bytes=2**40
     )

@@ -7,20 +7,25 @@ import pytest
 from ortools.linear_solver import pywraplp
 
 from meshplan.solver.choose import Problem
-from meshplan.solver.choose.bound.dual import Ascent, first_dual
-from meshplan.solver.choose.core import core_of
+from meshplan.solver.choose.contraction import reduce
+from meshplan.solver.choose.dual import Ascent, core_of, first_dual
 from meshplan.solver.choose.lanes import Lane
 from meshplan.solver.choose.network import network_of
-from meshplan.solver.choose.reduce.reduction import reduce
+from meshplan.solver.choose.proving import slacks_of
+from meshplan.solver.choose.pruning import prune_and_merge
+from meshplan.solver.contests.answers import labelling_problem
 from meshplan.solver.engines import arrays
+from meshplan.solver.engines.clock import Clock
 from tests.solver.choose.problems import ladder, least_cost, random_problem
-
-either_way = pytest.mark.parametrize("compiles", [False, True])
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(arrays, "CHUNK", 20)
+
+
+def reduced_of(problem, step=prune_and_merge):
+    return reduce(network_of(problem), Clock.start(), step)
 
 
 def labellings(network):
@@ -42,20 +47,20 @@ def finish(search):
 
 def test_the_rows_that_are_kept_decide_what_fits():
     for seed in range(40):
-        problem = Problem.from_sharding(random_problem(seed, nodes=5))
+        problem = labelling_problem(random_problem(seed, nodes=5))
         network = network_of(problem)
         for labels in labellings(network):
             is_within = problem.limit is None or problem.peak_of(labels) <= problem.limit
             assert fits(network, labels) == is_within, seed
 
 
-@either_way
-def test_reducing_keeps_the_optimum_and_the_cost_of_what_is_left(compiles):
+@pytest.mark.parametrize("step", [None, prune_and_merge])
+def test_reducing_keeps_the_optimum_and_the_cost_of_what_is_left(step):
     before = after = 0
     for seed in range(150):
         record = random_problem(seed)
-        problem = Problem.from_sharding(record)
-        reduced, costs = reduce(network_of(problem), compiles=compiles), []
+        problem = labelling_problem(record)
+        reduced, costs = reduced_of(problem, step), []
         for labels in labellings(reduced.network) if reduced else ():
             cost = reduced.network.cost_of(labels)
             if cost < np.inf and fits(reduced.network, labels):
@@ -64,25 +69,24 @@ def test_reducing_keeps_the_optimum_and_the_cost_of_what_is_left(compiles):
         assert min(costs, default=None) == least_cost(record), seed
         if reduced:
             before, after = before + len(problem.costs), after + len(reduced.network.costs)
-    assert 0 < after < before * (0.5 if compiles else 0.9)
+    assert 0 < after < before * (0.5 if step else 0.9)
 
 
 def test_nodes_that_decide_each_other_are_merged():
     swap = [None, 0, 0, None]
     ring = [(0, 1), (1, 2), (2, 3), (3, 0)]
-    reduced = reduce(network_of(Problem.of([[0, 2], [1, 0], [4, 0], [0, 0]], ring, [swap] * 4)))
+    reduced = reduced_of(Problem.of([[0, 2], [1, 0], [4, 0], [0, 0]], ring, [swap] * 4))
     assert (reduced.network.node_count, reduced.network.constant) == (0, 3)
     assert reduced.expand(np.zeros(0, dtype=np.int64)).tolist() == [1, 0, 1, 0]
 
 
-@either_way
-def test_no_labelling_that_fits_is_below_the_bound_and_its_slacks(compiles):
+def test_no_labelling_that_fits_is_below_the_bound_and_its_slacks():
     for seed in range(6):
-        network = reduce(network_of(Problem.from_sharding(ladder(seed, 6, 3)))).network
-        core, lane = core_of(network, compiles=compiles), Lane(np.random.default_rng(seed), np.inf)
+        network = reduced_of(labelling_problem(ladder(seed, 6, 3))).network
+        core, lane = core_of(network), Lane(np.random.default_rng(seed), Clock.start())
         ascent = Ascent(core, first_dual(core))
         finish(ascent.cool(lane, 0.1, 0.001, 100))
-        slacks = ascent.slacks(finish(ascent.settle(4)))
+        slacks = slacks_of(ascent, finish(ascent.settle(4)))
         by_slack = network._replace(costs=slacks.labels, pair_costs=slacks.pairs)
         costs = []
         for labels in filter(lambda labels: fits(network, labels), labellings(network)):
@@ -115,12 +119,11 @@ def relaxed_optimum(record):
     return program.Objective().Value()
 
 
-@either_way
-def test_the_bound_comes_close_to_the_linear_relaxation(compiles):
+def test_the_bound_comes_close_to_the_linear_relaxation():
     for seed in range(3):
         record = ladder(seed, 30, 4)
-        network = reduce(network_of(Problem.from_sharding(record)), compiles=False).network
-        core, lane = core_of(network, compiles=compiles), Lane(np.random.default_rng(0), np.inf)
+        network = reduced_of(labelling_problem(record), None).network
+        core, lane = core_of(network), Lane(np.random.default_rng(0), Clock.start())
         ascent = Ascent(core, first_dual(core))
         finish(ascent.cool(lane, 0.1, 0.001, 300))
         finish(ascent.settle(30))

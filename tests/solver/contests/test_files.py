@@ -9,10 +9,10 @@ from meshplan.cli.inputs import read_input
 from meshplan.schemas.errors import InputError, InvalidPlanError
 from meshplan.solver.contests.buffer_list import write_offsets
 from meshplan.solver.contests.checks import check_offsets, check_runs
-from meshplan.solver.contests.problems import Buffer, BufferList, RematGraph, RematNode
+from meshplan.solver.contests.problems import BufferList, ListedBuffer, RematGraph, RematNode
 
 HEADER = "id,lower,upper,size\n"
-BUFFERS = BufferList((Buffer("007", 0, 2, 8), Buffer("né, b", 1, 3, 4)))
+BUFFERS = BufferList((ListedBuffer("007", 0, 2, 8), ListedBuffer("né, b", 1, 3, 4)))
 GRAPH = RematGraph((RematNode(0, 1, 10, ()), RematNode(1, 2.5, 20, (0,))))
 NODES = [{"id": 0, "cost_cpu": 1, "cost_ram": 10}, {"id": 1, "cost_cpu": 2.5, "cost_ram": 20.0}]
 LINK = {"source": 0, "target": 1}
@@ -107,7 +107,7 @@ def test_a_column_that_would_change_the_problem_is_not_ignored_silently(read):
 
 def test_ids_stay_text_in_a_spreadsheet():
     ids = ["=1+1", " @a", "-a", "+1+1", "-1", "a=b"]
-    problem = BufferList(tuple(Buffer(name, 0, 1, 1) for name in ids))
+    problem = BufferList(tuple(ListedBuffer(name, 0, 1, 1) for name in ids))
     with pytest.warns(UserWarning, match="apostrophe"):
         rows = write_offsets(problem, range(len(ids))).splitlines()[1:]
     assert [row.split(",")[0] for row in rows] == ["'=1+1", "' @a", "'-a", "'+1+1", "-1", "a=b"]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from meshplan.solver.contests.checks import check_offsets
-from meshplan.solver.contests.problems import Buffer, BufferList
+from meshplan.solver.contests.problems import BufferList, ListedBuffer
+from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.pack import pack, pack_within
 from meshplan.solver.engines.pack.attempt import Attempt
-from meshplan.solver.engines.pack.timeline import Timeline
+from meshplan.solver.engines.pack.lifetimes import Lifetimes
 from meshplan.solver.engines.rounds import Rounds
 
 # (lower, upper, size). Each moment holds 4, but no packing is lower than 5.
@@ -24,7 +25,7 @@ def arrays(rows):
 
 
 def height(rows, offsets):
-    problem = BufferList(tuple(Buffer(str(index), *row) for index, row in enumerate(rows)))
+    problem = BufferList(tuple(ListedBuffer(str(index), *row) for index, row in enumerate(rows)))
     return check_offsets(problem, offsets.tolist())
 
 
@@ -78,9 +79,9 @@ def test_the_search_agrees_with_brute_force():
         sizes = [2 * size - (rng.random() < 0.15) for *_, size in NEEDS_A_GAP]
         cases.append([(*row[:2], size) for row, size in zip(NEEDS_A_GAP, sizes, strict=True)])
     refusals = 0
-    with Rounds(600, 1, None) as rounds:
+    with Rounds(Clock.start(600), 1) as rounds:
         for seed, rows in enumerate(cases):
-            timeline, least = Timeline(*arrays(rows)), least_height(rows)
+            timeline, least = Lifetimes(*arrays(rows)), least_height(rows)
             tower = timeline.size.cumsum() - timeline.size
             for capacity in range(timeline.peak, least + 1):
                 attempt = Attempt(timeline, tower, capacity, np.random.default_rng(seed))
@@ -113,4 +114,4 @@ def test_a_long_training_step_is_packed_without_waste():
     for layer in range(layers):
         back = 2 * layers - layer
         rows += [(layer, back, 64), (layer, layer + 2, 16 + layer % 3), (back, back + 2, 32)]
-    assert height(rows, pack(*arrays(rows))) == Timeline(*arrays(rows)).peak
+    assert height(rows, pack(*arrays(rows))) == Lifetimes(*arrays(rows)).peak

@@ -12,7 +12,7 @@ import pytest
 from meshplan.solver import solve
 from meshplan.solver.contests.checks import check_runs
 from meshplan.solver.contests.problems import RematGraph, RematNode
-from meshplan.solver.engines.sequence import Problem, sequence
+from meshplan.solver.engines.sequence import SequencingProblem, sequence
 from meshplan.solver.heuristics.reorder import leaner_order
 from tests.solver.engines.test_pack import tiling
 from tests.solver.graphs import Builder, request
@@ -22,7 +22,7 @@ from tests.solver.search.test_search import planned
 def problem_of(graph, most_runs=8, keeps_order=False):
     nodes = graph.nodes
     pairs = [(index, source) for index, node in enumerate(nodes) for source in node.inputs]
-    return Problem(
+    return SequencingProblem(
         np.array([node.cost for node in nodes], float), np.full(len(nodes), most_runs),
         np.arange(len(nodes)), np.array([node.size for node in nodes]),
         *np.array(pairs).T.copy(), keeps_order,
@@ -128,10 +128,16 @@ def two_branches(**effects):
 
 def test_a_captured_graph_gets_an_order_that_greedy_misses():
     graph, size = two_branches(), 64 * 64 * 4
-    assert leaner_order(graph, seconds=1) is None
-    assert [op.kind for op in leaner_order(graph)] == ["second", "view", "sum", "first", "scale"]
+    assert leaner_order(graph, 1, 0.2) is None
+    assert [op.kind for op in leaner_order(graph, math.inf, 0.2)] == [
+        "second",
+        "view",
+        "sum",
+        "first",
+        "scale",
+    ]
     assert planned(graph, None, 5 * size + 1028).summary.peak_bytes == 5 * size + 1028
-    assert leaner_order(two_branches(random=True)) is None
+    assert leaner_order(two_branches(random=True), math.inf, 0.2) is None
 
 
 def test_an_arena_that_greedy_overfills_is_packed_exactly():

@@ -9,11 +9,12 @@ import pytest
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.verifier.replay import replay
 from meshplan.solver.emit.plan import draft_plan
+from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.cpsat import Effort, minimise
 from meshplan.solver.engines.program import Row, total
-from meshplan.solver.heuristics.nested import NestedSchedule, Stages
+from meshplan.solver.heuristics.nested import NestedSchedule, SegmentChain
 from meshplan.solver.model.joint import JointModel
-from meshplan.solver.model.scope import Scope
+from meshplan.solver.model.subspace import Subspace
 from meshplan.solver.schedule.buckets import bucketed
 from meshplan.solver.schedule.events import moment_of
 from meshplan.solver.schedule.layouts import Layouts
@@ -85,8 +86,8 @@ def test_nested_checkpoints_are_legal_on_any_graph(seed):
     space = Space(
         graph, request(graph, devices(*rng.choice(MESHES)), pins=pins, in_flight=in_flight)
     )
-    stages = Stages(space, random_schedule(space, rng).layouts)
-    schedule = NestedSchedule(stages, rng.randrange(4), keeps_first=in_flight == 1)
+    chain = SegmentChain(space, random_schedule(space, rng).layouts)
+    schedule = NestedSchedule(chain, rng.randrange(4), keeps_first=in_flight == 1)
     found = replayed(schedule)
     assert found.peak_bytes == schedule.peak_bytes
     assert found.step_time_s == pytest.approx(schedule.time_s, rel=1e-9)
@@ -105,10 +106,10 @@ def assert_feasible(model, values):
 def assert_exact(space, rng):
     """At a random schedule, the model's time and a few of its rows are the schedule's."""
     schedule = random_schedule(space, rng)
-    model = JointModel(space, Scope.everything(space), schedule.time_s, 2**30)
+    model = JointModel(space, Subspace.everything(space), schedule.time_s, 2**30)
     loads = rng.sample(loads_of(schedule), 5)
     for _, moment in loads:
-        model.watch(moment)
+        model.add_cut(moment)
     time = model.time
     values = model.program.values_in(schedule)
     assert_feasible(model, values)
@@ -122,26 +123,30 @@ def test_an_exact_model_has_the_schedules_time_and_memory(seed):
     model, values, loads = assert_exact(*random_space(seed))
 
     # With the decisions fixed, no other variable can make a row lower.
-    decisions = [chosen for labels in model.sharding.labels for chosen in labels.values()]
-    decisions += [cell.recomputed for cell in model.repeats.cells]
-    decisions += [n for family in model.repeats.families for n in family.made_late.values()]
+    decisions = [chosen for labels in model.variables.label for chosen in labels.values()]
+    decisions += [like.recomputed for like in model.variables.recomputes]
+    decisions += [n for like in model.variables.copies for n in like.made_late.values()]
     fixed = [Row(decision - decision.at(values), True) for decision in decisions]
-    result = minimise(model.program, total(model.held.values()), fixed, Effort(60, 1, 0.0))
+    result = minimise(model.program, total(model.held.values()), fixed, Effort(Clock.start(60)))
     assert total(model.held.values()).at(result.solutions[-1]) == sum(size for size, _ in loads)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_counting_model_never_overstates(seed):
+def test_an_aggregated_model_never_overstates(seed):
     rng = random.Random(seed)
     graph = mlp(blocks=24, cast=True)
     space = Space(graph, request(graph, devices(*MESHES[seed % 3]), in_flight=1 + seed // 8))
     assert space.blocks.part_of
-    bands = {n: seed % 2 * (space.blocks.block_of[n].number == 23) for n in space.blocks.part_of}
+    partition = {
+        n: seed % 2 * (space.blocks.block_of[n].number == 23) for n in space.blocks.part_of
+    }
     schedule = random_schedule(space, rng)
-    model = JointModel(space, Scope.everything(space)._replace(bands=bands), schedule.time_s, 2**30)
+    model = JointModel(
+        space, Subspace.everything(space)._replace(partition=partition), schedule.time_s, 2**30
+    )
     loads = rng.sample(loads_of(schedule), 8)
     for _, moment in loads:
-        model.watch(moment)
+        model.add_cut(moment)
     time = model.time
     values = model.program.values_in(schedule)
     assert_feasible(model, values)

@@ -95,7 +95,7 @@ def test_ops_are_reordered_only_where_the_budget_needs_it():
         assert (refusal.status, refusal.min_memory_bytes) == ("infeasible", least)
 
 
-def test_reuse_never_raises_the_peak():  # P7
+def test_reuse_never_raises_the_peak():
     build = Builder()
     x = build.input(64, 64)
     large = build.pointwise("exp", [x])

@@ -10,7 +10,7 @@ import pytest
 from meshplan.schemas.errors import InputError
 from meshplan.simulator import verify
 from meshplan.solver import solve
-from meshplan.solver.search import solve as search
+from meshplan.solver.engines.clock import Clock
 from meshplan.solver.search.outcome import within_reach
 from tests.solver.graphs import Builder, chain, devices, mlp, request
 from tests.solver.search.test_search import FAST_LINKS
@@ -29,21 +29,24 @@ print(json.dumps([summary.plan_id, summary.lower_bound_s, summary.step_time_s < 
 """
 
 
-def test_a_graph_too_large_for_its_second_is_not_even_analysed(monkeypatch):  # P12
-    graph = chain(6000)
-    monkeypatch.setattr(search, "Space", None)
-    summary, plan = solve(graph, request(graph, time_limit_s=1), spent_s=0.5)
-    assert (summary.status, plan) == ("unknown", None)
+def test_a_graph_too_large_for_its_second_is_not_even_analysed():
+    graph, reports = chain(6000), []
+    summary, plan = solve(
+        graph, request(graph, time_limit_s=1), spent_s=0.5, on_stage=reports.append
+    )
+    assert (summary.status, plan, reports) == ("unknown", None, [])
     assert "needs a time limit of about" in summary.warnings[0]
 
 
-def test_a_second_spent_on_reading_leaves_the_best_recipe_that_fits(monkeypatch):  # P12
+def test_a_second_spent_on_reading_leaves_the_best_recipe_that_fits(monkeypatch):
     graph, on = mlp(rows=512, blocks=40), devices(2, **FAST_LINKS)
     budget = solve(graph, request(graph, on, recipe="fsdp/half")).summary.peak_bytes
-    monkeypatch.setattr("meshplan.solver.engines.clock.PARDONED_S", 0.2)
-    monkeypatch.setattr("meshplan.solver.engines.clock.Clock.elapsed_s", 2.0)
-    monkeypatch.setattr("meshplan.solver.search.stages.Refinement", None)
-    summary, plan = solve(graph, request(graph, on, budget, time_limit_s=1), spent_s=1)
+    monkeypatch.setattr(Clock, "elapsed_s", 2.0)
+    reports = []
+    summary, plan = solve(
+        graph, request(graph, on, budget, time_limit_s=1), spent_s=1, on_stage=reports.append
+    )
+    assert [report.stage for report in reports if report.candidates] == ["recipes"]
     assert verify(graph, plan).peak_bytes <= budget
     assert summary.status == "feasible"
     fitting_s = [recipe.step_time_s for recipe in summary.baselines if recipe.fits]

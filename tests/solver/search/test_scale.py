@@ -8,10 +8,9 @@ from meshplan.schemas.graph import Graph
 from meshplan.simulator import verify
 from meshplan.solver import solve
 from meshplan.solver.engines.clock import Clock
-from meshplan.solver.heuristics import pairwise
+from meshplan.solver.heuristics.pairwise import pairwise_labels
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search import stages
-from meshplan.solver.search.incumbent import Incumbents
+from meshplan.solver.search.parameters import Parameters
 from meshplan.solver.space.space import Decisions, Space
 from tests.solver.graphs import Builder, devices, mlp, request
 from tests.solver.search.test_search import FAST_LINKS
@@ -55,32 +54,29 @@ def test_the_choose_engine_finds_the_best_layouts_where_costs_are_pairwise():
     graph = build.graph(mode="infer")
     asked = request(graph, devices(2, **FAST_LINKS), overlap=False)
     space = Space(graph, asked)
-    state = Incumbents(space, Clock(asked), 1, lambda: None)
     domains = [range(len(group.labels)) for group in space.groups]
-    start_s = state.evaluate(Decisions((0,) * len(domains))).time_s
+    start = Schedule(space, Decisions((0,) * len(domains)))
 
     def time_s(labels):
         return Schedule(space, Decisions(labels)).time_s
 
-    found_s = min(map(time_s, pairwise.candidates(state, domains, 30)))
+    found = pairwise_labels(
+        start, domains, asked.memory_budget_bytes, (0.1, 1.0), Clock.start(60), 1
+    )
+    found_s = min(map(time_s, found))
     assert found_s == pytest.approx(min(map(time_s, product(*domains))))
-    assert found_s < start_s
+    assert found_s < start.time_s
 
 
-def test_a_space_too_large_for_the_joint_model_still_beats_the_recipes(monkeypatch):
+def test_a_space_too_large_for_the_joint_model_still_beats_the_recipes():
     graph, on = mlp(rows=8, width=256, hidden=1024, blocks=3), devices(2, 2, **FAST_LINKS)
     best_s = solve(graph, request(graph, on)).summary.step_time_s
-    fixed_pairs = len(Space(graph, request(graph, on)).edges)
-    monkeypatch.setattr(
-        stages._Stages,
-        "_is_affordable",
-        lambda self, scope: pairwise.pair_count(self._space, scope.domains) <= fixed_pairs,
-    )
+    asked = request(graph, on, time_limit_s=600, work_limit=12)
+    off = frozenset({"axis_by_axis", "relaxation", "axis_by_axis_again", "exact_model"})
     # The budget does not bind, so the relaxation with no memory rows is tight.
-    bounded = solve(graph, request(graph, on, work_limit=12)).summary
+    bounded = solve(graph, asked, parameters=Parameters(off)).summary
     assert bounded.lower_bound_s == pytest.approx(best_s, rel=2e-4)
 
-    monkeypatch.setattr(stages._Stages, "_ignore_memory", lambda self: None)
-    summary, plan = solve(graph, request(graph, on, work_limit=12))
+    summary, plan = solve(graph, asked, parameters=Parameters(off | {"relaxation_without_memory"}))
     assert summary.status == "feasible"
     assert verify(graph, plan).step_time_s < min(r.step_time_s for r in summary.baselines)

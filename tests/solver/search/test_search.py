@@ -42,7 +42,7 @@ def resting(plan):
     return [plan.values[plan.given[name]].layout for name in parameters]
 
 
-def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():  # P1, P13
+def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():
     graph, on = mlp(rows=256, blocks=1), devices(2, **FAST_LINKS)
     plain, least = planned(graph, on).summary.peak_bytes, least_memory(graph, on, deep=False)
     assert least < 0.9 * plain
@@ -62,7 +62,7 @@ def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():  # P1, P13
     assert times[-1] > times[0]
 
 
-def test_the_plain_peak_needs_no_recompute():  # P2
+def test_the_plain_peak_needs_no_recompute():
     graph = mlp(rows=512)
     plain = planned(graph, recipe="ddp/none").summary
     plan = planned(graph, None, plain.peak_bytes)
@@ -71,7 +71,7 @@ def test_the_plain_peak_needs_no_recompute():  # P2
     assert planned(graph, None, plain.peak_bytes - 1).choices.recomputed
 
 
-def test_a_budget_under_the_minimum_is_refused_with_the_minimum():  # P3
+def test_a_budget_under_the_minimum_is_refused_with_the_minimum():
     graph = mlp(rows=512)
     least = least_memory(graph)
     summary, plan = solve(graph, request(graph, memory=int(0.99 * least)))
@@ -82,7 +82,7 @@ def test_a_budget_under_the_minimum_is_refused_with_the_minimum():  # P3
     assert planned(graph, None, least).summary.peak_bytes == least
 
 
-def test_a_refusal_itemises_the_memory():  # P5
+def test_a_refusal_itemises_the_memory():
     graph = mlp(rows=8, width=256, hidden=256)
     parameter_bytes = 5 * 256 * 256 * 4
     summary, _ = solve(graph, request(graph, memory=parameter_bytes))
@@ -95,7 +95,7 @@ def test_a_refusal_itemises_the_memory():  # P5
 
 
 @pytest.mark.parametrize(("role", "reuses"), [("activation", 1), ("output", 0)])
-def test_an_output_is_not_overwritten(role, reuses):  # P8
+def test_an_output_is_not_overwritten(role, reuses):
     build = Builder()
     middle = build.pointwise("exp", [build.input(8, 8)], overwrites=[0])
     last = build.pointwise("relu", [middle], overwrites=[0])
@@ -103,7 +103,7 @@ def test_an_output_is_not_overwritten(role, reuses):  # P8
     assert len(planned(build.graph(mode="infer")).reuses) == reuses
 
 
-def test_heads_are_never_cut_inside():  # P9
+def test_heads_are_never_cut_inside():
     build = Builder()
     x = build.input(6, 16)
 
@@ -122,7 +122,7 @@ def test_heads_are_never_cut_inside():  # P9
     assert key.layout == ("R",)
 
 
-def test_an_op_without_a_rule_runs_replicated_with_a_warning():  # P10
+def test_an_op_without_a_rule_runs_replicated_with_a_warning():
     build = Builder()
     h = build.linear(build.input(256, 64), 64)
     odd = build.op("mystery", [h], [256, 64], None)
@@ -134,7 +134,7 @@ def test_an_op_without_a_rule_runs_replicated_with_a_warning():  # P10
     assert ["'mystery1'" in warning for warning in plan.summary.warnings] == [True]
 
 
-def test_terabytes_beside_bytes_and_seconds_beside_nanoseconds():  # P14
+def test_terabytes_beside_bytes_and_seconds_beside_nanoseconds():
     build = Builder()
     huge, tiny = build.input(2**20, 2**19), build.input(1, 1)
     for _ in range(3):

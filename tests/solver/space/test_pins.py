@@ -106,6 +106,6 @@ def test_a_plan_keeps_to_the_runtimes_collectives(kinds):
         ([{"tensor": "t1", "preserv": True}], "Did you mean 'preserve'"),
     ],
 )
-def test_a_bad_pin_is_named(pins, message):  # P11
+def test_a_bad_pin_is_named(pins, message):
     with pytest.raises(InputError, match=message):
         solve(GRAPH, request(GRAPH, TWO, pins=Pins.parse(pins).pins))

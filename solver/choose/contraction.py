@@ -1,20 +1,25 @@
-"""Builds a smaller network in which old nodes are fixed, or follow the label of a new node."""
+"""Shrinks a network: old nodes are fixed, or follow the label of a new node."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.memory import memory_of
-from meshplan.solver.choose.network import Network
+from meshplan.solver.choose.network import Network, memory_of
 from meshplan.solver.engines.arrays import (
     Floats,
     Ints,
     best_of,
     chunks,
+    least_of,
     owners_of,
     ranges,
     starts_of,
 )
+from meshplan.solver.engines.clock import Clock
+
+# Reducing ends with a round that leaves more than this share of the network.
+STALLED = 0.99
 
 
 class Contraction(NamedTuple):
@@ -120,3 +125,50 @@ def _add_tables(network: Network, contraction: Contraction, places: Ints, costs:
         new = np.repeat(places[edge] + row * row_steps[edge], widths)
         new += column * np.repeat(column_steps[edge], widths)
         np.add.at(costs, new, network.pair_costs[np.repeat(old_rows, widths) + old_columns])
+
+
+class Reduced(NamedTuple):
+    """A smaller network with the same optimum, and the steps that led to it."""
+
+    network: Network
+    steps: tuple[Contraction, ...] = ()
+
+    def expand(self, labels: Ints) -> Ints:
+        """The same labelling, of the network before the first step."""
+        for step in reversed(self.steps):
+            labels = step.expand(labels)
+        return labels
+
+    def project(self, labels: Ints) -> Ints:
+        for step in self.steps:
+            labels = step.project(labels)
+        return labels
+
+
+ReductionStep = Callable[[Network, bool], Contraction | None]
+"""Finds a contraction of a network that may have been contracted before. None if nothing fits."""
+
+
+def reduce(network: Network, clock: Clock, step: ReductionStep | None = None) -> Reduced | None:
+    """Contracts a network until that stalls, or returns None if no labelling fits.
+
+    Without a `step`, it only drops what is plainly forbidden, and needs no kernel.
+    """
+    steps: tuple[Contraction, ...] = ()
+    while True:
+        size, network = network.size, network._replace(costs=network.costs.copy())
+        network.costs[network.memory.overflowing_labels()] = np.inf
+        if has_empty_node(network):
+            return None
+        contraction = step(network, bool(steps)) if step else dropping(network)
+        if contraction is None:
+            return None
+        network, steps = contract(network, contraction), (*steps, contraction)
+        is_stalled = network.size >= STALLED * size and (len(steps) > 1 or not step)
+        if is_stalled or clock.left_s < 0:
+            is_broken = network.constant == np.inf or network.memory.room.min(initial=0) < 0
+            return None if is_broken or has_empty_node(network) else Reduced(network, steps)
+
+
+def has_empty_node(network: Network) -> bool:
+    return bool(np.isinf(least_of(network.costs, network.first_label)).any())

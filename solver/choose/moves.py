@@ -23,7 +23,7 @@ class Terms(NamedTuple):
     usages: Floats
 
 
-class Walk(NamedTuple):
+class WalkState(NamedTuple):
     """Where the search stands, and the best labels that it has passed which fit every row.
 
     `totals` holds the cost of each. A row that is over its limit by `e` is charged
@@ -34,7 +34,7 @@ class Walk(NamedTuple):
     best_labels: Ints
     totals: Floats
     excess: Floats
-    prices: Floats
+    multipliers: Floats
 
 
 class Scratch(NamedTuple):
@@ -54,7 +54,7 @@ def walk(
     links: Links,
     costs: Floats,
     terms: Terms,
-    state: Walk,
+    state: WalkState,
     scratch: Scratch,
     draws: Floats,
     largest_tree: float,
@@ -63,14 +63,14 @@ def walk(
 ) -> int:
     """Tries a move per row of `draws`, which are uniform in (0, 1]. Returns the steps taken."""
     first_label, first, others, _, tables, _, pair_costs = links
-    labels, best_labels, totals, excess, prices = state
+    labels, best_labels, totals, excess, multipliers = state
     tree, proposal, change, rates = scratch.tree, scratch.proposal, scratch.change, scratch.rates
     steps, is_stale = 0, True
     for move in range(len(draws)):
         if is_stale:
             for row in range(len(excess)):
                 over = excess[row] / width
-                rates[row + 1] = rates[row] + prices[row] * math.exp(
+                rates[row + 1] = rates[row] + multipliers[row] * math.exp(
                     over if over < STEEPEST else STEEPEST
                 )
             is_stale = False
@@ -125,7 +125,7 @@ def walk(
             fits &= excess[row] + more <= 0
             if more:
                 charge += (
-                    prices[row]
+                    multipliers[row]
                     * width
                     * (_ramp((excess[row] + more) / width) - _ramp(excess[row] / width))
                 )
@@ -199,7 +199,7 @@ def _label(
     temperature: float,
     noise: int,
 ) -> int:
-    """Writes the tree's best labels, at the rows' present prices, to `proposal`."""
+    """Writes the tree's best labels, at the rows' present multipliers, to `proposal`."""
     first_label, first, others, twins, tables, _, pair_costs = links
     tree, parent_arcs, inside, _, proposal, values, least, _, rates = scratch
     steps = 0

@@ -1,12 +1,10 @@
 """Sequential tree-reweighted message passing: a bound, and labels that come close to it."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from meshplan.solver.choose.arcs import Links
-from meshplan.solver.choose.bound.waves import Sweep
 from meshplan.solver.engines.arrays import Floats, Ints
 from meshplan.solver.engines.kernels import entry
 
@@ -14,16 +12,8 @@ from meshplan.solver.engines.kernels import entry
 COLD = 12.0
 
 
-def compiled_sweep(links: Links) -> Sweep:
-    def sweep(*arguments: Any) -> float:
-        return _sweep(links, np.empty(2 * most), *arguments)
-
-    most = np.diff(links.first_label).max()
-    return sweep
-
-
 @entry
-def _sweep(
+def sweep(
     links: Links,
     scratch: Floats,
     costs: Floats,

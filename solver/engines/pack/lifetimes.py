@@ -3,32 +3,32 @@
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
+from meshplan.solver.engines.arrays import Ints
+
 SKY = 1 << 62
 """Above every offset."""
 
 
-class Timeline:
+class Lifetimes:
     """Buffer i is alive from section `first[i]` through `last[i]`.
 
     A section is a moment at which a birth is followed by a death. What is alive at any other
     moment is also alive together in some section.
     """
 
-    def __init__(self, first: Integers, last: Integers, size: Integers) -> None:
+    def __init__(self, first: Ints, last: Ints, size: Ints) -> None:
         moments = np.concatenate((first, last))
         order = np.argsort(moments, kind="stable")
         is_death = order >= len(first)
         sections = moments[order][1:][is_death[1:] & ~is_death[:-1]]
-        self.first: Integers = np.searchsorted(sections, first)
-        self.last: Integers = np.searchsorted(sections, last, side="right") - 1
+        self.first: Ints = np.searchsorted(sections, first)
+        self.last: Ints = np.searchsorted(sections, last, side="right") - 1
         self.size = size
         self.sections = len(sections)
 
     @cached_property
-    def load(self) -> Integers:
+    def load(self) -> Ints:
         """The total size alive in each section."""
         change = np.zeros(self.sections + 1, dtype=np.int64)
         np.add.at(change, self.first, self.size)
@@ -39,5 +39,5 @@ class Timeline:
     def peak(self) -> int:
         return int(self.load.max(initial=0))
 
-    def height(self, offsets: Integers) -> int:
+    def height(self, offsets: Ints) -> int:
         return int((offsets + self.size).max(initial=0))

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshplan.solver.engines.arrays import Ints
 from meshplan.solver.engines.rounds import ROUND_WORK
 from meshplan.solver.engines.sequence import moves
-from meshplan.solver.engines.sequence.problem import Found, Integers, Problem
+from meshplan.solver.engines.sequence.problem import Found, SequencingProblem
 
 SLOTS_PER_RUN = 3
 # The kernel takes this many steps between two fresh tapes.
@@ -33,8 +34,8 @@ COOLINGS = (
 )
 
 
-class Lane:
-    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+class AnnealingChain:
+    def __init__(self, problem: SequencingProblem, rng: np.random.Generator) -> None:
         self._problem, count = problem, len(problem.cost)
         makes, reads, readers = problem.makes, problem.reads, problem.readers
         self._links = np.concatenate((makes.items, reads.items, readers.items))
@@ -63,7 +64,7 @@ class Lane:
     def is_cold(self) -> bool:
         return self._progress >= 1
 
-    def reheat(self, runs: Integers, cycle: int, work: float) -> None:
+    def reheat(self, runs: Ints, cycle: int, work: float) -> None:
         cooling = COOLINGS[cycle % len(COOLINGS)]
         self._runs, self._cooling, self._price = runs, cooling, cooling.first_price
         self._progress, self._pace = 0.0, self._steps * STEP_WORK / max(work, ROUND_WORK)
@@ -89,7 +90,7 @@ class Lane:
             self._progress += self._pace
         return Found.of(self._problem, self._runs if best is None else best)
 
-    def _lay_out(self, budget: int) -> moves.Tape:
+    def _lay_out(self, budget: int) -> moves.RunTape:
         """Spreads the runs evenly, since moves fill the empty slots where they are wanted most."""
         problem, runs = self._problem, self._runs
         at = np.arange(1, len(runs) + 1) * SLOTS_PER_RUN - 1
@@ -106,7 +107,7 @@ class Lane:
         slots[runs[order], ordinals] = at[order]
         self._states["cost"] = problem.cost[runs].sum()
         self._states["overflow"] = over[over > 0].sum()
-        return moves.Tape(
+        return moves.RunTape(
             self._nodes,
             self._values,
             self._links,

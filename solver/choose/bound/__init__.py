@@ -1,1 +1,0 @@
-"""The second stage: a lower bound, from messages between nodes and prices on memory."""

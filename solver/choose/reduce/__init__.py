@@ -1,1 +1,0 @@
-"""The first stage: shrinks a network without losing its best labelling."""

@@ -1,0 +1,73 @@
+"""The step time, as an expression in the model's variables."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshplan.solver.engines.program import Sum, total, weighted
+from meshplan.solver.model.variables import Variables
+from meshplan.solver.space.flow import BACKWARD, FORWARD, OPTIMIZER
+
+# Times and sizes are scaled to about this many units and rounded down, so bounds stay bounds.
+RESOLUTION = 2**31
+# A coefficient above this is out of reach anyway, and capping it keeps sums within 64 bits.
+CEILING = 16 * RESOLUTION
+
+
+class _Expense(NamedTuple):
+    """Something that happens so many `times` in a phase: its busy time, and its traffic by axis."""
+
+    phase: int
+    times: Sum
+    busy_s: float
+    traffic_s: tuple[float, ...] = ()
+
+
+def step_time(variables: Variables, unit_s: float) -> Sum:
+    """The sum of the phases' times t, in units of `unit_s`, over all passes.
+
+    t >= the time of the phase's ops, recomputes and blocking reshards
+    t >= its traffic on each mesh axis, if collectives run in the background
+    """
+    flow, program = variables.space.flow, variables.program
+    expenses, times = [*_ops(variables), *_reshards(variables)], []
+    for phase in (FORWARD, BACKWARD, OPTIMIZER):
+        repeat = 1 if phase == OPTIMIZER else flow.passes
+        own = [expense for expense in expenses if expense.phase == phase]
+        spans = [[(each.busy_s, each.times) for each in own]]
+        hides = flow.overlaps and phase != OPTIMIZER
+        for axis in range(len(variables.space.mesh)) if hides else ():
+            spans.append([(each.traffic_s[axis], each.times) for each in own if each.traffic_s])
+        sums = [
+            weighted((min(CEILING, int(repeat * time_s / unit_s)), n) for time_s, n in span)
+            for span in spans
+        ]
+        longest = min(max(map(program.highest, sums)), 64 * CEILING)
+        times.append(program.at_least("phase_time", sums, longest) if hides else sums[0])
+    return total(times)
+
+
+def _ops(variables: Variables) -> Iterator[_Expense]:
+    """Each op's time under its label: once, and r times more in backward."""
+    for (costs, phase), count in variables.space.op_counts.items():
+        for label, chosen in variables.label[costs.group.index].items():
+            yield _Expense(phase, chosen, count * costs.runs[label].time_s)
+    for like in variables.recomputes:
+        for cost, recomputed in variables.by_cost(like.nodes[0], like.recomputed).items():
+            yield _Expense(BACKWARD, recomputed, cost.time_s)
+
+
+def _reshards(variables: Variables) -> Iterator[_Expense]:
+    """Each copy's time: n * w times in its first reader's phase, and z times in backward."""
+    space = variables.space
+    for copies in variables.copies:
+        buffer, size = copies.buffers[0], len(copies.buffers)
+        early = [read.node.phase for read in buffer.reads if not read.is_late]
+        for is_late, counts in ((False, copies.made_early), (True, copies.made_late)):
+            hides = space.flow.reshards_in_background(buffer, is_late)
+            for pair, count in counts.items():
+                phase, made = (BACKWARD, count) if is_late else (early[0], count * size)
+                _, price, _, least_wire_s = space.routers[buffer].route(*pair)
+                if hides:
+                    yield _Expense(phase, made, price.local_s, least_wire_s)
+                else:
+                    yield _Expense(phase, made, price.total_s, price.wire_s)

@@ -1,0 +1,109 @@
+"""The one record that tunes the search."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """How the search spends its time. No parameter changes the space, or what a bound means.
+
+    A share is of what is left on the clock when its step begins. Under a work limit, seconds that
+    are not about writing plans are units of work.
+    """
+
+    off: frozenset[str] = frozenset()
+    """The names of the stages to skip."""
+
+    # Writing, verifying and sending the plan take about this many times as long as building the
+    # space; but at most so many times `first_plan_s`, and this share of the time limit.
+    finishing_ratio: float = 6
+    slowest_finish: float = 3
+    finishing_share: float = 1 / 3
+    # Early plans may take this share of the time, and none is sent within so many finishes of
+    # the end.
+    streaming_share: float = 0.1
+    streaming_room: float = 3
+    # For the graph's own order, if there is another; and for memory, if that is the objective.
+    first_order_share: float = 0.5
+    memory_share: float = 0.7
+    # A refusal whose minimum is proved spends no longer than this on its last percent.
+    polish_s: float = 10.0
+
+    # recipes: for the layouts that each leaves open.
+    recipe_share: float = 0.25
+    least_recipe_s: float = 0.2
+    most_recipe_s: float = 5.0
+    # partial_recipes: on larger graphs the aggregated model improves on a recipe sooner.
+    partial_recipes: int = 3
+    most_nodes_to_bisect: int = 2000
+    # segments: so many lengths are tried, or until so many in a row have not helped.
+    segment_lengths: int = 14
+    segment_patience: int = 3
+    # other_order and nested_checkpoints
+    reordering_work: float = 0.2
+    nested_recipes: int = 2
+    # local_recomputes: the main hope for the least memory, where the whole relaxation is weak.
+    local_share: float = 0.1
+    local_share_for_memory: float = 0.35
+    # axis_by_axis
+    axis_share: float = 0.25
+    axis_rounds: int = 2
+    axis_rounding_share: float = 0.05
+    # relaxation: aggregation blurs a tensor or two, so it cannot prove much less than its gap.
+    relaxation_share: float = 0.7
+    relaxation_rounds: int = 3
+    rounding_share: float = 0.15
+    aggregated_gap: float = 1e-3
+    # relaxation_without_memory
+    no_memory_share: float = 0.6
+    # pairwise_layouts: one search for each share of the background traffic that is charged.
+    pairwise_share: float = 0.4
+    pairwise_rounding_share: float = 0.1
+    exposed_shares: tuple[float, ...] = (0.1, 1.0)
+    # recomputes_per_block, aggregated_model, all_recomputes and exact_model
+    per_block_share: float = 0.3
+    aggregated_share: float = 0.4
+    all_recomputes_share: float = 0.5
+    exact_share: float = 1.0
+
+    # With no more labels than this over all nodes, the exact model is best solved at once; with
+    # more than the second, it does not end within any usual time limit.
+    few_labels: int = 200
+    most_exact_labels: int = 12_000
+    # With few layouts open, variables per block are affordable for this many repeatable nodes.
+    most_unaggregated_nodes: int = 400
+    # Building and relaxing a model takes at least this long for each pair of layouts; and past
+    # so many pairs, longer in proportion. Memory rows multiply that, and more so where they follow
+    # long chains of recomputes. A model with variables per block also pays for each node.
+    s_per_pair: float = 6e-5
+    easy_pairs: int = 60_000
+    rows_factor: float = 2
+    long_chain_factor: float = 8
+    s_per_exact_node: float = 1.5e-4
+    # A later model of all layouts is begun only with time for so many builds of the first.
+    later_builds: float = 8
+
+    # Within one model: rounds of its relaxation, and the share that each may take.
+    cut_rounds: int = 8
+    simplex_share: float = 0.6
+    # Cuts are slow to write in an aggregated model of more variables than `wide_variables`, so it
+    # starts with few and takes one a round. An exact one within `small_variables` takes the pool.
+    cuts_per_round: int = 6
+    first_wide_cuts: int = 2
+    wide_variables: int = 2000
+    small_variables: int = 6000
+    # A relaxation this far below the best plan is no guide; clause learning does better there.
+    weak_gap: float = 0.1
+    # A peak is often a few large tensors, such as the logits, so it gets some branches even then.
+    most_branches: int = 24
+    weak_peak_branches: int = 6
+    # A label with more than this weight in the relaxation is worth trying.
+    least_support: float = 0.01
+    # CP-SAT's slices grow slowly while cuts are being added, and else quickly.
+    first_slice_s: float = 1.0
+    slice_growth_with_cuts: float = 1.2
+    slice_growth: float = 2
+    solutions_replayed: int = 3
+    # Further over the budget than this share, a greedy repair is seldom a good one.
+    repair_reach: float = 0.25
+    repair_rounds: int = 10
