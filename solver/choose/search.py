@@ -1,6 +1,5 @@
 """The order of the engine's steps: reduce, then search for labels and a bound side by side."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -9,14 +8,14 @@ from functools import cache
 
 import numpy as np
 
-from meshplan.solver.choose.arcs import arcs_of
 from meshplan.solver.choose.contraction import (
     Reduced,
     ReductionStep,
     reduce,
 )
-from meshplan.solver.choose.lanes import Lane, Report, Reports, reports
+from meshplan.solver.choose.lanes import Lane, Reports, reports
 from meshplan.solver.choose.network import EXACT, Network, network_of, offset_of
+from meshplan.solver.choose.plain import search_plainly
 from meshplan.solver.choose.problem import Choice, Problem
 from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.engines.arrays import (
@@ -26,8 +25,6 @@ from meshplan.solver.engines.clock import Clock
 
 # Kernels that take longer than this to load are being compiled.
 LOADING_S = 2.0
-# Meanwhile CP-SAT searches a network of up to so many labels and pairs, from so much work on.
-MOST_PLAIN_SIZE, FIRST_PLAIN_WORK = 200_000, 0.2
 # Covers the rounding of sums that are too large to be exact.
 ROUNDING = 1e-9
 
@@ -196,7 +193,7 @@ class _Coordinator:
         lane = Lane(self._random, self._clock)
         loading.add_done_callback(lambda _: lane.stop())
         if reduced := self._reduce(network, None):
-            self._follow([(lane, _search_plainly(reduced.network, lane))], reduced)
+            self._follow([(lane, search_plainly(reduced.network, lane))], reduced)
 
     def _reduce(self, network: Network, step: ReductionStep | None) -> Reduced | None:
         """The reduced network, or None if reducing has settled the problem."""
@@ -230,30 +227,3 @@ class _Coordinator:
                     self._last_work = min(self._last_work, 3 * clock.work + 5)
                 if self.is_over:
                     return
-
-
-def _search_plainly(network: Network, lane: Lane) -> Reports:
-    """Greedy labels at ever dearer memory until some fit; then CP-SAT, for ever longer."""
-    arcs, first, memory = arcs_of(network), network.first_label.tolist(), network.memory
-    usages = memory.charges(np.ones(len(memory.room)), len(network.costs))
-    even_price = (network.costs[np.isfinite(network.costs)].sum() + 1) / (usages.sum() + 1)
-    for price in (0, *(even_price * 10.0 ** np.arange(-2, 10))):
-        costs, labels = network.costs + price * usages, np.zeros(network.node_count, np.int64)
-        for node, (begin, end) in enumerate(itertools.pairwise(first)):
-            if lane.clock.left_s <= 0:
-                return
-            labels[node] = label = costs[begin:end].argmin()
-            for arc in range(arcs.first[node], arcs.first[node + 1]):
-                theirs = costs[first[arcs.others[arc]] : first[arcs.others[arc] + 1]]
-                row = network.pair_costs[arcs.tables[arc] + label * arcs.strides[arc] :]
-                theirs += row[:: arcs.strides[arcs.twins[arc]]][: len(theirs)]
-        yield Report(0.0, labels)
-        if memory.excess(labels).max(initial=0) <= 0:
-            break
-    from meshplan.solver.choose.exact import solve_exactly  # It imports OR-Tools.
-
-    rows, work = np.argsort(memory.room)[:1], FIRST_PLAIN_WORK
-    while network.size <= MOST_PLAIN_SIZE and lane.clock.left_s > 0:
-        exact = yield from solve_exactly(network, rows, lane, work, None)
-        yield Report(0.0, bound=exact.bound, is_final=exact.is_finished)
-        rows, work = exact.rows, 2 * work

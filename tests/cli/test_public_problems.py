@@ -32,7 +32,7 @@ from meshplan.solver.contests import answers
 search = answers.search
 def stuck(task, report):
     if sys.argv[-1] == "600":
-        search(task._replace(deadline=0), report)
+        search(task._replace(clock=task.clock.keeping_back(600)), report)
         os.kill(os.getpid(), signal.SIGINT)
     time.sleep(600)
 answers.search = stuck
