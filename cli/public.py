@@ -93,17 +93,17 @@ class _Search(threading.Thread):
     """The engine has a thread of its own, so that the time limit and Ctrl-C always hold."""
 
     def __init__(self, task: "ContestTask") -> None:
-        from meshplan.solver.contests.answers import Finding
+        from meshplan.solver.contests.answers import EngineResult
 
         super().__init__(daemon=True)
         self._task = task
         self._failure: Exception | None = None
-        self.latest = (Finding(), time.monotonic())
+        self.latest = (EngineResult(), time.monotonic())
 
     def run(self) -> None:
-        from meshplan.solver.contests.answers import Finding, search
+        from meshplan.solver.contests.answers import EngineResult, search
 
-        def keep(finding: Finding) -> None:
+        def keep(finding: EngineResult) -> None:
             before, found_at = self.latest
             self.latest = (
                 finding,

@@ -12,7 +12,7 @@ PROHIBITIVE = 1e27
 
 
 class Arcs(NamedTuple):
-    """Node `v` owns the arcs from `first[v]` to `first[v + 1]`.
+    """The edges by node: node `v` owns the arcs from `first[v]` to `first[v + 1]`.
 
     Arc `a` leads to `others[a]`, and `twins[a]` leads back. With the label `i` here and `j` there,
     it costs `pair_costs[tables[a] + i * strides[a] + j * strides[twins[a]]]`.
@@ -57,7 +57,7 @@ class Links(NamedTuple):
 
 
 def links_of(network: Network) -> Links:
-    """For a network that has been contracted."""
+    """The links of a network that has been contracted."""
     arcs, counts, pair_costs = arcs_of(network), network.counts, network.pair_costs
     pair_costs = np.minimum(pair_costs, PROHIBITIVE)
     both = np.concatenate([pair_costs, pair_costs])

@@ -23,10 +23,11 @@ STALLED = 0.99
 
 
 class Contraction(NamedTuple):
-    """Old node `v` takes `labels[first[v] + i]` when the new node `leaders[v]` takes `i`.
+    """A map from a network to a smaller one.
 
-    `counts` has the new nodes' numbers of labels. Its last entry is 1, for a node that leads the
-    fixed ones and is left out of the new network.
+    Old node `v` takes `labels[first[v] + i]` when the new node `leaders[v]` takes `i`. `counts` has
+    the new nodes' numbers of labels. Its last entry is 1, for a node that leads the fixed ones and
+    is left out of the new network.
     """
 
     counts: Ints
@@ -54,7 +55,7 @@ def dropping(network: Network) -> Contraction:
 
 
 def following(leaders: Ints, first: Ints, labels: Ints) -> Contraction:
-    """From each node's leader among the old nodes."""
+    """The contraction in which each node has this leader among the old nodes."""
     counts = np.diff(first)
     leads = (leaders == np.arange(len(counts))) & (counts > 1)
     numbers = np.where(leads, np.cumsum(leads) - 1, leads.sum())

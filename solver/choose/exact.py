@@ -6,18 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.choose.contraction import (
-    ReductionStep,
-    reduce,
-)
+from meshplan.solver.choose.contraction import ReductionStep, reduce
 from meshplan.solver.choose.lanes import Lane, Report
 from meshplan.solver.choose.multipliers import worst_rows
 from meshplan.solver.choose.network import EXACT, Network
-from meshplan.solver.engines.arrays import (
-    Floats,
-    Ints,
-    most_of,
-)
+from meshplan.solver.engines.arrays import Floats, Ints, most_of
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.cpsat import CpSatModel, Effort, Style
 

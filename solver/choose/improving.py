@@ -12,12 +12,7 @@ from meshplan.solver.choose.lanes import Lane, Report, Reports
 from meshplan.solver.choose.moves import Scratch, Terms, WalkState, walk
 from meshplan.solver.choose.multipliers import Dual, Multipliers
 from meshplan.solver.choose.pruning import prune_and_merge
-from meshplan.solver.engines.arrays import (
-    Ints,
-    best_of,
-    most_of,
-    ranges,
-)
+from meshplan.solver.engines.arrays import Ints, best_of, most_of, ranges
 
 # Each turn gets this many times the work of the last.
 GROWTH = 1.25

@@ -14,9 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.multipliers import Dual
-from meshplan.solver.engines.arrays import (
-    Ints,
-)
+from meshplan.solver.engines.arrays import Ints
 from meshplan.solver.engines.clock import Clock
 
 

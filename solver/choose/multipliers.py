@@ -5,12 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.network import Memory, Network
-from meshplan.solver.engines.arrays import (
-    Floats,
-    Ints,
-    best_of,
-    most_of,
-)
+from meshplan.solver.engines.arrays import Floats, Ints, best_of, most_of
 
 ROWS_AT_ONCE = 4
 # Multipliers change by factors, so none may fall to zero. These are shares of their total.
@@ -40,7 +35,7 @@ class Multipliers(NamedTuple):
         return multipliers_of(network, rows[order], values[order])
 
     def dearest(self, network: Network, share: float) -> "Multipliers":
-        """Without the rows that have less than this share of the highest multiplier."""
+        """The multipliers that have at least this share of the highest."""
         is_kept = self.values >= share * self.values.max(initial=0)
         if is_kept.all():
             return self

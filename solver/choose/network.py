@@ -85,7 +85,7 @@ class Memory(NamedTuple):
 def memory_of(
     first_label: Ints, nodes: Ints, spans: Ints, usages: Floats, room: Floats, *, prune: bool
 ) -> Memory:
-    """From terms in any order, adding up those that coincide. `prune` drops needless rows."""
+    """Memory rows from terms in any order. `prune` drops the rows that cannot bind."""
     counts = np.diff(first_label)
     first_usage = starts_of(counts[nodes])
     least, most = least_of(usages, first_usage), most_of(usages, first_usage)
@@ -112,7 +112,7 @@ def memory_of(
 
 
 def _needed_rows(spans: Ints, room: Floats, can_break: Bools) -> Bools:
-    """A row is implied by a neighbour that has all of its terms and no more room."""
+    """The rows that can break, less those that a neighbour with all their terms implies."""
     is_kept = can_break.copy()
     for _ in range(8):
         rooms = room[is_kept]

@@ -14,7 +14,7 @@ CostRow = Sequence[int | None] | NDArray[Any]
 
 
 class Problem(NamedTuple):
-    """Choose one label per node, at the least total cost, with usage never above `limit`.
+    """A choice of one label per node, at the least total cost, with usage never above `limit`.
 
     Node `v` owns the entries `first_label[v]` to `first_label[v + 1]` of `costs`, `is_allowed` and
     `usages`. It holds its label's usage, which is not negative, over the half-open `intervals[v]`.

@@ -7,20 +7,9 @@ decides.
 import numpy as np
 
 from meshplan.solver.choose.arcs import Arcs, arcs_of
-from meshplan.solver.choose.contraction import (
-    Contraction,
-    dropping,
-    following,
-    has_empty_node,
-)
+from meshplan.solver.choose.contraction import Contraction, dropping, following, has_empty_node
 from meshplan.solver.choose.network import Network
-from meshplan.solver.engines.arrays import (
-    Bools,
-    Floats,
-    Ints,
-    ranges,
-    starts_of,
-)
+from meshplan.solver.engines.arrays import Bools, Floats, Ints, ranges, starts_of
 from meshplan.solver.engines.kernels import entry
 
 # Comparing labels takes cubic time, so nodes with more than this are left as they are.

@@ -8,19 +8,13 @@ from functools import cache
 
 import numpy as np
 
-from meshplan.solver.choose.contraction import (
-    Reduced,
-    ReductionStep,
-    reduce,
-)
+from meshplan.solver.choose.contraction import Reduced, ReductionStep, reduce
 from meshplan.solver.choose.lanes import Lane, Reports, reports
 from meshplan.solver.choose.network import EXACT, Network, network_of, offset_of
 from meshplan.solver.choose.plain import search_plainly
 from meshplan.solver.choose.problem import Choice, Problem
 from meshplan.solver.engines import OPTIMAL_GAP
-from meshplan.solver.engines.arrays import (
-    Ints,
-)
+from meshplan.solver.engines.arrays import Ints
 from meshplan.solver.engines.clock import Clock
 
 # Kernels that take longer than this to load are being compiled.

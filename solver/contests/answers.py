@@ -41,7 +41,7 @@ class ContestTask(NamedTuple):
     deep: bool = True
 
 
-class Finding(NamedTuple):
+class EngineResult(NamedTuple):
     """An engine's best so far, not yet checked. Its answer may be over the budget.
 
     An answer is a strategy per node, the nodes to run, or an offset per buffer.
@@ -55,8 +55,8 @@ class Finding(NamedTuple):
     is_infeasible: bool = False
 
 
-def search(task: ContestTask, on_finding: Callable[[Finding], None]) -> None:
-    """Reports each improvement; the last is the result."""
+def search(task: ContestTask, on_finding: Callable[[EngineResult], None]) -> None:
+    """Runs the problem's engine, and reports each improvement. The last is the result."""
     problem = task.problem
     if isinstance(problem, ShardingProblem):
         _choose(dataclasses.replace(problem, usage_limit=task.budget), task, on_finding)
@@ -66,8 +66,8 @@ def search(task: ContestTask, on_finding: Callable[[Finding], None]) -> None:
         _pack(problem, task, on_finding)
 
 
-def summarise(task: ContestTask, finding: Finding) -> ProblemSummary:
-    """The cost and the peak are the checker's. The answer fits if the summary has a cost."""
+def summarise(task: ContestTask, finding: EngineResult) -> ProblemSummary:
+    """An engine's result with the checker's cost and peak. It has a cost only if it fits."""
     budget = task.budget
     is_refused = finding.is_infeasible or (budget is not None and finding.peak_bound > budget)
     summary = ProblemSummary(
@@ -118,17 +118,21 @@ def _limits(task: ContestTask) -> dict[str, Any]:
 
 
 def _choose(
-    record: ShardingProblem, task: ContestTask, on_finding: Callable[[Finding], None]
+    record: ShardingProblem, task: ContestTask, on_finding: Callable[[EngineResult], None]
 ) -> None:
     def report(found: Choice) -> None:
         labels = None if found.labels is None else found.labels.tolist()
-        on_finding(Finding(labels, found.cost, found.peak, found.bound, 0, found.is_infeasible))
+        on_finding(
+            EngineResult(labels, found.cost, found.peak, found.bound, 0, found.is_infeasible)
+        )
 
     report(choose(labelling_problem(record), **_limits(task), on_improve=report))
     load_kernels().result()  # The time that is left may fill the cache for the next search.
 
 
-def _sequence(graph: RematGraph, task: ContestTask, on_finding: Callable[[Finding], None]) -> None:
+def _sequence(
+    graph: RematGraph, task: ContestTask, on_finding: Callable[[EngineResult], None]
+) -> None:
     from meshplan.solver.engines.sequence import Sequenced, SequencingProblem, sequence
 
     nodes = graph.nodes
@@ -137,7 +141,9 @@ def _sequence(graph: RematGraph, task: ContestTask, on_finding: Callable[[Findin
     def report(found: Sequenced) -> None:
         bound = found.cost_bound
         bound = int(bound) if is_whole and math.isfinite(bound) else bound
-        on_finding(Finding(found.runs.tolist(), found.cost, found.peak, bound, found.peak_bound))
+        on_finding(
+            EngineResult(found.runs.tolist(), found.cost, found.peak, bound, found.peak_bound)
+        )
 
     problem = SequencingProblem(
         cost=np.array([node.cost for node in nodes], np.float64),
@@ -152,12 +158,14 @@ def _sequence(graph: RematGraph, task: ContestTask, on_finding: Callable[[Findin
     sequence(problem, budget, **_limits(task), on_improve=report)
 
 
-def _pack(problem: BufferList, task: ContestTask, on_finding: Callable[[Finding], None]) -> None:
+def _pack(
+    problem: BufferList, task: ContestTask, on_finding: Callable[[EngineResult], None]
+) -> None:
     from meshplan.solver.engines.pack import Packing, pack_within
 
     def report(found: Packing) -> None:
         offsets = found.offsets.tolist()
-        on_finding(Finding(offsets, found.height, found.height, found.bound, found.bound))
+        on_finding(EngineResult(offsets, found.height, found.height, found.bound, found.bound))
 
     columns = [(buffer.lower, buffer.upper - 1, buffer.size) for buffer in problem.buffers]
     first, last, size = np.array(columns, np.int64).reshape(-1, 3).T

@@ -71,7 +71,7 @@ def read_buffer_list(data: bytes) -> BufferList:
 
 
 def write_offsets(problem: BufferList, offsets: Sequence[int]) -> str:
-    """In the order in which the rows were read."""
+    """The answer as CSV, with the rows in the order in which they were read."""
     if any(text_cell(buffer.id) != buffer.id for buffer in problem.buffers):
         warnings.warn("Ids that begin like a formula are saved after an apostrophe.", stacklevel=2)
     text, pairs = io.StringIO(), zip(problem.buffers, offsets, strict=True)
@@ -131,7 +131,7 @@ def _buffer(row: _CsvRow, name: str, *cells: str) -> ListedBuffer:
 
 
 def _whole_number(text: str) -> int | None:
-    """None also for the likes of 1.05E+06, from which a spreadsheet may have dropped digits."""
+    """A cell's number, unless a spreadsheet may have dropped digits, as from 1.05E+06."""
     if not NUMBER.fullmatch(text):
         return None
     number = Decimal(text.replace(",", "."))

@@ -11,7 +11,7 @@ Table = list[int | None]
 
 @dataclass(frozen=True)
 class ShardingProblem:
-    """Choose one strategy per node, at the least cost, with usage never above `usage_limit`.
+    """XLA's problem: one strategy per node, at the least cost, within `usage_limit`.
 
     `node_costs` and `usages` have an entry per node and strategy. A node holds its usage over its
     half-open interval. An edge's table is row-major, with a row per strategy of its first node.
@@ -28,7 +28,7 @@ class ShardingProblem:
 
 
 class ListedBuffer(NamedTuple):
-    """Alive from `lower` up to, but not at, `upper`."""
+    """A buffer that is alive from `lower` up to, but not at, `upper`."""
 
     id: str
     lower: int
@@ -38,13 +38,13 @@ class ListedBuffer(NamedTuple):
 
 @dataclass(frozen=True)
 class BufferList:
-    """Give each buffer an offset, so that those alive together do not overlap."""
+    """The problem of giving buffers offsets, so that those alive together do not overlap."""
 
     buffers: tuple[ListedBuffer, ...]
 
 
 class RematNode(NamedTuple):
-    """`inputs` are places in the graph's `nodes`."""
+    """A node of a recomputation problem. `inputs` are places in the graph's `nodes`."""
 
     id: int | str
     cost: int | float
@@ -54,10 +54,10 @@ class RematNode(NamedTuple):
 
 @dataclass(frozen=True)
 class RematGraph:
-    """Run every node at least once, at the least cost, with the peak within a budget.
+    """The problem of running every node at least once, at the least cost, within a budget.
 
-    A result lives from the run that makes it through the last run that reads it. The nodes come
-    in the file's order, with inputs before their readers.
+    A result lives from the run that makes it through the last run that reads it. The nodes come in
+    the file's order, with inputs before their readers.
     """
 
     nodes: tuple[RematNode, ...]
@@ -68,7 +68,7 @@ ProblemKind = Literal["sharding", "recomputation", "offsets"]
 
 
 class ProblemSummary(Record):
-    """Has the keys of a plan's summary, in the file's own units. A packing costs its height."""
+    """An answer's summary: a plan's keys, in the file's units. A packing costs its height."""
 
     format: Literal["meshplan.problem-summary/1"] = "meshplan.problem-summary/1"
     problem: ProblemKind

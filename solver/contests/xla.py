@@ -19,7 +19,7 @@ _PIECE = re.compile(rb'\[[0-9,\s]{100,}+\]|"(?:[^"\\]|\\.)*+"?|NaN|-?Infinity', 
 
 
 def decode_sharing_rows(data: bytes) -> Any:
-    """As `decode_json`, but a problem's long rows, most of which repeat, are decoded once each."""
+    """Decodes JSON, but a problem's long rows, most of which repeat, only once each."""
     if not _OPENING.match(data):
         return decode_json(data)
     decode, rows = functools.cache(json.loads), []

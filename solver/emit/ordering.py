@@ -11,6 +11,7 @@ StepPair = tuple[int, int]
 
 
 def ordering_edges(graph: Graph, plan: Plan) -> tuple[StepPair, ...]:
+    """The pairs of steps within a phase of which the first must end before the second begins."""
     steps = _Steps(plan)
     edges = {
         *steps.in_place(),

@@ -23,6 +23,8 @@ RUN, START, WAIT, DEATH = range(4)
 
 
 class StepWriter:
+    """The values, steps and offsets of some events, which it writes as it is made."""
+
     def __init__(self, timed: Timed) -> None:
         self._timed, self._space, self._layouts = timed, timed.space, timed.layouts
         self.values: list[JsonObject] = []

@@ -33,6 +33,7 @@ def wait_substep(slot: Whole) -> Whole:
 
 
 def tick(position: Whole, node: Whole, substep: Whole | int) -> Whole:
+    """A moment as one integer."""
     return position << 2 * BITS | node << BITS | substep
 
 
@@ -77,7 +78,7 @@ class Lives(NamedTuple):
 
 
 class Reshards(NamedTuple):
-    """Each makes the life `target` from `source`, and is waited for at `ready`."""
+    """The reshards. Each makes the life `target` from `source`, and is waited for at `ready`."""
 
     copy: Ints
     era: Ints
@@ -89,6 +90,8 @@ class Reshards(NamedTuple):
 
 
 class Events(NamedTuple):
+    """All that happens in a schedule. A bucket lists reshards that share a collective."""
+
     runs: Runs
     uses: Uses
     lives: Lives

@@ -14,7 +14,10 @@ from meshplan.solver.space.tables import ABSENT, flags, integers, number_kinds
 
 
 class Layouts:
-    """Many schedules can share one. Only `is_legal` means anything if that is false."""
+    """The sizes, times and copies under one label per group, which many schedules can share.
+
+    Only `is_legal` means anything if that is false.
+    """
 
     def __init__(self, space: Space, labels: tuple[int, ...]) -> None:
         self._space, self.labels = space, labels

@@ -121,7 +121,7 @@ class Schedule(Timed):
 
     @cached_property
     def decisions(self) -> Decisions:
-        """Those that took effect."""
+        """The decisions that took effect."""
         repeated = self.made_late.intersection(self.layouts.made_early)
         return Decisions(self.layouts.labels, frozenset(self.due), repeated)
 

@@ -28,7 +28,7 @@ from meshplan.solver.space.tables import ABSENT, Tables
 
 
 class Issue(NamedTuple):
-    """For uses of copies: the era in which each is made, where it starts, and how."""
+    """The start of the copies that some uses read: the era, the position, and whether it hides."""
 
     era: Ints
     position: Ints
@@ -46,7 +46,7 @@ def lay_out(
     is_kept: Bools,
     late_rule: LateRule,
 ) -> Events:
-    """`repeats` has the node and position of each recompute; `is_kept` has an entry per copy."""
+    """The events for some recomputes, each a node and a position, and for the kept copies."""
     nodes, reads = tables.nodes, tables.reads
     runs = _runs(tables, repeats)
     run, read = _operands(runs.node, runs.first_use, nodes.first_read)

@@ -65,7 +65,7 @@ class StageContext:
             yield (schedule := following)
 
 
-Stage = Callable[[StageContext], Findings]
+SearchStage = Callable[[StageContext], Findings]
 """A step of the search. Its function's name is its name in reports and in `Parameters.off`."""
 
 

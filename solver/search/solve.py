@@ -20,7 +20,7 @@ from meshplan.solver.engines.clock import Clock
 from meshplan.solver.heuristics.recipes import PricedRecipe
 from meshplan.solver.schedule.events import MOST_NODES
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search.context import SearchFigures, Stage, StageContext, StageReport
+from meshplan.solver.search.context import SearchFigures, SearchStage, StageContext, StageReport
 from meshplan.solver.search.goals import Goal, LeastMemory, LeastTime
 from meshplan.solver.search.heuristic_stages import recipes
 from meshplan.solver.search.incumbent import Finding, Incumbent
@@ -213,7 +213,7 @@ class _OrderSearch:
             setting.start, lambda: self.incumbent, goal_of,
         )  # fmt: skip
 
-    def _run_stages(self, stages: Iterable[Stage], context: StageContext) -> None:
+    def _run_stages(self, stages: Iterable[SearchStage], context: StageContext) -> None:
         setting, clock, goal = self._setting, context.clock, context.goal.name
         for stage in (stage for stage in stages if stage.__name__ not in setting.parameters.off):
             began, before, candidates = clock.now, SearchFigures.of(self.incumbent), 0

@@ -5,9 +5,9 @@ To add one, write a function from a `StageContext` to findings, give it its shar
 """
 
 from meshplan.solver.search import heuristic_stages, model_stages
-from meshplan.solver.search.context import Stage
+from meshplan.solver.search.context import SearchStage
 
-FIRST_STAGES: tuple[Stage, ...] = (
+FIRST_STAGES: tuple[SearchStage, ...] = (
     heuristic_stages.recipes,
     heuristic_stages.warm_start,
     heuristic_stages.any_layouts,
@@ -17,13 +17,13 @@ FIRST_STAGES: tuple[Stage, ...] = (
 )
 """These run however late it is, so that there is always an answer."""
 
-DEEP_STAGES: tuple[Stage, ...] = (
+DEEP_STAGES: tuple[SearchStage, ...] = (
     heuristic_stages.other_order,
     heuristic_stages.nested_checkpoints,
 )
 """These look beyond the joint model, if nothing fits yet or the objective is memory."""
 
-MODEL_STAGES: tuple[Stage, ...] = (
+MODEL_STAGES: tuple[SearchStage, ...] = (
     model_stages.first_cut,
     model_stages.local_recomputes,
     model_stages.axis_by_axis,

@@ -24,7 +24,10 @@ def _place_of(scope: str) -> tuple[Block, str | None] | None:
 
 
 class Blocks:
-    """Blocks are the numbered scopes, such as `model.layers.3`, or else runs of like ops."""
+    """A model's blocks: numbered scopes such as `model.layers.3`, or else runs of like ops.
+
+    `part_of` numbers the nodes that are tied: those of one number play one part in their blocks.
+    """
 
     def __init__(self, flow: Flow, may_tie: bool) -> None:
         place_of = cache(_place_of)

@@ -62,7 +62,7 @@ class _Ties(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def _ties(sharding: Sharding) -> _Ties:
-    """A factor's home is the first dim that is that factor alone."""
+    """The ties of a rule. A factor's home is the first dim that is that factor alone."""
     ties, rule = _Ties({}, [], []), sharding.rule
     if rule is None:
         return ties
@@ -82,7 +82,7 @@ def _ties(sharding: Sharding) -> _Ties:
 
 
 class Factors:
-    """An extent is a tensor's dim, numbered, or a factor that is no dim alone."""
+    """The atoms of every extent, which is a tensor's dim or a factor that is no dim alone."""
 
     def __init__(self, flow: Flow) -> None:
         graph, self._shardings = flow.graph, flow.shardings

@@ -20,7 +20,9 @@ OVERLAP_DENSE_OPS = 2
 OVERLAP_NODES = 48
 
 
-class ViewOutput(NamedTuple):
+class FoldedView(NamedTuple):
+    """A view between a buffer and its reader: the op, and which of its results is taken."""
+
     op: Op
     output: int
 
@@ -48,16 +50,22 @@ class Buffer:
 
     @property
     def is_resident(self) -> bool:
-        """Its memory is counted elsewhere, and it is never freed or overwritten."""
+        """Whether it exists before the step, and so is never freed or overwritten."""
         return self.writer is None
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Read:
+    """One operand of a node.
+
+    It `is_late` in backward, `holds` its buffer to the end of the step if it delivers it, and
+    `leads` if it reads a weight whose gather may start early, at `issue_at`.
+    """
+
     node: Node
     slot: int
     buffer: Buffer
-    views: tuple[ViewOutput, ...]
+    views: tuple[FoldedView, ...]
     tensor: Tensor
     is_late: bool
     index: int = 0
@@ -99,7 +107,7 @@ class Flow:
         self.nodes: list[Node] = []
         self.buffers: list[Buffer] = []
         self._weights = weight_tensors(graph)
-        self._paths: dict[str, tuple[Buffer, tuple[ViewOutput, ...]]] = {}
+        self._paths: dict[str, tuple[Buffer, tuple[FoldedView, ...]]] = {}
         self._current: dict[Buffer, Buffer] = {}
         self._deliveries: dict[str, Read] = {}
         self._optimizer_aliases: dict[Buffer | Read, Buffer] = {}
@@ -148,7 +156,7 @@ class Flow:
         if op.view:
             base, views = self._path(op.inputs[0], phase)
             for output, name in enumerate(op.outputs):
-                self._paths[name] = (base, (*views, ViewOutput(op, output)))
+                self._paths[name] = (base, (*views, FoldedView(op, output)))
         else:
             node = Node(op, phase, is_dense=is_dense(self.graph, op))
             node.is_weight = bool(op.outputs) and op.outputs[0] in self._weights
@@ -183,7 +191,7 @@ class Flow:
         first = sum(node.phase != OPTIMIZER for node in self.nodes)
         self.nodes[first:first] = nodes
 
-    def _path(self, name: str, phase: int) -> tuple[Buffer, tuple[ViewOutput, ...]]:
+    def _path(self, name: str, phase: int) -> tuple[Buffer, tuple[FoldedView, ...]]:
         tensor = self.graph.tensor_by_name[name]
         if phase == OPTIMIZER and tensor.role == "gradient":
             return self._optimizer_alias(self._deliveries[name]), ()

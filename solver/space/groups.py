@@ -27,6 +27,8 @@ ViewChain = tuple[tuple[Sharding, int], ...]
 
 @dataclass(eq=False, repr=False)
 class Group:
+    """Ops or parameters that share one choice among `labels`, which their leader offers."""
+
     index: int
     labels: list[Label]
     leader: Node | Tensor | None
@@ -61,6 +63,8 @@ class Passage(NamedTuple):
 
 
 class Groups:
+    """The groups of a flow, with the port in which each buffer rests and each read wants it."""
+
     def __init__(self, flow: Flow, blocks: Blocks, offers: Offers, local_inputs: bool) -> None:
         self.flow, self.blocks, self.offers, self.mesh = flow, blocks, offers, offers.mesh
         self.groups: list[Group] = []

@@ -32,6 +32,8 @@ class Label(NamedTuple):
 
 
 class Offers:
+    """The labels of ops and parameters, and the atoms that are worth cutting."""
+
     def __init__(self, flow: Flow, mesh: Mesh) -> None:
         self._shardings, self.mesh = flow.shardings, mesh
         self._pinned, self._may_hold = flow.pinned.layouts, flow.may_hold

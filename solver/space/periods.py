@@ -17,11 +17,15 @@ LEAST_DENSE_PER_BLOCK = 2
 
 
 class Block(NamedTuple):
+    """One of a family of repeated blocks."""
+
     family: str
     number: int
 
 
 class Repeat(NamedTuple):
+    """A run of like ops that comes several times in a row."""
+
     start: int
     period: int
     times: int

@@ -59,6 +59,8 @@ class BufferTable(NamedTuple):
 
 
 class Tables(NamedTuple):
+    """The fields of a flow's nodes, reads and buffers, as arrays under the same names."""
+
     nodes: NodeTable
     reads: ReadTable
     buffers: BufferTable

@@ -1,4 +1,9 @@
-"""Gives buffers offsets so that those alive together do not overlap. Plain arrays only."""
+"""Gives buffers offsets so that those alive together do not overlap.
+
+`greedy` takes near-linear time, and is all that most plans need. `search` lowers its packing by an
+exact `descent`, which each `attempt` runs on independent parts, with restarts. The bound is the
+live peak, or more where a descent has run out of branches.
+"""
 
 import numpy as np
 

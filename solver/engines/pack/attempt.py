@@ -33,8 +33,8 @@ class _Component(NamedTuple):
     base: int
 
 
-class Attempt:
-    """Whatever part of the packing `start` is within the capacity stays as it is."""
+class PackingAttempt:
+    """A search for one capacity, which keeps whatever part of `start` is within it."""
 
     def __init__(
         self, whole: Lifetimes, start: Ints, capacity: int, rng: np.random.Generator
@@ -94,7 +94,7 @@ class Attempt:
 
 
 class _Descent:
-    """Each restart has new preferences, and inherits the blame for the dead ends so far."""
+    """One lane's search. Each restart has new preferences, and inherits the dead ends' blame."""
 
     def __init__(self, lifetimes: Lifetimes, capacity: int, rng: np.random.Generator) -> None:
         self._lifetimes, self._rng = lifetimes, rng

@@ -37,7 +37,7 @@ STATE = np.dtype([
 
 
 class Board(NamedTuple):
-    """Buffers come in order of preference."""
+    """The buffers, in order of preference, and the skyline that they have built so far."""
 
     first: Ints
     end: Ints

@@ -11,10 +11,10 @@ SKY = 1 << 62
 
 
 class Lifetimes:
-    """Buffer i is alive from section `first[i]` through `last[i]`.
+    """Buffers over sections of time: buffer i is alive from `first[i]` through `last[i]`.
 
-    A section is a moment at which a birth is followed by a death. What is alive at any other
-    moment is also alive together in some section.
+    A section is a moment at which a birth is followed by a death. What is alive at any other moment
+    is also alive together in some section.
     """
 
     def __init__(self, first: Ints, last: Ints, size: Ints) -> None:

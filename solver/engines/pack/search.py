@@ -41,7 +41,7 @@ def pack_within(
     start: Ints | None = None,
     on_improve: Callable[[Packing], None] | None = None,
 ) -> Packing:
-    """Stops at the first packing within `capacity`; without one, at the bound.
+    """Packs buffers until they are within `capacity` or, without one, at the bound.
 
     Buffer i is alive from `first[i]` through `last[i]`. `start` replaces the greedy packing.
     """
@@ -77,10 +77,12 @@ def _lower(
     seed: int,
     report: Callable[[Ints, int], Packing],
 ) -> Packing | None:
-    from meshplan.solver.engines.pack.attempt import Attempt  # Importing numba takes half a second.
+    from meshplan.solver.engines.pack.attempt import (
+        PackingAttempt,
+    )  # Importing numba takes half a second.
 
     rng, bound, packing = np.random.default_rng(seed), lifetimes.peak, None
-    attempts: dict[bool, Attempt] = {}
+    attempts: dict[bool, PackingAttempt] = {}
     step_share, probe_rounds = 0.5, 0
     clock, most_work = rounds.clock, math.inf
     for turn in count(1):
@@ -92,7 +94,7 @@ def _lower(
         is_probe = turn % (PROBE_EVERY if capacity is None else PROBE_EVERY_WITH_CAPACITY) == 0
         if is_probe not in attempts or not goal <= attempts[is_probe].capacity < height:
             target = height - 1 - int((height - goal - 1) * step_share) if is_probe else goal
-            attempts[is_probe] = Attempt(lifetimes, best, target, rng)
+            attempts[is_probe] = PackingAttempt(lifetimes, best, target, rng)
         attempt = attempts[is_probe]
         if not attempt.is_packed:
             attempt.advance(rounds)

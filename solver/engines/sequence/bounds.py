@@ -24,6 +24,8 @@ class _Cut(NamedTuple):
 
 
 class CutBounds:
+    """Lower bounds on a problem's peak, and on its cost within a budget."""
+
     def __init__(self, problem: SequencingProblem) -> None:
         self._problem = problem
         self._cuts = list(_cuts(problem))
@@ -33,7 +35,7 @@ class CutBounds:
         self.peak = max(int(own.max()), *(cut.held for cut in self._cuts))
 
     def cost(self, budget: int) -> float:
-        """For a budget of at least `peak`."""
+        """A bound on the cost, for a budget of at least `peak`."""
         problem = self._problem
         needs = [cut.held + int(problem.size[cut.droppable].sum()) - budget for cut in self._cuts]
         neediest = sorted(range(len(needs)), key=needs.__getitem__)[-NODES_TO_COVER:]

@@ -18,7 +18,7 @@ PRICE_FALL, PRICE_RANGE = 1.1, 1e6
 
 
 class Cooling(NamedTuple):
-    """Temperatures are in mean costs of a node, and prices in those per mean size of a value."""
+    """A cooling cycle. Temperatures are in a node's mean cost, and prices in that per mean size."""
 
     hottest: float
     coldest: float

@@ -16,7 +16,7 @@ THRIFTS = (1.0, 0.5, 0.0)
 
 
 def greedy_answers(problem: SequencingProblem, budget: int) -> Iterator[Found]:
-    """They keep the nodes' order, and may be over the budget."""
+    """A few answers that keep the nodes' order. They may be over the budget."""
     for thrift in THRIFTS:
         yield Found.of(problem, _pruned(problem, _repeated(problem, budget, thrift), budget))
 
@@ -37,7 +37,7 @@ def _repeated(problem: SequencingProblem, budget: int, thrift: float) -> Ints:
 
 
 def _pruned(problem: SequencingProblem, runs: Ints, budget: int) -> Ints:
-    """Without the repeats that later ones have made needless, dearest first."""
+    """The runs without the repeats that later ones have made needless, dearest first."""
     repeats = np.setdiff1d(np.arange(len(runs)), np.unique(runs, return_index=True)[1])
     is_kept = np.ones(len(runs), bool)
     for place in repeats[np.argsort(-problem.cost[runs[repeats]], kind="stable")]:

@@ -12,7 +12,7 @@ from meshplan.solver.engines.arrays import Ints
 
 
 class Lists(NamedTuple):
-    """List i is `items[start[i] : start[i + 1]]`."""
+    """Lists that lie end to end: list i is `items[start[i] : start[i + 1]]`."""
 
     start: Ints
     items: Ints
@@ -35,11 +35,11 @@ class Lists(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SequencingProblem:
-    """Nodes make values and read them. They are numbered in an order in which they can run.
+    """Nodes that make values and read them, numbered in an order in which they can run.
 
-    A value is in memory from the run that makes it through the last run that reads it before it
-    is made again. So a workspace is a value that nothing reads, and a value of size 0 only
-    orders its maker before its readers.
+    A value is in memory from the run that makes it through the last run that reads it before it is
+    made again. So a workspace is a value that nothing reads, and a value of size 0 only orders its
+    maker before its readers.
     """
 
     cost: NDArray[np.float64]
@@ -77,6 +77,8 @@ class SequencingProblem:
 
 
 class Found(NamedTuple):
+    """A sequence of runs, with its cost and its peak."""
+
     runs: Ints
     cost: float
     peak: int

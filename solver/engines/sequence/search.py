@@ -47,7 +47,7 @@ def sequence(
     work_limit: float | None = None,
     on_improve: Callable[[Sequenced], None] | None = None,
 ) -> Sequenced:
-    """Starts from the nodes' own order. A budget of 0 asks for the least peak."""
+    """Searches for the cheapest runs within a budget. A budget of 0 asks for the least peak."""
     with Rounds(Clock.start(seconds, work_limit), workers) as rounds:
         search = _Sequencer(problem, budget, on_improve)
         if not search.is_proved and problem.most_runs.max() > 1:

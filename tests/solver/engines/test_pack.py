@@ -9,7 +9,7 @@ from meshplan.solver.contests.checks import check_offsets
 from meshplan.solver.contests.problems import BufferList, ListedBuffer
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.pack import pack, pack_within
-from meshplan.solver.engines.pack.attempt import Attempt
+from meshplan.solver.engines.pack.attempt import PackingAttempt
 from meshplan.solver.engines.pack.lifetimes import Lifetimes
 from meshplan.solver.engines.rounds import Rounds
 
@@ -84,7 +84,7 @@ def test_the_search_agrees_with_brute_force():
             timeline, least = Lifetimes(*arrays(rows)), least_height(rows)
             tower = timeline.size.cumsum() - timeline.size
             for capacity in range(timeline.peak, least + 1):
-                attempt = Attempt(timeline, tower, capacity, np.random.default_rng(seed))
+                attempt = PackingAttempt(timeline, tower, capacity, np.random.default_rng(seed))
                 while not (attempt.is_packed or attempt.is_impossible):
                     attempt.advance(rounds)
                 assert attempt.is_impossible == (capacity < least), rows

@@ -10,9 +10,8 @@ from meshplan.solver import solve
 from meshplan.solver.search.parameters import Parameters
 from meshplan.solver.search.stages import STAGE_NAMES
 from tests.solver.graphs import devices, mlp, request
-from tests.solver.search.test_search import FAST_LINKS
 
-GRAPH, DEVICES = mlp(rows=256, blocks=1), devices(2, **FAST_LINKS)
+GRAPH, DEVICES = mlp(rows=256, blocks=1), devices()
 
 
 def searched(memory, *off):
@@ -38,9 +37,15 @@ def test_the_reports_account_for_the_plan_and_the_bound(tight):
     assert reports[0].candidates == len(summary.baselines)
     assert reports[-1].after.step_time_s == pytest.approx(summary.step_time_s)
     assert reports[-1].after.bound_s == pytest.approx(summary.lower_bound_s)
-    assert {report.goal for report in reports} == {"time", "memory"}
     gains = [report for report in reports if report.after.step_time_s < report.before.step_time_s]
     assert all(report.candidates and report.spent > 0 for report in gains)
+
+
+def test_the_reports_of_a_refusal_account_for_its_proof():
+    (summary, _), reports = searched(1)
+    assert (summary.status, reports[-1].goal) == ("infeasible", "memory")
+    assert reports[0].after.bound_bytes == 0 < reports[-1].after.bound_bytes
+    assert reports[-1].after.least_bytes == summary.min_memory_bytes
 
 
 @pytest.mark.parametrize("name", STAGE_NAMES)
