@@ -32,17 +32,25 @@ def apply(
     rules: Mapping[Any, Any] | None = None,
     compile: bool = False,
 ) -> Model:
-    """A model with the same parameters, whose forward and backward passes follow the plan.
+    """Makes a model run under a plan, which serves every call that is no larger than its own.
 
-    The plan serves every call whose inputs are no larger than its own. A call that is larger, or
-    that would pass the budget, raises `InputError`. `loss_fn` and `rules` are those of the capture;
-    they can be left out if this process captured this model. With a `loss_fn`, the planned model
-    returns the loss.
+    Args:
+        model: The model that was captured, or one like it.
+        plan: From `meshplan.plan` or `Plan.load`.
+        mesh: For several ranks, all of which make this call. The parameters become DTensors.
+        inputs: Whether a rank is given the `whole` batch or its `local` rows. Default: as planned.
+        loss_fn: That of the capture, unless this process captured this model. The planned model
+            then takes the targets too, and returns the loss.
+        rules: Those of the capture, likewise.
+        compile: Have Inductor fuse chains of light ops. Plan with `fused=True` for that.
 
-    With a `mesh`, every rank calls this, and the parameters become DTensors. `inputs` says whether
-    a rank is given the whole batch or its own rows; the default is what the plan was made for.
+    Returns:
+        A model of the same class with the same parameters. Under a plan from an `hf:` source, its
+        outputs besides the loss are None.
 
-    With `compile`, Inductor fuses chains of light ops. Plan with `fused=True` for that.
+    Raises:
+        InputError: The plan is for another model, target or mesh. A later call raises it if that
+            call is larger than planned, or would pass the budget.
     """
     if not isinstance(plan, Plan):
         raise InputError(
@@ -83,15 +91,34 @@ def optimize(
     compile: bool = False,
     **options: Any,
 ) -> Model:
-    """`capture`, `plan` and `apply` in one call, with their arguments; `.plan` is the plan.
+    """Captures, plans and applies in one call. Plans are cached on disk.
 
-    Give it the largest batch: its plan serves every smaller one. A call that this plan cannot serve
-    within the budget is planned before it runs. Plans are cached on disk. Raises `NoPlanError` if
-    nothing fits in `memory`.
+    A later call that the plan cannot serve within the budget is planned before it runs.
 
-    With a `mesh`, every rank calls this: the first obtains the plan and sends it to the others.
+    Args:
+        model: The model, on the device on which it will train.
+        args: Positional inputs: the largest batch, in rows and in length.
+        kwargs: Keyword inputs.
+        memory: The budget per device, such as `"8GiB"`. Default: all of the device's memory.
+        devices: As in `plan`. Default: those that the model or the mesh is on.
+        mesh: For several ranks, all of which make this call. The first obtains the plan.
+        time_limit: Seconds for each solve.
+        server: The URL of a service that solves in place of this machine.
+        loss_fn: As in `capture`. The planned model takes the targets too, and returns the loss.
+        rules: As in `capture`.
+        optimizer: As in `capture`.
+        precision: As in `capture`.
+        mode: As in `capture`.
+        target: As in `capture`.
+        compile: Plan with `fused=True`, and have Inductor fuse chains of light ops.
+        **options: As in `plan`, such as `accumulate`, `in_flight` and `inputs`.
 
-    With `compile`, the plan is made with `fused=True`, and Inductor fuses chains of light ops.
+    Returns:
+        A model of the same class with the same parameters. `.plan` is its latest call's plan.
+
+    Raises:
+        InputError: The model does what cannot be planned.
+        NoPlanError: Nothing fits in `memory`.
     """
     plain = original(model)
     invocation, own_target = example_call(plain, args, kwargs, loss_fn)

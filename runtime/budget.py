@@ -24,7 +24,7 @@ VARIANTS_KEPT = 64
 
 
 class Plans(Protocol):
-    """Where plans come from: the user, or the solver."""
+    """A source of plans: the user, or the solver."""
 
     settings: CaptureSettings
 
@@ -48,6 +48,8 @@ class Plans(Protocol):
 
 
 class Budget:
+    """A model's executables, and its passes whose backward is still to come."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -55,6 +57,8 @@ class Budget:
         lower: Callable[[CapturedStep, Plan, Plan], Executable],
     ) -> None:
         self._model, self._plans, self._lower = model, plans, lower
+        self.serves_smaller = True
+        """Whether an executable can run any call that is no larger than its own."""
         self._executables: OrderedDict[Hashable, list[Executable]] = OrderedDict()
         self.passes: WeakSet[Pass] = WeakSet()
         self._resting: Footprint | None = None
@@ -130,7 +134,7 @@ class Budget:
                 t.removesuffix(".exp_avg") for t in known.given if t.endswith(".exp_avg")
             )
             shapes = {name: t.shape for name, t in known.tensors.items() if t.role == "input"}
-            if not known.request.mesh and (larger := traced.enlarged(shapes)):
+            if self.serves_smaller and (larger := traced.enlarged(shapes)):
                 step = self._step(larger)
                 if found := self._plans.derived(step, load):
                     return step, *found

@@ -34,6 +34,8 @@ class PassOwner(Protocol):
 
 
 class Pass:
+    """One forward pass and its backward, with the tensors that it keeps in between."""
+
     def __init__(self, host: PassOwner, traced: Traced, executable: Executable) -> None:
         self.executable = executable
         self.traced: Traced | None = traced

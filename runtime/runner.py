@@ -40,6 +40,8 @@ class _RehearsedError(Exception):
 
 
 class ModelRunner:
+    """The state behind a planned model: its plans, its traces and its budget."""
+
     def __init__(self, model: nn.Module, plans: Plans, compiles: bool = False) -> None:
         self.model, self.plans, self.compiles = model, plans, compiles
         self.starts = frozenset[str]()

@@ -1,4 +1,8 @@
-"""Reads an ONNX model as a graph for inference. The `onnx` package is imported on first use."""
+"""Reads an ONNX model as a graph for inference. The `onnx` package is imported on first use.
+
+Each node is one kernel with no workspace. Arithmetic on shapes and small constants is folded, and a
+type of less than a byte takes a byte.
+"""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -21,6 +21,8 @@ class ElementType(NamedTuple):
 
 @dataclass(eq=False)
 class OnnxValue:
+    """A tensor of an ONNX model, with its shape resolved."""
+
     name: str
     shape: tuple[int, ...]
     dtype: ElementType
@@ -47,7 +49,7 @@ class OnnxValue:
 
 @dataclass(eq=False)
 class OnnxNode:
-    """An optional input or output that is left out is None."""
+    """A node of an ONNX model. An optional input or output that is left out is None."""
 
     name: str
     op_type: str

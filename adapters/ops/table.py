@@ -11,6 +11,8 @@ from meshplan.adapters.ops.rules import along, elementwise, pattern, reduction, 
 
 @dataclass(frozen=True)
 class Entry:
+    """A row of the table: how a family of ops is sharded and priced."""
+
     rule: rules.Rule
     flops: Callable[[CallLike], float] = costs.element_flops
     moved_bytes: Callable[[CallLike], int] = costs.operand_bytes

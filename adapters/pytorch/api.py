@@ -26,17 +26,35 @@ def capture(
     target: str | None = None,
     time_ops: bool = False,
 ) -> Graph:
-    """Traces `model(*args, **kwargs)` and its backward pass. Only the inputs' shapes are read.
+    """Traces one step of a model into a graph, on tensors without data.
+
+    It allocates no weights or activations and needs no GPU. Only the inputs' shapes count, unless
+    the model's Python reads a value. Two captures of one model give one hash, in any process.
 
     Args:
+        model: Any module, on the CPU, a GPU or the meta device.
+        args: Positional inputs: the largest batch. Dim 0 of the first is taken for the batch.
+        kwargs: Keyword inputs.
         loss_fn: `loss_fn(output, *targets)`, for a loss that the model does not compute. Its
-            targets are the keyword arguments that it names, or else the last of `args`.
-        rules: For the user's own ops: a sharding rule, or a dict with `rule` and `flops`.
-        optimizer: `adamw`, `sgd` or `none`.
-        precision: `fp32`, `bf16` or `bf16-mixed`. Default: the model's dtypes and any autocast.
+            targets are the keyword arguments that it names, or else the last of `args`. Without
+            it, backward starts at a scalar output, at the field `loss`, or else at every output.
+        rules: For your own ops, by op or name: a sharding rule, or a dict with any of `rule`,
+            `flops`, `moved_bytes`, `workspace_bytes`, `linear`, `addends`, `random` and `impure`.
+            A field that is a function is called with the shape of each tensor input.
+        optimizer: `adamw`, `sgd` (no momentum) or `none`, as PyTorch's default kernels run it.
+        precision: `fp32`, `bf16` or `bf16-mixed`. Default: the model's dtypes and any autocast,
+            which follows the model's device. Batch norm stays in float32 under `bf16-mixed`.
         mode: `train` or `infer`.
-        target: `cuda` or `cpu`. Default: the model's device, and `cuda` for the meta device.
-        time_ops: Run each distinct op on this machine, and price it by its time.
+        target: `cuda` or `cpu`. Default: the model's device, and `cuda` for the meta device. A
+            model that is not on a GPU gets the kernels that CUDA would choose.
+        time_ops: Run each distinct op alone on the target, and price it by its median time. The
+            hash then differs between captures, and a timed op is never priced as fused.
+
+    Returns:
+        The graph, for `meshplan.plan`.
+
+    Raises:
+        InputError: The model fails on these inputs, or does what cannot be planned.
     """
     invocation, own_target = example_call(model, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}

@@ -97,7 +97,7 @@ class SsaValue:
 
 @dataclass(eq=False)
 class OpCall:
-    """`kernel(**arguments)`, with a `SsaValue` for each tensor."""
+    """One call `kernel(**arguments)`, with an `SsaValue` for each tensor."""
 
     kernel: Kernel
     arguments: dict[str, Any]
@@ -162,6 +162,8 @@ class OpCall:
 
 @dataclass(eq=False)
 class TracedProgram:
+    """The calls of one step, forward and backward, with what goes in and what comes out."""
+
     calls: list[OpCall]
     device: torch.device
     """Where it was traced, which for the target `cuda` may be the CPU."""

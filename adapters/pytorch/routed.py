@@ -7,6 +7,7 @@ true of any subset of the tokens, and gives the bits of a grouped matmul on sort
 Each kernel returns its result and then its three sorted temporaries, which nothing reads. As
 outputs they are counted at their true size under any split; workspace would be taken to shrink
 with the work, which the rows do not when the experts or the columns are split.
+The time of a split by experts assumes balanced routing; memory does not depend on the routing.
 """
 
 from typing import Any

@@ -34,6 +34,8 @@ _LAYOUT = ("stride of a value", "offset of a value")
 
 
 class DeferredStep:
+    """One call whose Python runs on fake tensors, before the plan runs on real ones."""
+
     def __init__(
         self, settings: CaptureSettings, device: torch.device, evaluator: StepEvaluator
     ) -> None:

@@ -39,6 +39,8 @@ _COMPUTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed"
 
 
 class GuardedModel(Protocol):
+    """What guarded calls need of the model's runner."""
+
     model: nn.Module
     starts: frozenset[str]
     shares_memory: bool
@@ -54,7 +56,7 @@ class GuardedModel(Protocol):
 
 
 class TraceQuota:
-    """Rations traces, which take seconds, so that what keeps changing is not traced for ever."""
+    """A limit on traces, which take seconds, so that what keeps changing is not traced for ever."""
 
     def __init__(self) -> None:
         self._traces, self._period, self._calls = FIRST_TRACES, CALLS_PER_TRACE, 0
@@ -77,6 +79,8 @@ class TraceQuota:
 
 
 class GuardedCalls:
+    """A model's calls as Dynamo sees them, with a trace for each set of guards."""
+
     def __init__(self, host: GuardedModel, forward: Callable[..., Any]) -> None:
         self._host: GuardedModel = weakref.proxy(host)
         self._quota = TraceQuota()

@@ -32,7 +32,7 @@ def fusing(lowering: Lowering, graph: Graph) -> Fuse:
 
 
 class FusedChain:
-    """Compiled when it first runs. If the code would not fit, the ops run one by one."""
+    """A chain that is compiled when it first runs. Code that would not fit is not used."""
 
     def __init__(self, chain: Chain, lowering: Lowering) -> None:
         self._chain, self._runs = chain, _needed(chain)

@@ -204,7 +204,7 @@ class RankLowering(Lowering):
 
 
 class RankExecutable(Executable):
-    """Its collectives are cut to its own sizes, so it serves no others."""
+    """One rank's executable. Its collectives are cut to its own sizes, so it serves no others."""
 
     def __init__(self, lowering: RankLowering, origin: Plan, fuse: Fuse | None = None) -> None:
         super().__init__(lowering, origin, fuse)

@@ -52,7 +52,7 @@ class RankRunner(ModelRunner):
     ) -> None:
         super().__init__(model, plans, compiles)
         self._ranks, self._has_own_rows = ranks, has_own_rows
-        self.shares_memory = False
+        self.shares_memory = self._budget.serves_smaller = False
         self._call = 0
         """A digest of the present call."""
         self._paths: dict[int, str] = {}
@@ -132,8 +132,8 @@ class RankRunner(ModelRunner):
             if tensor is not None and id(tensor) not in own
         }
         facts = [number for number in traced.numbers if isinstance(number, int | float)]
+        known = self._budget.known(traced)
         while True:
-            known = self._budget.known(traced)
             assert known is None or isinstance(known, RankExecutable)
             seed = new_seed() if known and known.draws else 0
             plans, seeds, checksums = self._meet(
@@ -147,7 +147,7 @@ class RankRunner(ModelRunner):
             self._is_awaited = False
             self._ranks.require_same(_outline(traced.program()), _OTHER_STEPS)
             with self._ranks.together():
-                self._budget.new(traced)
+                known = self._budget.new(traced)
         self._is_awaited = False
         require_equal(plans, OTHER_PLANS)
         batches.require_replicated(tensors, self._ranks, checksums)

@@ -22,7 +22,7 @@ MOST_GROUPED_BYTES = 2**20
 
 
 class Executable:
-    """The optimizer's phase is left out: the user's own optimizer runs it."""
+    """A plan's forward and backward passes as code. The user's own optimizer runs the rest."""
 
     def __init__(self, lowering: Lowering, origin: Plan, fuse: Fuse | None = None) -> None:
         self.program, self.plan, self.device = lowering.program, lowering.plan, lowering.device

@@ -25,7 +25,7 @@ Fuse = Callable[[Sequence[Lowered]], list[str]]
 
 
 class Lowering:
-    """Is given the steps in order, since what a free releases depends on the views before it."""
+    """A plan's lowering. It takes the steps in order: what a free releases depends on views."""
 
     def __init__(self, program: TracedProgram, plan: Plan, device: torch.device) -> None:
         self.program, self.plan, self.device = program, plan, device

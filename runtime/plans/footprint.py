@@ -38,6 +38,8 @@ class Load(NamedTuple):
 
 
 class Footprint:
+    """A plan's memory, split into what rests, what a pass keeps, and its two peaks."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         given = {name: plan.values[value].size_bytes for name, value in plan.given.items()}

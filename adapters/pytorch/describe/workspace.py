@@ -2,6 +2,7 @@
 
 The CPU's figures follow the allocations that the profiler shows for each kernel. CUDA's follow
 from how its kernels work; cuBLAS's workspace and the allocator's rounding are left to the reserve.
+An ATen op that the table lacks gets room for one copy of its operands on the CPU.
 """
 
 from collections.abc import Callable

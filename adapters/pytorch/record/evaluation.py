@@ -41,7 +41,7 @@ class NoRoomError(Exception):
 
 
 class Evaluator:
-    """Knows only the values that are the same in every step, such as `torch.arange(4)`."""
+    """An evaluator of the values that are the same in every step, such as `torch.arange(4)`."""
 
     def __init__(self) -> None:
         self.tape = Tape()
@@ -106,7 +106,7 @@ class Evaluator:
 
 
 class DataEvaluator(Evaluator):
-    """Knows every value, if the model has real weights."""
+    """An evaluator of every value, for a model with real weights."""
 
     def __init__(self, room_bytes: Callable[[], float]) -> None:
         super().__init__()
@@ -153,7 +153,7 @@ class DataEvaluator(Evaluator):
 
 
 class TrialEvaluator(DataEvaluator):
-    """For a step that is only tried. Each of a few uniform draws that is read gives `chance`."""
+    """The evaluator of a trial step. Each of a few uniform draws that is read gives `chance`."""
 
     def __init__(self, chance: float) -> None:
         super().__init__(lambda: math.inf)

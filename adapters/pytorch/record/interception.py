@@ -34,6 +34,8 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class Interception(TorchFunctionMode):
+    """The function mode of a trace, which sees calls before autograd does."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._special: dict[Any, Callable[..., Any]] = {

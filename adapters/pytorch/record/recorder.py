@@ -32,6 +32,8 @@ _BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch
 
 
 class Recorder(internals.TorchDispatchMode):
+    """The dispatch mode of a trace, which writes each ATen op to the tape."""
+
     def __init__(
         self,
         mode: Any,

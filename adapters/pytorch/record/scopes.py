@@ -13,7 +13,7 @@ from meshplan.adapters.pytorch import internals
 
 
 class Scopes:
-    """Autograd numbers its nodes as forward makes them, so a number tells a node's module."""
+    """The module path of each op. In backward it follows from the number of autograd's node."""
 
     def __init__(self) -> None:
         self._stack = [""]

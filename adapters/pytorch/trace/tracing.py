@@ -40,7 +40,7 @@ def find_loss(plain: Mapping[str, Tensor]) -> str | None:
 
 
 class Trace:
-    """Is given the model's tensors, records forward, is told the outputs, and makes programs."""
+    """One step's trace: `give` it tensors, run forward, `finish`, and ask for a `program`."""
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from meshplan.runtime.lowering.frame import Frame
 
 
 class ReshardBucket:
-    """The reshards have one dtype, and the same kinds of hop on the same axes."""
+    """A bucket of reshards with one dtype, and the same kinds of hop on the same axes."""
 
     def __init__(self, reshards: Sequence[Resharding]) -> None:
         self._hops = list(zip(*(reshard.legs for reshard in reshards), strict=True))

@@ -12,6 +12,8 @@ from torch import Tensor
 
 
 class AxisGroup:
+    """The process group along one mesh axis."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.process_group, self.size, self.rank = group, group.size(), group.rank()
 

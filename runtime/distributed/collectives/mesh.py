@@ -23,7 +23,7 @@ _twins: WeakKeyDictionary[dist.ProcessGroup, AxisGroup] = WeakKeyDictionary()
 
 
 class RankMesh:
-    """A rank is named by its row-major index on the mesh."""
+    """A device mesh as one rank sees it. A rank is named by its row-major index."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh):

@@ -18,7 +18,8 @@ class Position(NamedTuple):
     coordinates: tuple[int, ...]
 
     def shape(self, shape: Shape, layout: Layout) -> Shape:
-        return local_shape(shape, layout, self.mesh, self.coordinates)
+        """In plain integers: the cache may hold the slots of another program of these sizes."""
+        return tuple(map(int, local_shape(shape, layout, self.mesh, self.coordinates)))
 
     def ranges(self, layout: Layout) -> dict[Shard, range]:
         return ranges_at(layout, self.mesh, self.coordinates)

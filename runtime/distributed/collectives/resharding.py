@@ -18,7 +18,7 @@ from meshplan.simulator.cost.layouts import replicated
 
 
 class Resharding:
-    """The copy lies in memory as `value` does, so the same views can be taken of it."""
+    """A copy to another layout. It lies in memory as `value` does, so it has the same views."""
 
     def __init__(
         self, value: SsaValue, hops: Sequence[Hop], position: Position, groups: Sequence[AxisGroup]
@@ -52,6 +52,8 @@ def _with_slices_joined(hops: Sequence[Hop]) -> list[Hop]:
 
 
 class HopRunner:
+    """One collective of a reshard, at this rank's sizes."""
+
     def __init__(
         self, value: SsaValue, hop: Hop, position: Position, groups: Sequence[AxisGroup]
     ) -> None:

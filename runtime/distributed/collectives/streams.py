@@ -20,7 +20,7 @@ class Background(Protocol[Tensors]):
 
 
 class BackgroundStream(Protocol):
-    """Runs reshards in the order in which they start, which is the same on every rank."""
+    """A queue of reshards, run in the order in which they start, the same on every rank."""
 
     def start(self, reshard: Background[Tensors], source: Tensors) -> Callable[[], Tensors]:
         """Returns a function that waits for the reshard and gives its target."""

@@ -29,6 +29,10 @@ def _placement(cut: object) -> dt.Placement:
 
 
 def wrapped(ranks: RankMesh, local: Tensor, whole: SsaValue, layout: Layout) -> DTensor:
+    # PyTorch cannot deep-copy a DTensor that starts within its storage, as a bucket's members do.
+    if whole.role == "gradient" and (start := local.storage_offset() * local.element_size()):
+        own = local.untyped_storage()[start : start + local.nbytes]
+        local = local.new_empty(0).set_(own, 0, local.shape, local.stride())
     return DTensor.from_local(
         local,
         ranks.mesh,

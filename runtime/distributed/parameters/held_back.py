@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
 
 
 class HeldBack:
-    """Each term is kept with its parameter's `.grad`, so that it goes when that is dropped."""
+    """A model's unreduced terms. Each is kept with its `.grad`, and goes when that is dropped."""
 
     def __init__(self, model: nn.Module, ranks: RankMesh) -> None:
         self.is_holding = False

@@ -33,7 +33,7 @@ class Unreduced(NamedTuple):
 
 
 class PendingGradient(DTensor):
-    """It is an ordinary DTensor again once settled, and stays the same object throughout."""
+    """A gradient that awaits its reduction. The same object is a plain DTensor once settled."""
 
     __slots__ = ()
 

@@ -13,6 +13,8 @@ from tests.runtime.distributed.cluster import CAN_MEASURE, held_bytes, mesh_of, 
 from tests.runtime.distributed.plans import KINDS, kinds_in, plan_of, starts
 
 STEPS, SAVED_AT, VOCABULARY = 20, 15, 251
+SCALAR_BYTES = 48
+"""Autograd keeps the six Python numbers by which GPT-2 multiplies, on the host, as tensors."""
 TEXT = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
 RUNS = {
     "gpt2-4": ("gpt2", (4,), "fsdp/block"),
@@ -134,7 +136,7 @@ def test_losses_match_one_device(trained, run):
 def test_no_ranks_peak_passes_the_prediction(trained, plans, run):
     peaks, predicted = [rank["peak_bytes"] for rank in trained(run)], plans[run].summary.peak_bytes
     print(f"{run}: predicted {predicted}, measured {peaks}")
-    assert 0.85 * predicted < max(peaks) <= predicted
+    assert 0.85 * predicted < max(peaks) <= predicted + SCALAR_BYTES
 
 
 @pytest.mark.parametrize(("saved", "resumed"), [("gpt2-4", "gpt2-2x2"), ("llama-2x2", "llama-4")])

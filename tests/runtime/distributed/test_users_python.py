@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import meshplan
 from meshplan import InputError
@@ -40,21 +41,21 @@ def train(model, own=lambda x: x):
     return [*seen, *map(whole, model.state_dict().values())]
 
 
-def as_on_one_device(names, inputs, most_traces):
+def as_on_one_device(names, inputs):
     mesh = mesh_of(4)
     own = (lambda x: own_rows(x, mesh)) if inputs == "local" else lambda x: x
     example = own(torch.zeros(ROWS, WIDTH).double())
     planned = meshplan.optimize(built(names), (example,), mesh=mesh, inputs=inputs, **SETTINGS)
-    with counted_traces() as traces:
-        seen = train(planned, own)
-    for found, expected in zip(seen, train(built(names)), strict=True):
+    for found, expected in zip(train(planned, own), train(built(names)), strict=True):
         assert_close(found, expected)
-    assert len(traces) <= most_traces, planned._meshplan_runner.guarded.obstacle
+    with counted_traces() as traces:
+        planned(example).backward()
+    return len(traces)
 
 
 def test_guarded_python(ranks):
     names = ["Counter", "AnnealedSetting", "StoredPenalty", "Memory", "TappedByHook"]
-    ranks.run(as_on_one_device, names, "local", 2, guarded=True)
+    assert ranks.run(as_on_one_device, names, "local", guarded=True) == [0] * 4
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_guarded_python(ranks):
     ],
 )
 def test_python_that_runs_in_every_step(ranks, names):
-    ranks.run(as_on_one_device, names, "whole", 3)
+    assert ranks.run(as_on_one_device, names, "whole") == [1] * 4
 
 
 def draws_of_differently_seeded_ranks():
@@ -109,16 +110,20 @@ def test_ranks_that_draw_otherwise_or_fail_alone_all_raise(ranks):
     ranks.run(ranks_that_part_ways)
 
 
-def smaller_batches():
-    planned = meshplan.optimize(
-        models.build(), (), models.batch(), mesh=mesh_of(2, 2), time_limit=1
+def smaller_batches(is_alone):
+    mesh = (
+        init_device_mesh("cpu", (4, 1), mesh_dim_names=("all", "one"))["one"]
+        if is_alone
+        else mesh_of(2, 2)
     )
+    whole_batch = models.batch()
+    planned = meshplan.optimize(models.build(), (), whole_batch, mesh=mesh, time_limit=1)
     eager, solve = models.build(), solved.solve_supervised
     solved.solve_supervised = None
     try:
         with counted_traces() as traces:
             for rows, length in [(10, 4), (7, 3), (5, 2), (10, 3)]:
-                batch = {name: own[:rows, :length] for name, own in models.batch().items()}
+                batch = {name: own[:rows, :length].clone() for name, own in whole_batch.items()}
                 for model in (planned, eager):
                     model.zero_grad()
                     model(**batch)["loss"].backward()
@@ -128,5 +133,6 @@ def smaller_batches():
     assert len(traces) == 1
 
 
-def test_smaller_batches_take_no_solve_and_no_trace(ranks):
-    ranks.run(smaller_batches, guarded=True)
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_smaller_batches_take_no_solve_and_no_trace(ranks, is_alone):
+    ranks.run(smaller_batches, is_alone, guarded=True)
