@@ -69,12 +69,22 @@ class Pass:
         executable, token = self.executable, None
         given = self._host.placed(executable, self.traced.given)
         self._given = executable.local(given)
-        for group in reversed(executable.groups):
-            token = _Link.apply(self, group, token, *[given[place] for place in group])  # type: ignore[no-untyped-call]
-        outputs = self.forward() if token is None else _Head.apply(self, token)  # type: ignore[no-untyped-call]
+        carried = {
+            place: _Carried.apply(self, place, tensor)  # type: ignore[no-untyped-call]
+            for place in executable.carried
+            if (tensor := given[place]) is not None and not tensor.is_leaf
+        }
+        for planned in reversed(executable.groups):
+            if group := [place for place in planned if place not in carried]:
+                token = _Link.apply(self, group, token, *[given[place] for place in group])  # type: ignore[no-untyped-call]
+        tensors = self.forward() if token is None else _Head.apply(self, token)  # type: ignore[no-untyped-call]
         if token is None:
             self.finish()
-        return dict(zip(executable.program.outputs, outputs, strict=True))
+        outputs = dict(zip(executable.program.outputs, tensors, strict=True))
+        for place, own in carried.items():
+            for path in executable.program.differentiable - executable.carried[place]:
+                outputs[path] = _Joined.apply(outputs[path], own)  # type: ignore[no-untyped-call]
+        return outputs
 
     def watch(self, outputs: dict[str, Tensor]) -> None:
         """Is told the tensors that the loop gets."""
@@ -125,7 +135,8 @@ class Pass:
     def backward(self, group: list[int], is_last: bool) -> list[Tensor | None]:
         executable, frame = self.executable, self._frame
         wanted = max([executable.order.get(place, 0) for place in group])
-        self._advance(len(executable.order) + 1 if is_last else wanted)
+        if self.keeps_tensors:
+            self._advance(len(executable.order) + 1 if is_last else wanted)
         gradients = []
         for place in group:
             # On several ranks there is none if it is held back.
@@ -235,3 +246,38 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.state.backward(ctx.group, ctx.is_last)
         return None, None, None if ctx.is_last else token, *gradients
+
+
+class _Carried(torch.autograd.Function):
+    """The link of a tensor from an earlier step, such as a running total of losses.
+
+    Only the outputs that use it lead here, since its own graph may have been freed. It is made
+    before the other nodes, so autograd runs it after them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, own: Pass, place: int, _: Tensor) -> Tensor:
+        ctx.state, ctx.place = own, place
+        return own.token()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.state.backward_id != internals.backward_id():
+            raise InputError(
+                "A gradient is asked for through a tensor that the model kept from an earlier "
+                "step, but for none of the model's parameters. Add one to the inputs."
+            )
+        return None, None, *ctx.state.backward([ctx.place], False)
+
+
+class _Joined(torch.autograd.Function):
+    """An output that also leads to a token."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, token: Tensor) -> Tensor:
+        ctx.token = token.detach()
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, ctx.token

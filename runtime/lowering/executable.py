@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from meshplan.adapters.pytorch import kernels
+from meshplan.adapters.pytorch.describe.graph import CONSTANT
 from meshplan.adapters.pytorch.program import TracedProgram
 from meshplan.adapters.pytorch.symbols import Numbers, Slot
 from meshplan.runtime.lowering.frame import Frame
@@ -39,6 +40,13 @@ class Executable:
         self.sources = {
             places[leaf]: lowering.sources.get(own, 0) for leaf, own in program.gradients.items()
         }
+        self.carried = {
+            places[leaf]: unreached
+            for leaf in program.leaves
+            if self.parameters and (leaf.role == "buffer" or leaf.name.startswith(CONSTANT))
+            if (unreached := _unreached(program, self.sources.get(places[leaf], 0)))
+        }
+        """The leaves that are no parameter or input, each with the outputs that do not use it."""
         self.is_plain = fuse is None and _is_plain(program)
         """Whether it calls only kernels that know nothing of autograd."""
         values = [*program.given, *(value for call in program.calls for value in call.outputs)]
@@ -123,6 +131,10 @@ class Executable:
             groups[-1].append(place)
         rest = [place for place in self.leaves if place not in self.order]
         return [*groups, rest] if rest else groups
+
+
+def _unreached(program: TracedProgram, sources: int) -> set[str]:
+    return {path for bit, path in enumerate(program.incoming) if not sources >> bit & 1}
 
 
 def _one_by_one(steps: Sequence[Lowered]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from meshplan.adapters.pytorch.describe.graph import dtype_name
+from meshplan.adapters.pytorch.describe.graph import CONSTANT, dtype_name
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan, Run
 
@@ -29,7 +29,7 @@ def larger_inputs(graph: Graph, plan: Plan) -> Iterator[str]:
     """The inputs that the plan has too, but smaller in some dim or of another kind."""
     for tensor in graph.tensors:
         planned = plan.tensors.get(tensor.name)
-        if tensor.role == "input" and planned and not tensor.name.startswith("constant/"):
+        if tensor.role == "input" and planned and not tensor.name.startswith(CONSTANT):
             is_alike = (len(tensor.shape), tensor.dtype) == (len(planned.shape), planned.dtype)
             if not is_alike or any(map(int.__gt__, tensor.shape, planned.shape)):
                 forms = (tensor.shape, tensor.dtype), (planned.shape, planned.dtype)

@@ -29,6 +29,8 @@ FAMILIES = {
     ),
 }
 
+pytestmark = pytest.mark.usefixtures("without_dynamo")
+
 
 def build(family):
     torch.manual_seed(0)
@@ -58,7 +60,7 @@ def test_routed_experts_give_eagers_bits(family):
     assert_recomputed_like_eager(model, kwargs, graph)
 
 
-def test_r5_experts_with_tied_scores_get_the_gradients_that_forward_chose():
+def test_experts_with_tied_scores_get_the_gradients_that_forward_chose():
     model, kwargs = build("a loss for balance")
     model.model.layers[0].mlp.gate.weight.detach().zero_()
     assert_recomputed_like_eager(model.bfloat16(), kwargs, meshplan.capture(model, (), kwargs))

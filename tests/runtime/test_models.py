@@ -10,6 +10,9 @@ import meshplan
 from tests.adapters.pytorch import zoo
 from tests.runtime.checks import assert_same, measured_peak_bytes, observe, solved
 
+GUARDED = ("gpt2", "mixtral", "unet")
+"""Dynamo takes seconds to trace a model, so it sees only these."""
+
 
 def assert_peak_as_predicted(planned, measured, tolerance=0.02):
     summary = planned.plan.summary
@@ -18,7 +21,7 @@ def assert_peak_as_predicted(planned, measured, tolerance=0.02):
 
 
 @pytest.fixture(autouse=True)
-def two_threads():
+def two_threads(without_dynamo):
     """As `capture` assumes for the workspace of CPU kernels."""
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -37,20 +40,23 @@ def test_three_budgets_down_to_the_least(name):
     assert halfway.choices.recomputed
     for plan in (plain, halfway, least):
         planned = meshplan.apply(copy.deepcopy(model), plan)
-        assert_same(observe(planned, (), kwargs), expected)
-        planned.zero_grad()
-        tolerance = 0.05 if name in zoo.CONVOLUTIONAL else 0.02
-        assert_peak_as_predicted(planned, measured_peak_bytes(planned, kwargs), tolerance)
+        is_guarded = plan is least and name in GUARDED
+        with torch.compiler.set_stance("default" if is_guarded else "force_eager"):
+            assert_same(observe(planned, (), kwargs), expected)
+            assert not planned._meshplan_runner.guarded.obstacle or not is_guarded
+            planned.zero_grad()
+            tolerance = 0.05 if name in zoo.CONVOLUTIONAL else 0.02
+            assert_peak_as_predicted(planned, measured_peak_bytes(planned, kwargs), tolerance)
 
 
-def test_r1_a_unet_fits_a_budget_in_one_call():
+def test_a_unet_fits_a_budget_in_one_call():
     model, kwargs = zoo.build("unet")
     budget = int(0.65 * measured_peak_bytes(model, kwargs))
     planned = meshplan.optimize(model, (), kwargs, memory=budget, time_limit=5)
     assert measured_peak_bytes(planned, kwargs) <= budget
 
 
-def test_p6_the_optimizers_temporaries_make_the_peak():
+def test_the_optimizers_temporaries_make_the_peak():
     class Lookup(nn.Module):
         def __init__(self):
             super().__init__()

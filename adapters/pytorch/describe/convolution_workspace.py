@@ -133,7 +133,11 @@ class _Convolution:
         if wants_weight or wants_bias:
             weight = self._blocked_weight(spreads=False)
             partial_sums = weight * self._copies_of_weight()
-            operands = self._read(self.source) + self._blocked(self.result)
+            if self.is_volume:  # Each thread may unfold one slice.
+                depth = self.result.shape[2]
+                partial_sums += self.cpu.threads * _FLOAT_BYTES * self._columns() // depth
+            read = self._blocked if self.is_transposed else self._read
+            operands = read(self.source) + self._blocked(self.result)
             working = operands + weight + partial_sums + self._scratch(spreads=False)
             # The result is copied out of its blocks, and once more to be channels-last.
             returning = weight + self.weight.size_bytes * (1 + self.is_channels_last)
@@ -163,7 +167,9 @@ class _Convolution:
         image = self.source.size_bytes // self.source.shape[0]
         if self.is_strided and spreads:
             is_long = self.is_transposed or self.weight.rank == 3
-            images = 1 + is_long * max(self.call.get("stride"))
+            images = 1 + (is_long or self.is_dilated) * max(self.call.get("stride"))
+            if self.is_dilated:
+                image = self._blocked(self.source) // self.source.shape[0] or image
             per_thread = _STRIDED_SCRATCH_BYTES_PER_THREAD + images * image
         elif self.is_strided and self.taps == 1:  # it gathers the pixels that it reads
             gathered = self._blocked(self.source) // self.source.shape[0] or image

@@ -18,6 +18,8 @@ from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import DTYPE_BYTES, PHASES, DType, Graph, Role, Tensor
 
+CONSTANT = "constant/"
+"""How the name begins of a tensor that is read, but is no parameter, buffer or argument."""
 LOSS = "loss"
 _LOOP_SCALARS = Tensor(name="loop/scalars", shape=(8,), role="buffer")
 """What a loop holds around the step: the seed of `backward()`, and a loss that it has scaled."""
@@ -97,7 +99,7 @@ def _name(program: TracedProgram) -> None:
     read = {value for call in program.calls for value in call.inputs} | {*program.gradients}
     constants = [value for value in program.given if not value.name and value in read]
     for index, value in enumerate(constants):
-        give(value, f"constant/{index}", "input" if value in program.leaves else "buffer")
+        give(value, f"{CONSTANT}{index}", "input" if value in program.leaves else "buffer")
     for path, value in program.outputs.items():
         give(value, LOSS if path == program.loss else path, "output")
     for given, value in program.snapshots.items():

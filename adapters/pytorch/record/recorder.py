@@ -64,6 +64,7 @@ class Recorder(internals.TorchDispatchMode):
         self._fake_by_id: dict[int, Tensor] = {}
         self._reals: dict[int, Tensor] = {}
         self._held: list[Tensor] = []  # so that no id is used twice
+        self._behind: dict[SsaValue, tuple[Tensor, Any]] = {}
         self._draws = 0
         self._answers: Answers | None = None if mode.shape_env is None else {}
 
@@ -75,10 +76,23 @@ class Recorder(internals.TorchDispatchMode):
     def given(self, real: Tensor, fake: Tensor) -> SsaValue:
         """Introduces a tensor that exists before the step."""
         value = SsaValue.like(fake)
+        if fake.requires_grad and not real.is_leaf and value.is_dense:
+            with internals.real_tensors(), self.mode, torch.enable_grad():
+                leaf, fake = fake, fake.clone()  # it may be written to, and a leaf may not
+            self._behind[value] = leaf, fake.grad_fn
         self.lasting[value] = self.bind(fake, Alias(value))
         self.evaluator.tensors[value], self.fakes[value] = real, fake
         self.pair(real, fake)
         return value
+
+    def leaf(self, value: SsaValue) -> Tensor:
+        """The fake at which the gradient of a given value arrives."""
+        return self._behind[value][0] if value in self._behind else self.fakes[value]
+
+    def tracked_writes(self) -> list[SsaValue]:
+        """The given values to which something with a gradient was written."""
+        nodes = {value: node for value, (_, node) in self._behind.items()}
+        return [value for value, fake in self.fakes.items() if fake.grad_fn is not nodes.get(value)]
 
     def pair(self, real: Tensor, fake: Tensor) -> None:
         self._fake_by_id[id(real)], self._reals[id(fake)] = fake, real

@@ -108,9 +108,9 @@ def _note_writes(trace: Trace, effects: Effects, shares_memory: bool) -> None:
                 "The model gives a parameter or buffer data of another shape. Under mesh= or "
                 "precision= it cannot: run the plain model once first."
             )
-    for value, fake in recorder.fakes.items():
-        if fake.grad_fn is not None:
-            effects.tracked_writes.append((recorder.evaluator.tensors[value], fake.clone()))
+    for value in recorder.tracked_writes():
+        written = recorder.fakes[value].clone()
+        effects.tracked_writes.append((recorder.evaluator.tensors[value], written))
 
 
 def _let_out(trace: Trace, effects: Effects, path: str, fake: Tensor, shares_memory: bool) -> None:

@@ -113,8 +113,7 @@ class _GraphTracer:
             ]
             results = self._outputs(fakes, _Interpreter(self.graph, self).run(*fakes))
             program = trace.program(starts)
-        is_tracked = any(fake.grad_fn is not None for fake in recorder.fakes.values())
-        if recorder.assigned or is_tracked:
+        if recorder.assigned or recorder.tracked_writes():
             raise UntraceableError("it changes a tensor's data or its history")
         places = {id(value): index for index, value in enumerate(self.arguments.values)}
         tensors = recorder.evaluator.tensors

@@ -149,7 +149,7 @@ class Trace:
         recorder = self.recorder
         with internals.functions_unintercepted():
             trainable = {path: own for path, own in self.outputs.items() if own.requires_grad}
-            leaves, interior = _reached(trainable, recorder.fakes)
+            leaves, interior = _reached(trainable, {v: recorder.leaf(v) for v in recorder.fakes})
         return TracedProgram(
             calls=[call for call in self.tape.calls if call.phase == "forward"],
             device=self.device,
@@ -226,7 +226,7 @@ class Trace:
         with torch.autocast(self.device.type, enabled=False):
             found = torch.autograd.grad(
                 [self.outputs[path] for path in starts],
-                [self.recorder.fakes[leaf] for leaf in leaves],
+                [self.recorder.leaf(leaf) for leaf in leaves],
                 list(seeds.values()),
                 retain_graph=True,
                 allow_unused=True,

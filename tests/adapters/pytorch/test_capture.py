@@ -210,11 +210,10 @@ def test_hooks_that_a_model_installs_on_its_first_call_are_not_doubled():
     assert len(model(**kwargs).hidden_states) == model.config.num_hidden_layers + 1
 
 
-def test_an_argument_that_the_model_fills_is_left_empty_with_a_warning():
+def test_an_argument_that_the_model_fills_is_left_empty():
     model, kwargs = zoo.build("gpt2")
     cache = transformers.DynamicCache()
-    with pytest.warns(UserWarning, match="stores a tensor in its argument 'past_key_values'"):
-        capture(model, (), kwargs | {"past_key_values": cache}, mode="infer")
+    capture(model, (), kwargs | {"past_key_values": cache}, mode="infer")
     assert cache.get_seq_length() == 0
 
 
@@ -278,18 +277,14 @@ def test_a_loss_left_outside_is_a_warning_and_an_incoming_gradient():
         lambda h: h if h.sum() > 0 else -h,
         lambda h: h[h > 0],
         lambda h: h * h.max().item(),
-        lambda h: h if torch.rand([]) < 0.1 else -h,
     ],
 )
-def test_r12_a_branch_on_a_value_names_its_line(function):
+def test_a_value_read_without_weights_names_its_line(function):
     line = function.__code__.co_firstlineno
     with pytest.raises(
-        InputError, match=rf"tensor's value, at .*test_capture.py:{line}:\n +lambda"
+        InputError, match=rf"tensor's value.*, at .*test_capture.py:{line}:\n +lambda"
     ):
-        capture(Function(function), (X,))
-
-
-STRAY = torch.ones(4, requires_grad=True)
+        capture(Function(function).to("meta"), (X.to("meta"),))
 
 
 @pytest.mark.parametrize(
@@ -300,7 +295,6 @@ STRAY = torch.ones(4, requires_grad=True)
         (Function(F.relu), {"args": {"x": X}}, "tuple of positional arguments"),
         (Function(F.relu), {"args": (X.T,)}, r"failed while it was traced, at .*test_capture"),
         (Function(F.relu).requires_grad_(False), {}, "mode='infer'"),
-        (Function(lambda h: h * STRAY), {}, "Register it as an nn.Parameter"),
         (Function(shapeless), {}, "register_fake"),
         (Function(cube), {"rules": {cube: "a -> a"}}, "cube.* does not match its rule"),
         (Function(cube), {"rules": {cube: {"flop": 1}}}, "Did you mean 'flops'"),

@@ -35,7 +35,7 @@ def facts(result, arguments):
 def test_results_have_the_layouts_and_the_memory_of_pytorchs(default_dtype):
     torch.set_default_dtype(default_dtype)
     try:
-        with internals.fake_tensors():
+        with internals.fake_tensors(internals.fake_mode()):
             for op, arguments in [*calls(), *calls()]:
                 found = shapes.cached_result(op, arguments, None)
                 assert facts(found, arguments) == facts(op(**arguments), arguments), op

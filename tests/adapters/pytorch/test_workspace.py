@@ -37,7 +37,7 @@ def captured(model, optimizer="none"):
     invocation, _ = example_call(model, (torch.ones(()),), {}, None)
     return capture_step(
         model, invocation, CaptureSettings("cpu", optimizer=optimizer, cpu=Cpu.in_use())
-    )
+    )[0]
 
 
 def assert_within_workspace(model, kinds):
@@ -63,7 +63,7 @@ def operand(value):
     return tensor + 1 if value.dtype == torch.int32 else tensor
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 25, 289, 291])
 def test_a_convolution_of_any_form_stays_within_its_workspace(seed):
     pick = random.Random(seed).choice
     dims, groups, is_transposed = pick([1, 2, 2, 3]), pick([1, 1, 2, 8]), pick([False, False, True])

@@ -217,7 +217,7 @@ class LowRank(nn.Module):
         return F.mse_loss(x, torch.ones_like(x))
 
 
-def test_r6_frozen_base_with_adapters_used_twice_under_autocast():
+def test_frozen_base_with_adapters_used_twice_under_autocast():
     torch.manual_seed(0)
     eager, x = LowRank(), torch.randn(8, 16)
     with torch.autocast("cpu", torch.bfloat16):

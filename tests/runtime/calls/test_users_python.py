@@ -1,5 +1,6 @@
 """What the model's Python reads, writes and draws is as in eager, in every step, at any budget."""
 
+import copy
 import random
 
 import numpy as np
@@ -75,7 +76,7 @@ def test_apply_with_the_python_run_in_every_step(name):
     assert_same(seen, expected, rtol=1e-5, atol=1e-8)
 
 
-def test_a_counter_and_a_numpy_draw_train_at_secondof_eagers_peak():
+def test_a_counter_and_a_numpy_draw_train_at_half_of_eagers_peak():
     def build():
         seed(0)
         parts = [PROGRAMS[name]() for name in ("Counter", "NumpyNoise") * 4]
@@ -152,6 +153,65 @@ class Calling(nn.Module):
 
     def forward(self, x):
         return self.function(self, self.layer(x)).sum()
+
+
+def test_the_ctc_loss_follows_the_lengths_of_each_batch():
+    class Speech(Calling):
+        def forward(self, x, labels, lengths):
+            chances = self.layer(x).log_softmax(2)
+            return nn.functional.ctc_loss(chances, labels, torch.full((3,), 9), lengths)
+
+    model, x, labels = Speech(None), torch.randn(9, 3, WIDTH), torch.randint(1, WIDTH, (3, 4))
+    planned = meshplan.optimize(copy.deepcopy(model), (x, labels, torch.tensor([4, 4, 4])))
+    for lengths in ([4, 1, 2], [2, 2, 1]):
+        batch = (x, labels, torch.tensor(lengths))
+        assert_same(observe(planned, batch), observe(model, batch))
+
+
+def test_a_tensor_outside_the_model_gets_its_gradient(either_way):
+    scale, x = torch.ones(WIDTH, requires_grad=True), torch.randn(4, WIDTH)
+    model = Calling(lambda self, h: h * scale)
+    meshplan.optimize(model, (x,))(x).backward()
+    assert torch.equal(scale.grad, torch.autograd.grad(model(x), scale)[0])
+
+
+def test_forward_writes_to_an_input_and_a_total_that_have_gradients(either_way):
+    class Inner(Calling):
+        def forward(self, h):
+            loss = self.layer(h.mul_(2)).square().mean()
+            self.total += loss
+            return loss
+
+    def run(model, before):
+        model.total, seen = torch.zeros(()), {}
+        for step in range(3):
+            h = before * x
+            (model(h) + h.sum()).backward()
+            seen |= {f"{step}": (model.total.clone(), before.grad.clone(), h)}
+        return seen
+
+    model, x = Inner(None), torch.randn(4, WIDTH)
+    model.total = torch.zeros(())
+    planned = meshplan.optimize(copy.deepcopy(model), (x.clone(),))
+    torch.testing.assert_close(
+        *(run(m, torch.ones(1, requires_grad=True)) for m in (planned, model))
+    )
+
+
+def test_a_penalty_summed_over_two_passes_trains_through_both(either_way):
+    def penalise(self, h):
+        self.total = self.total * 0.5 + h.square().mean()
+        return h
+
+    def gradient(model):
+        model.total = torch.zeros(())
+        (model(x) + model(x.sin()) + model.total).backward()
+        return model.layer.weight.grad
+
+    model, x = Calling(penalise), torch.randn(4, WIDTH)
+    model.total = torch.zeros(())
+    planned = meshplan.optimize(copy.deepcopy(model), (x,))
+    torch.testing.assert_close(gradient(planned), gradient(model))
 
 
 def test_print_shows_the_values(capsys):

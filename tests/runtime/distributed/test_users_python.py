@@ -46,10 +46,12 @@ def as_on_one_device(names, inputs):
     own = (lambda x: own_rows(x, mesh)) if inputs == "local" else lambda x: x
     example = own(torch.zeros(ROWS, WIDTH).double())
     planned = meshplan.optimize(built(names), (example,), mesh=mesh, inputs=inputs, **SETTINGS)
-    for found, expected in zip(train(planned, own), train(built(names)), strict=True):
+    with torch.compiler.set_stance("default"):  # torch.cond has no backward without Dynamo
+        eager = train(built(names))
+    for found, expected in zip(train(planned, own), eager, strict=True):
         assert_close(found, expected)
     with counted_traces() as traces:
-        planned(example).backward()
+        planned(example)
     return len(traces)
 
 
