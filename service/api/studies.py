@@ -25,7 +25,7 @@ from meshplan.service.jobs.lifecycle import Jobs, document
 from meshplan.service.jobs.liveness import count_workers
 from meshplan.service.limits import Limits, check_request
 from meshplan.service.problems import unknown_graph
-from meshplan.solver.studies.study import Attempt, JobCancelledError, Study, Trial
+from meshplan.solver.studies.study import JobCancelledError, Study, StudyAttempt, Trial
 
 T = TypeVar("T")
 
@@ -58,11 +58,11 @@ class Studies:
 
     async def advance(
         self, project: str, study: Study[Any], job_ids: Sequence[str], priority: int = 0
-    ) -> list[Attempt]:
+    ) -> list[StudyAttempt]:
         """Takes one turn, which keeps as many jobs open as there are workers."""
         named = await run_sync(self._named, project, job_ids)
         workers = await run_sync(count_workers, self._engine) or 1
-        attempts: list[Attempt] = []
+        attempts: list[StudyAttempt] = []
         while due := await run_sync(study.due, attempts):
             if begun := await self._begun(project, due, named):
                 attempts += begun
@@ -77,7 +77,9 @@ class Studies:
         rows = self._jobs.with_ids([(project, job_id) for job_id in job_ids])
         return {row.cache_key: document(row) for row in rows.values()}
 
-    async def _begun(self, project: str, due: list[Trial], named: dict[str, Job]) -> list[Attempt]:
+    async def _begun(
+        self, project: str, due: list[Trial], named: dict[str, Job]
+    ) -> list[StudyAttempt]:
         """The attempts of the trials that have a job among those named, which are taken out."""
         # Comparing the options first spares rewriting the graph for trials that have no job.
         options = {job.request.options for job in named.values()}
@@ -88,14 +90,14 @@ class Studies:
                     found.append(_attempt(trial, job))
         return found
 
-    async def _begin(self, project: str, trial: Trial, priority: int) -> Attempt:
+    async def _begin(self, project: str, trial: Trial, priority: int) -> StudyAttempt:
         try:
             asked = await self._submission(project, trial, priority)
             if asked.graph:
                 await run_sync(self._store.add_graph, project, asked.graph)
             row, _ = await run_sync(self._jobs.submit, project, asked)
         except InputError as error:  # This trial is past one of the service's limits.
-            return Attempt(trial, error=error)
+            return StudyAttempt(trial, error=error)
         return _attempt(trial, document(row))
 
     async def _submission(self, project: str, trial: Trial, priority: int = 0) -> Submission:
@@ -109,8 +111,8 @@ class Studies:
         return Submission(request, cache_key(request), priority, graph)
 
 
-def _attempt(trial: Trial, job: Job) -> Attempt:
+def _attempt(trial: Trial, job: Job) -> StudyAttempt:
     error = MeshplanError(job.error.detail) if job.error else None
     if job.state == "cancelled":
         error = JobCancelledError("Its job was cancelled.")
-    return Attempt(trial, job.summary, error, job.id)
+    return StudyAttempt(trial, job.summary, error, job.id)

@@ -14,7 +14,7 @@ Touched = tuple[bool, ...]
 """For each input and then each output, whether the op reads or writes it in memory."""
 
 
-class Stage(NamedTuple):
+class FusionGroup(NamedTuple):
     """The fusable ops that can share a kernel: those of one phase and depth."""
 
     phase: PhaseName
@@ -32,9 +32,9 @@ class _Fusion:
         self._base = graph.base_of_view
         self._writer: dict[str, Op] = {}
         self._readers: defaultdict[str, list[Op]] = defaultdict(list)
-        self._stage: dict[str, Stage] = {}
+        self._stage: dict[str, FusionGroup] = {}
         self._fusing: list[Op] = []
-        ready: dict[str, Stage] = {}
+        ready: dict[str, FusionGroup] = {}
         for op in graph.ordered_ops:
             if op.view:
                 continue
@@ -45,11 +45,11 @@ class _Fusion:
             stages = (ready[name] for name in bases if name in ready)
             depth = max((s.depth for s in stages if s.phase == op.phase), default=0)
             if _can_fuse(graph, op):
-                self._stage[op.name] = Stage(op.phase, depth)
+                self._stage[op.name] = FusionGroup(op.phase, depth)
                 self._fusing.append(op)
             else:
                 depth += 1
-            ready.update(dict.fromkeys(op.outputs, Stage(op.phase, depth)))
+            ready.update(dict.fromkeys(op.outputs, FusionGroup(op.phase, depth)))
         self._handed_over = {
             self._base.get(tensor.name, tensor.name)
             for tensor in graph.tensors
@@ -58,7 +58,7 @@ class _Fusion:
         self._sink_to_readers()
 
     def touched(self) -> dict[str, Touched]:
-        loaded: set[tuple[Stage, str]] = set()
+        loaded: set[tuple[FusionGroup, str]] = set()
         touched = {}
         for op in self._fusing:
             stage, loads = self._stage[op.name], []
@@ -78,7 +78,7 @@ class _Fusion:
             if len(stages) == 1 and (stage := stages.pop()):
                 self._stage[op.name] = stage
 
-    def _is_stored(self, name: str, stage: Stage) -> bool:
+    def _is_stored(self, name: str, stage: FusionGroup) -> bool:
         """Whether a result is written out. Fused readers in a later phase pay for their own."""
         stages = [self._stage.get(reader.name) for reader in self._readers[name]]
         return name in self._handed_over or any(

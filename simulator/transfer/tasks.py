@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshplan.schemas.graph import Graph, Op, PhaseName
 
 
-class ViewOutput(NamedTuple):
+class ViewStep(NamedTuple):
     """One output of a view op."""
 
     op: Op
@@ -21,7 +21,7 @@ class ViewedOperand(NamedTuple):
 
     tensor: str
     base: str
-    views: tuple[ViewOutput, ...] = ()
+    views: tuple[ViewStep, ...] = ()
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -73,7 +73,7 @@ class Tasks:
         if op.view:
             _, base, views = self._operand(op.inputs[0])
             for output, name in enumerate(op.outputs):
-                self._viewed[name] = ViewedOperand(name, base, (*views, ViewOutput(op, output)))
+                self._viewed[name] = ViewedOperand(name, base, (*views, ViewStep(op, output)))
         else:
             task = Task(op.name, op.phase, op, tuple(map(self._operand, op.inputs)), op.outputs)
             if op.random or op.impure or op.updates:

@@ -14,7 +14,13 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.studies import DEFAULT_SOLVE_S, Frontier, FrontierRequest, Point
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.resolve import resolve_request
-from meshplan.solver.studies.study import Attempt, JobCancelledError, Study, Trial, with_options
+from meshplan.solver.studies.study import (
+    JobCancelledError,
+    Study,
+    StudyAttempt,
+    Trial,
+    with_options,
+)
 
 UNLIMITED_BYTES = 2**50
 # More memory "helps" if it saves this share of the time. Budgets closer than the other are one.
@@ -37,7 +43,7 @@ class FrontierStudy(Study[Frontier]):
     first: Request
     solves: int
 
-    def due(self, attempts: Sequence[Attempt]) -> list[Trial]:
+    def due(self, attempts: Sequence[StudyAttempt]) -> list[Trial]:
         if not attempts:
             return [Trial(self.first)]
         done = _summaries(attempts)
@@ -51,7 +57,7 @@ class FrontierStudy(Study[Frontier]):
             return []
         return [Trial(request, warm_start=_neighbour(request, done).plan_id)]
 
-    def result(self, attempts: Sequence[Attempt]) -> Frontier:
+    def result(self, attempts: Sequence[StudyAttempt]) -> Frontier:
         """The frontier so far. A job's failure is a warning in it, and any other is raised."""
         last = attempts[-1]
         found = frontier_of(self.first, _summaries(attempts), ended=not last.is_open)
@@ -65,7 +71,7 @@ class FrontierStudy(Study[Frontier]):
         jobs = tuple(attempt.job_id for attempt in attempts if attempt.job_id)
         return found.model_copy(update={"jobs": jobs, "warnings": warnings})
 
-    def plans_to_keep(self, attempts: Sequence[Attempt]) -> list[str | None]:
+    def plans_to_keep(self, attempts: Sequence[StudyAttempt]) -> list[str | None]:
         return [summary.plan_id for summary in _summaries(attempts)]
 
 
@@ -99,7 +105,7 @@ def frontier_of(first: Request, done: Sequence[Summary], ended: bool) -> Frontie
     )
 
 
-def _summaries(attempts: Sequence[Attempt]) -> list[Summary]:
+def _summaries(attempts: Sequence[StudyAttempt]) -> list[Summary]:
     return [attempt.summary for attempt in attempts if attempt.summary]
 
 

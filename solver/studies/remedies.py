@@ -19,7 +19,7 @@ from meshplan.schemas.summary import Remedy, RemedyKind
 from meshplan.simulator.cost.presets import MAX_DEVICES, preset_devices, presets
 from meshplan.solver.search.time_limit import first_plan_s
 from meshplan.solver.studies.rebatch import RebatchError, batch_of
-from meshplan.solver.studies.study import Attempt, Study, Trial, with_options
+from meshplan.solver.studies.study import Study, StudyAttempt, Trial, with_options
 
 MOST_GROWTH = 16
 # A check need only find a plan, not the best one.
@@ -53,27 +53,26 @@ class RemedyStudy(Study[Remedies]):
         self.check_s: float = math.ceil(LEAST_CHECK_S + FIRST_PLANS_PER_CHECK * first_plan_s(graph))
         self._request = refused.model_copy(update={"time_limit_s": self.check_s})
         self._most_checks = most_checks
-        self._counts = _larger_counts(refused.devices)
         self._batch = 1
         with contextlib.suppress(RebatchError):
             self._batch = batch_of(graph)
 
-    def due(self, attempts: Sequence[Attempt]) -> list[Trial]:
+    def due(self, attempts: Sequence[StudyAttempt]) -> list[Trial]:
         if len(attempts) >= self._most_checks or any(attempt.is_open for attempt in attempts):
             return []
         return self._replay(attempts)[1][:1]
 
-    def result(self, attempts: Sequence[Attempt]) -> Remedies:
+    def result(self, attempts: Sequence[StudyAttempt]) -> Remedies:
         return self._replay([attempt for attempt in attempts if not attempt.is_open])[0]
 
-    def _replay(self, attempts: Sequence[Attempt]) -> tuple[Remedies, list[Trial]]:
+    def _replay(self, attempts: Sequence[StudyAttempt]) -> tuple[Remedies, list[Trial]]:
         """Tells the searches each answer so far. Gives what they found, and their next trials."""
         # Deep plans come from a heuristic, so at the very edge a new solve might miss one.
         shallow = with_options(self._request, deep=False)
         searches: dict[RemedyKind, _Changes] = {
             "recipe": _no_recipe(self._request),
             "pins": _fewer_pins(self._request),
-            "devices": _more_devices(shallow, self._counts),
+            "devices": _more_devices(shallow),
             "batch": _smaller_batch(shallow, self._batch),
         }
         firsts = ((kind, next(search, None)) for kind, search in searches.items())
@@ -98,7 +97,7 @@ class RemedyStudy(Study[Remedies]):
         return remedies, [change.trial for _, change in waiting]
 
 
-def _remedy(kind: RemedyKind, change: _Change, attempt: Attempt) -> Remedy | None:
+def _remedy(kind: RemedyKind, change: _Change, attempt: StudyAttempt) -> Remedy | None:
     if attempt.summary is None or attempt.summary.step_time_s is None:
         return None
     figures = attempt.summary.model_dump(include={"step_time_s", "peak_bytes", "plan_id"})
@@ -159,13 +158,13 @@ def _round_numbers(end: int) -> list[int]:
     return sorted(number for number in numbers if number < end)
 
 
-def _more_devices(request: Request, larger: Sequence[int]) -> _Changes:
+def _more_devices(request: Request) -> _Changes:
     """Grows the outermost axis. A mesh that was chosen, or that pins rely on, keeps its others."""
     devices, options = request.devices, request.options
     is_default = request.mesh == tuple(level.size for level in devices.levels if level.size > 1)
     keeps_axes = not is_default or any(pin.layout for pin in options.pins)
     inner = math.prod(request.mesh[1:]) if keeps_axes else 1
-    counts = [count for count in larger if count % inner == 0]
+    counts = _larger_counts(devices, inner)
     doubled = (devices.count << times for times in range(1, MOST_GROWTH.bit_length()))
 
     def change_at(place: int) -> _Change:
@@ -182,16 +181,17 @@ def _more_devices(request: Request, larger: Sequence[int]) -> _Changes:
     yield from _nearest(len(counts), sorted(leaps - {-1}), change_at)
 
 
-def _larger_counts(devices: Devices) -> list[int]:
+def _larger_counts(devices: Devices, multiple: int) -> Sequence[int]:
     """The counts of devices to try. A preset's fill a host, and then come in whole hosts."""
     count = devices.count
     if host := _host_of_preset(devices):
-        sizes = range(count + 1, min(MOST_GROWTH * count, MAX_DEVICES) + 1)
-        return [size for size in sizes if size <= host or size % host == 0]
+        sizes = range(count + multiple, min(MOST_GROWTH * count, MAX_DEVICES) + 1, multiple)
+        return sizes if host == MAX_DEVICES else [n for n in sizes if n <= host or n % host == 0]
     if not devices.levels:
         return []
     outer = devices.levels[0].size
-    return [count // outer * n for n in _round_numbers(MOST_GROWTH * outer + 1) if n > outer]
+    counts = (count // outer * n for n in _round_numbers(MOST_GROWTH * outer + 1) if n > outer)
+    return [larger for larger in counts if larger % multiple == 0]
 
 
 def _grown(devices: Devices, count: int) -> Devices:

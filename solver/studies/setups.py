@@ -17,9 +17,9 @@ from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.studies.bounds import bounds
 from meshplan.solver.studies.rebatch import rebatch
 from meshplan.solver.studies.study import (
-    Attempt,
     SolveFunction,
     Study,
+    StudyAttempt,
     Trial,
     run_study,
     with_options,
@@ -40,14 +40,14 @@ class SetupStudy(Study[SetupSearch]):
             meshes = [self._request.mesh]
         self.setups = _in_order(_by_batch(graph, self._request, meshes, asked.global_batch))
 
-    def due(self, attempts: Sequence[Attempt]) -> list[Trial]:
+    def due(self, attempts: Sequence[StudyAttempt]) -> list[Trial]:
         if len(attempts) >= self._max_solves:
             return []
         setups = self._standing(attempts)
         best_s = min(map(_time_s, setups))
         return [self.trial(s) for s in setups if s.state == "waiting" and s.bound_s < best_s]
 
-    def result(self, attempts: Sequence[Attempt]) -> SetupSearch:
+    def result(self, attempts: Sequence[StudyAttempt]) -> SetupSearch:
         setups = self._standing(attempts)
         best_s, ended = min(map(_time_s, setups)), not any(a.is_open for a in attempts)
 
@@ -60,7 +60,7 @@ class SetupStudy(Study[SetupSearch]):
         ranked = sorted(map(settled, setups), key=lambda setup: (_time_s(setup), setup.bound_s))
         return SetupSearch(global_batch=self._global_batch, ended=ended, setups=tuple(ranked))
 
-    def plans_to_keep(self, attempts: Sequence[Attempt]) -> list[str | None]:
+    def plans_to_keep(self, attempts: Sequence[StudyAttempt]) -> list[str | None]:
         best = self.result(attempts).best
         return [best.summary.plan_id] if best and best.summary else []
 
@@ -68,7 +68,7 @@ class SetupStudy(Study[SetupSearch]):
         request = with_options(self._request, mesh=setup.mesh, accumulate=setup.accumulate)
         return Trial(request, setup.batch)
 
-    def _standing(self, attempts: Sequence[Attempt]) -> list[Setup]:
+    def _standing(self, attempts: Sequence[StudyAttempt]) -> list[Setup]:
         """Every set-up, in the state in which its attempt, if any, has left it."""
         changes = {
             (attempt.trial.batch, attempt.trial.request.mesh): {

@@ -28,7 +28,7 @@ class Trial(NamedTuple):
     """The id of an earlier plan to start from. A service finds its own."""
 
 
-class Attempt(NamedTuple):
+class StudyAttempt(NamedTuple):
     """A trial that has been started. It is open until it has a summary or an error."""
 
     trial: Trial
@@ -52,14 +52,14 @@ class Study(ABC, Generic[R]):
     """
 
     @abstractmethod
-    def due(self, attempts: Sequence[Attempt]) -> list[Trial]:
+    def due(self, attempts: Sequence[StudyAttempt]) -> list[Trial]:
         """The trials that may start now, the most wanted first."""
 
     @abstractmethod
-    def result(self, attempts: Sequence[Attempt]) -> R:
+    def result(self, attempts: Sequence[StudyAttempt]) -> R:
         """What the attempts have shown. The study has ended if none of them is open."""
 
-    def plans_to_keep(self, attempts: Sequence[Attempt]) -> Collection[str | None]:
+    def plans_to_keep(self, attempts: Sequence[StudyAttempt]) -> Collection[str | None]:
         """The ids of the plans that a warm start or the caller may still need."""
         return ()
 
@@ -74,7 +74,7 @@ class GraphAndPlan(NamedTuple):
 class StudyRun(NamedTuple):
     """The attempts of a study, and by their ids the plans that it kept."""
 
-    attempts: list[Attempt]
+    attempts: list[StudyAttempt]
     plans: dict[str | None, GraphAndPlan]
 
 
@@ -85,7 +85,7 @@ def run_study(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> StudyRun:
     """Solves one trial after another, until none is due or `should_stop` says so."""
-    attempts: list[Attempt] = []
+    attempts: list[StudyAttempt] = []
     plans: dict[str | None, GraphAndPlan] = {}
     while not should_stop() and (due := study.due(attempts)):
         trial = due[0]
@@ -95,9 +95,9 @@ def run_study(
             request = trial.request.model_copy(update={"graph_hash": changed.hash})
             answer = solve(changed, request, start)
         except (InputError, SolverError) as error:  # A pin or a recipe may suit only some trials.
-            attempts.append(Attempt(trial, error=error))
+            attempts.append(StudyAttempt(trial, error=error))
             continue
-        attempts.append(Attempt(trial, answer.summary))
+        attempts.append(StudyAttempt(trial, answer.summary))
         if answer.plan:
             plans[answer.summary.plan_id] = GraphAndPlan(changed, answer.plan)
         plans = {

@@ -16,7 +16,7 @@ from meshplan.service.settings import Settings
 
 
 def migrate(settings: Settings) -> None:
-    """Creates or upgrades the database. One from a newer meshplan is refused untouched."""
+    """Creates or upgrades the database. One of an unknown revision is refused untouched."""
     engine = connect(settings)
     other = "folder with --data" if settings.database is None else "database with --database"
     try:

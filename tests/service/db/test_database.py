@@ -45,14 +45,15 @@ def test_postgresql_keeps_no_query_plan_from_when_a_table_was_small(databases):
         assert link.scalar(sa.text("SELECT count(*) FROM pg_prepared_statements")) == 0
 
 
-def test_a_newer_database_is_refused_untouched(desk):
-    desk.run(sa.text("UPDATE alembic_version SET version_num = '9999'"))
+@pytest.mark.parametrize("revision", ["9999", "0002"])
+def test_a_database_of_an_unknown_revision_is_refused_untouched(desk, revision):
+    desk.run(sa.text(f"UPDATE alembic_version SET version_num = '{revision}'"))
     desk.run(sa.text("DROP TABLE tallies"))
     before = sa.inspect(desk.engine).get_table_names()
     with pytest.raises(InputError, match="newer meshplan"):
         migrate(desk.settings)
     assert sa.inspect(desk.engine).get_table_names() == before
-    assert desk.run(sa.text("SELECT * FROM alembic_version")) == [("9999",)]
+    assert desk.run(sa.text("SELECT * FROM alembic_version")) == [(revision,)]
 
 
 def test_a_file_that_is_no_database_is_refused_untouched(tmp_path):
