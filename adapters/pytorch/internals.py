@@ -4,7 +4,7 @@ import gc
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
@@ -215,16 +215,16 @@ def fakes_shown_as(real: Callable[[Tensor], Tensor]) -> Iterator[None]:
         yield
 
 
-def function_arguments_as(convert: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """Converts the arguments of every `autograd.Function`, which no mode gets to see."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_faking():
-            args, kwargs = convert(args), convert(kwargs)
-        return super(base, cls).apply(*args, **kwargs)
-
-    return replaced(base, "apply", classmethod(apply))
+@contextmanager
+def hooks_removed(tensors: Iterable[Tensor]) -> Iterator[None]:
+    tables = [(table, dict(table)) for own in tensors if (table := own._backward_hooks)]
+    try:
+        for table, _ in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
 
 
 def module_backward_hooks_as(convert: Callable[[Any, bool], Any]) -> AbstractContextManager[None]:

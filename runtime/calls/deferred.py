@@ -66,9 +66,9 @@ class DeferredStep:
                 self._salvage()
             raise
         self._evaluator.release()
+        first_half = trace.forward_program()
         if trace.recorder.has_python_backward:
             return self.traced(starts)
-        first_half = trace.forward_program()
         key, numbers = _fingerprint(first_half)
         key = (key, *numbers, *trace.recorder.tracking, frozenset(starts), trace.starts)
         if key in backwards:

@@ -74,11 +74,6 @@ class Interception(TorchFunctionMode):
         # `self.count += 1` stores what the op returns, which must be the tensor itself.
         return args[0] if args and result is fakes[0] else result
 
-    def for_function(self, given: Any) -> Any:
-        """The arguments of an `autograd.Function`."""
-        self._recorder.has_python_backward = True
-        return self.fakes_of(given)
-
     def _grad_fn(self, function: Any, /, tensor: Tensor) -> Any:
         self._recorder.has_python_backward = True  # it may get a hook
         return self._plain(function, tensor)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from meshplan.adapters.pytorch import internals, kernels
@@ -59,11 +60,12 @@ class Trace:
         self.starts: frozenset[str] = frozenset()
         """The outputs at which backward is expected to start."""
         self._values: dict[str, SsaValue] = {}
+        self._passed: dict[SsaValue, Tensor] = {}
+        """The real tensors given to an `autograd.Function`, whose arguments no mode can swap."""
         self.casts: dict[SsaValue, tuple[aliases.Alias, SsaValue]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        interception = Interception(self.recorder)
         with ExitStack() as stack:
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
@@ -72,14 +74,13 @@ class Trace:
             stack.enter_context(torch.set_grad_enabled(self.settings.mode == "train"))
             stack.enter_context(internals.compilers_off())
             stack.enter_context(internals.checkpoints_ignored())
-            stack.enter_context(internals.function_arguments_as(interception.for_function))
             hook = partial(hooks.module_hook, self.recorder)
             stack.enter_context(internals.module_backward_hooks_as(hook))
             if self.device.type != self.settings.target:
                 stack.enter_context(cuda_choices())
             stack.enter_context(internals.fake_tensors(self.recorder.mode))
             stack.enter_context(self.recorder)
-            stack.enter_context(interception)
+            stack.enter_context(Interception(self.recorder))
             yield
 
     def give(
@@ -149,7 +150,7 @@ class Trace:
         recorder = self.recorder
         with internals.functions_unintercepted():
             trainable = {path: own for path, own in self.outputs.items() if own.requires_grad}
-            leaves, interior = _reached(trainable, {v: recorder.leaf(v) for v in recorder.fakes})
+            leaves, interior = self._reached(trainable)
         return TracedProgram(
             calls=[call for call in self.tape.calls if call.phase == "forward"],
             device=self.device,
@@ -213,6 +214,25 @@ class Trace:
             recorder.pair(recorder.evaluator.tensors[value], cast)
             self.casts[value] = (recorder.alias(cast), recorder.read(cast))
 
+    def _reached(self, outputs: Mapping[str, Tensor]) -> tuple[list[SsaValue], frozenset[str]]:
+        """The given values that lie before some output, and the outputs that lie before another."""
+        recorder, reals = self.recorder, self.recorder.evaluator.tensors
+        nodes = {path: get_gradient_edge(fake).node for path, fake in outputs.items()}
+        earlier = {real.grad_fn for real in reals.values()}
+        before: set[Any] = set()
+        waiting = list(nodes.values())
+        while waiting:
+            for node, _ in waiting.pop().next_functions:
+                if node is not None and node not in before:
+                    before.add(node)
+                    waiting += [] if node in earlier else [node]
+        met = {*before, *nodes.values()}
+        recorder.has_python_backward |= any(isinstance(n, BackwardCFunction) for n in met - earlier)
+        ends = {id(getattr(node, "variable", node)) for node in met}
+        self._passed = {v: own for v, own in reals.items() if id(own.grad_fn or own) in ends}
+        leaves = [v for v in recorder.fakes if id(recorder.leaf(v)) in ends or v in self._passed]
+        return leaves, frozenset(path for path, node in nodes.items() if node in before)
+
     def _backward(
         self, starts: list[str], leaves: list[SsaValue]
     ) -> tuple[dict[str, SsaValue], dict[SsaValue, SsaValue]]:
@@ -223,16 +243,23 @@ class Trace:
         for seed in seeds.values():
             self.recorder.effect(kernels.incoming_gradient, {}, [seed])
         incoming = {path: self.recorder.read(seed) for path, seed in seeds.items()}
-        with torch.autocast(self.device.type, enabled=False):
+        ends = [*((leaf, self.recorder.leaf(leaf)) for leaf in leaves), *self._passed.items()]
+        with (
+            torch.autocast(self.device.type, enabled=False),
+            internals.hooks_removed(self._passed.values()),
+        ):
             found = torch.autograd.grad(
                 [self.outputs[path] for path in starts],
-                [self.recorder.leaf(leaf) for leaf in leaves],
+                [tensor for _, tensor in ends],
                 list(seeds.values()),
                 retain_graph=True,
                 allow_unused=True,
             )
-        pairs = zip(leaves, found, strict=True)
-        gradients = {leaf: self.recorder.read(own) for leaf, own in pairs if own is not None}
+        sums: dict[SsaValue, Tensor] = {}
+        for (leaf, _), own in zip(ends, found, strict=True):
+            if own is not None:
+                sums[leaf] = sums[leaf] + own if leaf in sums else own
+        gradients = {leaf: self.recorder.read(sums[leaf]) for leaf in leaves if leaf in sums}
         read = {value.base for call in self.tape.calls if not call.view for value in call.inputs}
         return incoming, self._owning_their_memory(gradients, taken={*incoming.values(), *read})
 
@@ -248,23 +275,6 @@ class Trace:
                 gradients[leaf] = self.tape.copy(gradient, leaf)
             taken.add(gradients[leaf].base)
         return gradients
-
-
-def _reached(
-    outputs: Mapping[str, Tensor], given: Mapping[SsaValue, Tensor]
-) -> tuple[list[SsaValue], frozenset[str]]:
-    """The given values that lie before some output, and the outputs that lie before another."""
-    nodes = {path: get_gradient_edge(fake).node for path, fake in outputs.items()}
-    before: set[Any] = set()
-    waiting = list(nodes.values())
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in before:
-                before.add(node)
-                waiting.append(node)
-    reached = {id(getattr(node, "variable", None)) for node in (*before, *nodes.values())}
-    leaves = [value for value, fake in given.items() if id(fake) in reached]
-    return leaves, frozenset(path for path, node in nodes.items() if node in before)
 
 
 def _runnable(calls: list[Any]) -> list[Any]:

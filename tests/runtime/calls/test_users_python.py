@@ -214,6 +214,28 @@ def test_a_penalty_summed_over_two_passes_trains_through_both(either_way):
     torch.testing.assert_close(gradient(planned), gradient(model))
 
 
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return (weight * 8).round() / 8
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.saved_tensors[0].abs() < 0.2)
+
+
+@pytest.mark.parametrize("precision", [None, "fp32"])
+def test_a_function_bound_at_import_is_given_a_parameter_with_a_hook(either_way, precision):
+    rounded, x, hooked = Rounded.apply, torch.randn(4, WIDTH), []
+    model = Calling(lambda self, h: h @ rounded(self.layer.weight))
+    model.layer.weight.register_hook(lambda gradient: hooked.append(gradient.sum().item()))
+    planned = meshplan.optimize(model, (x,), precision=precision)
+    found, expected = (torch.autograd.grad(m(x), model.layer.weight) for m in (planned, model))
+    torch.testing.assert_close(found, expected)
+    assert hooked == [pytest.approx(expected[0].sum().item())] * 2
+
+
 def test_print_shows_the_values(capsys):
     model, x = Calling(lambda self, h: print(h.detach()[0, :3]) or h), torch.randn(4, WIDTH)
     planned = meshplan.optimize(model, (x,))
