@@ -11,8 +11,7 @@ import onnx
 from onnx import helper, shape_inference
 
 from meshplan.adapters.onnx.model import OnnxNode
-
-Shape = tuple[int, ...]
+from meshplan.schemas.rule import Shape
 
 
 class ResultShape(NamedTuple):

@@ -14,9 +14,9 @@ class Factor(NamedTuple):
     size: int
 
 
-Dim = str | tuple[Factor, ...] | None
+DimFactors = str | tuple[Factor, ...] | None
 """A factor's name, a product of factors, or None for a dim that is never split."""
-Dims = Sequence[Dim]
+Dims = Sequence[DimFactors]
 
 
 def spell(call: CallLike, inputs: Sequence[Dims | None], outputs: Sequence[Dims | None]) -> str:
@@ -27,7 +27,7 @@ def spell(call: CallLike, inputs: Sequence[Dims | None], outputs: Sequence[Dims 
         lap, place = divmod(len(letters), 26)
         return letters.setdefault(name, string.ascii_lowercase[place] + str(lap or ""))
 
-    def word(dim: Dim, size: int) -> str:
+    def word(dim: DimFactors, size: int) -> str:
         if dim is None or size <= 1:
             return "_"
         if isinstance(dim, str):
@@ -61,15 +61,15 @@ def spell_by_name(
     return spell(call, [inputs.get(name) for name, _ in call.operands], outputs)
 
 
-def numbered(rank: int, whole: Sequence[int] = ()) -> list[Dim]:
+def numbered(rank: int, whole: Sequence[int] = ()) -> list[DimFactors]:
     """A factor per dim, but for the `whole` ones. They count from the end, as broadcasting does."""
     kept = {dim % max(rank, 1) for dim in whole}
     return [None if dim in kept else f"d{rank - dim}" for dim in range(rank)]
 
 
-def expand(pattern: str, rank: int) -> list[Dim]:
+def expand(pattern: str, rank: int) -> list[DimFactors]:
     """`...` is any number of shared dims and `*` of whole ones; missing dims are broadcast."""
-    dims: list[Dim] = []
+    dims: list[DimFactors] = []
     words = pattern.split()
     for word in words:
         if word in ("...", "*"):

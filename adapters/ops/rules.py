@@ -6,7 +6,7 @@ from itertools import count
 
 from meshplan.adapters.ops.calls import CallLike, ValueLike, values_of
 from meshplan.adapters.ops.notation import (
-    Dim,
+    DimFactors,
     Dims,
     Factor,
     expand,
@@ -15,7 +15,7 @@ from meshplan.adapters.ops.notation import (
     spell_by_name,
 )
 
-Rule = Callable[[CallLike], str]
+RuleMaker = Callable[[CallLike], str]
 
 
 def whole(call: CallLike) -> str:
@@ -27,7 +27,7 @@ def elementwise(call: CallLike) -> str:
     return spell(call, *([numbered(v.rank) for v in side] for side in (call.inputs, call.outputs)))
 
 
-def pattern(results: str, **inputs: str) -> Rule:
+def pattern(results: str, **inputs: str) -> RuleMaker:
     """A pattern per result, joined by commas, and per argument; see `notation.expand`."""
 
     def rule(call: CallLike) -> str:
@@ -39,7 +39,7 @@ def pattern(results: str, **inputs: str) -> Rule:
     return rule
 
 
-def along(*arguments: str, last: int = 0) -> Rule:
+def along(*arguments: str, last: int = 0) -> RuleMaker:
     """Works along the dims that these arguments name, or the last few; the others pass through."""
 
     def rule(call: CallLike) -> str:
@@ -71,7 +71,7 @@ def _dims(call: CallLike, argument: str) -> list[int]:
     return [given] if isinstance(given, int) else list(given or range(rank))
 
 
-def reduction(*, sums: bool) -> Rule:
+def reduction(*, sums: bool) -> RuleMaker:
     """Only a reduction that sums may be split along the dims that it removes."""
 
     def rule(call: CallLike) -> str:
@@ -94,7 +94,7 @@ def reshape(call: CallLike) -> str:
     return spell(call, [left], [right])
 
 
-def _common_factors(*shapes: tuple[int, ...]) -> list[list[Dim]]:
+def _common_factors(*shapes: tuple[int, ...]) -> list[list[DimFactors]]:
     """Cuts two shapes of equal volume into the factors that they share."""
     rests = [list(shape) for shape in shapes]
     factors: list[list[list[Factor]]] = [[[] for _ in shape] for shape in shapes]
@@ -222,7 +222,7 @@ def attention(call: CallLike) -> str:
     def dims(value: ValueLike) -> Dims | None:
         if value.rank < 2:
             return None
-        found: list[Dim] = ["b", grouped if value.shape[1] == query_heads else "kv"]
+        found: list[DimFactors] = ["b", grouped if value.shape[1] == query_heads else "kv"]
         return found + [None] * (value.rank - 2)
 
     def input_dims(name: str, value: ValueLike) -> Dims | None:
@@ -294,7 +294,7 @@ def index(call: CallLike) -> str:
     values = call.get("values")
     depth = max(tensor.rank for tensor in tensors)
     is_split = values is None or call.get("accumulate")
-    picks: list[Dim] = [f"i{place}" if is_split else None for place in range(depth)]
+    picks: list[DimFactors] = [f"i{place}" if is_split else None for place in range(depth)]
     table = numbered(source.rank, places)
     others = [dim for dim in table if dim]
     at = places[0] if places[-1] - places[0] == len(places) - 1 else 0

@@ -13,7 +13,7 @@ from meshplan.adapters.ops.rules import along, elementwise, pattern, reduction, 
 class Entry:
     """A row of the table: how a family of ops is sharded and priced."""
 
-    rule: rules.Rule
+    rule: rules.RuleMaker
     flops: Callable[[CallLike], float] = costs.element_flops
     moved_bytes: Callable[[CallLike], int] = costs.operand_bytes
     linear: tuple[str, ...] = ()
@@ -24,11 +24,11 @@ class Entry:
     indices outside a shard of the vocabulary, or of the experts, count for nothing."""
 
 
-def _view(rule: rules.Rule) -> Entry:
+def _view(rule: rules.RuleMaker) -> Entry:
     return Entry(rule, costs.no_flops)
 
 
-def _linear(rule: rules.Rule, *sets: str) -> Entry:
+def _linear(rule: rules.RuleMaker, *sets: str) -> Entry:
     return Entry(rule, costs.result_flops, linear=sets)
 
 
@@ -36,7 +36,7 @@ def _matmul(results: str, addend: str | None = None, **inputs: str) -> Entry:
     return Entry(pattern(results, **inputs), costs.matmul_flops, addend=addend)
 
 
-def _lookup(rule: rules.Rule, on_shards: Literal["mask"] | None = None) -> Entry:
+def _lookup(rule: rules.RuleMaker, on_shards: Literal["mask"] | None = None) -> Entry:
     return Entry(rule, costs.result_flops, costs.lookup_bytes, on_shards=on_shards)
 
 

@@ -35,18 +35,18 @@ class Invocation:
     def tensors(self) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in self.leaves() if isinstance(leaf, Tensor)}
 
-    def on(self, fake_of: Callable[[str, Tensor], Tensor]) -> Self:
+    def on(self, convert: Callable[[str, Tensor], Tensor]) -> Self:
         """The same call on other tensors. Only the containers in which one differs are copied."""
         arguments = {
-            name: structure.replace_tensors(given, name, fake_of)
+            name: structure.replace_tensors(given, name, convert)
             for name, given in self.arguments.items()
         }
         return replace(self, arguments=arguments)
 
-    def on_arguments(self, fake_of: Callable[[Tensor], Tensor]) -> Self:
+    def on_arguments(self, convert: Callable[[Tensor], Tensor]) -> Self:
         """As `on`, but only for the arguments that are tensors themselves."""
         arguments = {
-            name: fake_of(given) if isinstance(given, Tensor) else given
+            name: convert(given) if isinstance(given, Tensor) else given
             for name, given in self.arguments.items()
         }
         return replace(self, arguments=arguments)
