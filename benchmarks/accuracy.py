@@ -26,8 +26,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from benchmarks.fitting import Work, fit
-from benchmarks.published_runs import MptRun, captured, mpt_runs, planned
+from benchmarks.support.fitting import Work, fit
+from benchmarks.support.published_runs import MptRun, captured, mpt_runs, planned
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.summary import Summary
 from meshplan.solver.studies.rebatch import rebatch

@@ -40,7 +40,7 @@ import transformers
 from torch import Tensor, nn
 
 import meshplan
-from benchmarks.tiny_models import Architecture, Batch, Task, candidate_batches, tiny_model
+from benchmarks.support.tiny_models import Architecture, Batch, Task, candidate_batches, tiny_model
 from meshplan.runtime.measure import peak_bytes
 
 QUOTAS = {"audio": 14, "vision": 26, "text": 64}

@@ -153,7 +153,14 @@ def _row(case: Case, run: Run, smaller: Run | None) -> Row:
 
 
 def _baseline(case: Case, graph: Path, seconds: float) -> str:
-    command = [sys.executable, "-m", "benchmarks.plain_joint", graph, case.devices, str(seconds)]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.baselines.plain_joint",
+        graph,
+        case.devices,
+        str(seconds),
+    ]
     command += [f"{case.budget_gib}GiB"] if case.budget_gib else []
     try:
         limit_s = seconds + min(seconds, BASELINE_GRACE_S)

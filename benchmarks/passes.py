@@ -7,7 +7,7 @@ AdamW. Its budgets lie between the least memory that we find without `deep` and 
 fastest plan. All are thus tight and within our reach, which raises the baselines' failures.
 
 A baseline starts from data parallelism with no recompute and no reuse, and runs the passes of
-`benchmarks.sequential` in the order that its name gives. Both sides get the buckets that the
+`baselines/sequential.py` in the order that its name gives. Both sides get the buckets that the
 budget allows, and the budget binds live bytes. The baselines have no time limit, and may borrow
 layouts that our other solves found; both favour them. Each of our solves starts from nothing.
 
@@ -29,7 +29,7 @@ from itertools import permutations, product, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
-from benchmarks.sequential import Labels, Passes, State, greedy_reuse_bytes
+from benchmarks.baselines.sequential import Labels, Passes, State, greedy_reuse_bytes
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request

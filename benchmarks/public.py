@@ -23,7 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.records import CAPACITY, CONTEST, MINIMALLOC_S, MOCCASIN, Contest, Moccasin
+from benchmarks.support.records import CAPACITY, CONTEST, MINIMALLOC_S, MOCCASIN, Contest, Moccasin
 from meshplan.solver.contests.problems import ProblemSummary
 
 ROOT = Path(__file__).parents[1]
@@ -204,7 +204,9 @@ def _result(case: Case, outcome: Outcome) -> str:
 def _baseline(case: Case, judge: Path, seconds: float) -> str:
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer")
-        module = "benchmarks.plain_choose" if case.kind == "xla" else "benchmarks.plain_public"
+        module = "benchmarks.baselines." + (
+            "plain_choose" if case.kind == "xla" else "plain_public"
+        )
         command = [sys.executable, "-m", module, case.path.absolute(), str(seconds), answer]
         command += [] if case.budget is None else [str(case.budget)]
         start = time.time()

@@ -18,7 +18,7 @@ from pathlib import Path
 from subprocess import DEVNULL
 
 import meshplan
-from benchmarks.load import Line, rate_per_s
+from benchmarks.support.load import Line, rate_per_s
 from meshplan.cli.operator import DEMO_GRAPH
 from meshplan.service.db import tables
 from meshplan.service.db.cache import cache_key

@@ -1,8 +1,8 @@
 import pytest
 
 from benchmarks.accuracy import GIB, ROOT, TITAN_RUNS, rate_of
-from benchmarks.fitting import Constants, Work, fit
-from benchmarks.published_runs import planned
+from benchmarks.support.fitting import Constants, Work, fit
+from benchmarks.support.published_runs import planned
 from meshplan import Devices, Graph
 from meshplan.simulator.cost.presets import preset_devices
 from meshplan.solver.studies.rebatch import rebatch

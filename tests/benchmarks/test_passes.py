@@ -2,8 +2,8 @@
 
 import math
 
+from benchmarks.baselines.sequential import Passes, State, greedy_reuse_bytes
 from benchmarks.passes import BEST, cases_of, summary_rows
-from benchmarks.sequential import Passes, State, greedy_reuse_bytes
 from meshplan.solver.space.space import Space
 from tests.solver.graphs import Builder, chain, mlp, request
 from tests.solver.model.test_model import replayed

@@ -1,4 +1,4 @@
-from benchmarks.plain_choose import plain_choose
+from benchmarks.baselines.plain_choose import plain_choose
 from meshplan.solver.contests.checks import check_sharding
 from tests.solver.choose.problems import least_cost, random_problem
 

@@ -6,7 +6,7 @@ import pytest
 from ortools.sat.python import cp_model
 
 from benchmarks import public
-from benchmarks.plain_public import remat_model
+from benchmarks.baselines.plain_public import remat_model
 from meshplan.solver.contests.checks import check_runs
 from tests.solver.engines.test_sequence import least_cost, random_dag
 

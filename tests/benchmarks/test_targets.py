@@ -1,6 +1,6 @@
 import math
 
-from benchmarks.plain_joint import step_time_s
+from benchmarks.baselines.plain_joint import step_time_s
 from benchmarks.public import Row, table
 from benchmarks.targets import with_row
 from meshplan.solver import solve

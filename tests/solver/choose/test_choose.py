@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.plain_choose import plain_choose
+from benchmarks.baselines.plain_choose import plain_choose
 from meshplan.solver.choose import Problem, choose
 from meshplan.solver.choose.search import load_kernels
 from meshplan.solver.contests.answers import labelling_problem

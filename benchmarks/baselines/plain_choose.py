@@ -1,6 +1,6 @@
 """The baseline for sharding: one plain CP-SAT model of the whole problem, with no reductions.
 
-python -m benchmarks.plain_choose PROBLEM SECONDS ANSWER
+python -m benchmarks.baselines.plain_choose PROBLEM SECONDS ANSWER
 """
 
 import json

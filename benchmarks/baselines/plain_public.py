@@ -1,6 +1,6 @@
 """The baselines for recomputation and offsets: one plain CP-SAT model of the whole problem.
 
-    python -m benchmarks.plain_public PROBLEM SECONDS ANSWER BUDGET
+    python -m benchmarks.baselines.plain_public PROBLEM SECONDS ANSWER BUDGET
 
 Each answer replaces the last in the file, so the process may be killed at any time.
 """

@@ -1,6 +1,6 @@
 """The baseline for captured graphs: the joint model, unreduced, under CP-SAT's default settings.
 
-    python -m benchmarks.plain_joint GRAPH DEVICES SECONDS [MEMORY]
+    python -m benchmarks.baselines.plain_joint GRAPH DEVICES SECONDS [MEMORY]
 
 No blocks are tied or counted, and there is no start, relaxation or repair. Memory rows are still
 added as solutions break them, since a row for every step could not be written in the time.

@@ -1,0 +1,1 @@
+"""What meshplan is measured against: compiler passes, and plain CP-SAT models."""

@@ -1,0 +1,1 @@
+"""The models, published figures and load that the benchmarks use."""
