@@ -34,7 +34,13 @@ MeshFlag = Annotated[
 MemoryFlag = Annotated[
     str | None, typer.Option(help="The budget per device: 40GiB.", show_default="all of it")
 ]
-RecipeFlag = Annotated[str | None, typer.Option(help="Plan exactly this recipe, as fsdp/block.")]
+RecipeFlag = Annotated[
+    str | None,
+    typer.Option(
+        help="Plan exactly this recipe: ddp, zero2, fsdp, hsdp or fsdp+tp, and then /none (the "
+        "default), /selective, /half or /block."
+    ),
+]
 AccumulateFlag = Annotated[int, typer.Option(help="Backward calls per optimizer step.")]
 InFlightFlag = Annotated[int, typer.Option(help="Forward passes per backward call.")]
 PinsFlag = Annotated[Path | None, typer.Option(help="A file of choices that the solver must keep.")]

@@ -102,7 +102,8 @@ def plan(
 ) -> None:
     """Find the fastest way to run a graph within a memory budget.
 
-    Exit status: 0 a plan, 2 bad input, 3 proved not to fit, 4 no plan within the time limit.
+    Exit status: 0 a plan, 1 the solver or the service failed, 2 bad input, 3 proved not to fit,
+    4 no plan within the time limit.
     """
     started = command_start()
     if output:

@@ -1,4 +1,9 @@
-"""Rewrites a graph for another batch, from its rules alone."""
+"""Rewrites a graph for another batch, from its rules alone.
+
+FLOPs, traffic, workspace and measured times scale with the batch, even a part that would not grow.
+The rewrite is refused for a batch of 1, an op that cuts the batch into parts or leaves a dim of
+its result unexplained, and a parameter with a row per sample.
+"""
 
 import math
 import re
