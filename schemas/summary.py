@@ -127,6 +127,9 @@ class Summary(Document):
     )
     time: TimeSplit | None = Field(None, description="What the step time is made of.")
     throughput: Throughput | None = Field(None, description="The step time as rates.")
+    interrupted: bool = Field(
+        False, description="The solve was cut short, so asking again may give a better plan."
+    )
     search_space: str = Field("", description="The plans for which the bound or refusal holds.")
     warnings: tuple[str, ...] = Field((), description="What to know before relying on this.")
     solve_time_s: float = Field(0.0, description="The seconds that the solve took.")
