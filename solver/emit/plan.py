@@ -2,7 +2,7 @@
 
 from meshplan.schemas.graph import PHASES
 from meshplan.schemas.layout import format_layout
-from meshplan.schemas.plan import Plan, tensor_infos
+from meshplan.schemas.plan import Choices, Plan, RepeatedCopy, tensor_infos
 from meshplan.schemas.summary import Summary
 from meshplan.solver.emit.ordering import ordering_edges
 from meshplan.solver.emit.steps import JsonObject, StepWriter, collectives_of
@@ -32,7 +32,7 @@ def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None
             "given": writer.given,
             "phases": phases,
             "memory_bytes": (),
-            "choices": _choices(schedule),
+            "choices": choices_of(schedule),
             "edges": _edges(schedule),
             "split_points": _split_points(schedule),
             "reuses": writer.reuses,
@@ -50,16 +50,16 @@ def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None
     return plan.model_copy(update={"ordering": ordering_edges(space.graph, plan)})
 
 
-def _choices(schedule: Schedule) -> JsonObject:
+def choices_of(schedule: Schedule) -> Choices:
     labels, recomputed, copies = schedule.decisions
     repeated = sorted(
         (b.tensor.name, format_layout(layout, b.tensor.shape)) for b, layout in copies
     )
-    return {
-        "labels": labels,
-        "recomputed": [n.op.name for n in sorted(recomputed, key=lambda n: n.index) if n.op],
-        "repeated": [{"tensor": name, "layout": layout} for name, layout in repeated],
-    }
+    return Choices(
+        labels=labels,
+        recomputed=tuple(n.op.name for n in sorted(recomputed, key=lambda n: n.index) if n.op),
+        repeated=tuple(RepeatedCopy(tensor=name, layout=layout) for name, layout in repeated),
+    )
 
 
 def _edges(schedule: Schedule) -> list[JsonObject]:

@@ -15,6 +15,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Baseline, Progress
 from meshplan.schemas.units import format_bytes
 from meshplan.solver.collector import patient_collector
+from meshplan.solver.emit.plan import choices_of
 from meshplan.solver.engines import MOST_TOTAL_BYTES
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.heuristics.recipes import PricedRecipe
@@ -41,26 +42,29 @@ def solve(
     graph: Graph,
     request: Request,
     *,
-    start: Plan | None = None,
+    start: Plan | Choices | None = None,
     workers: int | None = None,
     spent_s: float = 0.0,
     parameters: Parameters | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     on_plan: Callable[[Plan], None] | None = None,
     on_stage: Callable[[StageReport], None] | None = None,
+    on_choices: Callable[[Choices, float], None] | None = None,
 ) -> Outcome:
     """Plans a graph in this process.
 
     Args:
         graph: The step to plan.
         request: The devices, the budget, the limits and the options, for that graph.
-        start: An earlier plan, whose choices are a warm start if it is for the same graph.
+        start: A warm start: an earlier plan for the same graph, or its choices.
         workers: CP-SAT's threads; by default, one for each core.
         spent_s: How much of the time limit has already gone, as on reading the graph.
         parameters: Tunes the search, and switches stages off.
         on_progress: Hears of each better step time or bound.
         on_plan: Gets verified plans before the search ends.
         on_stage: Gets a report as each stage ends.
+        on_choices: Gets the choices of each better schedule, with its seconds or, if the objective
+            is memory, its bytes, before `on_progress` hears of it.
 
     Returns:
         A summary and a verified plan. If nothing was found that fits, the plan is None and the
@@ -81,14 +85,16 @@ def solve(
     if late := too_late(graph, request, spent_s):
         return Outcome(late, None)
     workers = workers or len(os.sched_getaffinity(0))
-    choices = start.choices if start and start.request.graph_hash == graph.hash else None
-    setting = _Setting(graph, request, parameters, workers, choices, on_progress, on_plan, on_stage)
+    if isinstance(start, Plan):
+        start = start.choices if start.request.graph_hash == graph.hash else None
+    listeners = (on_progress, on_plan, on_stage, on_choices)
+    setting = _Setting(graph, request, parameters, workers, start, *listeners)
     with patient_collector():
         first = _OrderSearch(setting, clock_for(request, spent_s))
         outcome, order = first.run(), first.incumbent.other_order
         if order is None:
             return outcome
-        setting = setting._replace(start=None, on_plan=None if outcome.plan else on_plan)
+        setting = setting._replace(on_plan=None if outcome.plan else on_plan)
         second = _OrderSearch(setting, first.clock, order, outcome.summary.baselines)
         return better(outcome, second.run())
 
@@ -113,6 +119,7 @@ class _Setting(NamedTuple):
     on_progress: Callable[[Progress], None] | None
     on_plan: Callable[[Plan], None] | None
     on_stage: Callable[[StageReport], None] | None
+    on_choices: Callable[[Choices, float], None] | None
 
 
 class _OrderSearch:
@@ -231,8 +238,16 @@ class _OrderSearch:
         if isinstance(schedule, Schedule):
             self.clock.charge(WORK_PER_SCHEDULE + WORK_PER_RUN * len(schedule.events.runs.node))
         before, self.incumbent = self.incumbent, self.incumbent.updated(finding)
+        self._send_choices(before)
         if self.incumbent.fastest is not before.fastest or self.incumbent.bound_s > before.bound_s:
             self._announce()
+
+    def _send_choices(self, before: Incumbent) -> None:
+        setting, known = self._setting, self.incumbent
+        for_time = setting.request.options.objective == "time"
+        old, new = (before.fastest, known.fastest) if for_time else (before.leanest, known.leanest)
+        if setting.on_choices and new and new is not old:
+            setting.on_choices(choices_of(new), new.time_s if for_time else new.needed_bytes)
 
     def _announce(self) -> None:
         """Tells of progress; and sends the best plan, once it has a bound, if time allows."""
