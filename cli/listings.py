@@ -54,8 +54,8 @@ def local_time(moment: datetime) -> str:
 
 def outcome_of(summary: Summary) -> str:
     if summary.step_time_s is None:
-        return summary.status
-    return f"{summary.status}, {format_seconds(summary.step_time_s)}"
+        return summary.outcome
+    return f"{summary.outcome}, {format_seconds(summary.step_time_s)}"
 
 
 JOB_COLUMNS = ("id", "state", "priority", "created", "graph", "devices", "budget", "result")

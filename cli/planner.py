@@ -13,6 +13,7 @@ from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.request import Request
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import patient_collector
+from meshplan.solver.process.child import WarmStart
 from meshplan.solver.process.supervisor import SolverProcess
 from meshplan.solver.search.time_limit import too_late
 
@@ -51,11 +52,12 @@ class Planner(ExitStack):
         self._preloaded = self._preloaded or graph
         if late := too_late(graph, request, time.monotonic() - began):
             return Answer(late, None)
+        is_same_graph = start and start.request.graph_hash == request.graph_hash
         with noting_interrupts() as stop, live_status("Solving") as show:
             answer = self._solver().solve(
                 (graph is self._preloaded and self._graph_json) or graph.to_bytes(),
                 request,
-                start_json=start.to_bytes() if start else None,
+                start=WarmStart(choices=start.choices) if start and is_same_graph else None,
                 began=began,
                 on_progress=lambda progress: show(f"Solving: {progress_line(progress)}"),
                 should_stop=stop.is_set,

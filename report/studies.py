@@ -49,7 +49,7 @@ def _outcome(setup: Setup, best: Setup | None) -> tuple[str, ...]:
     best_s = best and best.step_time_s
     verdict = f"takes {time_s / best_s - 1:.1%} longer" if best_s and setup is not best else "best"
     gap, peak = f"{summary.gap or 0:.2%}", format_bytes(summary.peak_bytes or 0)
-    return format_seconds(time_s), gap, peak, verdict
+    return format_seconds(time_s), gap, peak, verdict + " (cut short)" * summary.interrupted
 
 
 _NAMES: dict[RemedyKind, str] = {

@@ -116,7 +116,7 @@ def _figures(summary: Summary) -> Table:
     grid.add_row("Peak memory", Text.assemble((format_bytes(peak_bytes), "bold"), " predicted"))
     if summary.arena_peak_bytes is not None:
         grid.add_row("", Text(f"{format_bytes(summary.arena_peak_bytes)} in one arena", "dim"))
-    proof: str = summary.status
+    proof = summary.outcome
     if summary.lower_bound_s is not None and summary.gap is not None:
         proof += f": lower bound {format_seconds(summary.lower_bound_s)}, gap {summary.gap:.2%}"
     grid.add_row("Status", f"{proof}, after {summary.solve_time_s:.1f} s of solving")

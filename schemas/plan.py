@@ -3,6 +3,7 @@
 A value is one tensor in one layout, made once. Steps name values by their index in `values`.
 """
 
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -225,6 +226,11 @@ class Plan(Document):
             return self
         return self.model_copy(update={"capture": graph.capture})
 
+    def with_summary(self, summary: Summary) -> Self:
+        """The plan under another summary, which is given the id that follows from it."""
+        plan_id = self.model_copy(update={"summary": summary}).id
+        return self.model_copy(update={"summary": summary.model_copy(update={"plan_id": plan_id})})
+
     @property
     def request(self) -> Request:
         return self.summary.request
@@ -237,7 +243,7 @@ class Plan(Document):
 
     def __repr__(self) -> str:
         summary = self.summary
-        return f"<Plan {summary.status}: {summary.step_time_s} s, {summary.peak_bytes} bytes>"
+        return f"<Plan {summary.outcome}: {summary.step_time_s} s, {summary.peak_bytes} bytes>"
 
     __str__ = __repr__
 
@@ -252,6 +258,8 @@ class Answer:
     def require_plan(self) -> Plan:
         if self.plan is None:
             raise NoPlanError(explain_no_plan(self.summary), self.summary)
+        if self.summary.interrupted:
+            warnings.warn(" ".join(self.summary.warnings), stacklevel=3)
         return self.plan
 
 

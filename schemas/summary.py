@@ -128,7 +128,7 @@ class Summary(Document):
     time: TimeSplit | None = Field(None, description="What the step time is made of.")
     throughput: Throughput | None = Field(None, description="The step time as rates.")
     interrupted: bool = Field(
-        False, description="The solve was cut short, so asking again may give a better plan."
+        False, description="The solve was cut short, so a whole one may find a better plan."
     )
     search_space: str = Field("", description="The plans for which the bound or refusal holds.")
     warnings: tuple[str, ...] = Field((), description="What to know before relying on this.")
@@ -139,6 +139,11 @@ class Summary(Document):
     def needed_bytes(self) -> int:
         """The least budget in which the plan fits; 0 without a plan."""
         return (self.arena_peak_bytes if self.request.options.arena else self.peak_bytes) or 0
+
+    @property
+    def outcome(self) -> str:
+        """The status as people are shown it."""
+        return self.status + " (cut short)" * self.interrupted
 
     @classmethod
     def unknown(cls, request: Request, warning: str, solve_time_s: float = 0.0) -> Self:

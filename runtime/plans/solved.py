@@ -120,7 +120,8 @@ class SolvedPlans:
             with Client(self.server) as client:
                 plan = client.solve(asked).require_plan()
             verify(graph, plan)
-        cache.store(request, plan)
+        if not plan.summary.interrupted:
+            cache.store(request, plan)
         return plan
 
 

@@ -8,10 +8,10 @@ import sqlalchemy as sa
 
 from meshplan.schemas.document import content_hash
 from meshplan.schemas.job import OPEN_STATES
+from meshplan.schemas.plan import Answer
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
 from meshplan.solver import PLANNER_VERSION
-from meshplan.solver.process.supervisor import SupervisedAnswer
 
 JobRow = sa.Row[Any]
 CacheScope = Literal["any", "within_limit", "repeats"]
@@ -34,8 +34,8 @@ def cost_of(summary: Summary) -> float:
     return (summary.needed_bytes if is_memory else summary.step_time_s) or 0.0
 
 
-def what_it_answers(answer: SupervisedAnswer) -> CacheScope | None:
-    if answer.interrupted or answer.summary.status == "unknown":
+def what_it_answers(answer: Answer) -> CacheScope | None:
+    if answer.summary.interrupted or answer.summary.status == "unknown":
         return None
     return "within_limit" if answer.summary.status == "feasible" else "any"
 

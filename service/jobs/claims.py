@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from meshplan.schemas.job import JobState, Problem
+from meshplan.schemas.plan import Answer
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Progress, Standing
 from meshplan.service.db.cache import JobRow, cache_key, cached_job, what_it_answers
@@ -15,7 +16,6 @@ from meshplan.service.db.tables import jobs
 from meshplan.service.db.tallies import tally_end
 from meshplan.service.jobs.lifecycle import Jobs, ending, job_update
 from meshplan.service.settings import Settings
-from meshplan.solver.process.supervisor import SupervisedAnswer
 
 # A client can mend these by asking again, so they are not remembered.
 PASSING_STATUSES = (HTTPStatus.NOT_FOUND, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -63,9 +63,7 @@ class Claims:
         """Records progress. Returns whether the claim still holds."""
         return self._apply(_held(claim).values(progress=progress.model_dump_json())) is not None
 
-    def succeed(
-        self, claim: Claim, answer: SupervisedAnswer, course: tuple[Standing, ...] = ()
-    ) -> None:
+    def succeed(self, claim: Claim, answer: Answer, course: tuple[Standing, ...] = ()) -> None:
         summary = answer.summary
         progress = Progress(
             elapsed_s=summary.solve_time_s,

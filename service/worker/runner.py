@@ -8,9 +8,10 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from meshplan.schemas.document import decode_json
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import Problem
-from meshplan.schemas.plan import Plan
+from meshplan.schemas.plan import Answer, Choices, Plan
 from meshplan.schemas.summary import Progress, Standing, Summary
 from meshplan.service.db.connections import FAILURES, cause_of, is_disk_failure
 from meshplan.service.db.queue import Ticket
@@ -19,7 +20,8 @@ from meshplan.service.jobs.claims import Claim, Claims
 from meshplan.service.problems import DISK_FAILURE, ProblemError, problem, unknown_graph
 from meshplan.service.settings import Settings
 from meshplan.service.worker.warm_start import no_worse_than
-from meshplan.solver.process.supervisor import SolverError, SolverProcess, SupervisedAnswer
+from meshplan.solver.process.child import WarmStart
+from meshplan.solver.process.supervisor import SolverError, SolverProcess
 
 T = TypeVar("T")
 
@@ -106,14 +108,14 @@ class JobRunner:
         answer = self._solve(claim, reporter)
         if (plan := answer.plan) is not None:
             self._patiently(lambda: self._store_plan(claim.ticket.project, plan))
-        if answer.interrupted and self.stopping.is_set():
+        if answer.summary.interrupted and self.stopping.is_set():
             log.info("The job goes back to the queue.")
             return self._claims.release(claim)
         self._patiently(lambda: self._claims.succeed(claim, answer, reporter.course))
         figures = answer.summary.model_dump(include={"status", "plan_id", "gap", "solve_time_s"})
         log.info("The solve has ended.", extra=figures)
 
-    def _solve(self, claim: Claim, reporter: _Reporter) -> SupervisedAnswer:
+    def _solve(self, claim: Claim, reporter: _Reporter) -> Answer:
         project, request = claim.ticket.project, claim.request
         graph_json = self._patiently(lambda: self._store.graph(project, request.graph_hash))
         if graph_json is None:
@@ -123,7 +125,12 @@ class JobRunner:
             answer = self._solver.solve(
                 graph_json,
                 request,
-                start_json=start.content if start else None,
+                start=WarmStart(
+                    choices=Choices(**decode_json(start.content).get("choices", {})),
+                    cost=start.cost,
+                )
+                if start
+                else None,
                 workers=self._settings.threads_per_solve,
                 on_progress=reporter.note,
                 should_stop=reporter.should_stop,
@@ -131,8 +138,9 @@ class JobRunner:
         except SolverError as error:
             if start is None:
                 raise
-            answer = SupervisedAnswer(Summary.unknown(request, str(error)), None, interrupted=True)
-        if start is None or (answer.interrupted and self.stopping.is_set()):
+            summary = Summary.unknown(request, str(error))
+            answer = Answer(summary.model_copy(update={"interrupted": True}), None)
+        if start is None or (answer.summary.interrupted and self.stopping.is_set()):
             return answer
         return no_worse_than(start, answer, graph_json)
 

@@ -2,29 +2,24 @@
 
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Plan
+from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.summary import Summary
 from meshplan.service.db.cache import cost_of
 from meshplan.service.db.store import StoredPlan
 from meshplan.simulator import verify
-from meshplan.solver.process.supervisor import SupervisedAnswer
 
 
-def no_worse_than(
-    stored: StoredPlan, answer: SupervisedAnswer, graph_json: bytes
-) -> SupervisedAnswer:
+def no_worse_than(stored: StoredPlan, answer: Answer, graph_json: bytes) -> Answer:
     """The answer, or the warm start if the solver was cut short of it or could not use it."""
     if answer.plan is not None and cost_of(answer.summary) <= stored.cost:
         return answer
     start = Plan.from_bytes(stored.content)
-    plan = start.model_copy(update={"summary": _restated(start.summary, answer.summary)})
+    plan = start.with_summary(_restated(start.summary, answer.summary))
     try:
         verify(Graph.from_bytes(graph_json), plan)
     except InvalidPlanError:
         return answer
-    summary = plan.summary.model_copy(update={"plan_id": plan.id})
-    plan = plan.model_copy(update={"summary": summary})
-    return SupervisedAnswer(summary, plan, answer.interrupted)
+    return Answer(plan.summary, plan)
 
 
 def _restated(old: Summary, new: Summary) -> Summary:
@@ -49,6 +44,7 @@ def _restated(old: Summary, new: Summary) -> Summary:
             "gap": 1 - bound_s / time_s if time_s else 0.0,
             "baselines": baselines,
             "warnings": (*new.warnings, "The solve found nothing better than this stored plan."),
+            "interrupted": new.interrupted,
             "solve_time_s": new.solve_time_s,
         }
     )

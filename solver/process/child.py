@@ -2,12 +2,11 @@
 
 Both directions carry messages of the form `KIND LENGTH\\n` and then LENGTH bytes of JSON.
 
-    to the child     graph, start (optional), workers, began, request (which begins the solve)
-    to the parent    ready; then per solve any progress and plan, and one of
-                     solved (the last plan is the answer), no_plan, bad_input, failed
+    to the child     graph, then task (which begins the solve)
+    to the parent    ready; then per solve any best and progress, and one of
+                     solved (the plan), no_plan (a summary), bad_input, failed
 """
 
-import contextlib
 import gc
 import json
 import os
@@ -17,11 +16,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+from meshplan.schemas.document import Record
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Plan
+from meshplan.schemas.plan import Choices
 from meshplan.schemas.request import Request
 from meshplan.solver.collector import PATIENT_THRESHOLDS
 
@@ -34,6 +34,26 @@ class Message(NamedTuple):
 
     kind: str
     payload: bytes = b""
+
+
+class WarmStart(Record):
+    """The choices of a plan. If it is known to fit the request, `cost` is its objective's value."""
+
+    choices: Choices
+    cost: float | None = None
+
+
+class Task(Record):
+    """One run of the solver. Without `may_search` it only writes the plan of its start.
+
+    The time limit runs from `began` on the monotonic clock, or else from taking up the graph.
+    """
+
+    request: Request
+    start: WarmStart | None = None
+    workers: int | None = None
+    began: float | None = None
+    may_search: bool = True
 
 
 def write_message(stream: IO[bytes], message: Message) -> None:
@@ -88,43 +108,47 @@ def _run(
     inbox: queue.SimpleQueue[Message],
     send: Callable[[str, bytes], None],
 ) -> None:
-    task: dict[str, bytes] = {}
     graph: Graph | InputError | None = None
-    while "request" not in task:
-        kind, payload = inbox.get()
-        task[kind] = payload
-        if kind == "graph":  # Read at once, while the parent may still be reading it too.
-            taken_up = time.monotonic()
-            try:
-                graph = Graph.from_bytes(task.pop(kind))
-                _ = graph.hash
-            except InputError as error:
-                graph = error
+    # A graph is read at once, while the parent may still be reading it too.
+    while (message := inbox.get()).kind == "graph":
+        taken_up = time.monotonic()
+        try:
+            graph = Graph.from_bytes(message.payload)
+            _ = graph.hash
+        except InputError as error:
+            graph = error
     if isinstance(graph, InputError):
         raise graph
-    start = None
-    if "start" in task:
-        with contextlib.suppress(InputError):  # A damaged start is only a lost warm start.
-            start = Plan.from_bytes(task["start"])
+    task = Task.model_validate_json(message.payload)
+
+    def send_best(choices: Choices, cost: float) -> None:
+        send("best", WarmStart(choices=choices, cost=cost).model_dump_json().encode())
+
     summary, plan = solve(
         graph,
-        Request.from_bytes(task["request"]),
-        start=start,
-        workers=json.loads(task["workers"]),
-        spent_s=time.monotonic() - (json.loads(task["began"]) or taken_up),
+        task.request,
+        may_search=task.may_search,
+        start=task.start and task.start.choices,
+        workers=task.workers,
+        spent_s=time.monotonic() - (task.began or taken_up) if task.may_search else 0.0,
         on_progress=lambda progress: send("progress", progress.model_dump_json().encode()),
-        on_plan=lambda incumbent: send("plan", incumbent.to_bytes()),
+        on_choices=send_best,
     )
-    if plan is not None:
-        send("plan", plan.to_bytes())
-    send("no_plan" if plan is None else "solved", summary.to_bytes())
+    send("solved" if plan else "no_plan", (plan or summary).to_bytes())
 
 
 def _load_solver() -> Callable[..., "Outcome"]:
-    import meshplan.solver.search.solve  # noqa: F401  (paid for before the first request)
-    from meshplan.solver import solve
+    from meshplan.solver.search.parameters import Parameters
+    from meshplan.solver.search.solve import solve
+    from meshplan.solver.search.stages import FIRST_STAGES, STAGE_NAMES
 
-    return solve
+    later = frozenset(STAGE_NAMES).difference(stage.__name__ for stage in FIRST_STAGES)
+
+    def run(graph: Graph, request: Request, *, may_search: bool, **others: Any) -> "Outcome":
+        parameters = None if may_search else Parameters(off=later)
+        return solve(graph, request, parameters=parameters, **others)
+
+    return run
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Runs solves in a child process, under a deadline and a memory cap that are kept from outside.
 
-CP-SAT's time limit is soft, its memory limit does nothing, and it can abort natively.
+CP-SAT's time limit is soft, its memory limit does nothing, and it can abort natively. A child
+sends the choices of each plan that it shows, so another can go on from there.
 """
 
 import contextlib
 import json
+import logging
+import math
 import os
 import queue
 import signal
@@ -14,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Self
+from typing import IO, Literal, NamedTuple, Self
 
 from meshplan.schemas.errors import InputError, MeshplanError, require_extra
 from meshplan.schemas.graph import Graph
@@ -22,33 +25,64 @@ from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Progress, Summary
 from meshplan.schemas.units import format_bytes
-from meshplan.solver.process.child import Message, read_messages, write_message
+from meshplan.solver.process.child import Message, Task, WarmStart, read_messages, write_message
 from meshplan.solver.search.time_limit import too_late
 
 CHECK_INTERVAL_S = 0.1
 START_TIMEOUT_S = 120.0
 DEFAULT_GRACE_S = 20.0
 DEFAULT_MEMORY_SHARE = 0.8
+MOST_DEATHS = 3
+SAME_COST = 1e-9
+
+log = logging.getLogger("meshplan.solver")
 
 
 class SolverError(MeshplanError):
-    """The solver crashed, or passed its memory cap, before it had a plan."""
+    """The solver kept dying, or passed its memory cap, before it had a plan."""
 
 
-@dataclass(frozen=True)
-class SupervisedAnswer(Answer):
-    """The answer of a child, or the best plan that it had sent when it was stopped."""
+class _Interruption(NamedTuple):
+    """Why a child gave no answer. Only after a death may the same run go otherwise."""
 
-    interrupted: bool = False
-    """The solve was cut short, so a solve with the same time limit might do better."""
-
-
-@dataclass(frozen=True)
-class _Interruption:
-    """Why a child was stopped, or died. A fault with no plan is an error."""
-
+    kind: Literal["stop", "fault", "death"]
     cause: str
-    is_fault: bool = False
+
+
+@dataclass
+class _Course:
+    """The best that the children of one solve have shown, and who is to hear of it."""
+
+    request: Request
+    best: WarmStart | None
+    on_progress: Callable[[Progress], None] | None = None
+    on_best: Callable[[WarmStart], None] | None = None
+    should_stop: Callable[[], bool] | None = None
+    shown: Progress | None = None
+
+    @property
+    def cost(self) -> float:
+        return math.inf if self.best is None or self.best.cost is None else self.best.cost
+
+    @property
+    def has_plan(self) -> bool:
+        return self.cost < math.inf or bool(self.shown and self.shown.step_time_s is not None)
+
+    def note_best(self, best: WarmStart) -> None:
+        if (best.cost or 0.0) <= self.cost * (1 + SAME_COST):
+            self.best = best
+            if self.on_best:
+                self.on_best(best)
+
+    def note_progress(self, progress: Progress) -> None:
+        """A new child prices the recipes before its start, which must not show as a step back."""
+        is_for_time = self.request.options.objective == "time"
+        if is_for_time and 0 < self.cost < (progress.step_time_s or math.inf):
+            gap = max(0.0, 1 - (progress.lower_bound_s or 0.0) / self.cost)
+            progress = progress.model_copy(update={"step_time_s": self.cost, "gap": gap})
+        self.shown = progress
+        if self.on_progress:
+            self.on_progress(progress)
 
 
 def spawn(module: str, *, stdout: int | None = None) -> subprocess.Popen[bytes]:
@@ -154,51 +188,70 @@ class SolverProcess:
         graph_json: bytes,
         request: Request,
         *,
-        start_json: bytes | None = None,
+        start: WarmStart | None = None,
         workers: int | None = None,
         began: float | None = None,
         on_progress: Callable[[Progress], None] | None = None,
+        on_best: Callable[[WarmStart], None] | None = None,
         should_stop: Callable[[], bool] | None = None,
-    ) -> SupervisedAnswer:
-        """Solves; an interrupted solve ends with its best verified plan and a warning.
+    ) -> Answer:
+        """Solves a request on a graph, which comes as JSON, gzipped or not.
 
-        The graph and the starting plan come as JSON, gzipped or not, as only the child reads
-        them. `should_stop` is asked about ten times a second. The time limit runs from `began`
-        on the monotonic clock, or else from when the child, once started, takes up the graph.
+        A child that dies is started again from the best plan so far, with the whole time limit.
+        If it keeps dying, fails, passes a limit or is stopped, a new one only writes that plan,
+        whose summary is then `interrupted`.
+
+        `should_stop` is asked about ten times a second, and may raise to give the solve up. The
+        time limit runs from `began` on the monotonic clock, or else from when the child, once
+        started, takes up the graph.
         """
-        self.preload(graph_json)
-        child = self._child
-        child.graph_json = None
-        if start_json is not None:
-            child.outbox.put(Message("start", start_json))
-        child.outbox.put(Message("workers", json.dumps(workers).encode()))
-        child.outbox.put(Message("began", json.dumps(began).encode()))
-        child.outbox.put(Message("request", request.to_bytes()))
+        task = Task(request=request, workers=workers, began=began)
+        course = _Course(request, start, on_progress, on_best, should_stop)
         began = began or time.monotonic()
-        try:
-            end, plan_json = self._follow(request, on_progress, should_stop)
-        except BaseException:
-            child.kill()
-            raise
-        if isinstance(end, _Interruption):
-            child.kill()
-            return _salvage(request, end, plan_json, time.monotonic() - began)
-        if end.kind == "bad_input":
-            raise InputError(json.loads(end.payload))
-        plan = Plan.from_bytes(plan_json) if plan_json and end.kind == "solved" else None
-        return SupervisedAnswer(Summary.from_bytes(end.payload), plan)
+        end = self._run(graph_json, task, course)
+        if isinstance(end, Answer):
+            return end
+        if course.has_plan:
+            writing = Task(request=request, workers=workers, may_search=False)
+            written = self._run(graph_json, writing, _Course(request, course.best))
+            if isinstance(written, Answer):
+                return _cut_short(written, end.cause, course.shown, time.monotonic() - began)
+            end = written
+        sentence = f"The solver {end.cause} before it had a plan."
+        if end.kind != "stop":
+            cure = "Ask for a recipe, or a mesh of fewer axes, to need less."
+            raise SolverError(f"{sentence} {cure}")
+        summary = Summary.unknown(request, sentence, time.monotonic() - began)
+        return Answer(summary.model_copy(update={"interrupted": True}), None)
 
-    def _follow(
-        self,
-        request: Request,
-        on_progress: Callable[[Progress], None] | None,
-        should_stop: Callable[[], bool] | None,
-    ) -> tuple[Message | _Interruption, bytes | None]:
-        """Reads messages until the solve ends. Returns how it ended, and the last plan."""
+    def _run(self, graph_json: bytes, task: Task, course: _Course) -> Answer | _Interruption:
+        """Gives the task to one child after another, while they die."""
+        deaths = 0
+        while True:
+            self.preload(graph_json)
+            child = self._child
+            child.graph_json = None
+            task = task.model_copy(update={"start": course.best})
+            child.outbox.put(Message("task", task.model_dump_json().encode()))
+            try:
+                end = self._follow(course)
+            except BaseException:
+                child.kill()
+                raise
+            if isinstance(end, Message):
+                return _answer_in(end)
+            child.kill()
+            deaths += 1
+            if end.kind != "death" or deaths == MOST_DEATHS:
+                return end
+            log.warning("The solver %s, and is started again.", end.cause)
+            task = task.model_copy(update={"began": None})
+
+    def _follow(self, course: _Course) -> Message | _Interruption:
+        """Reads messages until the child has answered, or never will."""
         child = self._child
-        allowed_s = request.time_limit_s + self._grace_s
+        allowed_s = course.request.time_limit_s + self._grace_s
         deadline = time.monotonic() + (allowed_s if child.ready else START_TIMEOUT_S)
-        plan_json = None
         while True:
             try:
                 message = child.inbox.get(timeout=CHECK_INTERVAL_S)
@@ -208,29 +261,29 @@ class SolverProcess:
                 case "ready":
                     child.ready = True
                     deadline = time.monotonic() + allowed_s
-                case "progress" if on_progress:
-                    on_progress(Progress.model_validate_json(message.payload))
-                case "plan":
-                    plan_json = message.payload
+                case "best":
+                    course.note_best(WarmStart.model_validate_json(message.payload))
+                case "progress":
+                    course.note_progress(Progress.model_validate_json(message.payload))
                 case "solved" | "no_plan" | "bad_input":
-                    return message, plan_json
+                    return message
                 case "failed":
-                    return _Interruption(f"failed ({json.loads(message.payload)})", True), plan_json
+                    return _Interruption("fault", f"failed ({json.loads(message.payload)})")
                 case "exited":
-                    return _Interruption(_describe_exit(child.process.wait()), True), plan_json
-            if child.inbox.empty() and (end := self._reason_to_kill(deadline, should_stop)):
-                return end, plan_json
+                    return _Interruption("death", _describe_exit(child.process.wait()))
+            if child.inbox.empty() and (end := self._reason_to_kill(deadline, course.should_stop)):
+                return end
 
     def _reason_to_kill(
         self, deadline: float, should_stop: Callable[[], bool] | None
     ) -> _Interruption | None:
         if should_stop and should_stop():
-            return _Interruption("was stopped")
+            return _Interruption("stop", "was stopped")
         if time.monotonic() > deadline:
-            return _Interruption("overran its time limit and was stopped")
+            return _Interruption("stop", "overran its time limit and was stopped")
         if self._child.resident_bytes() > self._memory_cap_bytes:
             cap = format_bytes(self._memory_cap_bytes)
-            return _Interruption(f"passed its own memory cap of {cap}", True)
+            return _Interruption("fault", f"passed its own memory cap of {cap}")
         return None
 
 
@@ -257,15 +310,28 @@ def _describe_exit(code: int) -> str:
     return f"exited with status {code}"
 
 
-def _salvage(
-    request: Request, end: _Interruption, plan_json: bytes | None, elapsed_s: float
-) -> SupervisedAnswer:
-    if plan_json is not None:
-        plan = Plan.from_bytes(plan_json)
-        warnings = (*plan.summary.warnings, f"The solver {end.cause}; this is its best plan.")
-        summary = plan.summary.model_copy(update={"warnings": warnings, "solve_time_s": elapsed_s})
-        return SupervisedAnswer(summary, plan, interrupted=True)
-    sentence = f"The solver {end.cause} before it had a plan."
-    if end.is_fault:
-        raise SolverError(f"{sentence} Ask for a recipe, or a mesh of fewer axes, to need less.")
-    return SupervisedAnswer(Summary.unknown(request, sentence, elapsed_s), None, interrupted=True)
+def _answer_in(message: Message) -> Answer:
+    if message.kind == "bad_input":
+        raise InputError(json.loads(message.payload))
+    if message.kind == "no_plan":
+        return Answer(Summary.from_bytes(message.payload), None)
+    plan = Plan.from_bytes(message.payload)
+    return Answer(plan.summary, plan)
+
+
+def _cut_short(written: Answer, cause: str, shown: Progress | None, elapsed_s: float) -> Answer:
+    """Marks an answer that no whole search led to, and gives it the bound that was shown."""
+    summary = written.summary
+    if summary.status in ("optimal", "infeasible"):
+        return written
+    warning = f"The solve was cut short, as the solver {cause}. There may be a better plan."
+    update: dict[str, object] = {"interrupted": True, "warnings": (*summary.warnings, warning)}
+    time_s, bound_s = summary.step_time_s, shown and shown.lower_bound_s
+    is_as_shown = shown and time_s and math.isclose(shown.step_time_s or 0.0, time_s)
+    if time_s and bound_s and is_as_shown and (summary.lower_bound_s or 0.0) < bound_s <= time_s:
+        update |= {"lower_bound_s": bound_s, "gap": 1 - bound_s / time_s}
+    summary = summary.model_copy(update=update | {"solve_time_s": elapsed_s})
+    if written.plan is None:
+        return Answer(summary, None)
+    plan = written.plan.with_summary(summary)
+    return Answer(plan.summary, plan)

@@ -90,12 +90,13 @@ def plan(
 
     Returns:
         The best plan found, verified. Its `summary` has the predicted time, peak and bound.
+        If the solve was cut short, `summary.interrupted` is set and there is a warning.
 
     Raises:
         NoPlanError: If nothing fits, or nothing was found in time.
         InputError: If an argument is wrong, or the pins cannot hold.
         MissingExtraError: If there is no `server`, and the `solver` extra is not installed.
-        SolverError: If the solver crashed, or passed its memory cap, before it had a plan.
+        SolverError: If the solver kept dying, or passed its memory cap, before it had a plan.
         ServiceError: If the service cannot be reached, or its job fails or is cancelled.
     """
     _require_graph(graph, "plan")

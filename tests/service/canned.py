@@ -14,9 +14,9 @@ def canned_summary(request, status, **figures):
     )
 
 
-def canned_plan(request, status="feasible", step_time_s=1.0, peak_bytes=1, gap=None):
+def canned_plan(request, status="feasible", step_time_s=1.0, peak_bytes=1, **figures):
     summary = canned_summary(
-        request, status, step_time_s=step_time_s, peak_bytes=peak_bytes, gap=gap
+        request, status, step_time_s=step_time_s, peak_bytes=peak_bytes, **figures
     )
     plan = Plan(summary=summary, tensors={}, values=(), given={}, phases=(), memory_bytes=())
-    return plan.model_copy(update={"summary": summary.model_copy(update={"plan_id": plan.id})})
+    return plan.with_summary(summary)

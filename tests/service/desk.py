@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 
+from meshplan.schemas.plan import Answer
 from meshplan.service.db import tables
 from meshplan.service.db.cache import cache_key
 from meshplan.service.db.queue import Ticket
@@ -11,7 +12,6 @@ from meshplan.service.jobs.claims import Claims
 from meshplan.service.jobs.intake import Submission
 from meshplan.service.jobs.lifecycle import Jobs, document
 from meshplan.simulator.resolve import resolve_request
-from meshplan.solver.process.supervisor import SupervisedAnswer
 from tests.service.canned import canned_plan, canned_summary
 
 HASH = "0" * 64
@@ -45,12 +45,12 @@ class Desk:
 
     def finish(self, job, status, interrupted=False, claim=None, **figures):
         claim = claim or self.claim(job)
-        plan, summary = None, canned_summary(job.request, status)
+        plan, summary = None, canned_summary(job.request, status, interrupted=interrupted)
         if status in ("optimal", "feasible"):
-            plan = canned_plan(job.request, status, **figures)
+            plan = canned_plan(job.request, status, interrupted=interrupted, **figures)
             summary = plan.summary
             self.store.add_plan(claim.ticket.project, plan)
-        self.claims.succeed(claim, SupervisedAnswer(summary, plan, interrupted))
+        self.claims.succeed(claim, Answer(summary, plan))
         return self.jobs.get(claim.ticket.project, job.id)
 
     def queue(self):

@@ -30,8 +30,8 @@ def run(desk, job):
 @pytest.mark.parametrize(
     ("script", "state", "words"),
     [
-        ("plan die", "succeeded", "signal 9 (Killed); this is its best plan"),
-        ("plan hang", "succeeded", "was stopped; this is its best plan"),
+        ("plan raise", "succeeded", "a bug). There may be a better plan"),
+        ("plan hang", "succeeded", "was stopped. There may be a better plan"),
         ("swell hang", "failed", "memory cap"),
     ],
 )
@@ -49,7 +49,7 @@ def test_a_job_on_which_workers_keep_dying_is_not_retried_for_ever(desk):
     assert f"{MAX_RUNS} workers died" in desk.ask().error.detail
 
 
-@pytest.mark.parametrize("script", ["plan die", "die"])
+@pytest.mark.parametrize("script", ["slow", "always raise"])
 def test_a_nearby_budget_is_never_worse_than_a_stored_plan_that_fits(desk, server, script):
     stored = server.client.plan(mlp(), "h100:4", "7GiB")
     desk.store.add_plan("p", stored)
