@@ -7,23 +7,7 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
-from meshplan.cli.flags import (
-    AccumulateFlag,
-    DevicesFlag,
-    DimFlag,
-    FusedFlag,
-    HoldGradientsFlag,
-    InFlightFlag,
-    InputsFlag,
-    MemoryFlag,
-    MeshFlag,
-    PinsFlag,
-    RecipeFlag,
-    ServerFlag,
-    read_devices,
-    read_mesh,
-    runtime_flag,
-)
+from meshplan.cli import flags
 from meshplan.cli.inputs import read_input
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import EXIT_STATUSES, check_writable, command_start, say
@@ -46,9 +30,9 @@ def plan(
     graph_file: Annotated[
         Path, typer.Argument(metavar="GRAPH", help="A graph, an ONNX model or a public problem.")
     ],
-    devices: DevicesFlag = None,
-    mesh: MeshFlag = None,
-    memory: MemoryFlag = None,
+    devices: flags.DevicesFlag = None,
+    mesh: flags.MeshFlag = None,
+    memory: flags.MemoryFlag = None,
     time_limit: Annotated[
         float | None, typer.Option(help="The seconds for which to solve.", show_default="60")
     ] = None,
@@ -56,13 +40,13 @@ def plan(
     work_limit: Annotated[
         float | None, typer.Option(help="Stop after this much work, in about core-seconds.")
     ] = None,
-    recipe: RecipeFlag = None,
-    accumulate: AccumulateFlag = 1,
-    in_flight: InFlightFlag = 1,
+    recipe: flags.RecipeFlag = None,
+    accumulate: flags.AccumulateFlag = 1,
+    in_flight: flags.InFlightFlag = 1,
     objective: Annotated[
         Literal["time", "memory"], typer.Option(help="What to minimise.")
     ] = "time",
-    pins: PinsFlag = None,
+    pins: flags.PinsFlag = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Also solve without the pins, to show their cost.")
     ] = False,
@@ -74,26 +58,30 @@ def plan(
             show_default="what is left of the time limit",
         ),
     ] = None,
-    dim: DimFlag = None,
+    dim: flags.DimFlag = None,
     deep: Annotated[bool, typer.Option(help="Repeat or reorder ops if nothing else fits.")] = True,
     collectives: Annotated[
-        str, runtime_flag("The collectives that the runtime has, or none.")
+        str, flags.runtime_flag("The collectives that the runtime has, or none.")
     ] = ALL_KINDS,
     bucketed: Annotated[
-        str, runtime_flag("The collectives that it can merge into buckets.")
+        str, flags.runtime_flag("The collectives that it can merge into buckets.")
     ] = ALL_KINDS,
     overlap: Annotated[
-        bool, runtime_flag("The runtime runs collectives in the background.")
+        bool, flags.runtime_flag("The runtime runs collectives in the background.")
     ] = True,
-    reuse: Annotated[bool, runtime_flag("The runtime writes results over dead inputs.")] = True,
-    fused: FusedFlag = False,
-    hold_gradients: HoldGradientsFlag = True,
+    reuse: Annotated[
+        bool, flags.runtime_flag("The runtime writes results over dead inputs.")
+    ] = True,
+    fused: flags.FusedFlag = False,
+    hold_gradients: flags.HoldGradientsFlag = True,
     arena: Annotated[
-        bool, runtime_flag("The runtime owns its memory, so the budget binds the arena.")
+        bool, flags.runtime_flag("The runtime owns its memory, so the budget binds the arena.")
     ] = False,
-    alignment: Annotated[int, runtime_flag("The bytes of which every offset is a multiple.")] = 64,
-    inputs: InputsFlag = "whole",
-    server: ServerFlag = None,
+    alignment: Annotated[
+        int, flags.runtime_flag("The bytes of which every offset is a multiple.")
+    ] = 64,
+    inputs: flags.InputsFlag = "whole",
+    server: flags.ServerFlag = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the plan.")] = None,
     answer_file: Annotated[
         Path | None, typer.Option("--answer", help="Save the answer to a public problem.")
@@ -113,16 +101,16 @@ def plan(
     planner = context.with_resource(Planner(server, started))
     graph = read_input(graph_file, planner.preload, dim)
     if not isinstance(graph, Graph):
-        from meshplan.cli.public import Flags, plan_problem
+        from meshplan.cli.public import ProblemFlags, plan_problem
 
-        flags = Flags(memory, time_limit, seed, work_limit, deep, answer_file, as_json)
-        return plan_problem(graph, flags, context, started)
+        given = ProblemFlags(memory, time_limit, seed, work_limit, deep, answer_file, as_json)
+        return plan_problem(graph, given, context, started)
     if answer_file:
         raise InputError("--answer is for public problems. Save a graph's plan with -o FILE.")
     if compare and pins is None:
         raise InputError("--compare shows what pins cost. Give them with --pins FILE.")
     options = {
-        "mesh": read_mesh(mesh),
+        "mesh": flags.read_mesh(mesh),
         "recipe": recipe,
         "accumulate": accumulate,
         "in_flight": in_flight,
@@ -141,7 +129,7 @@ def plan(
         "seed": seed,
         "work_limit": work_limit,
     }
-    chosen = read_devices(devices, graph)
+    chosen = flags.read_devices(devices, graph)
     answer = planner.solve(graph, JobRequest.of(graph, chosen, memory, time_limit, options))
 
     try:

@@ -45,7 +45,7 @@ SPARE_SHARE = 0.005
 GRACE_S = 0.2
 
 
-class Flags(NamedTuple):
+class ProblemFlags(NamedTuple):
     """The parameters of `plan` that apply, under the same names."""
 
     memory: str | None
@@ -58,7 +58,7 @@ class Flags(NamedTuple):
 
 
 def plan_problem(
-    problem: PublicProblem, flags: Flags, context: typer.Context, started: float
+    problem: PublicProblem, flags: ProblemFlags, context: typer.Context, started: float
 ) -> None:
     _check_flags(problem, flags, context)
     require_extra("solver")
@@ -105,10 +105,9 @@ class _Search(threading.Thread):
 
         def keep(finding: EngineResult) -> None:
             before, found_at = self.latest
-            self.latest = (
-                finding,
-                found_at if finding.answer == before.answer else time.monotonic(),
-            )
+            if finding.answer != before.answer:
+                found_at = time.monotonic()
+            self.latest = (finding, found_at)
 
         try:
             search(self._task, keep)
@@ -131,10 +130,10 @@ class _Search(threading.Thread):
         return f"best {best.cost:,.15g}, bound {best.cost_bound:,.15g}"
 
 
-def _check_flags(problem: PublicProblem, flags: Flags, context: typer.Context) -> None:
-    usable = {"graph_file", *Flags._fields} - (
-        set() if isinstance(problem, RematGraph) else {"deep"}
-    )
+def _check_flags(problem: PublicProblem, flags: ProblemFlags, context: typer.Context) -> None:
+    usable = {"graph_file", *ProblemFlags._fields}
+    if not isinstance(problem, RematGraph):
+        usable.remove("deep")
     for parameter in context.command.params:
         source = context.get_parameter_source(parameter.name or "")
         if parameter.name not in usable and source and source.name == "COMMANDLINE":
@@ -154,7 +153,7 @@ def _check_flags(problem: PublicProblem, flags: Flags, context: typer.Context) -
 
 
 def _deliver(
-    problem: PublicProblem, summary: ProblemSummary, answer: list[int] | None, flags: Flags
+    problem: PublicProblem, summary: ProblemSummary, answer: list[int] | None, flags: ProblemFlags
 ) -> ExitStatus:
     if flags.as_json:
         print(summary.model_dump_json(indent=2))

@@ -6,10 +6,7 @@ from typing import Annotated
 import typer
 
 from meshplan import simulator
-from meshplan.cli.flags import (
-    DimFlag,
-    GraphFile,
-)
+from meshplan.cli.flags import DimFlag, GraphFile
 from meshplan.cli.inputs import read_graph
 from meshplan.cli.terminal import check_writable, say
 from meshplan.schemas.document import write_file
@@ -56,11 +53,7 @@ def timeline(
     say(f"Wrote {output}.")
 
 
-def verify(
-    graph_file: GraphFile,
-    plan_file: PlanFile,
-    dim: DimFlag = None,
-) -> None:
+def verify(graph_file: GraphFile, plan_file: PlanFile, dim: DimFlag = None) -> None:
     """Replay a plan against its graph, and recompute its time and peak. Needs no solver."""
     graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
     try:

@@ -7,23 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from meshplan.cli.flags import (
-    AccumulateFlag,
-    DevicesFlag,
-    DimFlag,
-    FusedFlag,
-    GraphFile,
-    HoldGradientsFlag,
-    InFlightFlag,
-    InputsFlag,
-    MemoryFlag,
-    MeshFlag,
-    PinsFlag,
-    RecipeFlag,
-    ServerFlag,
-    read_devices,
-    read_mesh,
-)
+from meshplan.cli import flags
 from meshplan.cli.inputs import read_graph
 from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import EXIT_STATUSES, ExitStatus, check_writable, live_status, say
@@ -49,20 +33,20 @@ from meshplan.solver.studies.study import run_study
 
 
 def frontier(
-    graph_file: GraphFile,
-    devices: DevicesFlag = None,
-    mesh: MeshFlag = None,
+    graph_file: flags.GraphFile,
+    devices: flags.DevicesFlag = None,
+    mesh: flags.MeshFlag = None,
     memory: Annotated[str | None, typer.Option(help="Go no higher than this budget.")] = None,
     solves: Annotated[int, typer.Option(help="The most budgets to solve for.")] = DEFAULT_SOLVES,
     time_limit: Annotated[
         float | None, typer.Option(help="Seconds for each solve.", show_default="20")
     ] = None,
-    accumulate: AccumulateFlag = 1,
-    in_flight: InFlightFlag = 1,
-    pins: PinsFlag = None,
-    fused: FusedFlag = False,
-    dim: DimFlag = None,
-    server: ServerFlag = None,
+    accumulate: flags.AccumulateFlag = 1,
+    in_flight: flags.InFlightFlag = 1,
+    pins: flags.PinsFlag = None,
+    fused: flags.FusedFlag = False,
+    dim: flags.DimFlag = None,
+    server: flags.ServerFlag = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save the chart as an HTML page.")
     ] = None,
@@ -76,9 +60,9 @@ def frontier(
     for path in filter(None, (output, csv_file)):
         check_writable(path, graph_file, Path(devices or ""), pins or Path())
     graph = read_graph(graph_file, dim)
-    options = {"mesh": read_mesh(mesh), "accumulate": accumulate, "pins": pins}
+    options = {"mesh": flags.read_mesh(mesh), "accumulate": accumulate, "pins": pins}
     options |= {"in_flight": in_flight, "fused": fused}
-    chosen = read_devices(devices, graph)
+    chosen = flags.read_devices(devices, graph)
     job = JobRequest.of(graph, chosen, memory, time_limit, options)
     study = FrontierStudy(first_request(FrontierRequest.around(job, solves=solves)), solves)
     numbers = itertools.count(1)
@@ -114,7 +98,7 @@ def search(
     ],
     devices: Annotated[str, typer.Option(help="A preset such as h100:4x8, or a devices file.")],
     global_batch: Annotated[int, typer.Option(help="Rows per optimizer step.")],
-    memory: MemoryFlag = None,
+    memory: flags.MemoryFlag = None,
     time_limit: Annotated[
         float | None, typer.Option(help="Seconds for each solve.", show_default="60")
     ] = None,
@@ -122,14 +106,14 @@ def search(
         int, typer.Option(help="The most set-ups to solve.")
     ] = DEFAULT_MAX_SOLVES,
     mesh: Annotated[str | None, typer.Option(help="Try this mesh alone: 8x4.")] = None,
-    recipe: RecipeFlag = None,
-    pins: PinsFlag = None,
-    in_flight: InFlightFlag = 1,
-    fused: FusedFlag = False,
-    hold_gradients: HoldGradientsFlag = True,
-    inputs: InputsFlag = "whole",
-    dim: DimFlag = None,
-    server: ServerFlag = None,
+    recipe: flags.RecipeFlag = None,
+    pins: flags.PinsFlag = None,
+    in_flight: flags.InFlightFlag = 1,
+    fused: flags.FusedFlag = False,
+    hold_gradients: flags.HoldGradientsFlag = True,
+    inputs: flags.InputsFlag = "whole",
+    dim: flags.DimFlag = None,
+    server: flags.ServerFlag = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save the best plan.")
     ] = None,
@@ -149,7 +133,7 @@ def search(
         raise InputError("The plan and the graph would be one file. Give each its own.")
     graph = read_graph(graph_file, dim)
     options = {
-        "mesh": read_mesh(mesh),
+        "mesh": flags.read_mesh(mesh),
         "recipe": recipe,
         "pins": pins,
         "in_flight": in_flight,
@@ -157,7 +141,7 @@ def search(
         "hold_gradients": hold_gradients,
         "inputs": inputs,
     }
-    job = JobRequest.of(graph, read_devices(devices, graph), memory, time_limit, options)
+    job = JobRequest.of(graph, flags.read_devices(devices, graph), memory, time_limit, options)
     asked = SetupRequest.around(job, global_batch=global_batch, max_solves=max_solves)
     found = _search_here(graph, asked) if server is None else _search_on(server, asked)
     try:

@@ -6,7 +6,6 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -111,7 +110,7 @@ class Connection:
             headers=headers if body else None,
             timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, CONNECT_TIMEOUT_S)),
         )
-        return self._persist(lambda: self._http.send(request))
+        return self._persist(request)
 
     def check(self, response: httpx.Response) -> None:
         if response.is_success:
@@ -127,13 +126,13 @@ class Connection:
             ) from None
         raise error_of(problem)
 
-    def _persist(self, attempt: Callable[[], httpx.Response]) -> httpx.Response:
+    def _persist(self, request: httpx.Request) -> httpx.Response:
         """The first reply that a repeat would not change, or the last that there was time for."""
         failed_at, pause_s = None, FIRST_PAUSE_S
         while True:
             response, least_s = None, 0.0
             try:
-                response = attempt()
+                response = self._http.send(request)
             except httpx.RequestError as error:
                 cause = str(error) or type(error).__name__
             else:

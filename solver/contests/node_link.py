@@ -1,6 +1,7 @@
 """Reads recomputation problems: NetworkX node-link graphs, as Checkmate and Moccasin save them."""
 
 import heapq
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from meshplan.schemas.errors import InputError
@@ -87,21 +88,16 @@ def _order(attributes: object, inputs: dict[NodeId, dict[NodeId, None]]) -> list
     if not is_flat or len(listed) != len(inputs) or set(listed) != set(inputs):
         raise _bad("graph.order does not list each node's id once", "Mend it, or leave it out")
 
-    waiting = {name: len(inputs[name]) for name in listed}
-    readers: dict[NodeId, list[int]] = {name: [] for name in listed}
-    for index, name in enumerate(listed):
-        for source in inputs[name]:
-            readers[source].append(index)
-    ready, order = [index for index, name in enumerate(listed) if not waiting[name]], []
-    while ready:
+    sorter, place = TopologicalSorter(inputs), {name: index for index, name in enumerate(listed)}
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        cause = f"node {error.args[1][0]!r:.40} depends on itself"
+        raise _bad(cause, "Remove a link of that cycle") from None
+    ready, order = list[int](), []
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, place[name])
         order.append(listed[heapq.heappop(ready)])
-        for index in readers[order[-1]]:
-            waiting[listed[index]] -= 1
-            if not waiting[listed[index]]:
-                heapq.heappush(ready, index)
-    if len(order) < len(listed):
-        stuck = next(name for name in listed if waiting[name])
-        for _ in listed:  # So many steps back, a walk is on a cycle and not just behind one.
-            stuck = next(source for source in inputs[stuck] if waiting[source])
-        raise _bad(f"node {stuck!r:.40} depends on itself", "Remove a link of that cycle")
+        sorter.done(order[-1])
     return order

@@ -87,10 +87,7 @@ def frontier_of(first: Request, done: Sequence[Summary], ended: bool) -> Frontie
         if not points or point.step_time_s < points[-1].step_time_s * (1 - LEAST_GAIN):
             points.append(point.model_copy(update={"lower_bound_s": _bound_s(point, done)}))
     stated = [summary for summary in done if summary.min_memory_bytes]
-    sizes = [
-        *(point.memory_budget_bytes for point in points),
-        *(s.min_memory_bytes or 0 for s in stated),
-    ]
+    sizes = [p.memory_budget_bytes for p in points] + [s.min_memory_bytes or 0 for s in stated]
     device_bytes = first.devices.memory_bytes
     return Frontier(
         request=first,

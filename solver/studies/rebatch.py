@@ -5,7 +5,6 @@ The rewrite is refused for a batch of 1, an op that cuts the batch into parts or
 its result unexplained, and a parameter with a row per sample.
 """
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -113,7 +112,7 @@ class _BatchDims:
         )
 
     def _scaled(self, size: int, power: int, batch: int) -> int:
-        return -(-size * math.prod([batch] * power) // math.prod([self._batch] * power))
+        return int(-(-size * batch**power // self._batch**power))
 
     def _marks(self, dim: _Dim) -> set[int]:
         return self._in_dim.get(dim) or set()

@@ -100,9 +100,8 @@ def run_study(
         attempts.append(StudyAttempt(trial, answer.summary))
         if answer.plan:
             plans[answer.summary.plan_id] = GraphAndPlan(changed, answer.plan)
-        plans = {
-            plan_id: plans[plan_id] for plan_id in plans.keys() & study.plans_to_keep(attempts)
-        }
+        for plan_id in plans.keys() - study.plans_to_keep(attempts):
+            del plans[plan_id]
     return StudyRun(attempts, plans)
 
 
