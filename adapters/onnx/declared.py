@@ -50,8 +50,8 @@ def is_switch(info: onnx.ValueInfoProto) -> bool:
 def check_dims(
     graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto], dims: Mapping[str, int]
 ) -> None:
-    for info in (info for info in inputs if sizes_or_names(info) is None):
-        raise InputError(f"Input {info.name!r} is no tensor of known rank. Export it with a shape.")
+    if bare := [info.name for info in inputs if sizes_or_names(info) is None]:
+        raise InputError(f"Input {bare[0]!r} is no tensor of known rank. Export it with a shape.")
     needed, known = _names(inputs), _names([*inputs, *graph.value_info, *graph.output])
     known += [info.name for info in inputs if is_switch(info)]
     results = {name for node in graph.node for name in node.output}

@@ -12,8 +12,9 @@ _MODULES_KEY = "pkg.torch.onnx.name_scopes"
 
 def scope_of(node: onnx.NodeProto) -> str:
     """From PyTorch's list of modules, or from a name such as `/layer1/layer1.0/conv1/Conv`."""
-    for entry in (entry for entry in node.metadata_props if entry.key == _MODULES_KEY):
-        return "".join(re.findall(r"'([^']*)'", entry.value)[-2:-1])
+    for entry in node.metadata_props:
+        if entry.key == _MODULES_KEY:
+            return "".join(re.findall(r"'([^']*)'", entry.value)[-2:-1])
     parts = list(filter(None, node.name.split("/")[:-1]))
     pairs = zip_longest(parts, parts[1:], fillvalue="")
     return ".".join(part for part, child in pairs if not child.startswith(f"{part}."))

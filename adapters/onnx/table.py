@@ -105,7 +105,7 @@ def _fused_matmul(node: OnnxNode) -> Reading:
             words[1:] = words[:0:-1]
         if node.attributes.get(f"transBatch{name.upper()}"):
             words[:2] = words[1::-1]
-    depth = node.shape(0)[{0: 0, 1: -2, 2: -1}[patterns["a"].index("k")]]
+    depth = node.shape(0)[(0, -2, -1)[patterns["a"].index("k")]]
     return _product(depth, "... m n", "a b", **{k: " ".join(v) for k, v in patterns.items()})
 
 
@@ -152,13 +152,14 @@ def _einsum(node: OnnxNode) -> Reading:
 def _convolution(inputs: str) -> Reader:
     def read(node: OnnxNode) -> Reading:
         is_transposed, groups = node.op_type == "ConvTranspose", node.attributes.get("group", 1)
-        reading = _like("convolution", inputs, groups=groups, transposed=is_transposed)
-        if node.op_type != "QLinearConv":
-            return reading
-        by_batch = Entry(pattern("n *", input="n *"), costs.convolution_flops)
-        return reading._replace(entry=by_batch)
+        return _like("convolution", inputs, groups=groups, transposed=is_transposed)
 
     return read
+
+
+def _convolution_by_batch(inputs: str) -> Reader:
+    entry = Entry(pattern("n *", input="n *", rows="n *"), costs.convolution_flops)
+    return lambda node: Reading("convolution", entry, inputs, {})
 
 
 def _gather(node: OnnxNode) -> Reading:
@@ -237,12 +238,6 @@ def _runtime_attention(inputs: str, past: int) -> Reader:
 
 def _by_batch(inputs: str, flops: Callable[[CallLike], float] = costs.element_flops) -> Reader:
     return lambda node: _own(Entry(pattern("b *, b *, b *", rows="b *"), flops), inputs)
-
-
-def _fused_convolution(node: OnnxNode) -> Reading:
-    rule = pattern("n *", input="n *", added="n *")
-    reading = _own(Entry(rule, costs.convolution_flops), "input weight bias added")
-    return reading._replace(kind="convolution")
 
 
 def _recurrent(node: OnnxNode) -> Reading:
@@ -324,7 +319,7 @@ _ROWS: dict[str, Reader] = {
     "Einsum": _einsum,
     "Conv ConvTranspose": _convolution("input weight bias"),
     "ConvInteger": _convolution("input weight zero*"),
-    "QLinearConv": _convolution("input scale scale weight scale*"),
+    "QLinearConv": _convolution_by_batch("input scale scale weight scale*"),
     "Attention": _attention,
     "RNN GRU LSTM": _recurrent,
     "RotaryEmbedding": lambda node: _own(
@@ -347,10 +342,7 @@ _ROWS: dict[str, Reader] = {
     "LRN DepthToSpace SpaceToDepth": lambda node: _along(_from_axis(node, 1)),
     "Resize Upsample": lambda node: _own(Entry(along())),
     "GridSample": lambda node: _like("grid_sampler_2d", "input grid"),
-    "DeformConv": lambda node: _own(
-        Entry(pattern("n *", input="n *", rows="n *"), costs.convolution_flops),
-        "input weight rows bias rows",
-    )._replace(kind="convolution"),
+    "DeformConv": _convolution_by_batch("input weight rows bias rows"),
 }
 # ONNX Runtime's own ops. `runtime_shapes.py` gives their results.
 _RUNTIME_ROWS: dict[str, Reader] = {
@@ -365,7 +357,7 @@ _RUNTIME_ROWS: dict[str, Reader] = {
     "RotaryEmbedding": lambda node: _own(
         Entry(pattern("b *", self="b *", rows="b _")), "self rows table*"
     ),
-    "FusedConv": _fused_convolution,
+    "FusedConv": _convolution_by_batch("input weight bias rows"),
     "FusedGemm": _closed_gemm("a b added"),
     "QGemm": _closed_gemm("a added added b added added added y*"),
     "FusedMatMul": _fused_matmul,
