@@ -70,7 +70,7 @@ class Budget:
         for executable in self._executables.get(traced.key, ()):
             if executable.covers(traced.numbers):
                 own = load or self.load(traced, executable)
-                if executable.footprint.peak_bytes(own) <= self._plans.budget_bytes:
+                if self._fits(executable, own):
                     self._executables.move_to_end(traced.key)
                     return executable
         return None
@@ -129,7 +129,8 @@ class Budget:
 
     def _planned(self, traced: Traced, load: Load) -> tuple[CapturedStep, Plan, Plan]:
         """One plan at the planned shapes serves every smaller call, so that is tried first."""
-        for known in self._plans.known[:1]:
+        if self._plans.known:
+            known = self._plans.plan
             self._trained.update(
                 t.removesuffix(".exp_avg") for t in known.given if t.endswith(".exp_avg")
             )

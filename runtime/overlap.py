@@ -15,13 +15,10 @@ def require_apart(traced: Traced, executable: Executable) -> None:
     """A plan takes its given tensors to be apart, so a write to one would not show in another."""
     by_storage = defaultdict(list)
     for place, tensor in enumerate(traced.given):
-        if (
-            tensor is not None
-            and type(tensor) in (Tensor, nn.Parameter)
-            and executable.program.given[place].name
-        ):
+        is_plain = type(tensor) in (Tensor, nn.Parameter)
+        if tensor is not None and is_plain and executable.program.given[place].name:
             by_storage[internals.storage_id(tensor)].append((place, tensor))
-    for sharing in (own for own in by_storage.values() if len(own) > 1):
+    for sharing in by_storage.values():
         for (place, tensor), (other_place, other) in permutations(sharing, 2):
             if place in executable.written and _overlap(tensor, other):
                 first, second = (executable.program.given[p].name for p in (place, other_place))

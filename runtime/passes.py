@@ -109,9 +109,7 @@ class Pass:
             for name in executable.watched_outputs
             if name in outputs
         }
-        return tuple(
-            [outputs[value.name].detach() for value in executable.program.outputs.values()]
-        )
+        return tuple(outputs[value.name].detach() for value in executable.program.outputs.values())
 
     def evict(self) -> None:
         """Frees what forward kept. Backward will run it again."""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 import torch.utils.checkpoint
@@ -31,7 +30,6 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 class Schema(NamedTuple):
     name: str
     """Such as `add`, or `library.op` outside ATen."""
-    overload: str
     arguments: tuple[str, ...]
     positional: int
     types: tuple[str, ...]
@@ -65,7 +63,6 @@ def schema(op: OpOverload) -> Schema:
     arguments = op._schema.arguments
     return Schema(
         name=op._schema.name.removeprefix("aten::").replace("::", "."),
-        overload=op._overloadname,
         arguments=tuple(a.name for a in arguments),
         positional=sum(not a.kwarg_only for a in arguments),
         types=tuple(str(a.type) for a in arguments),
@@ -338,7 +335,7 @@ def generated_code() -> Iterator[list[str]]:
     from torch._inductor.graph import GraphLowering
 
     sources: list[str] = []
-    with patch.object(GraphLowering, "save_output_code", sources.append):
+    with replaced(GraphLowering, "save_output_code", sources.append):
         yield sources
 
 

@@ -253,10 +253,8 @@ def _values_in(given: Any) -> Iterator[SsaValue]:
 
 def generator_of(call: OpCall) -> torch.Generator:
     own: torch.Generator | None = call.get("generator")
-    return default_generator(call) if own is None else own
-
-
-def default_generator(call: OpCall) -> torch.Generator:
+    if own is not None:
+        return own
     device = next((value.device for value in call.outputs + call.inputs), torch.device("cpu"))
     if device.type == "cuda":
         index = torch.cuda.current_device() if device.index is None else device.index

@@ -18,6 +18,8 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "mode": ("train", "infer"),
     "target": ("cuda", "cpu"),
 }
+_RESTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.float32}
+_COMPUTING_DTYPES = _RESTING_DTYPES | {"bf16-mixed": torch.bfloat16}
 _RECORDED = ("mode", "optimizer", "precision", "loss_only", "routes_experts")
 
 
@@ -47,6 +49,14 @@ class CaptureSettings:
     routes_experts: bool = True
     """False traces the transformers library's own sort, as some stored plans have it."""
     cpu: Cpu = field(default_factory=Cpu)
+
+    @property
+    def resting_dtype(self) -> torch.dtype | None:
+        return _RESTING_DTYPES.get(self.precision or "")
+
+    @property
+    def computing_dtype(self) -> torch.dtype | None:
+        return _COMPUTING_DTYPES.get(self.precision or "")
 
     @classmethod
     def recorded(

@@ -48,9 +48,8 @@ class CapturedStep:
         """Arranges and names the program. `trained` are the parameters that other steps train."""
         with internals.collector_paused():
             arrange(program)
-            return cls(
-                describe(program, settings, type(model).__name__, trained), program, settings
-            )
+            graph = describe(program, settings, type(model).__name__, trained)
+        return cls(graph, program, settings)
 
     def warn(self, loss_cure: str = "Pass loss_fn= to count it.") -> None:
         """Tells the caller's caller what the graph leaves out or had to guess."""

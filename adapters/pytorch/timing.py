@@ -13,6 +13,7 @@ from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.program import OpCall, SsaValue, substitute
 from meshplan.adapters.pytorch.step import CapturedStep
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.graph import Graph
 
 ROUNDS = 5
 LEAST_ROUND_S = 1e-3
@@ -62,8 +63,8 @@ def with_timed_ops(step: CapturedStep) -> CapturedStep:
     ops = tuple(
         op.model_copy(update={"time_s": times_s.get(op.name) or op.time_s}) for op in step.graph.ops
     )
-    fields = {name: getattr(step.graph, name) for name in type(step.graph).model_fields}
-    return replace(step, graph=type(step.graph)(**fields | {"ops": ops}))
+    fields = {name: getattr(step.graph, name) for name in Graph.model_fields}
+    return replace(step, graph=Graph(**fields | {"ops": ops}))
 
 
 def _can_time(call: OpCall) -> bool:

@@ -7,6 +7,7 @@ one, and every fake that it has stored or returned becomes a real tensor in its 
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -157,9 +158,9 @@ def _varies(given: Any, name: str) -> bool:
 
 
 def _with_slots(program: TracedProgram) -> TracedProgram:
-    count = iter(range(2**62))
+    places = count()
     return program.with_numbers(
-        lambda given, name: Slot.of(given, next(count)) if _varies(given, name) else given
+        lambda given, name: Slot.of(given, next(places)) if _varies(given, name) else given
     )
 
 

@@ -25,7 +25,6 @@ from meshplan.adapters.pytorch.trace import dynamo
 from meshplan.adapters.pytorch.trace.dynamo import MISS, UntraceableError, Watcher
 from meshplan.adapters.pytorch.trace.graph_tracing import (
     Argument,
-    Arguments,
     GraphTrace,
     PackedPositionsError,
     at_numbers,
@@ -35,7 +34,6 @@ from meshplan.runtime.calls.traced import Shapes, Traced
 
 FIRST_TRACES = 6
 CALLS_PER_TRACE = 16
-_COMPUTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.bfloat16}
 
 
 class GuardedModel(Protocol):
@@ -112,7 +110,7 @@ class GuardedCalls:
 
     def run_graph(self, own: "_Graph", values: Sequence[Any]) -> list[Any]:
         self._swap.close()  # Dynamo has read the parameters
-        traced, trace = self._traced(own, values, self._host.starts)
+        traced, trace = self._traced(own, values)
         self._has_run = True
         outputs = self._host.run(traced)
         if not self._host.shares_memory:
@@ -163,7 +161,7 @@ class GuardedCalls:
 
     def _call_on_placeholders(self, invocation: Invocation) -> Any:
         model, originals = self._host.model, self._originals
-        computing = _COMPUTING_DTYPES.get(self._host.settings.precision or "")
+        computing = self._host.settings.computing_dtype
         in_full, made = full_precision_ids(model) if computing else (), []
 
         def placeholder(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -205,18 +203,16 @@ class GuardedCalls:
                 whole = self._host.plain(real).to(placeholder.dtype)
                 internals.exchange(placeholder, whole.view_as(whole))
 
-    def _traced(
-        self, own: "_Graph", values: Sequence[Any], starts: frozenset[str]
-    ) -> tuple[Traced, GraphTrace]:
+    def _traced(self, own: "_Graph", values: Sequence[Any]) -> tuple[Traced, GraphTrace]:
         assert self._invocation is not None
         call = _Call(own, self._host, self._invocation, values, self._originals)
-        if (found := call.known(starts)) is None:
+        if (found := call.known(self._host.starts)) is None:
             if own.failure is not None:
                 raise type(own.failure)(*own.failure.args)
             if own.traces and not self._quota.take():
                 raise UntraceableError("a number that the trace depends on keeps changing")
             try:
-                found = call.new(starts)
+                found = call.new(self._host.starts)
             except UntraceableError as error:
                 own.failure, self.obstacle = type(error)(*error.args), str(error)
                 raise
@@ -262,12 +258,12 @@ class _Call:
     def new(self, starts: frozenset[str]) -> tuple[Traced, GraphTrace]:
         host = self._host
         settings, _ = host.tracing_for(self._invocation)
-        arguments = Arguments(self._values, self._invocation.tensors())
+        graph, inputs = self._graph.graph, self._invocation.tensors()
         with ExitStack() as stack:
             for kind, dtype, is_enabled in self._autocast:
                 if is_enabled != torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, is_enabled))
-            trace = trace_graph(self._graph.graph, arguments, host.model, settings, starts)
+            trace = trace_graph(graph, self._values, inputs, host.model, settings, starts)
         self._graph.traces.append((starts, trace))
         if (traced := self._under(trace)) is None:
             raise UntraceableError("its guards do not hold for the call that was traced")

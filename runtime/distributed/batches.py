@@ -66,13 +66,13 @@ def checksum(tensors: Mapping[str, Tensor]) -> int:
 
 
 def require_replicated(
-    tensors: Mapping[str, Tensor], ranks: RankMesh, checksums: Sequence[int] | None = None
+    tensors: Mapping[str, Tensor], ranks: RankMesh, checksums: Sequence[int]
 ) -> None:
     """A plain tensor that differs between ranks would give a wrong result and no error.
 
-    `checksums` has each rank's `checksum(tensors)`. With it, ranks that agree exchange nothing.
+    `checksums` has each rank's `checksum(tensors)`. Ranks that agree exchange nothing.
     """
-    if len(set(checksums or ranks.exchange(checksum(tensors))[0])) == 1:
+    if len(set(checksums)) == 1:
         return
     plain = _plain(tensors)
     ranks.require_same(list(plain), _OTHER_TENSORS)

@@ -84,7 +84,7 @@ class RankLowering(Lowering):
 
     def local_call(self, call: OpCall, step: Run) -> LocalCall:
         strategy = tuple(map(self._layout, step.inputs + step.outputs))
-        return shard_call(call, call.arguments, step.overwrites, strategy, self.ranks.position)
+        return shard_call(call, step.overwrites, strategy, self.ranks.position)
 
     def before_backward(self) -> list[str]:
         return [self.names.call(self._begin_backward)]

@@ -25,27 +25,23 @@ _RESULT_SHAPES = ("size", "input_size", "input_sizes")
 
 
 def shard_call(
-    call: OpCall,
-    arguments: dict[str, Any],
-    overwrites: int | None,
-    strategy: Strategy,
-    position: Position,
+    call: OpCall, overwrites: int | None, strategy: Strategy, position: Position
 ) -> LocalCall:
     """`strategy` has a layout for each input, and then for each output."""
     values = call.inputs + call.outputs
     shapes = [position.shape(v.shape, layout) for v, layout in zip(values, strategy, strict=True)]
     if shapes == [value.shape for value in values]:
-        return KernelCall(call, arguments, overwrites)
+        return KernelCall(call, call.arguments, overwrites)
     inputs, outputs = shapes[: len(call.inputs)], shapes[len(call.inputs) :]
     if call.kind in ("squeeze", "_reshape_alias"):  # a shard's dim of size 1 must stay
         view = replace(call, kernel=torch.ops.aten.view.default)
         return KernelCall(view, {"self": call.inputs[0], "size": outputs[0]}, None)
     entry = entry_for(call)
     if entry and entry.on_shards == "route":
-        return split_tables.on_own_experts(call, arguments, strategy, position)
+        return split_tables.on_own_experts(call, strategy, position)
     if call.op is not None and call.op.namespace != "aten":
-        return _checked(KernelCall(call, arguments, overwrites), call, outputs)
-    arguments = arguments | _local_sizes(call, inputs, outputs)
+        return _checked(KernelCall(call, call.arguments, overwrites), call, outputs)
+    arguments = call.arguments | _local_sizes(call, inputs, outputs)
     if entry and entry.on_shards == "mask":
         return split_tables.masked(call, arguments, strategy, position)
     run = KernelCall(call, arguments, overwrites)
@@ -57,11 +53,9 @@ def shard_call(
 
 
 def _local_sizes(call: OpCall, inputs: list[Shape], outputs: list[Shape]) -> dict[str, Any]:
-    if not outputs:
+    if not outputs or call.kind == "unfold":  # the `size` of `unfold` is a window's
         return {}
     sizes: dict[str, Any] = dict.fromkeys(_RESULT_SHAPES, outputs[0])
-    if call.kind == "unfold":  # its `size` is a window's
-        return {}
     if "split" in call.kind:
         lengths = [shape[call.get("dim")] for shape in outputs]
         sizes = {"split_size": lengths[0], "split_sizes": lengths}

@@ -79,20 +79,16 @@ def _gradient(rows: HeldRows, local_count: int, padding: int) -> LocalCall:
     return run
 
 
-def on_own_experts(
-    call: OpCall, arguments: dict[str, Any], strategy: Strategy, position: Position
-) -> LocalCall:
+def on_own_experts(call: OpCall, strategy: Strategy, position: Position) -> LocalCall:
     """Slots that chose another rank's expert count for nothing, so the ranks' results add up."""
     is_matmul = call.kind == routed.MATMUL
     operand = 2 if is_matmul else 3  # the weights, or their gradient
     shape, layout = (call.inputs + call.outputs)[operand].shape, strategy[operand]
     cuts = {shard: part for shard, part in position.ranges(layout).items() if shard.dim == 0}
     if not cuts:
-        return KernelCall(call, arguments, None)
+        return KernelCall(call, call.arguments)
     held, count = HeldRows(shape[0], cuts), position.shape(shape, layout)[0]
-    kernel = KernelCall(
-        call, arguments | ({"skips": True} if is_matmul else {"count": count}), None
-    )
+    kernel = KernelCall(call, call.arguments | ({"skips": True} if is_matmul else {"count": count}))
 
     def run(inputs: Sequence[Tensor], numbers: Numbers = ()) -> Sequence[Tensor]:
         first, experts, second = inputs

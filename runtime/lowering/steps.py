@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from meshplan.adapters.pytorch import kernels
-from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram, default_generator
+from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram, generator_of
 from meshplan.runtime.lowering.frame import laid_out
 from meshplan.runtime.lowering.local_call import NUMBERS, KernelCall, LocalCall, Namespace, indented
 from meshplan.schemas.errors import InvalidPlanError
@@ -78,8 +78,7 @@ class Lowering:
             self._views[owner] += step.outputs
         lines = [self._statement(call, step)]
         if call.draw is not None:
-            own = call.get("generator")
-            generator = self.names.text(default_generator(call) if own is None else own)
+            generator = self.names.text(generator_of(call))
             lines = [f"with {self._drawing(call, step, generator)}:", *indented(lines)]
         if call.kernel is kernels.write_back:
             lines = ["if frame.writes:", *indented(lines)]

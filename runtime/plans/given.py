@@ -11,7 +11,7 @@ from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import CapturedStep, remembered
 from meshplan.runtime.plans.footprint import Footprint, Load, over_budget
-from meshplan.runtime.plans.matching import larger_inputs, parameter_mismatch, replaced_modules
+from meshplan.runtime.plans.matching import larger_input, parameter_mismatch, replaced_module
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
@@ -71,9 +71,9 @@ class GivenPlan:
 
     def _mismatch(self, step: CapturedStep) -> str | None:
         graph, plan = step.graph, self.plan
-        if problem := next(larger_inputs(graph, plan), None):
+        if problem := larger_input(graph, plan):
             return f"{problem}. Capture the model with the largest batch, in rows and in length."
-        if problem := next(replaced_modules(graph, plan, self._model), None):
+        if problem := replaced_module(graph, plan, self._model):
             return f"{problem}. Capture this model, and plan it again."
         if self._model.training and LOSS in plan.tensors and step.program.loss is None:
             return "it returns no loss. Call it as it was captured, with the same loss_fn= if any."

@@ -1,7 +1,7 @@
 """Whether a plan is for this model and these inputs, and if not, where they differ."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from torch import nn
 
@@ -25,26 +25,28 @@ def parameter_mismatch(model: nn.Module, plan: Plan) -> str | None:
     return next((f"the plan's parameter {n!r} is missing" for n in planned if n not in found), None)
 
 
-def larger_inputs(graph: Graph, plan: Plan) -> Iterator[str]:
-    """The inputs that the plan has too, but smaller in some dim or of another kind."""
+def larger_input(graph: Graph, plan: Plan) -> str | None:
+    """Names an input that the plan has too, but smaller in some dim or of another kind."""
     for tensor in graph.tensors:
         planned = plan.tensors.get(tensor.name)
         if tensor.role == "input" and planned and not tensor.name.startswith(CONSTANT):
             is_alike = (len(tensor.shape), tensor.dtype) == (len(planned.shape), planned.dtype)
             if not is_alike or any(map(int.__gt__, tensor.shape, planned.shape)):
                 forms = (tensor.shape, tensor.dtype), (planned.shape, planned.dtype)
-                yield _difference("input", tensor.name, *forms)
+                return _difference("input", tensor.name, *forms)
+    return None
 
 
-def replaced_modules(graph: Graph, plan: Plan, model: nn.Module) -> Iterator[str]:
-    """PyTorch's activation layers that share no kind of op with the plan's layer of that name."""
+def replaced_module(graph: Graph, plan: Plan, model: nn.Module) -> str | None:
+    """Finds a PyTorch activation layer that shares no kind of op with its namesake in the plan."""
     forward = (step for step in plan.phases[0].steps if isinstance(step, Run))
     planned = _kinds(step.op for step in forward if step.do != "view")
     found = _kinds(op.name for op in graph.ops if op.phase == "forward" and not op.view)
     for scope, module in model.named_modules():
         is_activation = type(module).__module__ == nn.ReLU.__module__ and not [*module.children()]
         if is_activation and found[scope] and planned[scope] and not found[scope] & planned[scope]:
-            yield f"the plan has no op '{scope}/{min(found[scope])}'"
+            return f"the plan has no op '{scope}/{min(found[scope])}'"
+    return None
 
 
 def _kinds(ops: Iterable[str]) -> defaultdict[str, set[str]]:

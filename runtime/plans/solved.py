@@ -12,7 +12,7 @@ from meshplan.client import Client
 from meshplan.runtime.plans import cache
 from meshplan.runtime.plans.footprint import Load
 from meshplan.runtime.plans.given import carried_over, needed_bytes
-from meshplan.runtime.plans.matching import larger_inputs
+from meshplan.runtime.plans.matching import larger_input
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError, InvalidPlanError, NoPlanError
 from meshplan.schemas.graph import Graph
@@ -53,7 +53,7 @@ class SolvedPlans:
                 plan = carried_over(known, step.graph)
             except InvalidPlanError:
                 continue
-            is_larger = next(larger_inputs(step.graph, known), None) is not None
+            is_larger = larger_input(step.graph, known) is not None
             # What a larger batch should recompute is for the solver to say.
             is_tight = is_larger and (
                 plan.choices.recomputed or self.options.get("objective") == "memory"
@@ -91,7 +91,7 @@ class SolvedPlans:
         return self.options
 
     def _cause(self, step: CapturedStep, load: Load) -> str:
-        if larger := next(larger_inputs(step.graph, self.plan), None):
+        if larger := larger_input(step.graph, self.plan):
             return (
                 f"This batch is larger than any planned, and does not fit: {larger}. Give optimize "
                 "the largest batch as its example, in rows and in length: that plan serves all "

@@ -175,13 +175,9 @@ class _Convolution:
             gathered = self._blocked(self.source) // self.source.shape[0] or image
             per_thread += gathered // math.prod(self.call.get("stride"))
         if self.is_half:  # It interleaves pairs of halves, with each group in blocks of its own.
-            per_thread += (
-                sum(
-                    self._padded_groups(value.shape[1]) * math.prod(value.shape[2:])
-                    for value in (self.source, self.result)
-                )
-                * self.source.dtype.itemsize
-            )
+            for value in (self.source, self.result):
+                elements = self._padded_groups(value.shape[1]) * math.prod(value.shape[2:])
+                per_thread += elements * self.source.dtype.itemsize
         return self.cpu.threads * per_thread
 
     def _has_ragged_groups(self) -> bool:
@@ -194,10 +190,9 @@ class _Convolution:
         return 0 if is_plain and not self.is_half else self._blocked(value)
 
     def _blocked(self, value: SsaValue) -> int:
-        channels = value.shape[1]
-        return (
-            0 if self.is_channels_last else self._wide(value) // channels * self._padded(channels)
-        )
+        if self.is_channels_last:
+            return 0
+        return self._wide(value) // value.shape[1] * self._padded(value.shape[1])
 
     def _blocked_weight(self, spreads: bool) -> int:
         first, second = self.weight.shape[:2]

@@ -26,13 +26,9 @@ def _lapack_bytes(call: OpCall, cpu: Cpu, copies: int, squares: int) -> int:
     # Per matrix there are pivots or singular values, in up to 64 bits, and an error code.
     vectors = 2 * 8 * (first.elements // max(min(rows, columns), 1))
     # Operands that are broadcast against each other are copied at the size of the result.
-    batch = max(_count(value.shape) for value in (*matrices, *call.outputs))
+    batch = max(math.prod(value.shape[:-2]) for value in (*matrices, *call.outputs))
     copied = sum(batch * value.shape[-2] * value.shape[-1] for value in matrices)
     return int((copies * copied + work) * first.dtype.itemsize + vectors + _STATUS_BYTES)
-
-
-def _count(shape: tuple[int, ...]) -> int:
-    return math.prod(shape[:-2])
 
 
 def _kernels(names: str, copies: int, squares: int = 0) -> dict[str, Callable[[OpCall, Cpu], int]]:

@@ -67,9 +67,7 @@ def _unknown(call: OpCall, cpu: Cpu) -> int:
 
 
 def _copied_bytes(call: OpCall) -> int:
-    if (
-        call.kind in ("max", "min") and len(call.inputs) == len(call.outputs) == 1
-    ):  # of all elements
+    if call.kind in ("max", "min") and len(call.inputs) == len(call.outputs) == 1:  # of everything
         return 0 if call.inputs[0].is_contiguous else call.inputs[0].size_bytes
     if call.kind.startswith(_NEED_CONTIGUOUS):
         is_image = not call.kind.startswith(_NEVER_CHANNELS_LAST)
@@ -84,9 +82,8 @@ def _copied_bytes(call: OpCall) -> int:
 
 
 def _all_last(call: OpCall) -> bool:
-    return all(value.is_channels_last for value in call.inputs if value.rank > 3) and any(
-        value.rank > 3 for value in call.inputs
-    )
+    images = [value for value in call.inputs if value.rank > 3]
+    return bool(images) and all(image.is_channels_last for image in images)
 
 
 def _suits_blas(matrix: SsaValue) -> bool:
@@ -123,9 +120,9 @@ def _promoted_bytes(call: OpCall) -> int:
     entry = entry_for(call)
     if entry is None or entry.rule is not rules.elementwise or not call.inputs or not call.outputs:
         return 0
-    numbers = sum(isinstance(given, int | float) for given in call.arguments.values())
     if call.op is None or call.kind in ("_to_copy", "clone"):
         return 0
+    numbers = sum(isinstance(given, int | float) for given in call.arguments.values())
     operands = [v for name, v in call.operands if name not in ("mask", "condition")]
     common = call.outputs[0].dtype
     if common == torch.bool and operands:  # a comparison
@@ -174,9 +171,8 @@ def _per_channel(floats: int) -> Callable[[OpCall, Cpu], int]:
 
 def _layer_norm_backward(call: OpCall, cpu: Cpu) -> int:
     """Each thread sums its own gradients of the weight and the bias."""
-    return (
-        cpu.threads * 2 * max((value.size_bytes for value in call.results[1:] if value), default=0)
-    )
+    largest = max((value.size_bytes for value in call.results[1:] if value), default=0)
+    return cpu.threads * 2 * largest
 
 
 def _batch_norm_backward(call: OpCall, cpu: Cpu) -> int:
@@ -285,9 +281,6 @@ _CPU_KERNELS: dict[str, Callable[[OpCall, Cpu], int]] = {
     "native_batch_norm_backward": _batch_norm_backward,
     "native_group_norm": _group_norm,
     "native_group_norm_backward": _group_norm,
-    "sum": _reduction,
-    "mean": _reduction,
-    "cumsum": _reduction,
     "sort": lambda call, cpu: (
         _INDEX_BYTES * call.inputs[0].shape[call.get("dim")] if call.inputs[0].rank else 0
     ),
@@ -296,10 +289,10 @@ _CPU_KERNELS: dict[str, Callable[[OpCall, Cpu], int]] = {
     "repeat": lambda call, cpu: 4 * _INDEX_BYTES * call.outputs[0].rank,
     **dict.fromkeys(("_fft_r2c", "_fft_c2r", "_fft_c2c"), _fourier),
     **dict.fromkeys(("im2col", "col2im"), _columns),
-    **dict.fromkeys(("logsumexp", "median", "isinf"), _copies(1)),
+    **dict.fromkeys(("logsumexp", "median", "isinf", "searchsorted"), _copies(1)),
     **dict.fromkeys(("gather", "scatter", "scatter_add", "index_add"), _scattered),
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv"), _matmul),
-    **dict.fromkeys(("linalg_vector_norm", "norm"), _reduction),
+    **dict.fromkeys(("sum", "mean", "cumsum", "linalg_vector_norm", "norm"), _reduction),
     # Each thread keeps a count, a mean and a sum of squares.
     **dict.fromkeys(("std", "var", "std_mean", "var_mean"), lambda call, cpu: 32 * cpu.threads),
     **dict.fromkeys(("soft_margin_loss_backward", "nanmedian", "multinomial"), _copies(2)),
@@ -311,16 +304,12 @@ _CPU_KERNELS: dict[str, Callable[[OpCall, Cpu], int]] = {
     "scatter_reduce": lambda call, cpu: _copies(2)(call, cpu) + _scattered(call, cpu),
     "masked_scatter_backward": _masked_selection,
     "binary_cross_entropy_backward": lambda call, cpu: NUMBER_BYTES,
-    "searchsorted": _copies(1),
     "_euclidean_dist": _copies(4),
     "_trilinear": _copies(3),
     "affine_grid_generator": lambda call, cpu: 4 * call.outputs[0].size_bytes,
     "unfold_backward": lambda call, cpu: _INDEX_BYTES * sum(call.outputs[0].shape),
     "isin": _sorted_membership,
-    "soft_margin_loss": _unreduced(1),
-    "mse_loss": _unreduced(1),
-    "smooth_l1_loss": _unreduced(1),
-    "huber_loss": _unreduced(1),
-    "binary_cross_entropy": _unreduced(1),
+    **dict.fromkeys(("soft_margin_loss", "mse_loss", "smooth_l1_loss"), _unreduced(1)),
+    **dict.fromkeys(("huber_loss", "binary_cross_entropy"), _unreduced(1)),
     "binary_cross_entropy_with_logits": _unreduced(3),
 }

@@ -84,7 +84,8 @@ class Evaluator:
                 missing.difference_update(call.results)
                 missing.update(own for own in call.inputs if own not in known)
         is_backward = any(call.kernel is kernels.incoming_gradient for call in calls)
-        if missing or is_backward or any(v in known and known[v].is_meta for v in _read(calls)):
+        reads_meta = any(v in known and known[v].is_meta for call in calls for v in call.inputs)
+        if missing or is_backward or reads_meta:
             raise UnknownValueError
         return calls[::-1]
 
@@ -215,10 +216,6 @@ def on_real_tensors() -> Iterator[None]:
         torch.autocast("cuda", enabled=False),
     ):
         yield
-
-
-def _read(calls: Sequence[OpCall]) -> Iterator[SsaValue]:
-    return (value for call in calls for value in call.inputs)
 
 
 def _peak_bytes(calls: Sequence[OpCall], kept: set[SsaValue]) -> int:

@@ -218,10 +218,10 @@ class Recorder(internals.TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return self._restride(op, fakes, arguments)
         try:
-            is_ctc = schema(op).name.startswith("_ctc_loss")
-            result = (
-                self._ctc(fakes) if is_ctc else fake_result(op, fakes, self._target, self._answers)
-            )
+            if schema(op).name.startswith("_ctc_loss"):
+                result = self._ctc(fakes)
+            else:
+                result = fake_result(op, fakes, self._target, self._answers)
         except internals.DATA_DEPENDENT_SHAPE:
             result = self._of_fixed_size(op, arguments)
         if written := _written(op, arguments):

@@ -44,26 +44,21 @@ class GraphTrace:
     """For a symbol that is the size of an input, that input's path and the dim."""
 
 
-@dataclass
-class Arguments:
-    """What a graph was called with. Where Dynamo saw a fake, this has the real tensor."""
-
-    values: Sequence[Any]
-    inputs: Mapping[str, Tensor]
-    """The model's inputs, by path."""
-
-
 def trace_graph(
     graph: fx.GraphModule,
-    arguments: Arguments,
+    values: Sequence[Any],
+    inputs: Mapping[str, Tensor],
     model: nn.Module,
     settings: CaptureSettings,
     starts: Collection[str],
 ) -> GraphTrace:
-    """Raises `UntraceableError` for all that only a run of the model's Python can do or explain."""
+    """`values` are the graph's arguments, as real tensors, and `inputs` the model's, by path.
+
+    Raises `UntraceableError` for all that only a run of the model's Python can do or explain.
+    """
     for fixes_sizes in (False, True):  # some of PyTorch's composite ops take no symbols
         try:
-            return _GraphTracer(graph, arguments, model, settings, fixes_sizes).run(starts)
+            return _GraphTracer(graph, values, inputs, model, settings, fixes_sizes).run(starts)
         except UntraceableError:
             raise
         except Exception as error:
@@ -82,16 +77,17 @@ class _GraphTracer:
     def __init__(
         self,
         graph: fx.GraphModule,
-        arguments: Arguments,
+        values: Sequence[Any],
+        inputs: Mapping[str, Tensor],
         model: nn.Module,
         settings: CaptureSettings,
         fixes_sizes: bool,
     ) -> None:
         self.fixes_sizes = fixes_sizes
-        self.graph, self.arguments, self.model = graph, arguments, model
+        self.graph, self.values, self.inputs, self.model = graph, values, inputs, model
         self.nodes = graph.graph.find_nodes(op="placeholder")
         self.symbols, self.own, self.places = Symbols(), dict[Any, Any](), list[int]()
-        device = device_of(model, *arguments.inputs.values())
+        device = device_of(model, *inputs.values())
         self.trace = Trace(settings, device, _NoValues(), self.symbols.shape_env)
         self.scopes = {id(module): name for name, module in model.named_modules()}
         self.paths: dict[int, tuple[str, bool]] = {}
@@ -101,12 +97,12 @@ class _GraphTracer:
         trace, recorder = self.trace, self.trace.recorder
         numbers = self._new_symbols()
         layouts = {
-            id(self.arguments.values[index]): self._layout(node, self.arguments.values[index])
+            id(self.values[index]): self._layout(node, self.values[index])
             for index, node in enumerate(self.nodes)
             if index not in numbers
         }
         with trace.recording():
-            trace.give(self.model, self.arguments.inputs, layouts)
+            trace.give(self.model, self.inputs, layouts)
             fakes = [
                 numbers[index] if index in numbers else self._fake(index, layouts)
                 for index in range(len(self.nodes))
@@ -115,7 +111,7 @@ class _GraphTracer:
             program = trace.program(starts)
         if recorder.assigned or recorder.tracked_writes():
             raise UntraceableError("it changes a tensor's data or its history")
-        places = {id(value): index for index, value in enumerate(self.arguments.values)}
+        places = {id(value): index for index, value in enumerate(self.values)}
         tensors = recorder.evaluator.tensors
         sources = [places.get(id(t), None if v.name else t) for v, t in tensors.items()]
         dims = {
@@ -135,7 +131,7 @@ class _GraphTracer:
         sizes = {expression(n) for own in examples if isinstance(own, Tensor) for n in own.shape}
         numbers: dict[int, Any] = {}
         for index, (node, example) in enumerate(zip(self.nodes, examples, strict=True)):
-            given = self.arguments.values[index]
+            given = self.values[index]
             if isinstance(example, Tensor) and dynamo.is_float(node):
                 numbers[index] = self.symbols.new(given.item())
                 self.places.append(index)
@@ -149,7 +145,7 @@ class _GraphTracer:
                 raise UntraceableError(f"it reads a {type(given).__name__}")
         for index, example in enumerate(examples):
             if isinstance(example, torch.SymInt):
-                numbers[index] = self._own(example, self.arguments.values[index])
+                numbers[index] = self._own(example, self.values[index])
         return numbers
 
     def _own(self, number: Any, hint: int) -> Any:
@@ -168,7 +164,7 @@ class _GraphTracer:
         return SsaValue(shape, stride, tensor.dtype, tensor.device)
 
     def _fake(self, index: int, layouts: Mapping[int, SsaValue]) -> Tensor:
-        recorder, real = self.trace.recorder, self.arguments.values[index]
+        recorder, real = self.trace.recorder, self.values[index]
         if not recorder.knows(real):
             fake = recorder.blank(layouts[id(real)])
             with internals.functions_unintercepted():

@@ -1,6 +1,6 @@
 """Puts the recorded calls in the order in which they will run."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -120,7 +120,7 @@ def _finishing_touches(
 
 def _helpers(calls: Sequence[OpCall], results: set[SsaValue]) -> set[OpCall]:
     """Calls that gain nothing by running early, and that are read within their own phase."""
-    readers = Counter((value, call.phase) for call in calls for value in call.inputs)
+    read = {(value, call.phase) for call in calls for value in call.inputs}
     from_gradients: set[SsaValue] = set()
     helpers = set()
     for call in calls:
@@ -131,7 +131,7 @@ def _helpers(calls: Sequence[OpCall], results: set[SsaValue]) -> set[OpCall]:
         )
         is_aside = call.phase == "backward" and from_gradients.isdisjoint(call.outputs)
         is_cheap = call.view or not call.inputs or is_parameter_cast or is_aside
-        is_read = any(readers[value, call.phase] for value in call.outputs)
+        is_read = any((value, call.phase) in read for value in call.outputs)
         is_free = not (call.random or call.impure) and results.isdisjoint(call.outputs)
         if is_cheap and is_read and is_free:
             helpers.add(call)

@@ -29,7 +29,6 @@ OUTPUT = "output"
 """The root of the paths of what a model returns."""
 KEPT = "kept"
 """The root of the paths of the tensors that a model stores, as in an attribute."""
-_RESTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.float32}
 
 
 def find_loss(plain: Mapping[str, Tensor]) -> str | None:
@@ -87,10 +86,8 @@ class Trace:
         self, model: nn.Module, inputs: Mapping[str, Tensor], layouts: Mapping[int, SsaValue] = {}
     ) -> None:
         """Makes the fakes, while recording. `layouts` has the symbolic ones, by `id`."""
-        precision, in_full = self.settings.precision, full_precision_ids(model)
-        resting = _RESTING_DTYPES.get(precision or "")
-        computing = None if precision is None else resting
-        computing = torch.bfloat16 if precision == "bf16-mixed" else computing
+        resting, computing = self.settings.resting_dtype, self.settings.computing_dtype
+        in_full = full_precision_ids(model)
         give = partial(self._give, layouts=layouts)
         with internals.functions_unintercepted():
             tensor: Tensor
@@ -178,14 +175,9 @@ class Trace:
             for number, call in enumerate(self.tape.calls)
             if number >= earlier or call.phase == "forward" or call.view
         ]
-        return replace(
-            self.forward_program()
-            if len(forward.given) < len(self.recorder.evaluator.tensors)
-            else forward,
-            calls=_runnable(calls),
-            incoming=incoming,
-            gradients=gradients,
-        )
+        if len(forward.given) < len(self.recorder.evaluator.tensors):
+            forward = self.forward_program()
+        return replace(forward, calls=_runnable(calls), incoming=incoming, gradients=gradients)
 
     def _give(
         self,

@@ -74,7 +74,7 @@ class _Snapshot:
 
     def _container(self, item: Any) -> list[Any]:
         if isinstance(item, dict):
-            old = dict(dict.items(item)) if type(item) is dict else dict(item.items())
+            old = dict(item.items())
             spares = {k: copy.copy(v) for k, v in old.items() if isinstance(v, _ITERATORS)}
             self.undos.append(lambda: _restore_table(item, old | spares))
             return list(old.values())

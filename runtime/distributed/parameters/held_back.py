@@ -60,11 +60,12 @@ class HeldBack:
             if isinstance(parameter.grad, PendingGradient) and parameter.grad.held_back:
                 parameter.grad.settle()
         self._plan = plan
-        if self.is_holding:
-            named = self._model.named_parameters()
-            self._hooked = {name for name, leaf in named if any(internals.gradient_hooks(leaf))}
-            self._ranks.require_same(sorted(self._hooked), _OTHER_HOOKS)
-        if not self.is_holding or self._has_warned:
+        if not self.is_holding:
+            return
+        named = self._model.named_parameters()
+        self._hooked = {name for name, leaf in named if any(internals.gradient_hooks(leaf))}
+        self._ranks.require_same(sorted(self._hooked), _OTHER_HOOKS)
+        if self._has_warned:
             return
         self._has_warned = True
         if (extra_bytes := sum(reduction.saved_bytes for reduction in reductions)) > 0:

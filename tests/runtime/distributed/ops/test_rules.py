@@ -82,7 +82,7 @@ def assert_proved(call, op, inputs, outputs, meshes=MESHES):
             continue
         results = {}
         for place in shards.places(mesh):
-            run = shard_call(call, dict(call.arguments), None, strategy, Position(mesh, place))
+            run = shard_call(call, None, strategy, Position(mesh, place))
             results[place] = run(local_inputs(call, inputs, strategy, mesh, place))
         for index, (whole, layout) in enumerate(zip(outputs, strategy[len(inputs) :], strict=True)):
             sums = shards.summed({place: r[index] for place, r in results.items()}, layout)
@@ -156,7 +156,7 @@ def test_every_shard_of_a_table_refuses_an_index_that_is_in_none(index):
     call = next(found[0] for found in calls if found[0].kind == "embedding")
     strategy = ((Shard(0, 1, 11),), (REPLICATED,), (PARTIAL,))
     for rank, rows in enumerate((6, 5)):
-        run = shard_call(call, dict(call.arguments), None, strategy, Position((2,), (rank,)))
+        run = shard_call(call, None, strategy, Position((2,), (rank,)))
         with pytest.raises(IndexError):
             run([torch.ones(rows, 6), torch.tensor([index])])
 
