@@ -37,11 +37,13 @@ class Axis:
         return cls(low, high if high > low else low + 1, BOTTOM, TOP)
 
     def __call__(self, figure: float) -> float:
-        share = (figure - self.low) / (self.high - self.low)
-        return round(self.start + share * (self.end - self.start), 1)
+        return round(self.start + self._share(figure) * (self.end - self.start), 1)
+
+    def _share(self, figure: float) -> float:
+        return (figure - self.low) / (self.high - self.low)
 
     def byte_ticks(self) -> list[Tick]:
-        unit = 1024 ** max(int(math.log(max(self.high, 1), 1024)), 0)
+        unit = 1024 ** int(math.log(max(self.high, 1), 1024))
         return self._ticks(unit, lambda size: format_bytes(round(size)))
 
     def time_ticks(self) -> list[Tick]:
@@ -59,9 +61,8 @@ class Axis:
 class DoublingAxis(Axis):
     """A logarithmic axis of sizes."""
 
-    def __call__(self, figure: float) -> float:
-        share = math.log(figure / self.low, self.high / self.low)
-        return round(self.start + share * (self.end - self.start), 1)
+    def _share(self, figure: float) -> float:
+        return math.log(figure / self.low, self.high / self.low)
 
     def byte_ticks(self) -> list[Tick]:
         powers = range(math.ceil(math.log2(self.low)), math.floor(math.log2(self.high)) + 1)

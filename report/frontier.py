@@ -71,8 +71,8 @@ def frontier_text(frontier: Frontier, title: str) -> RenderableType:
         table.add_column(name, justify="right", no_wrap=True)
     table.add_column("")
     table.add_column("", overflow="fold")
-    on_frontier = {point.recipe for point in points}
-    others = [Point.of_recipe(r) for r in leading(frontier.baselines) if r.name not in on_frontier]
+    listed = {point.recipe for point in points}
+    others = [Point.of_recipe(r) for r in _leading(frontier.baselines) if r.name not in listed]
     slowest_s = max(point.step_time_s for point in (*points, *others))
     for point in sorted((*points, *others), key=lambda point: point.memory_budget_bytes):
         is_over = point.memory_budget_bytes > request.devices.memory_bytes
@@ -106,7 +106,7 @@ def ends(frontier: Frontier) -> str:
     return f"The step fits in {least} ({proof}). No solve gained from {more}."
 
 
-def leading(recipes: tuple[Baseline, ...]) -> list[Baseline]:
+def _leading(recipes: tuple[Baseline, ...]) -> list[Baseline]:
     found: list[Baseline] = []
     for recipe in sorted(recipes, key=lambda recipe: (recipe.peak_bytes, recipe.step_time_s)):
         if not found or recipe.step_time_s < found[-1].step_time_s:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from meshplan.report.weights import forward_uses, parameters_behind, scope_of_parameter
 from meshplan.schemas.plan import LayoutText, Plan, Run
 
+LAYOUTS_SHOWN = 2
 _INDEX = re.compile(r"(?<![^.])\d+(?![^./])")
 
 
@@ -36,12 +37,13 @@ def split_at_block(scope: str) -> tuple[str, str]:
 
 
 def layout_names(elements_by_layout: Counter[LayoutText]) -> list[str]:
-    """Short names of the layouts, the commonest first."""
+    """Short names of the layouts, the commonest first, and then "…" if there are more."""
     names: Counter[str] = Counter()
-    for layout, elements in elements_by_layout.items():
+    for layout, count in elements_by_layout.items():
         # A cut of a dim's outermost factor, such as S0:1x8, is near enough a cut of the dim.
-        names[",".join(placement.partition(":1x")[0] for placement in layout)] += elements
-    return [name for name, _ in names.most_common()]
+        names[",".join(placement.partition(":1x")[0] for placement in layout)] += count
+    shown = [name for name, _ in names.most_common(LAYOUTS_SHOWN)]
+    return shown + ["…"] * (len(names) > LAYOUTS_SHOWN)
 
 
 def scope_of(plan: Plan, tensor: str, behind: dict[str, str]) -> str:

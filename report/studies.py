@@ -24,7 +24,8 @@ def render_setups(search: SetupSearch) -> RenderableType:
     notes = []
     for setup in search.setups:
         if setup.state in ("solved", "failed"):
-            cells = (mesh_name(setup), f"{setup.batch:,}", f"{setup.accumulate:,}")
+            mesh = "x".join(map(str, setup.mesh)) or "1"
+            cells = (mesh, f"{setup.batch:,}", f"{setup.accumulate:,}")
             style = "bold green" if setup is best else None
             table.add_row(*cells, *_outcome(setup, best), style=style)
         if setup.error:
@@ -34,10 +35,6 @@ def render_setups(search: SetupSearch) -> RenderableType:
     heading = plain(f"Set-ups for {search.global_batch:,} rows per step, predicted", "bold")
     tables = [table] if table.row_count else []
     return Group(heading, *tables, *(plain(note, "dim") for note in dict.fromkeys(notes)))
-
-
-def mesh_name(setup: Setup) -> str:
-    return "x".join(map(str, setup.mesh)) or "1"
 
 
 def _outcome(setup: Setup, best: Setup | None) -> tuple[str, ...]:

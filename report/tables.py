@@ -19,11 +19,9 @@ from meshplan.report.scopes import (
 from meshplan.report.weights import parameters_behind
 from meshplan.report.words import where
 from meshplan.schemas.graph import DTYPE_BYTES
-from meshplan.schemas.plan import LayoutText, Plan, Start
+from meshplan.schemas.plan import Plan, Start
 from meshplan.schemas.request import CHECKPOINT_RECIPES, NETWORK_KINDS, SHARDING_RECIPES
 from meshplan.schemas.summary import Baseline, MemoryKind
-
-LAYOUTS_SHOWN = 2
 
 
 class ScopeTableRow(NamedTuple):
@@ -137,15 +135,10 @@ def _scope(row: ScopeRow, collectives: Counter[str], kept_bytes: int) -> ScopeTa
         inside=fold(inside),
         blocks=len(scopes),
         parameters=row.resting_layouts.total(),
-        resting=_layouts(row.resting_layouts),
-        used=_layouts(row.used_layouts),
-        results=_layouts(row.result_layouts),
+        resting=layout_names(row.resting_layouts),
+        used=layout_names(row.used_layouts),
+        results=layout_names(row.result_layouts),
         collectives=sorted(collectives.items()),
         kept_bytes=kept_bytes,
         recomputed=[scope in row.recomputed for scope in scopes],
     )
-
-
-def _layouts(elements_by_layout: Counter[LayoutText]) -> list[str]:
-    names = layout_names(elements_by_layout)
-    return names[:LAYOUTS_SHOWN] + ["…"] * (len(names) > LAYOUTS_SHOWN)

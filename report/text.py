@@ -18,7 +18,6 @@ from meshplan.schemas.units import format_bytes, format_seconds
 RECIPES_SHOWN = 6
 SCOPES_SHOWN = 24
 TENSORS_SHOWN = 5
-LAYOUTS_SHOWN = 2
 BAR_CELLS = 24
 KINDS_ALWAYS_SHOWN = ("parameters", "gradients", "optimizer_state", "activations")
 
@@ -42,9 +41,8 @@ def progress_line(progress: Progress) -> str:
 def cost_of_pins(pinned: Summary, free: Summary) -> str:
     """Sets a solve with pins beside the same solve without them."""
     if free.step_time_s is None or free.peak_bytes is None:
-        return "Without the pins no plan was found" + (
-            " either." if pinned.plan_id is None else "."
-        )
+        either = " either" if pinned.plan_id is None else ""
+        return f"Without the pins no plan was found{either}."
     figures = f"{format_seconds(free.step_time_s)} and {format_bytes(free.peak_bytes)}, predicted"
     if pinned.step_time_s is None:
         return f"Without the pins there is a plan: {figures}."
@@ -249,8 +247,7 @@ def _parameters(row: ScopeRow) -> str:
 
 
 def _layouts(elements_by_layout: Counter[LayoutText]) -> str:
-    names = layout_names(elements_by_layout)
-    return " | ".join(names[:LAYOUTS_SHOWN]) + " …" * (len(names) > LAYOUTS_SHOWN)
+    return " | ".join(layout_names(elements_by_layout)).replace("| …", "…")
 
 
 def _share(scopes: set[str], row: ScopeRow) -> str:

@@ -14,6 +14,8 @@ from meshplan.schemas.request import SELECTORS, Pin, Request
 from meshplan.simulator.cost.layouts import can_rest, is_legal, plainly
 
 Mark = TypeVar("Mark")
+NAMED = 4
+"""The rank of a pin that gives an exact name."""
 
 
 class Match(NamedTuple):
@@ -29,9 +31,6 @@ class Match(NamedTuple):
         if pin.op in names or pin.tensor in names:
             return NAMED
         return 3 if pin.op or pin.tensor else 2 if pin.kind and pin.scope else int(bool(pin.kind))
-
-
-NAMED = 4
 
 
 class Marks(Generic[Mark]):
@@ -128,9 +127,8 @@ class Pinned:
         for match in matches:
             if match.pin.bucket is not None:
                 for name in self._moved(match):
-                    marks.add(
-                        name, match.rank(*match.tensors[:1], name), match.pin.bucket, match.pin
-                    )
+                    rank = match.rank(*match.tensors[:1], name)
+                    marks.add(name, rank, match.pin.bucket, match.pin)
         return marks.settle() | dict.fromkeys(self.preserved, False)
 
     def _layouts(self, matches: list[Match]) -> dict[str, Layout]:
@@ -143,9 +141,8 @@ class Pinned:
             for name in match.tensors if pin.tensor else firsts or match.tensors:
                 tensor = self._graph.tensor_by_name[name]
                 owner = tensor.gradient_of or tensor.state_of or name
-                rank = match.rank(
-                    name, *([self._writer[name].name] if name in self._writer else [])
-                )
+                writer = self._writer.get(name)
+                rank = match.rank(name, writer.name) if writer else match.rank(name)
                 marks.add(owner, rank, self._layout(pin, pin.layout, owner), pin)
         return marks.settle()
 
@@ -178,9 +175,7 @@ class Pinned:
             for tensor in graph.tensors
             if tensor.role in ("gradient", "output")
         }
-        for op in graph.ops:
-            if op.phase == "optimizer":
-                lasting.update(map(self.base, op.inputs))
+        lasting |= {self.base(n) for op in graph.ops if op.phase == "optimizer" for n in op.inputs}
         return {
             op.name
             for op in graph.ops

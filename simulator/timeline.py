@@ -57,10 +57,8 @@ class _Recorder:
 
     def _work(self, name: str, category: str, until_s: float) -> None:
         if until_s > self._now_s:
-            step = len(self.step_starts_s) - 1
-            self.spans.append(
-                Span(COMPUTE, name, category, self._now_s, until_s - self._now_s, step)
-            )
+            step, duration_s = len(self.step_starts_s) - 1, until_s - self._now_s
+            self.spans.append(Span(COMPUTE, name, category, self._now_s, duration_s, step))
             self._now_s = until_s
 
     def _describe(self, step: Step) -> tuple[str, str]:
@@ -79,7 +77,8 @@ class _Recorder:
         for axis in dict.fromkeys(hop.axis for hop in step.collectives if price.wire_s[hop.axis]):
             wire_s = price.wire_s[axis] - price.latency_s[axis] * (step.target in self._riders)
             kinds = ", ".join(hop.kind for hop in step.collectives if hop.axis == axis)
-            for last in traffic[axis][-1:]:
+            if traffic[axis]:
+                last = traffic[axis][-1]
                 start_s = max(start_s, last.start_s + last.duration_s)
             category = "background" if step.background else "blocking"
             lane, at = self.axis_lanes[axis], len(self.step_starts_s) - 1

@@ -14,7 +14,7 @@ from meshplan.simulator.pins import Pinned
 from meshplan.simulator.transfer.layouts import TaskLayouts, resting_layouts
 from meshplan.simulator.transfer.matching import Matching
 from meshplan.simulator.transfer.precedent import Precedent
-from meshplan.simulator.transfer.schedule import Evictions, TransferContext, schedule
+from meshplan.simulator.transfer.schedule import Evictions, Scheduler, TransferContext
 from meshplan.simulator.transfer.store import Routes
 from meshplan.simulator.transfer.tasks import Tasks
 from meshplan.simulator.transfer.writing import Writer
@@ -97,7 +97,7 @@ def _request(old: Request, graph: Graph) -> Request:
 
 def _draft(problem: TransferContext, evictions: Evictions, reuses_all: bool) -> Draft:
     graph, request, old = problem.graph, problem.request, problem.old.plan
-    writer = Writer(problem, schedule(problem, evictions), reuses_all)
+    writer = Writer(problem, Scheduler(problem, evictions).store, reuses_all)
     summary = Summary(
         graph_hash=graph.hash,
         request=request,
@@ -115,10 +115,8 @@ def _draft(problem: TransferContext, evictions: Evictions, reuses_all: bool) -> 
 def _repaired(problem: TransferContext, best: Draft) -> Draft:
     """Overwrites all that it may, then gives up what is held across the peak, round by round."""
     evictions: defaultdict[str, list[int]] = defaultdict(list)
-    rounds = min(
-        MOST_REPAIR_ROUNDS, max(FEWEST_REPAIR_ROUNDS, REPAIR_OPS // len(problem.graph.ops))
-    )
-    for _ in range(rounds):
+    rounds = max(FEWEST_REPAIR_ROUNDS, REPAIR_OPS // len(problem.graph.ops))
+    for _ in range(min(rounds, MOST_REPAIR_ROUNDS)):
         try:
             draft = _draft(problem, evictions, reuses_all=True)
         except InvalidPlanError:  # A pin forbids a second copy or such a split point.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -56,10 +57,9 @@ def resting_layouts(
                     f"The rows of {tensor.name!r} are too few to give each of the "
                     f"{request.devices.count} ranks its own. Use a larger batch."
                 )
-            is_same = (
-                was and was.shape == tensor.shape and plainly(was.layout, was.shape, mesh) == rows
-            )
-            return was.layout if was and is_same else rows
+            if was and was.shape == tensor.shape and plainly(was.layout, was.shape, mesh) == rows:
+                return was.layout
+            return rows
         owner = graph.tensor_by_name.get(tensor.state_of or tensor.gradient_of or "")
         return layout_of(owner) if owner and owner.shape == tensor.shape else replicated(mesh)
 
@@ -95,9 +95,8 @@ class TaskLayouts:
         self._required: defaultdict[str, list[tuple[int, Layout]]] = defaultdict(list)
         for redraw in self._redraws:
             for op in () if redraw.shared else (redraw.first, redraw.again):
-                self._required[op.name] += enumerate(
-                    [replicated(mesh)] * len(op.inputs + op.outputs)
-                )
+                slots = range(len(op.inputs + op.outputs))
+                self._required[op.name] += [(slot, replicated(mesh)) for slot in slots]
 
     def choose(self, tasks: Tasks, matching: Matching) -> None:
         if not self._mesh:
@@ -165,7 +164,7 @@ class TaskLayouts:
 
     def _offered(self, base: str, reader: Task) -> Layout:
         parameter = self._graph.tensor_by_name[base].gradient_of
-        is_delivered = parameter and reader.phase == "optimizer"
+        is_delivered = reader.phase == "optimizer"
         return self.resting[parameter] if parameter and is_delivered else self._made[base]
 
     def _unchanged(self, choice: StrategyChoice) -> Strategy | None:
@@ -194,9 +193,7 @@ class TaskLayouts:
                 if along
                 and allows(sharding, combine(sharding, (*per_axis, along)), self._mesh[: axis + 1])
             ]
-            per_axis.append(
-                min(legal, key=lambda along: _distance(choice, axis, along), default=())
-            )
+            per_axis.append(min(legal, key=partial(_distance, choice, axis), default=()))
         return combine(sharding, tuple(per_axis))
 
     def _candidates(self, choice: StrategyChoice, axis: int) -> Iterator[AxisStrategy | None]:

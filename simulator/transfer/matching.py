@@ -96,9 +96,8 @@ class Matching:
             for was in self._old.readers.get(self._old_tensor(operand.base), ()):
                 other = _family(was)
                 outer, inner = sorted((family.scope, other.scope), key=len)
-                is_moved = other.kind == family.kind and f"{inner}.".startswith(
-                    outer and f"{outer}."
-                )
+                is_nested = not outer or f"{inner}.".startswith(f"{outer}.")
+                is_moved = other.kind == family.kind and is_nested
                 is_replaced = other.scope == family.scope and len(was.inputs) == len(task.inputs)
                 if other.phase == family.phase and (is_moved or is_replaced):
                     yield was
@@ -157,9 +156,7 @@ def _alignment(new: list[Hashable], old: list[Hashable]) -> Iterator[tuple[int, 
     shortest = min(len(new), len(old))
     same = next((at for at in range(shortest) if new[at] != old[at]), shortest)
     yield from ((at, at) for at in range(same))
-    for _, low, high, old_low, old_high in SequenceMatcher(
-        None, new[same:], old[same:]
-    ).get_opcodes():
-        yield from zip(
-            range(same + low, same + high), range(same + old_low, same + old_high), strict=False
-        )
+    matcher = SequenceMatcher(None, new[same:], old[same:])
+    for _, low, high, old_low, old_high in matcher.get_opcodes():
+        for step in range(min(high - low, old_high - old_low)):
+            yield same + low + step, same + old_low + step

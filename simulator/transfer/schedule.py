@@ -7,7 +7,7 @@ just now, or cannot be made again; otherwise it is recomputed.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from meshplan.schemas.graph import PHASES, Graph, PhaseName
 from meshplan.schemas.layout import parse_layout
@@ -42,17 +42,14 @@ class TransferContext(NamedTuple):
     routes: Routes
 
 
-def schedule(problem: TransferContext, evictions: Evictions) -> Instances:
-    return _Scheduler(problem, evictions).store
-
-
-class _Scheduler:
-    """Schedules the new tasks by following the old plan's steps."""
+class Scheduler:
+    """Schedules the new tasks into `store`, by following the old plan's steps."""
 
     def __init__(self, problem: TransferContext, evictions: Evictions) -> None:
         self._problem, self._evictions = problem, evictions
         self._old, self._tasks, self._matching = problem.old, problem.tasks, problem.matching
         self.store = Instances(problem.graph, problem.layouts, problem.routes)
+        self._is_deep = problem.request.options.deep or problem.graph.mode == "infer"
         self._repeating = _repeating(problem)
         self._done: dict[Task, tuple[Instance, ...]] = {}
         self._unrepeatable = set(problem.pinned.single_run)
@@ -155,10 +152,8 @@ class _Scheduler:
             return
         operand, source = task.inputs[read.slot], old.placed(step.source)
         layout = layouts.views.passage(operand, layouts.strategy[task][read.slot]).base
-        is_made = (
-            operand.base not in self._tasks.writer or self._tasks.writer[operand.base] in self._done
-        )
-        held = self._held(operand.base, step.source) if is_made else []
+        writer = self._tasks.writer.get(operand.base)
+        held = self._held(operand.base, step.source) if not writer or writer in self._done else []
         held = [x for x in held if x.origin != "start" or x is self._instance_of.get(step.source)]
         if not held or held[0].layout == layout:
             return
@@ -216,21 +211,19 @@ class _Scheduler:
         if op is None:
             self._deliver(inputs[0])
             return ()
-        action = Action(
-            "recompute" if is_repeat else "compute", store.phase, store.tick, tuple(inputs), op=op
-        )
-        action.outputs = tuple(
-            Instance(self._problem.graph.tensor_by_name[name], layout, store.tick, store.phase,
-                     "recompute" if is_repeat else "compute")
+        do: Literal["compute", "recompute"] = "recompute" if is_repeat else "compute"
+        outputs = tuple(
+            Instance(self._problem.graph.tensor_by_name[name], layout, store.tick, store.phase, do)
             for name, layout in zip(task.outputs, strategy[len(inputs) :], strict=True)
-        )  # fmt: skip
+        )
+        action = Action(do, store.phase, store.tick, tuple(inputs), outputs, op)
         if donor is not None or not hints:
             action.donors = tuple(sorted(op.overwrites, key=lambda slot: slot != donor))
         store.actions.append(action)
-        store.original.update(zip(task.outputs, action.outputs, strict=True))
-        if is_repeat and not self._is_deep():
+        store.original.update(zip(task.outputs, outputs, strict=True))
+        if is_repeat and not self._is_deep:
             self._unrepeatable.add(task.name)
-        return action.outputs
+        return outputs
 
     def _deliver(self, instance: Instance) -> None:
         store = self.store
@@ -253,9 +246,7 @@ class _Scheduler:
         ):
             held.insert(0, original)
         own = None if hint is None else self._instance_of.get(self._old.owner(hint))
-        return (
-            sorted(held, key=lambda x: (x is not own, x.expired is not None)) if held[1:] else held
-        )
+        return sorted(held, key=lambda x: (x is not own, x.expired is not None))
 
     def _is_kept(self, result: Instance, writer: Task, by_recompute: bool) -> bool:
         pinned, phase = self._problem.pinned, self.store.phase
@@ -279,11 +270,8 @@ class _Scheduler:
 
     def _may_repeat(self, task: Task) -> bool:
         phase = self.store.phase
-        is_allowed = phase == "backward" or (phase == "forward" and self._is_deep())
+        is_allowed = phase == "backward" or (phase == "forward" and self._is_deep)
         return is_allowed and task.name not in self._unrepeatable
-
-    def _is_deep(self) -> bool:
-        return self._problem.request.options.deep or self._problem.graph.mode == "infer"
 
     def _expire(self, instances: Sequence[Instance]) -> None:
         for instance in instances:

@@ -136,20 +136,14 @@ class Writer:
 
         def company(entry: tuple[int, Action]) -> object:
             at, action = entry
-            if action.bucket is None or not (
-                action.background and prices.may_share_bucket(action.hops)
-            ):
+            is_candidate = action.bucket is not None and action.background
+            if not (is_candidate and prices.may_share_bucket(action.hops)):
                 return None
             target = action.outputs[0]
             mark = pinned.buckets.get(pinned.base(target.tensor.name))
             way = [(hop.kind, hop.axis) for hop in action.hops]
-            return mark is not False and (
-                action.bucket,
-                waited[target] - at,
-                way,
-                target.tensor.dtype,
-                mark,
-            )
+            key = (action.bucket, waited[target] - at, way, target.tensor.dtype, mark)
+            return None if mark is False else key
 
         for key, entries in groupby(enumerate(self.actions), company):
             members = [action.outputs[0] for _, action in entries] if key else []

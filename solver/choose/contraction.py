@@ -84,25 +84,16 @@ def contract(network: Network, contraction: Contraction) -> Network:
     places[is_pair] = first_label[-1] + first_pair[merged]
     _add_tables(network, contraction, places, costs)
 
-    memory = network.memory
-    lengths = counts[leaders[memory.nodes]]
-    held = (
-        np.repeat(memory.first_usage[:-1], lengths) + labels[ranges(first[memory.nodes], lengths)]
-    )
+    nodes, spans, first_usage, usages, _, room = network.memory
+    lengths = counts[leaders[nodes]]
+    held = np.repeat(first_usage[:-1], lengths) + labels[ranges(first[nodes], lengths)]
     return Network(
         first_label[:-1],
         costs[: first_label[ground]],
         edges,
         first_pair[:-1],
         costs[first_label[-1] :],
-        memory_of(
-            first_label,
-            leaders[memory.nodes],
-            memory.spans,
-            memory.usages[held],
-            memory.room,
-            prune=True,
-        ),
+        memory_of(first_label, leaders[nodes], spans, usages[held], room, prune=True),
         network.constant + float(costs[first_label[ground]]),
     )
 

@@ -63,7 +63,8 @@ def core_of(network: Network) -> Core:
 class Ascent:
     """Dual ascent from a state of its own: its bound, and the labels and shares that it favours."""
 
-    def __init__(self, core: Core, start: Dual) -> None:
+    def __init__(self, core: Core, start: Dual | None = None) -> None:
+        start = start or _first_dual(core)
         self.core, self.multipliers = core, start.multipliers
         self.messages = start.messages.copy()
         self.costs = core.network.costs.copy()
@@ -84,10 +85,8 @@ class Ascent:
         for heat in np.geomspace(hottest, coldest, rounds):
             scale = max(self.core.scale(lane), min(self.bound, lane.cost) - self.core.floor)
             temperature = heat * scale / len(self.labels)
-            self._cap = self.core.floor + CAP * (
-                scale + float(self.multipliers.values @ self.multipliers.memory.room)
-            )
-            self._sweeps(self.messages, temperature, 2)
+            self._cap = self.core.floor + CAP * (scale + self.multipliers.credit)
+            self._sweep_both_ways(self.messages, temperature)
             self._follow_usage(temperature)
             work += self.round_work
             if work > REPORT_EVERY:
@@ -99,7 +98,7 @@ class Ascent:
         """Sets `bound` and `labels` from a copy of the messages, brought to temperature zero."""
         messages = self.messages.copy()
         for _ in range(0, sweeps, 2):
-            self._sweeps(messages, 0.0, 2)
+            self._sweep_both_ways(messages, 0.0)
             yield Report(0.4 * self.round_work)
         return messages
 
@@ -108,15 +107,14 @@ class Ascent:
         charges = self.multipliers.memory.charges(self.multipliers.values, len(self.costs))
         return np.asarray(np.minimum(self.costs + charges, self._cap))
 
-    def _sweeps(self, messages: Floats, temperature: float, count: int) -> None:
+    def _sweep_both_ways(self, messages: Floats, temperature: float) -> None:
         core, costs, (_, multipliers, memory) = self.core, self.priced_costs(), self.multipliers
-        for index in range(count):
-            direction = 1 - index % 2 * 2
+        for direction in (1, -1):
             total = sweep(
                 core.links, self._scratch, costs, messages, direction, temperature, self._cap,
                 self._beliefs, self.labels,
             )  # fmt: skip
-        credit = float(multipliers @ memory.room)
+        credit = self.multipliers.credit
         self.bound = core.network.constant + total - credit
         if not temperature:
             summed = np.abs(messages).sum() + costs.sum() + multipliers.sum() * memory.usages.sum()
@@ -131,10 +129,8 @@ class Ascent:
         if not len(self.multipliers.rows):
             return
         if self._rounds % 8 == 0:
-            excess = network.memory.mean_excess(self.shares)
-            self.multipliers = self.multipliers.with_violated(
-                network, excess, 1e-4 * self.core.unit
-            )
+            excess, margin = network.memory.mean_excess(self.shares), 1e-4 * self.core.unit
+            self.multipliers = self.multipliers.with_violated(network, excess, margin)
         self._rounds += 1
 
         # The multipliers' total and spread each have a gain, which grows until they overshoot.
@@ -152,7 +148,7 @@ class Ascent:
         )
 
 
-def first_dual(core: Core) -> Dual:
+def _first_dual(core: Core) -> Dual:
     """No messages yet, and a moderate multiplier on the tightest row."""
     room = core.network.memory.room
     rows = np.argsort(room, kind="stable")[:1]

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 import numpy as np
 
 from meshplan.solver.choose.arcs import PROHIBITIVE
-from meshplan.solver.choose.dual import REPORT_EVERY, Ascent, Core, first_dual
+from meshplan.solver.choose.dual import REPORT_EVERY, Ascent, Core
 from meshplan.solver.choose.exact import solve_exactly
 from meshplan.solver.choose.lanes import Lane, Report, Reports
 from meshplan.solver.choose.moves import Scratch, Terms, WalkState, walk
@@ -21,7 +21,6 @@ PARENTS = 2
 MOST_BATCHES = 16
 # The least and the greatest temperature, as powers of ten.
 HEATS = (-2.5, -1.5)
-LARGEST_TREE = 200.0
 # The first temperature, in units of a node's mean cost.
 HEAT = 0.1
 # While no labels are known to fit, a run may take this many times its work.
@@ -36,7 +35,7 @@ WORK_PER_BATCH = 3e-4
 
 
 def improve(core: Core, lane: Lane) -> Reports:
-    ascent = Ascent(core, first_dual(core))
+    ascent = Ascent(core)
     yield from ascent.cool(lane, 0.01, 0.01, 4)
     yield from ascent.settle(2)
     yield Report(0.0, bound=ascent.bound)
@@ -106,17 +105,7 @@ def anneal(ascent: Ascent, lane: Lane, work: float) -> Generator[Report, None, I
             labels, labels.copy(), totals, multipliers.memory.excess(labels), multipliers.values
         )
         draws = 1 - lane.random.random((moves, 5))
-        steps = walk(
-            core.links,
-            network.costs,
-            terms,
-            state,
-            scratch,
-            draws,
-            LARGEST_TREE,
-            width,
-            temperature,
-        )
+        steps = walk(core.links, network.costs, terms, state, scratch, draws, width, temperature)
         spent += steps * WORK_PER_STEP + WORK_PER_BATCH
 
         over = np.clip(state.excess / width, -1, 1)

@@ -11,6 +11,7 @@ from meshplan.solver.engines.kernels import entry, inner
 
 # Beyond this many widths over its limit, a row's price stops growing.
 STEEPEST = 8.0
+LARGEST_TREE = 200.0
 
 
 class Terms(NamedTuple):
@@ -57,7 +58,6 @@ def walk(
     state: WalkState,
     scratch: Scratch,
     draws: Floats,
-    largest_tree: float,
     width: float,
     temperature: float,
 ) -> int:
@@ -69,30 +69,14 @@ def walk(
     for move in range(len(draws)):
         if is_stale:
             for row in range(len(excess)):
-                over = excess[row] / width
-                rates[row + 1] = rates[row] + multipliers[row] * math.exp(
-                    over if over < STEEPEST else STEEPEST
-                )
+                over = min(excess[row] / width, STEEPEST)
+                rates[row + 1] = rates[row] + multipliers[row] * math.exp(over)
             is_stale = False
         root = int((1 - draws[move, 0]) * len(labels))
-        size = _grow(
-            links,
-            scratch,
-            root,
-            int(math.exp(draws[move, 1] * math.log(largest_tree))),
-            int(draws[move, 2] * 2**31),
-        )
-        steps += _label(
-            links,
-            costs,
-            terms,
-            labels,
-            scratch,
-            size,
-            math.exp(draws[move, 3] - 0.5),
-            temperature,
-            int(draws[move, 2] * 2**31),
-        )
+        limit = int(math.exp(draws[move, 1] * math.log(LARGEST_TREE)))
+        noise, markup = int(draws[move, 2] * 2**31), math.exp(draws[move, 3] - 0.5)
+        size = _grow(links, scratch, root, limit, noise)
+        steps += _label(links, costs, terms, labels, scratch, size, markup, temperature, noise)
 
         rise, changed = 0.0, 0
         for place in range(size):
@@ -124,11 +108,8 @@ def walk(
             more += change[row]
             fits &= excess[row] + more <= 0
             if more:
-                charge += (
-                    multipliers[row]
-                    * width
-                    * (_ramp((excess[row] + more) / width) - _ramp(excess[row] / width))
-                )
+                climb = _ramp((excess[row] + more) / width) - _ramp(excess[row] / width)
+                charge += multipliers[row] * width * climb
         steps += 40 * len(excess)
         if fits and totals[0] + rise < totals[1]:
             totals[1] = totals[0] + rise
@@ -157,18 +138,14 @@ def _ramp(over: float) -> float:
 def _grow(links: Links, scratch: Scratch, root: int, limit: int, noise: int) -> int:
     """Fills `tree`, parents first, with nodes that no edge joins but those to their parents."""
     first, others = links.first, links.others
-    tree, parent_arcs, touches, frontier = (
-        scratch.tree,
-        scratch.parent_arcs,
-        scratch.touches,
-        scratch.frontier,
-    )
+    tree, parent_arcs = scratch.tree, scratch.parent_arcs
+    touches, frontier = scratch.touches, scratch.frontier
     frontier[0], touches[root], parent_arcs[root] = root, 1, -1
     size, begin, end = 0, 0, 1
     reach = 1 << (noise % 4 * 3)
     while begin < end and size < limit:
         noise = (noise * 1103515245 + 12345) % 2**31
-        pick = begin + (noise >> 8) % (end - begin if end - begin < 4 * reach else 4 * reach)
+        pick = begin + (noise >> 8) % min(end - begin, 4 * reach)
         node = frontier[pick]
         frontier[pick], frontier[begin] = frontier[begin], node
         begin += 1
@@ -207,10 +184,8 @@ def _label(
         inside[tree[place]] = 1
     for place in range(size):
         node = tree[place]
-        base, count = (
-            np.uint64(first_label[node]),
-            np.uint64(first_label[node + 1] - first_label[node]),
-        )
+        base = np.uint64(first_label[node])
+        count = np.uint64(first_label[node + 1] - first_label[node])
         for i in range(count):
             noise = (noise * 1103515245 + 12345) & (2**31 - 1)
             values[base + i] = costs[base + i] + noise * (temperature / 2**31)
@@ -224,18 +199,15 @@ def _label(
                 start = np.uint64(tables[arc]) + np.uint64(labels[others[arc]]) * count
                 for i in range(count):
                     values[base + i] += pair_costs[start + i]
-        steps += (first[node + 1] - first[node] + terms.first[node + 1] - terms.first[node] + 4) * (
-            int(count) + 16
-        )
+        passes = first[node + 1] - first[node] + terms.first[node + 1] - terms.first[node] + 4
+        steps += passes * (int(count) + 16)
 
     for place in range(size - 1, 0, -1):
         node = tree[place]
         arc = parent_arcs[node]
         parent = others[twins[arc]]
-        base, count = (
-            np.uint64(first_label[parent]),
-            np.uint64(first_label[parent + 1] - first_label[parent]),
-        )
+        base = np.uint64(first_label[parent])
+        count = np.uint64(first_label[parent + 1] - first_label[parent])
         own, rows = first_label[node], first_label[node + 1] - first_label[node]
         best = 0
         for j in range(rows):

@@ -20,11 +20,16 @@ class Multipliers(NamedTuple):
     values: Floats
     memory: Memory
 
+    @property
+    def credit(self) -> float:
+        """What the room in these rows is worth."""
+        return float(self.values @ self.memory.room)
+
     def times(self, logarithms: Floats) -> "Multipliers":
         values = np.clip(self.values * np.exp(logarithms), 1e-30, 1e30)
         return self._replace(values=np.maximum(values, LEAST_SHARE * values.sum()))
 
-    def with_violated(self, network: Network, excess: Floats, margin: float = 0.0) -> "Multipliers":
+    def with_violated(self, network: Network, excess: Floats, margin: float) -> "Multipliers":
         """These and the worst of the rows that are broken by `margin` more than any of these."""
         new = worst_rows(excess, self.rows, excess[self.rows].max(initial=0) + margin)
         if not len(new):

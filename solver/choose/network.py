@@ -57,9 +57,8 @@ class Memory(NamedTuple):
     def charges(self, prices: Floats, label_count: int) -> Floats:
         """What each label pays, at a price per row."""
         total = np.concatenate([[0.0], np.cumsum(prices)])
-        rates = np.repeat(
-            total[self.spans[:, 1]] - total[self.spans[:, 0]], np.diff(self.first_usage)
-        )
+        begins, ends = self.spans.T
+        rates = np.repeat(total[ends] - total[begins], np.diff(self.first_usage))
         return np.bincount(self.labels, rates * self.usages, label_count).astype(np.float64)
 
     def row(self, index: int, label_count: int) -> Floats:
@@ -137,7 +136,7 @@ class Network(NamedTuple):
     first_pair: Ints
     pair_costs: Floats
     memory: Memory
-    constant: float
+    constant: float = 0.0
 
     @property
     def counts(self) -> Ints:
@@ -155,12 +154,9 @@ class Network(NamedTuple):
     def with_rows(self, rows: Ints) -> "Network":
         """The relaxation that keeps only these memory rows, given in rising order."""
         memory = self.memory
-        spans = np.searchsorted(rows, memory.spans)
-        return self._replace(
-            memory=memory_of(
-                self.first_label, memory.nodes, spans, memory.usages, memory.room[rows], prune=False
-            )
-        )
+        spans, room = np.searchsorted(rows, memory.spans), memory.room[rows]
+        kept = memory_of(self.first_label, memory.nodes, spans, memory.usages, room, prune=False)
+        return self._replace(memory=kept)
 
     def edge_costs(self, labels: Ints) -> Floats:
         tails, heads = self.edges.T
@@ -169,9 +165,8 @@ class Network(NamedTuple):
 
     def cost_of(self, labels: Ints, forbidden: float = np.inf) -> float:
         own = self.costs[self.first_label[:-1] + labels]
-        return float(
-            self.constant + own.sum() + np.minimum(self.edge_costs(labels), forbidden).sum()
-        )
+        paired = np.minimum(self.edge_costs(labels), forbidden)
+        return float(self.constant + own.sum() + paired.sum())
 
 
 def offset_of(problem: Problem) -> int:
@@ -185,13 +180,7 @@ def network_of(problem: Problem) -> Network:
     costs = np.where(problem.is_allowed, problem.costs - node_shift, np.inf)
     pair_costs = np.where(problem.is_pair_allowed, problem.pair_costs - pair_shift, np.inf)
     return Network(
-        problem.first_label,
-        costs,
-        problem.edges,
-        problem.first_pair,
-        pair_costs,
-        _memory(problem),
-        0.0,
+        problem.first_label, costs, problem.edges, problem.first_pair, pair_costs, _memory(problem)
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.choose.arcs import Links
-from meshplan.solver.choose.dual import Ascent, Core, first_dual
+from meshplan.solver.choose.dual import Ascent, Core
 from meshplan.solver.choose.exact import solve_exactly
 from meshplan.solver.choose.lanes import Lane, Report, Reports
 from meshplan.solver.choose.multipliers import Dual
@@ -36,7 +36,7 @@ class Slacks(NamedTuple):
 
 
 def prove(core: Core, lane: Lane) -> Reports:
-    ascent = Ascent(core, first_dual(core))
+    ascent = Ascent(core)
     rows = ascent.multipliers.rows
     pairs = min(3 * len(core.network.edges) + 1000, MOST_PAIRS)
     for turn in itertools.count():
@@ -94,21 +94,18 @@ def slacks_of(ascent: Ascent, messages: Floats) -> Slacks:
 
 
 class _Slots(NamedTuple):
-    """For each slot: its arc, its node and its label, and how many labels the other node has."""
+    """For each slot: its arc and its label, and how many labels the other node has."""
 
     arcs: Ints
-    nodes: Ints
     labels: Ints
     heights: Ints
 
     @classmethod
     def of(cls, links: Links) -> "_Slots":
         counts, owners = np.diff(links.first_label), owners_of(links.first)
-        arcs, labels = (
-            owners_of(links.first_slot),
-            ranges(links.first_label[owners], counts[owners]),
-        )
-        return cls(arcs, owners[arcs], labels, counts[links.others[arcs]])
+        arcs = owners_of(links.first_slot)
+        labels = ranges(links.first_label[owners], counts[owners])
+        return cls(arcs, labels, counts[links.others[arcs]])
 
 
 class _Columns(NamedTuple):

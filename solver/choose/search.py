@@ -83,7 +83,7 @@ def load_kernels() -> Future[None]:
 
 
 def _call_every_kernel() -> None:
-    from meshplan.solver.choose.dual import Ascent, core_of, first_dual
+    from meshplan.solver.choose.dual import Ascent, core_of
     from meshplan.solver.choose.improving import anneal
     from meshplan.solver.choose.pruning import prune_and_merge
 
@@ -92,7 +92,7 @@ def _call_every_kernel() -> None:
     reduced = reduce(network_of(problem), Clock.start(), prune_and_merge)
     assert reduced is not None
     core, lane = core_of(reduced.network), Lane(np.random.default_rng(0), Clock.start())
-    next(anneal(Ascent(core, first_dual(core)), lane, 1e-9))
+    next(anneal(Ascent(core), lane, 1e-9))
 
 
 def _is_done(loading: Future[None], seconds: float) -> bool:
@@ -112,9 +112,7 @@ class _BestChoice:
     def __init__(self, problem: Problem, on_improve: Callable[[Choice], None] | None) -> None:
         self._problem, self._on_improve = problem, on_improve
         self._offset = offset_of(problem)
-        dearest = [
-            max(int(costs.max(initial=0)), 0) for costs in (problem.costs, problem.pair_costs)
-        ]
+        dearest = [int(costs.max(initial=0)) for costs in (problem.costs, problem.pair_costs)]
         self._ceiling = dearest[0] * len(problem.intervals) + dearest[1] * len(problem.edges)
         self.choice = Choice(None, None, self._offset, None)
 

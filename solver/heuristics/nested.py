@@ -137,10 +137,7 @@ class NestedSchedule(Schedule):
             first = held[-1] + 1 if held else 0
             added = list(chain.checkpoints(first, target, self._slots - len(held)))
             held.extend(added)
-            return [
-                *chain.saved[target],
-                *(b for segment in added for b in chain.crossing[segment]),
-            ]
+            return chain.saved[target] + [b for segment in added for b in chain.crossing[segment]]
 
         def is_read_from(buffer: Buffer, position: int) -> bool:
             return any(read.is_late and read.node.at >= position for read in buffer.reads)
@@ -153,12 +150,8 @@ class NestedSchedule(Schedule):
                 writer = read.buffer.writer
                 if writer and self._is_missing(read, available):
                     target = chain.of(writer)
-                    saved = set(chain.saved[target])
-                    goals = [
-                        b
-                        for b in goals_towards(target)
-                        if b not in saved or is_read_from(b, node.at)
-                    ]
+                    spent = {b for b in chain.saved[target] if not is_read_from(b, node.at)}
+                    goals = [b for b in goals_towards(target) if b not in spent]
                     if node.at not in self._rebuilds[-1:]:
                         self._rebuilds.append(node.at)
                         rebuilt: set[Node] = set()

@@ -41,16 +41,10 @@ class _Tally:
     """The bytes of results that are still to be read, at global shapes."""
 
     def __init__(self, graph: Graph) -> None:
-        self._tensors = graph.tensor_by_name
-        self.base: dict[str, str] = {}
-        self.unread: Counter[str] = Counter()
-        for op in graph.ordered_ops:
-            bases = self.bases(op)
-            self.unread.update(bases)
-            if op.view:
-                self.base.update(dict.fromkeys(op.outputs, next(iter(bases))))
+        self._tensors, self._base = graph.tensor_by_name, graph.base_of_view
+        self.unread = Counter(name for op in graph.ordered_ops for name in self.bases(op))
         self.kept = [
-            self.base.get(tensor.name, tensor.name)
+            self._base.get(tensor.name, tensor.name)
             for tensor in graph.tensors
             if tensor.role in GIVEN_ROLES or tensor.role in ("gradient", "output")
         ]
@@ -58,7 +52,7 @@ class _Tally:
         self._held_bytes = self.peak_bytes = 0
 
     def bases(self, op: Op) -> set[str]:
-        return {self.base.get(name, name) for name in op.inputs}
+        return {self._base.get(name, name) for name in op.inputs}
 
     def growth_bytes(self, op: Op) -> int:
         kept = [name for name in op.outputs if self.unread[name] and not op.view]
@@ -159,6 +153,5 @@ def _problem(
     reads.update((count - 1, value_of[name]) for name in tally.kept if name in value_of)
     reader, read = np.array(sorted(reads), np.int64).T.copy()
     once = np.ones(count, np.int64)
-    return SequencingProblem(
-        np.ones(count), once, np.array(makers), np.array(sizes), reader, read
-    ), nodes
+    maker, size = np.array(makers), np.array(sizes)
+    return SequencingProblem(np.ones(count), once, maker, size, reader, read), nodes

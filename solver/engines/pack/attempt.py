@@ -67,7 +67,7 @@ class PackingAttempt:
         return Lifetimes(whole.first[members], whole.last[members], whole.size[members])
 
     def _split(self) -> list[_Component]:
-        """Reshards buffers that are always alive to the bottom, and cuts where none crosses."""
+        """Moves buffers that are always alive to the bottom, and cuts where none crosses."""
         offsets, parts, pending = self.offsets, [], [_Component(np.arange(len(self.offsets)), 0)]
         while pending:
             members, base = pending.pop()
@@ -99,8 +99,8 @@ class _Descent:
     def __init__(self, lifetimes: Lifetimes, capacity: int, rng: np.random.Generator) -> None:
         self._lifetimes, self._rng = lifetimes, rng
         self._length = lifetimes.last - lifetimes.first + 1
-        spans = np.stack((lifetimes.first, lifetimes.last + 1), axis=1).ravel()
-        self._fullest = np.maximum.reduceat(np.append(lifetimes.load, 0), spans)[::2]
+        load = np.append(lifetimes.load, 0)
+        self._fullest = np.maximum.reduceat(load, lifetimes.spans.ravel())[::2]
         self._node_work = BUFFER_WORK * len(self._length) + CELL_WORK * int(self._length.sum())
         self._frames = np.zeros(len(self._length), FRAME)
         self._blame = np.zeros(lifetimes.sections)

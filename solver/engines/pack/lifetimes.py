@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from meshplan.solver.engines.arrays import Ints
+from meshplan.solver.engines.arrays import Ints, profile
 
 SKY = 1 << 62
 """Above every offset."""
@@ -28,12 +28,14 @@ class Lifetimes:
         self.sections = len(sections)
 
     @cached_property
+    def spans(self) -> Ints:
+        """Each buffer's half-open range of sections."""
+        return np.column_stack((self.first, self.last + 1))
+
+    @cached_property
     def load(self) -> Ints:
         """The total size alive in each section."""
-        change = np.zeros(self.sections + 1, dtype=np.int64)
-        np.add.at(change, self.first, self.size)
-        np.add.at(change, self.last + 1, -self.size)
-        return change.cumsum()[:-1]
+        return profile(self.spans, self.size, self.sections)
 
     @property
     def peak(self) -> int:

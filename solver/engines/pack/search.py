@@ -77,9 +77,8 @@ def _lower(
     seed: int,
     report: Callable[[Ints, int], Packing],
 ) -> Packing | None:
-    from meshplan.solver.engines.pack.attempt import (
-        PackingAttempt,
-    )  # Importing numba takes half a second.
+    # Importing numba takes half a second.
+    from meshplan.solver.engines.pack.attempt import PackingAttempt
 
     rng, bound, packing = np.random.default_rng(seed), lifetimes.peak, None
     attempts: dict[bool, PackingAttempt] = {}

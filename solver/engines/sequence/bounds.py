@@ -29,8 +29,7 @@ class CutBounds:
     def __init__(self, problem: SequencingProblem) -> None:
         self._problem = problem
         self._cuts = list(_cuts(problem))
-        own = np.zeros(len(problem.cost), np.int64)
-        np.add.at(own, problem.maker, problem.size)
+        own = problem.made_size.copy()
         np.add.at(own, problem.reader, problem.size[problem.read])
         self.peak = max(int(own.max()), *(cut.held for cut in self._cuts))
 

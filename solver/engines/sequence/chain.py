@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.solver.engines.arrays import Ints
+from meshplan.solver.engines.arrays import Ints, ranges
 from meshplan.solver.engines.rounds import ROUND_WORK
 from meshplan.solver.engines.sequence import moves
 from meshplan.solver.engines.sequence.problem import Found, SequencingProblem
@@ -49,8 +49,6 @@ class AnnealingChain:
             (values, "readers", readers.start + len(makes.items) + len(reads.items)),
         ):
             records[f"{name}_from"], records[f"{name}_to"] = start[:-1], start[1:]
-        self._made = np.zeros(count, np.int64)
-        np.add.at(self._made, problem.maker, problem.size)
         self._states = np.zeros(1, moves.STATE)
         self._states["random"] = rng.integers(1 << 62)
         self._states["keeps_order"] = problem.keeps_order
@@ -83,10 +81,8 @@ class AnnealingChain:
             if state["best_cost"] < cost_to_beat:
                 best, cost_to_beat = tape.best[tape.best != moves.EMPTY], state["best_cost"]
             # The chain does best on the edge of the budget.
-            self._price *= (
-                1 / PRICE_FALL if state["fits"] else math.exp(cooling.price_rise * self._pace)
-            )
-            self._price = min(max(self._price, 1 / PRICE_RANGE), PRICE_RANGE)
+            factor = 1 / PRICE_FALL if state["fits"] else math.exp(cooling.price_rise * self._pace)
+            self._price = min(max(self._price * factor, 1 / PRICE_RANGE), PRICE_RANGE)
             self._progress += self._pace
         return Found.of(self._problem, self._runs if best is None else best)
 
@@ -97,12 +93,12 @@ class AnnealingChain:
         node_at = np.full((len(runs) + 1) * SLOTS_PER_RUN, moves.EMPTY)
         node_at[at] = runs
         over = problem.loads(runs) - budget
-        excess = np.repeat(np.append(over - self._made[runs], -budget), SLOTS_PER_RUN)
+        excess = np.repeat(np.append(over - problem.made_size[runs], -budget), SLOTS_PER_RUN)
         excess -= moves.VACANCY
         excess[at] = over
         self._nodes["runs"] = counts = np.bincount(runs)
         order = np.argsort(runs, kind="stable")
-        ordinals = np.arange(len(runs)) - np.repeat(counts.cumsum() - counts, counts)
+        ordinals = ranges(np.zeros_like(counts), counts)
         slots = np.zeros((len(counts), problem.most_runs.max() + 1), np.int64)
         slots[runs[order], ordinals] = at[order]
         self._states["cost"] = problem.cost[runs].sum()

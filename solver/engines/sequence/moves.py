@@ -208,9 +208,8 @@ def _toggle(tape: RunTape, state: Any, node: int, slot: int) -> None:
             elif slots[node, 0] > slot:
                 _hold(tape, state, slot, last + 1, sign * size)
             else:
-                _hold(
-                    tape, state, _last_use(tape, state, value, slot, slot) + 1, slot, -sign * size
-                )
+                before = _last_use(tape, state, value, slot, slot)
+                _hold(tape, state, before + 1, slot, -sign * size)
     _hold(tape, state, slot, slot + 1, sign * own_size)
     state.cost += sign * record.cost
     tape.node_at[slot] = node if sign > 0 else EMPTY

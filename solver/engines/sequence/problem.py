@@ -62,6 +62,13 @@ class SequencingProblem:
     def readers(self) -> Lists:
         return Lists.grouped(self.read, self.reader, len(self.maker))
 
+    @cached_property
+    def made_size(self) -> Ints:
+        """The total size of each node's values."""
+        sizes = np.zeros(len(self.cost), np.int64)
+        np.add.at(sizes, self.maker, self.size)
+        return sizes
+
     def loads(self, runs: Ints) -> Ints:
         """The memory in use at each of these runs of nodes."""
         made_at, made = self.makes.joined(runs)

@@ -79,24 +79,23 @@ class _Sequencer:
 
     @property
     def result(self) -> Sequenced:
-        cost_bound = (
-            self._best.cost if self.is_proved and not self._is_refused else self._cost_bound
-        )
+        is_cheapest = self.is_proved and not self._is_refused
+        cost_bound = self._best.cost if is_cheapest else self._cost_bound
         return Sequenced(*self._best, cost_bound, self._peak_bound)
 
     def repeat_greedily(self) -> None:
         self._offer(greedy_answers(self._problem, max(self._budget, self._peak_bound)))
 
     def anneal(self, rounds: Rounds, rng: np.random.Generator) -> None:
-        from meshplan.solver.engines.sequence.chain import (
-            AnnealingChain,  # Importing numba takes half a second.
-        )
+        # Importing numba takes half a second.
+        from meshplan.solver.engines.sequence.chain import AnnealingChain
 
         count = len(self._problem.cost)
         chains = [AnnealingChain(self._problem, own) for own in rng.spawn(rounds.workers)]
         clock, last_work = rounds.clock, REFUSAL_WORK if self._is_refused else math.inf
         if clock.counts_work:
             clock = clock.lasting(min(clock.left, last_work))
+        sharers = len(chains) if clock.counts_work else 1
         cycles, improved_at = 0, 0.0
         while not (clock.is_up or clock.work >= last_work or self.is_proved):
             best, target = self._best, self._budget
@@ -109,9 +108,7 @@ class _Sequencer:
                 if chain.is_cold:
                     growth = CYCLE_GROWTH ** min(cycles / max(len(chains), 2), 20)
                     work = FIRST_CYCLE_WORK_PER_NODE * count * growth
-                    most_work = (
-                        LAST_CYCLE_SHARE * clock.left / (len(chains) if clock.counts_work else 1)
-                    )
+                    most_work = LAST_CYCLE_SHARE * clock.left / sharers
                     start = best.runs if cycles >= len(chains) else np.arange(count)
                     chain.reheat(start, cycles, most_work if 2 * work > most_work else work)
                     cycles += 1

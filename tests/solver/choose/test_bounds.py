@@ -8,7 +8,7 @@ from ortools.linear_solver import pywraplp
 
 from meshplan.solver.choose import Problem
 from meshplan.solver.choose.contraction import reduce
-from meshplan.solver.choose.dual import Ascent, core_of, first_dual
+from meshplan.solver.choose.dual import Ascent, core_of
 from meshplan.solver.choose.lanes import Lane
 from meshplan.solver.choose.network import network_of
 from meshplan.solver.choose.proving import slacks_of
@@ -84,7 +84,7 @@ def test_no_labelling_that_fits_is_below_the_bound_and_its_slacks():
     for seed in range(6):
         network = reduced_of(labelling_problem(ladder(seed, 6, 3))).network
         core, lane = core_of(network), Lane(np.random.default_rng(seed), Clock.start())
-        ascent = Ascent(core, first_dual(core))
+        ascent = Ascent(core)
         finish(ascent.cool(lane, 0.1, 0.001, 100))
         slacks = slacks_of(ascent, finish(ascent.settle(4)))
         by_slack = network._replace(costs=slacks.labels, pair_costs=slacks.pairs)
@@ -124,7 +124,7 @@ def test_the_bound_comes_close_to_the_linear_relaxation():
         record = ladder(seed, 30, 4)
         network = reduced_of(labelling_problem(record), None).network
         core, lane = core_of(network), Lane(np.random.default_rng(0), Clock.start())
-        ascent = Ascent(core, first_dual(core))
+        ascent = Ascent(core)
         finish(ascent.cool(lane, 0.1, 0.001, 300))
         finish(ascent.settle(30))
         assert ascent.bound == pytest.approx(relaxed_optimum(record), rel=0.005), seed
