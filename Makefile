@@ -7,13 +7,19 @@ INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TORCH_VERSIONS ?= 2.11 2.16
 TORCH_VENVS ?= .venv-torch
 TORCH_TESTS ?= tests/runtime
+# Those that start no server and train no model.
+QUICK_TESTS = tests/schemas tests/simulator tests/report tests/solver/engines tests/solver/model \
+  tests/solver/schedule tests/solver/space
 
-.PHONY: install run test lint unit wheel-check test-torch-versions bench format schemas pins
+.PHONY: install run check test lint unit wheel-check test-torch-versions bench format schemas pins
 
 install: $(VENV)/.dev  ## everything, with PyTorch and the test tools
 
 run: $(VENV)/.server  ## the service and its demo; options go in ARGS="--port 8001"
 	$(BIN)/meshplan serve --demo $(ARGS)
+
+check: lint  ## lint, types and the quick tests
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS)
 
 test: lint unit wheel-check  ## all checks
 
