@@ -13,6 +13,10 @@ ErrorKind = Literal[
 
 LONGEST_DETAIL = 4000
 DISK_FAILURE = "The service's disk is full or failing. The operator must make room on it."
+DAMAGE = (
+    "The service's database is damaged. The operator must stop the service, and load its last "
+    "backup into a new database with `meshplan restore`."
+)
 
 _KINDS: dict[ErrorKind, tuple[HTTPStatus, str]] = {
     "bad-input": (HTTPStatus.UNPROCESSABLE_ENTITY, "Bad input"),

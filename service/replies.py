@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import Problem
 from meshplan.service.api.access import SIGN_IN_PATH, is_page
-from meshplan.service.db.connections import FAILURES, cause_of, is_disk_failure
+from meshplan.service.db.connections import FAILURES, cause_of, is_damage, is_disk_failure
 from meshplan.service.pages.views import page
-from meshplan.service.problems import DISK_FAILURE, ProblemError
+from meshplan.service.problems import DAMAGE, DISK_FAILURE, ProblemError
 
 PROBLEM_JSON = "application/problem+json"
 
@@ -60,6 +60,9 @@ def _as_problem_error(error: Exception) -> ProblemError:
     if is_disk_failure(error):
         log.error("The disk failed: %s.", cause_of(error))
         return ProblemError("unavailable", DISK_FAILURE, retry_after_s=30)
+    if is_damage(error):
+        log.error("The database is damaged: %s.", cause_of(error))
+        return ProblemError("unavailable", DAMAGE, retry_after_s=30)
     if isinstance(error, FAILURES):
         log.error("The database failed: %s.", cause_of(error))
         return ProblemError("unavailable", "The database does not answer. Try again.", 1)

@@ -6,6 +6,7 @@ import functools
 import gzip
 import hashlib
 import io
+import os
 import tempfile
 import zlib
 from collections import defaultdict
@@ -127,7 +128,7 @@ class Bodies:
 
     async def read_stored(self, project: str, reader: BodyReader[T], content: bytes) -> T:
         """Passes what the store holds to a function, in a process and under a body's limits."""
-        with tempfile.NamedTemporaryFile(prefix="meshplan-") as spool:
+        with _spool() as spool:
             spool.write(content)
             spool.flush()
             return await self._read_in_process(project, reader, spool)
@@ -160,7 +161,7 @@ class Bodies:
     ) -> Any:
         digest = hashlib.sha256()
         with (
-            tempfile.NamedTemporaryFile(prefix="meshplan-") as spool,
+            _spool() as spool,
             contextlib.ExitStack() as held,
         ):
             chunk: bytes | None = head
@@ -185,7 +186,7 @@ class Bodies:
                 async with self._readers:
                     with anyio.fail_after(limits.max_read_s):
                         return await anyio.to_process.run_sync(
-                            read_spooled, reader, spool.name, limits, cancellable=True
+                            read_spooled, reader, _path_of(spool), limits, cancellable=True
                         )
             except (TimeoutError, MemoryError) as error:
                 name = "max_read_s" if isinstance(error, TimeoutError) else "max_read_bytes"
@@ -194,6 +195,16 @@ class Bodies:
             except anyio.BrokenWorkerProcess:
                 cause = "The process that was checking the body died, perhaps for want of memory."
                 raise ProblemError("unavailable", cause, BUSY_RETRY_S) from None
+
+
+def _spool() -> IO[bytes]:
+    """A file that has no name if another process can do without, so that a kill leaves nothing."""
+    make = tempfile.TemporaryFile if os.path.isdir("/proc/self/fd") else tempfile.NamedTemporaryFile
+    return make(prefix="meshplan-")
+
+
+def _path_of(spool: IO[bytes]) -> str:
+    return spool.name if isinstance(spool.name, str) else f"/proc/{os.getpid()}/fd/{spool.fileno()}"
 
 
 def _is_within(body: bytes, size_bytes: int) -> bool:

@@ -17,6 +17,7 @@ from meshplan.service.api.waiting import Waiting
 from meshplan.service.db.cache import JobRow
 from meshplan.service.db.connections import connect
 from meshplan.service.db.expiry import expire, expiry_interval_s
+from meshplan.service.db.integrity import Integrity
 from meshplan.service.db.store import Store
 from meshplan.service.jobs.lifecycle import Jobs
 from meshplan.service.jobs.liveness import Sweeper
@@ -34,6 +35,7 @@ class AppState:
     def __init__(self, settings: Settings, is_exposed: bool) -> None:
         self.settings = settings
         self.engine = connect(settings)
+        self.integrity = Integrity(self.engine)
         self.access = Access(self.engine, settings, is_exposed)
         self.bodies = Bodies(settings)
         self.store = Store(self.engine, settings)
@@ -59,6 +61,7 @@ class AppState:
         engine, settings = self.engine, self.settings
         with (
             periodic_task("sweep", Sweeper(engine, settings).sweep, settings.heartbeat_s),
+            periodic_task("check the database", self.integrity.check, settings.heartbeat_s),
             periodic_task("expire", self._expire, expiry_interval_s(settings)),
         ):
             yield

@@ -1,6 +1,7 @@
 """Backups. One is a SQLite file of our own tables, whichever database it came from.
 
-The queue is left out: after a restore, the sweep gives each open job a new ticket.
+It has that database's revision, since making one changes nothing there. The queue is left out:
+after a restore, the sweep gives each open job a new ticket.
 """
 
 import contextlib
@@ -13,8 +14,16 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from meshplan.schemas.errors import InputError
-from meshplan.service.db.connections import explained, locked, note_bulk_load, snapshot
-from meshplan.service.db.migrations import opened, upgrade_tables
+from meshplan.service.db.connections import (
+    connect,
+    explained,
+    is_sqlite,
+    locked,
+    note_bulk_load,
+    snapshot,
+)
+from meshplan.service.db.integrity import is_emptied
+from meshplan.service.db.migrations import migrate, opened, revision_of, upgrade_tables
 from meshplan.service.db.tables import graphs, jobs, plans, tallies, tokens
 from meshplan.service.settings import Settings
 
@@ -26,15 +35,20 @@ def back_up(settings: Settings, file: Path) -> dict[str, int]:
     """Writes a backup, whole or not at all, while the service runs. Counts rows by table."""
     if file.exists():
         raise InputError(f"{file} exists, and a backup overwrites nothing. Choose another name.")
-    url = settings.database_url
-    if url.drivername == "sqlite" and not os.path.exists(url.database or ""):
-        raise InputError(
-            f"There is no database in {settings.database_name}. Name it with --data or --database."
-        )
-    with opened(settings) as engine, explained(f"write {file}"), _scratch(file.parent) as draft:
-        upgrade_tables(draft, str(file))
-        with snapshot(engine) as source, draft.begin() as target:
-            counts = _copy(source, target)
+    engine, name = connect(settings), settings.database_name
+    missing = InputError(f"There is no database in {name}. Name it with --data or --database.")
+    if is_sqlite(engine) and is_emptied(Path(_path_of(engine))):
+        raise missing
+    with explained(f"back up {name} in {file}"), _scratch(file.parent) as draft:
+        try:
+            with snapshot(engine) as source:
+                if (revision := revision_of(source, name)) is None:
+                    raise missing
+                upgrade_tables(draft, str(file), revision)
+                with draft.begin() as target:
+                    counts = _copy(source, target)
+        finally:
+            engine.dispose()
         os.replace(_path_of(draft), file)
     return counts
 
@@ -45,14 +59,21 @@ def restore(settings: Settings, file: Path) -> dict[str, int]:
         shutil.copyfile(file, _path_of(copy))  # An older backup is upgraded, but not in place.
         _require_sound(copy, file)
         upgrade_tables(copy, str(file))
-        with opened(settings) as engine, locked(engine, "the tables") as target:
-            if any(target.execute(sa.select(sa.exists(t.select()))).scalar() for t in TABLES):
-                raise InputError(
-                    f"The database in {settings.database_name} is not empty, and a restore "
-                    "overwrites nothing. Restore into a new one."
-                )
-            with copy.connect() as source:
+        with opened(settings) as engine:
+            with engine.connect() as connection:
+                _require_empty(connection, settings)
+            migrate(settings)
+            with locked(engine, "the tables") as target, copy.connect() as source:
+                _require_empty(target, settings)
                 return _copy(source, target)
+
+
+def _require_empty(connection: sa.Connection, settings: Settings) -> None:
+    if any(connection.scalar(sa.select(sa.exists().select_from(table))) for table in TABLES):
+        raise InputError(
+            f"The database in {settings.database_name} is not empty, and a restore overwrites "
+            "nothing. Restore into a new one."
+        )
 
 
 def _require_sound(backup: sa.Engine, file: Path) -> None:
@@ -64,11 +85,14 @@ def _require_sound(backup: sa.Engine, file: Path) -> None:
 
 
 def _copy(source: sa.Connection, target: sa.Connection) -> dict[str, int]:
+    """Copies the columns that the source has, as they are stored."""
     counts = dict.fromkeys((table.name for table in TABLES), 0)
     for table in TABLES:
-        rows = source.execute(table.select().execution_options(yield_per=ROWS_AT_ONCE))
+        query = sa.select(sa.text("*")).select_from(table)
+        rows = source.execute(query.execution_options(yield_per=ROWS_AT_ONCE))
+        insert = sa.table(table.name, *map(sa.column, rows.keys())).insert()
         for batch in rows.mappings().partitions():
-            target.execute(table.insert(), [dict(row) for row in batch])
+            target.execute(insert, [dict(row) for row in batch])
             counts[table.name] += len(batch)
         note_bulk_load(target, table)
     return counts

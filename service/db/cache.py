@@ -8,14 +8,14 @@ import sqlalchemy as sa
 
 from meshplan.schemas.document import content_hash
 from meshplan.schemas.job import OPEN_STATES
-from meshplan.schemas.plan import Answer
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
 from meshplan.solver import PLANNER_VERSION
 
 JobRow = sa.Row[Any]
-CacheScope = Literal["any", "within_limit", "repeats"]
+CacheScope = Literal["any", "within_limit", "own_limit", "repeats"]
 """Which requests with its key an ended job answers. A failure answers repeats, for a while."""
+LASTING_SCOPES: tuple[CacheScope, ...] = ("any", "within_limit", "own_limit")
 
 
 def cache_key(request: Request) -> str:
@@ -34,10 +34,13 @@ def cost_of(summary: Summary) -> float:
     return (summary.needed_bytes if is_memory else summary.step_time_s) or 0.0
 
 
-def what_it_answers(answer: Answer) -> CacheScope | None:
-    if answer.summary.interrupted or answer.summary.status == "unknown":
+def what_it_answers(summary: Summary) -> CacheScope | None:
+    """Even a plan that was cut short is kept, as some ranks may have begun to train under it."""
+    if summary.status == "unknown":
         return None
-    return "within_limit" if answer.summary.status == "feasible" else "any"
+    if summary.interrupted:
+        return "own_limit"
+    return "within_limit" if summary.status == "feasible" else "any"
 
 
 def cached_job(earlier: Sequence[JobRow], time_limit_s: float) -> JobRow | None:
@@ -60,7 +63,7 @@ def shared_job(
     """The job to give a new request, or `None` if it needs one of its own."""
     same = [row for row in earlier if row.time_limit_s == time_limit_s]
     last = max(same, key=lambda row: row.generation, default=None)
-    if last and (last.state in OPEN_STATES or last.answers in ("any", "within_limit")):
+    if last and (last.state in OPEN_STATES or last.answers in LASTING_SCOPES):
         return last
     if hit := cached_job(earlier, time_limit_s):
         return hit

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import sqlite3
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,28 +30,48 @@ FAILURES = (sa.exc.DBAPIError, sa.exc.TimeoutError)
 
 
 def connect(settings: Settings) -> sa.Engine:
+    """Text that is not UTF-8 is read with replacements, so one damaged row fails no whole query."""
     url = settings.database_url
-    if url.drivername != "sqlite":
-        url = url.set(query=POSTGRESQL_DEFAULTS | dict(url.query))
-        return sa.create_engine(
+    if url.drivername == "sqlite":
+        engine = sa.create_engine(
             url,
+            # A writer that takes its lock at the start waits its turn; a later upgrade could fail.
+            connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": "IMMEDIATE"},
+            pool_size=2 * POOL_SIZE,
+            max_overflow=-1,
+            hide_parameters=True,
+        )
+    else:
+        engine = sa.create_engine(
+            url.set(query=POSTGRESQL_DEFAULTS | dict(url.query)),
             # A statement prepared while a table is small keeps a plan that reads a whole project.
             connect_args={"prepare_threshold": None},
             pool_size=POOL_SIZE,
             max_overflow=POOL_SIZE,
             hide_parameters=True,
         )
-    engine = sa.create_engine(
-        url,
-        # A writer that takes its lock at the start waits its turn; a later upgrade could fail.
-        connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": "IMMEDIATE"},
-        pool_size=2 * POOL_SIZE,
-        max_overflow=-1,
-        hide_parameters=True,
-    )
-    # DBOS counts on its deletes to cascade.
-    sa.event.listen(engine, "connect", lambda driver, _: driver.execute("PRAGMA foreign_keys=ON"))
+    sa.event.listen(engine, "connect", _set_up_sqlite if is_sqlite(engine) else _set_up_postgresql)
     return engine
+
+
+def _set_up_sqlite(driver: sqlite3.Connection, _: object) -> None:
+    driver.execute("PRAGMA foreign_keys=ON")  # DBOS counts on its deletes to cascade.
+    driver.text_factory = _decode
+
+
+def _set_up_postgresql(driver: Any, _: object) -> None:
+    from psycopg.adapt import Loader
+
+    class TextLoader(Loader):
+        def load(self, data: Any) -> str:
+            return _decode(data)
+
+    if driver.info.encoding == "utf-8":
+        driver.adapters.register_loader("text", TextLoader)
+
+
+def _decode(data: bytes) -> str:
+    return str(data, "utf-8", "replace")
 
 
 def is_sqlite(database: sa.Engine | sa.Connection) -> bool:
@@ -100,9 +121,16 @@ def is_disk_failure(error: Exception) -> bool:
     """Whether the disk is full or failing. SQLite reports a quota as an error of I/O."""
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    driver_error = getattr(error, "orig", None)
-    name = getattr(driver_error, "sqlite_errorname", None) or getattr(driver_error, "sqlstate", "")
-    return str(name).startswith(("SQLITE_FULL", "SQLITE_IOERR", "53100"))
+    return _code_of(error).startswith(("SQLITE_FULL", "SQLITE_IOERR", "53100"))
+
+
+def is_damage(error: Exception) -> bool:
+    return _code_of(error).startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "XX001", "XX002"))
+
+
+def _code_of(error: Exception) -> str:
+    cause = getattr(error, "orig", None)
+    return str(getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", ""))
 
 
 @contextlib.contextmanager

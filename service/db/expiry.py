@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from meshplan.schemas.job import OPEN_STATES
+from meshplan.service.db.cache import LASTING_SCOPES
 from meshplan.service.db.connections import FAILURES, locked
 from meshplan.service.db.queue import Queue
 from meshplan.service.db.tables import graphs, jobs, plans
@@ -35,7 +36,7 @@ def record_use(engine: sa.Engine, table: sa.Table, **key: str) -> None:
 def expire(engine: sa.Engine, settings: Settings, now_s: float) -> None:
     old_s, unused_s = now_s - settings.keep_jobs_s, now_s - settings.keep_unused_s
     has_ended = jobs.c.state.not_in(OPEN_STATES)
-    is_cached = sa.func.coalesce(jobs.c.answers, "").in_(("any", "within_limit"))
+    is_cached = sa.func.coalesce(jobs.c.answers, "").in_(LASTING_SCOPES)
     _delete(engine, jobs, has_ended, ~is_cached, jobs.c.used_at_s < old_s)
     _delete(engine, jobs, has_ended, is_cached, jobs.c.used_at_s < unused_s)
     _delete(engine, plans, plans.c.used_at_s < unused_s, ~_names(jobs.c.plan_id, plans.c.id))

@@ -29,8 +29,7 @@ class Ticket(NamedTuple):
 
 
 def migrate_queue(engine: sa.Engine) -> None:
-    url = engine.url
-    DBOS.migrate(f"sqlite:///{url.database}" if is_sqlite(engine) else url.render_as_string(False))
+    DBOS.migrate(engine.url.render_as_string(hide_password=False))
     # A partition per project: a free worker picks one at random, so none can starve another.
     _client(engine).register_queue(
         QUEUE,

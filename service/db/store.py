@@ -22,6 +22,8 @@ from meshplan.service.db.tables import PackedGraph, graphs, jobs, plans
 from meshplan.service.problems import ProblemError
 from meshplan.service.settings import Settings
 
+STARTS_TRIED = 3
+
 log = logging.getLogger("meshplan.store")
 
 
@@ -31,13 +33,6 @@ class PlanFilter(NamedTuple):
     graph_hash: str | None = None
     devices: str | None = None
     max_peak_bytes: int | None = None
-
-
-class StoredPlan(NamedTuple):
-    """A plan as gzipped JSON, with the value of its objective."""
-
-    cost: float
-    content: bytes
 
 
 class DamagedError(ProblemError):
@@ -125,22 +120,22 @@ class Store:
         )
         raise _damaged(f"plan {plan_id}", "Submit the request again, for a new solve.")
 
-    def best_plan(self, project: str, request: Request) -> StoredPlan | None:
+    def best_plan(self, project: str, request: Request) -> bytes | None:
         """The best of the sound plans that fit the budget and were made for such a request."""
         query = (
-            sa.select(plans.c.id, plans.c.cost)
+            sa.select(plans.c.id)
             .filter_by(project=project, family=family_key(request))
             .where(plans.c.needed_bytes <= request.memory_budget_bytes)
             .order_by(plans.c.cost, plans.c.needed_bytes)
-            .limit(1)
+            .limit(STARTS_TRIED)
         )
-        while True:
-            with self._engine.connect() as connection:
-                if (best := connection.execute(query).first()) is None:
-                    return None
+        with self._engine.connect() as connection:
+            plan_ids = connection.scalars(query).all()
+        for plan_id in plan_ids:
             with contextlib.suppress(DamagedError):
-                if content := self.plan(project, best.id):
-                    return StoredPlan(best.cost, content)
+                if content := self.plan(project, plan_id):
+                    return content
+        return None
 
     def list_plans(
         self, project: str, only: PlanFilter, limit: int, cursor: str | None
@@ -153,7 +148,7 @@ class Store:
         if only.max_peak_bytes is not None:
             query = query.where(plans.c.peak_bytes <= only.max_peak_bytes)
         rows, next_cursor = read_page(self._engine, query, limit, cursor)
-        summaries = tuple(Summary.model_validate_json(row.summary) for row in rows)
+        summaries = tuple(Summary.model_validate_json(row.summary) for row in rows if row.summary)
         return PlanList(plans=summaries, next_cursor=next_cursor)
 
     def _use(self, table: sa.Table, *columns: str, **key: str) -> sa.Row[Any] | None:

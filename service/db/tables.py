@@ -3,9 +3,12 @@
 Times are seconds since the epoch. Documents are JSON; graphs and plans are gzipped.
 """
 
+import zlib
 from typing import NamedTuple
 
 import sqlalchemy as sa
+
+CHECKSUM_DIGITS = 8
 
 metadata = sa.MetaData()
 
@@ -17,6 +20,26 @@ class PackedGraph(NamedTuple):
     content: bytes
     strategies: int
     title: str = ""
+
+
+def with_checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}{text}"
+
+
+class CheckedText(sa.TypeDecorator[str]):
+    """Text that is stored after its CRC-32. If the two differ, it reads as the empty string."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and with_checksum(value)
+
+    def process_result_value(self, value: object, dialect: sa.Dialect) -> str | None:
+        if value is None:
+            return None
+        text = str(value)[CHECKSUM_DIGITS:]
+        return text if with_checksum(text) == value else ""
 
 
 def _upkeep(table: str) -> list[sa.schema.SchemaItem]:
@@ -52,7 +75,7 @@ plans = sa.Table(
     sa.Column("devices", sa.Text, nullable=False),
     sa.Column("peak_bytes", sa.BigInteger, nullable=False),
     sa.Column("created_at_s", sa.Double, nullable=False),
-    sa.Column("summary", sa.Text, nullable=False),
+    sa.Column("summary", CheckedText, nullable=False),
     sa.Column("content", sa.LargeBinary, nullable=False),
     sa.Column("checksum", sa.Text, nullable=False),
     # A solve starts from the plan of its family with the least cost whose bytes fit its budget.
@@ -77,7 +100,7 @@ jobs = sa.Table(
     sa.Column("time_limit_s", sa.Double, nullable=False),
     # Counts the jobs of one key and limit.
     sa.Column("generation", sa.Integer, nullable=False),
-    sa.Column("request", sa.Text, nullable=False),
+    sa.Column("request", CheckedText, nullable=False),
     sa.Column("priority", sa.Integer, nullable=False),
     sa.Column("state", sa.Text, nullable=False),
     # The one queue entry that may run the job, and the one worker that may finish it.
@@ -86,10 +109,12 @@ jobs = sa.Table(
     sa.Column("runs", sa.Integer, nullable=False),
     # Which requests it answers: one of `cache.CacheScope`, or (null) none.
     sa.Column("answers", sa.Text),
-    sa.Column("progress", sa.Text),
-    sa.Column("summary", sa.Text),
+    sa.Column("progress", CheckedText),
+    sa.Column("summary", CheckedText),
     sa.Column("plan_id", sa.Text),
-    sa.Column("error", sa.Text),
+    sa.Column("error", CheckedText),
+    # The choices of the plan that `progress` shows, from which the job's next run starts.
+    sa.Column("warm_start", CheckedText),
     sa.Column("created_at_s", sa.Double, nullable=False),
     sa.Column("started_at_s", sa.Double),
     sa.Column("finished_at_s", sa.Double),

@@ -7,27 +7,37 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from meshplan.schemas.job import JobState, Problem
-from meshplan.schemas.plan import Answer
 from meshplan.schemas.request import Request
-from meshplan.schemas.summary import Progress, Standing
+from meshplan.schemas.summary import Progress, Standing, Summary
 from meshplan.service.db.cache import JobRow, cache_key, cached_job, what_it_answers
 from meshplan.service.db.queue import Ticket
 from meshplan.service.db.tables import jobs
 from meshplan.service.db.tallies import tally_end
 from meshplan.service.jobs.lifecycle import Jobs, ending, job_update
 from meshplan.service.settings import Settings
-
-# A client can mend these by asking again, so they are not remembered.
-PASSING_STATUSES = (HTTPStatus.NOT_FOUND, HTTPStatus.SERVICE_UNAVAILABLE)
+from meshplan.solver.process.child import WarmStart
 
 
 class Claim(NamedTuple):
     """A worker's hold on a job. It lapses if the job is cancelled or gets a new ticket."""
 
     ticket: Ticket
-    request: Request
-    key: str
-    runs: int
+    row: JobRow
+
+    @property
+    def request(self) -> Request:
+        return Request.model_validate_json(self.row.request)
+
+    @property
+    def is_true_to_key(self) -> bool:
+        """In an upgrade, the key may name another version of the planner than this one."""
+        return bool(self.row.cache_key == cache_key(self.request))
+
+    @property
+    def warm_start(self) -> WarmStart | None:
+        """The best plan that an earlier run of the job showed."""
+        stored = self.row.warm_start
+        return WarmStart.model_validate_json(stored) if stored and self.is_true_to_key else None
 
 
 class Claims:
@@ -42,29 +52,31 @@ class Claims:
         is_queued = jobs.c.state == "queued"
         is_ours = (jobs.c.state == "running") & (jobs.c.worker == worker_id)
         runs = jobs.c.runs + sa.case((is_queued, 1), else_=0)
-        row = self._apply(
-            _holding(ticket)
-            .where(is_queued | is_ours)
-            .values(state="running", worker=worker_id, runs=runs, started_at_s=time.time())
+        update = _holding(ticket).where(is_queued | is_ours)
+        update = update.values(
+            state="running", worker=worker_id, runs=runs, started_at_s=time.time()
         )
-        if row is None:
-            return None
-        return Claim(ticket, Request.model_validate_json(row.request), row.cache_key, row.runs)
+        with self._engine.begin() as transaction:
+            rows = transaction.execute(update.returning(jobs)).all()
+        return next((Claim(ticket, row) for row in self._jobs.sound(rows)), None)
 
     def answer_from_cache(self, claim: Claim) -> bool:
         """Ends the job with a result that arrived while it waited, if there is one."""
-        name = (claim.ticket.project, claim.key)
+        name = (claim.ticket.project, claim.row.cache_key)
         if hit := cached_job(self._jobs.with_keys([name])[name], claim.request.time_limit_s):
             result = {"summary": hit.summary, "plan_id": hit.plan_id, "answers": hit.answers}
             self._end(claim, "succeeded", **result)
         return hit is not None
 
-    def report(self, claim: Claim, progress: Progress) -> bool:
-        """Records progress. Returns whether the claim still holds."""
-        return self._apply(_held(claim).values(progress=progress.model_dump_json())) is not None
+    def report(self, claim: Claim, progress: Progress, best: WarmStart | None = None) -> bool:
+        """Records progress together with the plan that it shows. Says if the claim still holds."""
+        update = _held(claim).values(progress=progress.model_dump_json())
+        if best is not None:
+            update = update.values(warm_start=best.model_dump_json())
+        with self._engine.begin() as transaction:
+            return transaction.execute(update).rowcount > 0
 
-    def succeed(self, claim: Claim, answer: Answer, course: tuple[Standing, ...] = ()) -> None:
-        summary = answer.summary
+    def succeed(self, claim: Claim, summary: Summary, course: tuple[Standing, ...] = ()) -> None:
         progress = Progress(
             elapsed_s=summary.solve_time_s,
             step_time_s=summary.step_time_s,
@@ -72,8 +84,6 @@ class Claims:
             gap=summary.gap,
             earlier=course,
         )
-        # In an upgrade, the key may name another version of the planner than the one that solved.
-        is_true_to_key = claim.key == cache_key(claim.request)
         self._end(
             claim,
             "succeeded",
@@ -81,11 +91,12 @@ class Claims:
             summary=summary.model_dump_json(),
             progress=progress.model_dump_json(),
             plan_id=summary.plan_id,
-            answers=what_it_answers(answer) if is_true_to_key else None,
+            answers=what_it_answers(summary) if claim.is_true_to_key else None,
         )
 
     def fail(self, claim: Claim, problem: Problem) -> None:
-        answers = None if problem.status in PASSING_STATUSES else "repeats"
+        # A client can mend a lost graph by asking again, so that is not remembered.
+        answers = None if problem.status == HTTPStatus.NOT_FOUND else "repeats"
         self._end(claim, "failed", error=problem.model_dump_json(), answers=answers)
 
     def release(self, claim: Claim) -> None:
@@ -97,10 +108,6 @@ class Claims:
         with self._engine.begin() as transaction:
             if row := transaction.execute(update).first():
                 tally_end(transaction, row, gap)
-
-    def _apply(self, update: sa.Update) -> JobRow | None:
-        with self._engine.begin() as transaction:
-            return transaction.execute(update.returning(jobs)).first()
 
 
 def _holding(ticket: Ticket) -> sa.Update:

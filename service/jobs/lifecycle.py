@@ -5,11 +5,13 @@ queued ──▶ running ──▶ succeeded | failed
 """
 
 import contextlib
+import logging
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
+from typing import get_args
 
 import sqlalchemy as sa
 from pydantic_core import to_json
@@ -31,6 +33,11 @@ FORMAT = Job.model_fields["format"].default
 ProjectKey = tuple[str, str]
 """A project, and a job's id or cache key within it."""
 
+LATEST_MOMENT_S = 1e11
+
+log = logging.getLogger("meshplan.jobs")
+
+_STATES = get_args(JobState)
 _PROJECT = sa.bindparam("project", type_=sa.Text)
 _NAMES = sa.bindparam("names", type_=sa.Text, expanding=True)
 _IS_OPEN = sa.or_(*(jobs.c.state == state for state in OPEN_STATES))
@@ -50,7 +57,7 @@ class Jobs:
         self._queue = Queue(engine)
 
     def with_ids(self, names: Collection[ProjectKey]) -> dict[ProjectKey, JobRow]:
-        return {(row.project, row.id): row for row in self._read(_BY_ID, names)}
+        return {(row.project, row.id): row for row in self.sound(self._read(_BY_ID, names))}
 
     def still_open(self, names: Collection[ProjectKey]) -> set[ProjectKey]:
         return {(row.project, row.id) for row in self._read(_OPEN_BY_ID, names)}
@@ -58,17 +65,29 @@ class Jobs:
     def with_keys(self, names: Collection[ProjectKey]) -> dict[ProjectKey, list[JobRow]]:
         """The jobs that could stand for a request with each of these keys."""
         found: dict[ProjectKey, list[JobRow]] = defaultdict(list)
-        for row in self._read(_BY_KEY, names):
+        for row in self.sound(self._read(_BY_KEY, names)):
             found[row.project, row.cache_key].append(row)
         return found
 
     def get(self, project: str, job_id: str) -> Job | None:
-        return next(map(document, self._read(_BY_ID, [(project, job_id)])), None)
+        return next(map(document, self.with_ids([(project, job_id)]).values()), None)
 
     def page(self, project: str, state: JobState | None, limit: int, cursor: str | None) -> JobList:
         query = jobs.select().filter_by(project=project, **({"state": state} if state else {}))
         rows, next_cursor = read_page(self._engine, query, limit, cursor)
-        return JobList(jobs=tuple(map(document, rows)), next_cursor=next_cursor)
+        return JobList(jobs=tuple(map(document, self.sound(rows))), next_cursor=next_cursor)
+
+    def sound(self, rows: Iterable[JobRow]) -> list[JobRow]:
+        """The rows that are not damaged. The others are dropped, so their callers ask again."""
+        kept = []
+        for row in rows:
+            if _is_sound(row):
+                kept.append(row)
+                continue
+            log.error("The job %s was damaged, and is dropped. Check the database's disk.", row.id)
+            with contextlib.suppress(*FAILURES), self._engine.begin() as transaction:
+                transaction.execute(jobs.delete().filter_by(project=row.project, id=row.id))
+        return kept
 
     def ready_answer(self, earlier: list[JobRow], asked: Submission) -> JobRow | None:
         """The earlier job that stands for a request, if giving it out needs no write."""
@@ -83,7 +102,7 @@ class Jobs:
         if row is None:
             with locked(self._engine, project) as transaction:
                 earlier = transaction.execute(_BY_KEY, {"project": project, "names": [asked.key]})
-                row = self._shared(list(earlier), asked)
+                row = self._shared(list(filter(_is_sound, earlier)), asked)
                 if row is None:
                     return self._create(transaction, project, asked), True
         if _is_outranked(row, asked):
@@ -176,7 +195,8 @@ def job_update(project: str, job_id: str) -> sa.Update:
 
 
 def ending(state: JobState) -> dict[str, object]:
-    return {"state": state, "finished_at_s": time.time(), "used_at_s": time.time()}
+    now_s = time.time()
+    return {"state": state, "finished_at_s": now_s, "used_at_s": now_s, "warm_start": None}
 
 
 def job_json(row: JobRow) -> bytes:
@@ -197,6 +217,24 @@ def job_json(row: JobRow) -> bytes:
 
 def document(row: JobRow) -> Job:
     return Job.model_validate_json(job_json(row))
+
+
+def _is_sound(row: JobRow) -> bool:
+    """Whether the documents passed their checksums, and the rest could be a job's.
+
+    A job can do without its progress and its warm start.
+    """
+    moments = (row.created_at_s, row.used_at_s, row.started_at_s or 0.0, row.finished_at_s or 0.0)
+    return bool(
+        row.request
+        and (row.summary or row.state != "succeeded")
+        and (row.error or row.state != "failed")
+        and row.state in _STATES
+        and (row.state in OPEN_STATES) == (row.finished_at_s is None)
+        and (row.plan_id is None or f'"plan_id":"{row.plan_id}"' in (row.summary or ""))
+        and all(isinstance(name, str) and name.isascii() for name in (row.id, row.ticket))
+        and all(isinstance(at_s, float) and 0 <= at_s < LATEST_MOMENT_S for at_s in moments)
+    )
 
 
 def _is_outranked(row: JobRow, asked: Submission) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from meshplan.service.db.connections import upsert
+from meshplan.service.db.connections import FAILURES, upsert
 from meshplan.service.db.queue import Queue
 from meshplan.service.db.tables import jobs, workers
 from meshplan.service.jobs.lifecycle import Jobs, job_update
@@ -65,7 +65,12 @@ class Sweeper:
             known = connection.execute(workers.select()).all()
         for job in self._job_sightings.unchanged(suspects):
             update = job_update(job.project, job.id).filter_by(ticket=job.ticket, state=job.state)
-            if self._jobs.requeue(update, is_resumed=True):
+            try:
+                is_requeued = self._jobs.requeue(update, is_resumed=True)
+            except FAILURES:  # Where nothing can be written, a worker cannot beat either.
+                self._job_sightings = _Sightings()
+                raise
+            if is_requeued:
                 names = {"job_id": job.id, "project": job.project}
                 log.warning("The job was abandoned, and is back in the queue.", extra=names)
         for worker in self._worker_sightings.unchanged(known):

@@ -20,7 +20,7 @@ from meshplan.service.jobs import liveness
 from meshplan.service.jobs.periodic import periodic_task
 from meshplan.service.settings import Settings
 from meshplan.service.worker.runner import JobRunner
-from meshplan.solver.collector import PATIENT_THRESHOLDS
+from meshplan.solver.collector import patient_collector
 from meshplan.solver.process.supervisor import SolverProcess
 
 log = logging.getLogger("meshplan.worker")
@@ -54,6 +54,7 @@ class Worker:
             periodic_task("sweep", sweeper.sweep, interval_s),
         ):
             queue.start_consuming(self._engine, self._id, self._take)
+            gc.freeze()
             log.info("The worker is ready.", extra={"worker_id": self._id})
             self._draining.wait()
             log.info("The worker drains.", extra={"worker_id": self._id})
@@ -76,7 +77,8 @@ class Worker:
             if self._draining.is_set():
                 self.stop()
             try:
-                self._runner.run(ticket)
+                with patient_collector():  # Reading a large plan must not hold up the heartbeat.
+                    self._runner.run(ticket)
             except Exception:
                 # The job is still ours, and others take over only from a worker that is dead.
                 log.exception("Cannot record the end of the job; exiting.")
@@ -88,7 +90,6 @@ class Worker:
 def main() -> None:
     settings = Settings.model_validate_json(sys.stdin.readline())
     logs.configure(settings.log_level)
-    gc.set_threshold(*PATIENT_THRESHOLDS)  # Reading a large plan must not hold up the heartbeat.
     with SolverProcess(
         memory_cap_bytes=settings.bytes_per_solve, grace_s=settings.solver_grace_s
     ) as solver:

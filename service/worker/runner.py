@@ -1,5 +1,6 @@
 """Takes one job from its ticket to its end, whatever the solver or the database does."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -8,18 +9,17 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from meshplan.schemas.document import decode_json
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import Problem
-from meshplan.schemas.plan import Answer, Choices, Plan
+from meshplan.schemas.plan import Answer
 from meshplan.schemas.summary import Progress, Standing, Summary
-from meshplan.service.db.connections import FAILURES, cause_of, is_disk_failure
+from meshplan.service.db.connections import FAILURES, cause_of
 from meshplan.service.db.queue import Ticket
 from meshplan.service.db.store import Store
 from meshplan.service.jobs.claims import Claim, Claims
-from meshplan.service.problems import DISK_FAILURE, ProblemError, problem, unknown_graph
+from meshplan.service.problems import ProblemError, problem, unknown_graph
 from meshplan.service.settings import Settings
-from meshplan.service.worker.warm_start import no_worse_than
+from meshplan.service.worker.warm_start import StoredPlan, no_worse_than
 from meshplan.solver.process.child import WarmStart
 from meshplan.solver.process.supervisor import SolverError, SolverProcess
 
@@ -32,6 +32,10 @@ REPORT_INTERVAL_S = 0.25
 log = logging.getLogger("meshplan.worker")
 
 
+class _StoppingError(Exception):
+    """The worker stops, and leaves the job to another."""
+
+
 class _Reporter:
     """Writes a solve's progress now and then, and learns from that whether to go on."""
 
@@ -41,35 +45,37 @@ class _Reporter:
         self._stopping = stopping
         self._began = self._reported = time.monotonic()
         self._progress = Progress(elapsed_s=0.0)
-        self._course: list[Standing] = []
+        self._unsaved: WarmStart | None = None
+        self.course: list[Standing] = []
 
-    @property
-    def course(self) -> tuple[Standing, ...]:
-        return tuple(self._course)
+    def note_best(self, best: WarmStart) -> None:
+        self._unsaved = best
 
     def note(self, progress: Progress) -> None:
         before, self._progress = self._progress, progress
         figures = progress.model_dump(include={"step_time_s", "lower_bound_s"})
         if figures != before.model_dump(include=set(figures)):
-            if len(self._course) >= MOST_STANDINGS:
-                del self._course[1::2]
-            self._course.append(Standing(elapsed_s=progress.elapsed_s, **figures))
+            if len(self.course) >= MOST_STANDINGS:
+                del self.course[1::2]
+            self.course.append(Standing(elapsed_s=progress.elapsed_s, **figures))
 
     def should_stop(self) -> bool:
-        now = time.monotonic()
-        if self._stopping.is_set() or now < self._reported + REPORT_INTERVAL_S:
-            return self._stopping.is_set()
-        self._reported = now
-        update = {"elapsed_s": now - self._began, "earlier": self.course}
-        progress = self._progress.model_copy(update=update)
-        try:
-            return not self._claims.report(self._claim, progress)
-        except FAILURES:  # The database may well be back before the solve ends.
+        now, is_stopping = time.monotonic(), self._stopping.is_set()
+        if now < self._reported + REPORT_INTERVAL_S and not is_stopping:
             return False
+        self._reported, is_held = now, True
+        update = {"elapsed_s": now - self._began, "earlier": tuple(self.course)}
+        progress = self._progress.model_copy(update=update)
+        with contextlib.suppress(*FAILURES):  # The database may well be back before the solve ends.
+            is_held = self._claims.report(self._claim, progress, self._unsaved)
+            self._unsaved = None
+        if is_stopping:
+            raise _StoppingError
+        return not is_held
 
 
 class JobRunner:
-    """Runs a ticket's job. Once `stopping` is set, it keeps the best plan and requeues the job."""
+    """Runs a ticket's job. Once `stopping` is set, the job goes back with its best choices."""
 
     def __init__(
         self, engine: sa.Engine, settings: Settings, solver: SolverProcess, worker_id: str
@@ -85,20 +91,22 @@ class JobRunner:
         claim = self._patiently(lambda: self._claims.claim(ticket, self._worker_id))
         if claim is None:
             return
-        log.info("The job starts.", extra={"run": claim.runs})
+        log.info("The job starts.", extra={"run": claim.row.runs})
         try:
             self._run(claim)
+        except _StoppingError:
+            log.info("The job goes back to the queue.")
+            self._claims.release(claim)
         except Exception as error:
-            if isinstance(error, FAILURES) and self.stopping.is_set():
-                raise
             failure = _as_problem(error)
             log.warning("The job failed: %s", failure.detail)
             self._patiently(lambda: self._claims.fail(claim, failure))
 
     def _run(self, claim: Claim) -> None:
         if self.stopping.is_set():
-            return self._claims.release(claim)
-        if claim.runs > MAX_RUNS:
+            raise _StoppingError
+        # After so many deaths, one last run may write the best plan so far, with no search.
+        if claim.row.runs > MAX_RUNS + (claim.warm_start is not None):
             raise SolverError(
                 f"{MAX_RUNS} workers died on this job. Check the service's log and memory."
             )
@@ -107,11 +115,8 @@ class JobRunner:
         reporter = _Reporter(self._claims, claim, self.stopping)
         answer = self._solve(claim, reporter)
         if (plan := answer.plan) is not None:
-            self._patiently(lambda: self._store_plan(claim.ticket.project, plan))
-        if answer.summary.interrupted and self.stopping.is_set():
-            log.info("The job goes back to the queue.")
-            return self._claims.release(claim)
-        self._patiently(lambda: self._claims.succeed(claim, answer, reporter.course))
+            self._patiently(lambda: self._store.add_plan(claim.ticket.project, plan))
+        self._patiently(lambda: self._claims.succeed(claim, answer.summary, tuple(reporter.course)))
         figures = answer.summary.model_dump(include={"status", "plan_id", "gap", "solve_time_s"})
         log.info("The solve has ended.", extra=figures)
 
@@ -120,40 +125,28 @@ class JobRunner:
         graph_json = self._patiently(lambda: self._store.graph(project, request.graph_hash))
         if graph_json is None:
             raise unknown_graph(request.graph_hash)
-        start = self._patiently(lambda: self._store.best_plan(project, request))
+        content = self._patiently(lambda: self._store.best_plan(project, request))
+        stored = StoredPlan(content) if content else None
+        starts = filter(None, (claim.warm_start, stored.start if stored else None))
         try:
             answer = self._solver.solve(
                 graph_json,
                 request,
-                start=WarmStart(
-                    choices=Choices(**decode_json(start.content).get("choices", {})),
-                    cost=start.cost,
-                )
-                if start
-                else None,
+                start=min(starts, key=lambda start: start.cost or 0.0, default=None),
                 workers=self._settings.threads_per_solve,
                 on_progress=reporter.note,
-                should_stop=reporter.should_stop,
+                on_best=reporter.note_best,
+                should_stop=reporter.should_stop if claim.row.runs <= MAX_RUNS else lambda: True,
             )
         except SolverError as error:
-            if start is None:
+            if stored is None:
                 raise
             summary = Summary.unknown(request, str(error))
             answer = Answer(summary.model_copy(update={"interrupted": True}), None)
-        if start is None or (answer.summary.interrupted and self.stopping.is_set()):
-            return answer
-        return no_worse_than(start, answer, graph_json)
-
-    def _store_plan(self, project: str, plan: Plan) -> None:
-        try:
-            self._store.add_plan(project, plan)
-        except FAILURES as error:
-            if is_disk_failure(error):  # There may still be room to tell the client so.
-                raise ProblemError("unavailable", DISK_FAILURE) from error
-            raise
+        return no_worse_than(stored, answer, graph_json) if stored else answer
 
     def _patiently(self, call: Callable[[], T]) -> T:
-        """Waits out a failure of the database, unless the worker is stopping."""
+        """Waits while the database is away or full, unless the worker is stopping."""
         while True:
             try:
                 return call()
@@ -162,7 +155,7 @@ class JobRunner:
                     raise
                 log.warning("Waiting for the database: %s.", cause_of(error))
                 if self.stopping.wait(self._settings.heartbeat_s):
-                    raise
+                    raise _StoppingError from error
 
 
 def _as_problem(error: Exception) -> Problem:

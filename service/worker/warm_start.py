@@ -1,12 +1,22 @@
 """Warm starts: a solve that began from a stored plan never answers with a worse one."""
 
+from meshplan.schemas.document import decode_json
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Answer, Plan
+from meshplan.schemas.plan import Answer, Choices, Plan
 from meshplan.schemas.summary import Summary
 from meshplan.service.db.cache import cost_of
-from meshplan.service.db.store import StoredPlan
 from meshplan.simulator import verify
+from meshplan.solver.process.child import WarmStart
+
+
+class StoredPlan:
+    """A stored plan for a like request. It is validated whole only if it is to be the answer."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content, parts = content, decode_json(content)
+        self.cost = cost_of(Summary.parse(parts["summary"]))
+        self.start = WarmStart(choices=parts.get("choices", Choices()), cost=self.cost)
 
 
 def no_worse_than(stored: StoredPlan, answer: Answer, graph_json: bytes) -> Answer:

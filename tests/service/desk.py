@@ -2,7 +2,6 @@
 
 import sqlalchemy as sa
 
-from meshplan.schemas.plan import Answer
 from meshplan.service.db import tables
 from meshplan.service.db.cache import cache_key
 from meshplan.service.db.queue import Ticket
@@ -45,12 +44,12 @@ class Desk:
 
     def finish(self, job, status, interrupted=False, claim=None, **figures):
         claim = claim or self.claim(job)
-        plan, summary = None, canned_summary(job.request, status, interrupted=interrupted)
+        summary = canned_summary(job.request, status, interrupted=interrupted)
         if status in ("optimal", "feasible"):
             plan = canned_plan(job.request, status, interrupted=interrupted, **figures)
             summary = plan.summary
             self.store.add_plan(claim.ticket.project, plan)
-        self.claims.succeed(claim, Answer(summary, plan))
+        self.claims.succeed(claim, summary)
         return self.jobs.get(claim.ticket.project, job.id)
 
     def queue(self):

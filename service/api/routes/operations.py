@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from meshplan.schemas.job import Health
 from meshplan.service.api.state import Service
 from meshplan.service.db.tables import jobs
+from meshplan.service.problems import DAMAGE, ProblemError
 
 HEALTHY = Health(version=version("meshplan"))
 
@@ -23,7 +24,9 @@ async def get_health() -> Health:
 
 @router.get("/readyz")
 def get_readiness(service: Service) -> Health:
-    """The database answers, so jobs can be accepted. 503 if not."""
+    """The database answers and is not damaged, so jobs can be accepted. 503 if not."""
+    if service.integrity.is_damaged:
+        raise ProblemError("unavailable", DAMAGE)
     with service.engine.connect() as connection:
         connection.execute(sa.select(jobs.c.id).limit(1)).all()
     return HEALTHY

@@ -15,7 +15,8 @@ from alembic.migration import MigrationContext
 from meshplan import InputError, MeshplanError, verify
 from meshplan.service.db import tables
 from meshplan.service.db.backup import TABLES, back_up, restore
-from meshplan.service.db.migrations import migrate, opened
+from meshplan.service.db.connections import connect
+from meshplan.service.db.migrations import migrate, opened, upgrade_tables
 from meshplan.service.db.tokens import Tokens
 from meshplan.service.jobs.liveness import SILENT_SWEEPS, Sweeper
 from meshplan.service.settings import Settings
@@ -74,7 +75,12 @@ def test_a_released_database_keeps_every_row_and_its_open_jobs_end(tmp_path):
     file.write_bytes(gzip.decompress(RELEASED.read_bytes()))
     before = {table: rows(table) for table in ("graphs", "plans", "jobs")}
     migrate(Settings(data=tmp_path))
-    assert {table: rows(table) for table in before} == before
+    with opened(Settings(data=tmp_path)) as engine, engine.connect() as connection:
+        for name, old in before.items():
+            columns = tables.metadata.tables[name].c[tuple(old[0])]
+            found = connection.execute(sa.select(*columns).order_by(sa.text("2"))).mappings()
+            assert found.all() == old
+    assert file.stat().st_mode & 0o77 == 0
     (queued,) = (row for row in before["jobs"] if row["state"] == "queued")
 
     with Server(tmp_path, heartbeat_s=0.2, keep_jobs_s=1e12, keep_unused_s=1e12) as server:
@@ -93,6 +99,38 @@ def test_a_released_database_keeps_every_row_and_its_open_jobs_end(tmp_path):
             verify(graph, server.client.get_plan(job.plan_id))
     # It ran from the workflow that the release had queued, and needed no new one.
     assert queued["ticket"] in {row["ticket"] for row in rows("jobs")}
+
+
+def test_only_a_start_upgrades_a_database_and_its_old_backup_restores(databases, kind, tmp_path):
+    def revision():
+        return live.run(sa.text("SELECT * FROM alembic_version"))[0][0]
+
+    (tmp_path / "released").write_bytes(gzip.decompress(RELEASED.read_bytes()))
+    settings = Settings(database=databases.empty(kind))
+    live = Desk(connect(settings), settings)
+    upgrade_tables(live.engine, "live", "0003")
+    with closing(sqlite3.connect(tmp_path / "released")) as released:
+        for name in ("graphs", "plans", "jobs"):
+            rows = released.execute(f"SELECT * FROM {name}")
+            table = sa.table(name, *(sa.column(column[0]) for column in rows.description))
+            live.run(table.insert().values(rows.fetchall()))
+    live.run(sa.text("UPDATE jobs SET request = '{}' WHERE state = 'queued'"))
+
+    back_up(settings, tmp_path / "backup")
+    with pytest.raises(InputError, match="not empty"):
+        restore(settings, tmp_path / "backup")
+    with opened(settings) as engine:
+        assert Tokens(engine).all() == []
+    assert revision() == "0003"
+
+    migrate(settings)
+    assert revision() != "0003"
+    other = Settings(database=databases.migrated(kind))
+    restore(other, tmp_path / "backup")
+    with opened(other) as engine:
+        pages = [desk.jobs.page("default", None, 9, None) for desk in (live, Desk(engine, other))]
+    live.engine.dispose()
+    assert pages[0] == pages[1] and len(pages[0].jobs) == 4  # The damaged one is dropped.
 
 
 def test_a_backup_restores_whole_into_the_other_kind_of_database(desk, databases, kind, tmp_path):
@@ -143,18 +181,16 @@ def test_with_no_room_to_write_it_refuses_new_work_and_serves_its_cache(server):
 
 
 @pytest.mark.parametrize("kind", ["postgresql"])
-def test_a_plan_with_no_room_fails_its_job_and_is_solved_again_later(server):
+def test_a_plan_waits_for_room(server):
     with opened(Settings(database=server.place)) as engine:
         run = Desk(engine, Settings()).run
-        body = "AS 'BEGIN RAISE disk_full; END' LANGUAGE plpgsql"
-        run(sa.text(f"CREATE FUNCTION no_room() RETURNS trigger {body}"))
+        run(sa.text("CREATE SEQUENCE tries"))
+        body = "BEGIN IF nextval('tries') < 3 THEN RAISE disk_full; END IF; RETURN NULL; END"
+        run(sa.text(f"CREATE FUNCTION no_room() RETURNS trigger AS $${body}$$ LANGUAGE plpgsql"))
         run(sa.text("CREATE TRIGGER no_room BEFORE INSERT ON plans EXECUTE FUNCTION no_room()"))
-        try:
-            job = server.await_end(server.submit(mlp("no room")))
-        finally:
-            run(sa.text("DROP FUNCTION no_room CASCADE"))
-    assert (job.plan_id, job.error.status, "disk is full" in job.error.detail) == (None, 503, True)
-    verify(mlp("no room"), server.client.plan(mlp("no room"), "h100:4"))
+        job = server.await_end(server.submit(mlp("no room")))
+        assert run(sa.text("SELECT last_value FROM tries")) == [(3,)]
+    verify(mlp("no room"), server.client.get_plan(job.plan_id))
 
 
 @pytest.mark.parametrize("kind", ["postgresql"])

@@ -21,7 +21,7 @@ from tests.service.desk import HASH
 
 def starting_plan_id(desk, job):
     start = desk.store.best_plan("p", job.request)
-    return start and Plan.from_bytes(start.content).id
+    return start and Plan.from_bytes(start).id
 
 
 def test_submissions_that_race_with_each_other_and_with_the_end_share_one_job(desk):
@@ -55,9 +55,11 @@ def test_unknown_is_never_cached(desk):
     assert (first.state, desk.ask().state) == ("succeeded", "queued")
 
 
-def test_an_interrupted_solve_answers_nothing_but_starts_the_next(desk):
-    first = desk.finish(desk.ask(), "feasible", interrupted=True)
-    again = desk.ask()
+def test_a_plan_that_was_cut_short_answers_only_its_own_limit_but_for_good(desk):
+    first = desk.finish(desk.ask(10), "feasible", interrupted=True)
+    expire(desk.engine, desk.settings, time.time() + 8 * DAY_S)
+    assert desk.with_settings(remember_failure_s=0).ask(10) == first
+    again = desk.ask(9)
     assert again.state == "queued"
     assert starting_plan_id(desk, again) == first.plan_id
 
@@ -137,7 +139,7 @@ def test_a_silent_workers_job_is_taken_over_and_it_cannot_finish_that(desk):
     current = desk.claim(lost, "new")
     assert desk.finish(lost, "optimal", claim=lapsed).state == "running"
     desk.claims.release(current)
-    assert desk.claim(lost).runs == current.runs == 2
+    assert desk.claim(lost).row.runs == current.row.runs == 2
 
 
 def test_a_queued_job_whose_ticket_is_lost_gets_another(desk):

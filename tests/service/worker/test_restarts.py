@@ -1,7 +1,13 @@
 """An accepted job, a cached plan and a waiting client outlive the processes that held them."""
 
 import json
+import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
 
 from meshplan.schemas.job import JobRequest
 from meshplan.service.db import tables
@@ -47,3 +53,48 @@ def test_jobs_and_clients_outlast_a_kill_and_sigterm_drains(database, tmp_path):
     about_it = [line for line in lines if line.get("job_id") == draining.id]
     assert {line["logger"] for line in about_it} == {"meshplan.api", "meshplan.worker"}
     assert all(line["request_id"] for line in lines if line["logger"] == "meshplan.api")
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_jobs_outlast_a_full_disk_a_dead_solver_and_sigterm_to_every_process(database):
+    with Server(database, heartbeat_s=0.1, drain_s=0) as old:
+        with old.frozen_solver():
+            old.await_state(job := old.submit(mlp("running"), time_limit_s=600), "running")
+            jobs = [job, old.submit(mlp("queued"))]
+            writers = [psutil.Process(old.process.pid), *old.descendants("worker.main")]
+            usual = writers[0].rlimit(psutil.RLIMIT_FSIZE)
+            for process in writers:
+                process.rlimit(psutil.RLIMIT_FSIZE, (0, usual[1]))
+        time.sleep(3)  # Enough for the solve, and for the sweep to miss the worker twice over.
+        assert not any(old.client.get_job(job.id).ended for job in jobs)
+        for process in writers:
+            process.rlimit(psutil.RLIMIT_FSIZE, usual)
+        assert [old.await_end(job).summary.outcome for job in jobs] == ["optimal"] * 2
+
+        with old.frozen_solver() as solver:
+            old.await_state(job := old.submit(mlp("killed"), time_limit_s=600), "running")
+            solver.kill()
+        assert old.await_end(job).summary.outcome == "optimal"
+
+        with old.frozen_solver():
+            old.await_state(job := old.submit(mlp("stopped"), time_limit_s=600), "running")
+            for process in [*old.descendants(), old.process]:
+                process.terminate()
+        assert old.process.wait() == 0
+    with Server(database) as new:
+        assert new.await_end(job).summary.outcome == "optimal"
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_kill_during_an_upload_leaves_no_file(database, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with (
+        Server(database, workers=0) as api,
+        socket.create_connection(("127.0.0.1", api.port)) as up,
+    ):
+        up.sendall(b"POST /v1/graphs HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n\r\n")
+        up.sendall(b" " * 99_999)
+        links = Path(f"/proc/{api.process.pid}/fd")
+        eventually(lambda: any(link.resolve().parent == tmp_path for link in links.iterdir()))
+        api.process.kill()
+    assert list(tmp_path.iterdir()) == []

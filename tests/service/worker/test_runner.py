@@ -1,6 +1,7 @@
 """What a worker makes of a solver that goes wrong, and of the plans that are stored already."""
 
 import gzip
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,6 +12,9 @@ from meshplan.service.db.tables import PackedGraph
 from meshplan.service.worker.runner import MAX_RUNS, JobRunner
 from meshplan.solver.process.supervisor import SolverProcess
 from tests.schemas.examples import mlp
+from tests.service.running import eventually
+
+CHILD = "tests.solver.process.scripted_child"
 
 
 def submit(desk, script, limit_s=10, **arguments):
@@ -22,11 +26,12 @@ def submit(desk, script, limit_s=10, **arguments):
 def run(desk, job):
     """With a solver that acts out the words of the graph's title."""
     limits = {"memory_cap_bytes": 2**28, "grace_s": 0.5}
-    with SolverProcess(module="tests.solver.process.scripted_child", **limits) as solver:
+    with SolverProcess(module=CHILD, **limits) as solver:
         JobRunner(desk.engine, desk.settings, solver, "w").run(desk.ticket(job))
     return desk.jobs.get("p", job.id)
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
 @pytest.mark.parametrize(
     ("script", "state", "words"),
     [
@@ -40,6 +45,22 @@ def test_a_solver_that_goes_wrong_leaves_its_best_plan_or_a_cause(desk, script, 
     assert job.state == state
     assert words in (job.error.detail if job.error else job.summary.warnings[-1])
     assert job.error or Plan.from_bytes(desk.store.plan("p", job.plan_id)).id == job.plan_id
+
+
+@pytest.mark.parametrize(("kind", "end"), [("sqlite", "stop"), ("postgresql", "last death")])
+def test_another_worker_goes_on_from_the_plan_that_progress_showed(desk, end):
+    job = submit(desk, "return plan hang" if end == "stop" else "plan hang", 600)
+    with SolverProcess(module=CHILD) as solver, ThreadPoolExecutor() as pool:
+        first = JobRunner(desk.engine, desk.settings, solver, "first")
+        running = pool.submit(first.run, desk.ticket(job))
+        eventually(lambda: '"step_time_s":2.0' in (desk.row(job).progress or ""))
+        first.stopping.set()
+        running.result()
+        assert desk.run(tables.plans.select()) == []
+        desk.run(tables.jobs.update().values(runs=0 if end == "stop" else MAX_RUNS))
+        JobRunner(desk.engine, desk.settings, solver, "second").run(desk.ticket(job))
+    summary = desk.jobs.get("p", job.id).summary
+    assert (summary.step_time_s, summary.interrupted) == (2.0, end != "stop")
 
 
 def test_a_job_on_which_workers_keep_dying_is_not_retried_for_ever(desk):
