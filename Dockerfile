@@ -8,13 +8,17 @@ RUN pip install --quiet --no-cache-dir --prefix /install --constraint constraint
 FROM python:3.11-slim
 COPY --from=build /install /usr/local
 RUN useradd --uid 10001 --no-create-home meshplan \
- && install -d -o meshplan /data /var/cache/meshplan
+ && install -d -m 700 -o meshplan /data /var/cache/meshplan
+# numba would compile again on any CPU but the builder's, unless it compiles for a generic one.
 ENV MESHPLAN_HOST=0.0.0.0 \
     MESHPLAN_DATA=/data \
     MESHPLAN_HEARTBEAT_FILE=/tmp/meshplan-heartbeat \
-    NUMBA_CACHE_DIR=/var/cache/meshplan
+    NUMBA_CACHE_DIR=/var/cache/meshplan \
+    NUMBA_CPU_NAME=generic
 USER 10001
 WORKDIR /data
+RUN python -m meshplan.solver.precompile
+VOLUME /data
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["healthcheck", "api"]
 ENTRYPOINT ["meshplan"]

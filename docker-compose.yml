@@ -24,6 +24,7 @@ services:
     <<: *meshplan
     command: [serve, --workers, "0"]
     ports: ["${API_ADDRESS:-127.0.0.1:8000}:8000"]
+    volumes: ["backups:/data"] # The working folder, where `backup FILE` writes.
     healthcheck:
       test: [CMD, healthcheck, api]
 
@@ -47,4 +48,5 @@ services:
       retries: 30
 
 volumes:
+  backups:
   database:
