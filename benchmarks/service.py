@@ -13,6 +13,7 @@ import json
 import secrets
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
 from subprocess import DEVNULL
@@ -35,6 +36,7 @@ STORED_PLANS = 100_000
 ASKED_PLANS = 10_000
 ROUNDS, ROUND_S = 3, 0.7
 POLLERS, POLLING_S = 8, 8.0
+SMALL_JOBS = 2500
 MIB = 2**20
 
 
@@ -180,12 +182,30 @@ def bombs(server, _) -> None:
         )
 
 
+def growth(server, _) -> None:
+    """One worker has a database to itself, so that it gets every job."""
+    graph, sizes = mlp("growth"), []
+
+    def ask(seed):
+        fresh.client.plan(graph, "h100", seed=seed)
+
+    kind = "sqlite" if server.place.startswith("sqlite") else "postgresql"
+    with new_database(kind) as own, Server(own.url, log_level="error") as fresh:
+        for seeds in (range(1), *(range(1 + part, SMALL_JOBS, 5) for part in range(5))):
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(ask, seeds))
+            processes = fresh.descendants("worker.main") + fresh.descendants("process.child")
+            sizes.append([process.memory_info().rss // MIB for process in processes])
+    for name, course in zip(("worker", "solver"), zip(*sizes, strict=True), strict=True):
+        print(f"the {name} over {SMALL_JOBS:,} jobs: {', '.join(map(str, course))} MiB")
+
+
 def _peak_bytes(pid: int) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-PARTS = {part.__name__: part for part in (tiny, ranks, bombs, rates, polls)}
+PARTS = {part.__name__: part for part in (tiny, ranks, bombs, rates, polls, growth)}
 
 
 def main() -> None:

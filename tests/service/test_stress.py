@@ -30,8 +30,8 @@ def test_replies_are_as_the_openapi_document_says(server):
     assert "passed" in schemathesis(server, examples=3, seed=0, phases="fuzzing")
 
 
-def test_every_job_ends_and_every_plan_verifies_under_each_fault(database, databases, kind):
+def test_every_job_gets_as_good_a_plan_under_each_fault(database, databases, kind):
     postgresql = databases.postgresql() if kind == "postgresql" else None
     faults = 4 if postgresql else 3
     counts = fault_run(Database(database, postgresql), jobs=8, faults=faults, hosts=1, seed=0)
-    assert counts["succeeded"] >= 7  # The killed solver may have had no plan yet.
+    assert counts["optimal"] == 8

@@ -123,16 +123,6 @@ def test_the_api_answers_while_the_worker_is_busy_and_a_cancel_frees_it(server):
     assert server.await_end(high).finished_at < server.await_end(low).finished_at
 
 
-def test_a_crashed_solver_fails_its_job_and_only_that(server):
-    with server.frozen_solver() as solver:
-        job = server.submit(mlp("crash"), time_limit_s=600)
-        eventually(lambda: server.client.get_job(job.id).progress)
-        solver.kill()
-    error = server.await_end(job).error
-    assert (error.type, "signal 9" in error.detail) == ("urn:meshplan:problem:solver-failed", True)
-    assert server.await_end(server.submit(mlp("after the crash"))).plan_id
-
-
 def test_the_api_answers_while_a_large_graph_is_checked(server):
     small, large = (mlp("x" * size) for size in (200_000, 200_001))
     assert server.client.upload_graph(small) == small.hash
