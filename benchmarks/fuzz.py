@@ -1,14 +1,14 @@
 """Feeds damaged input to each of our parsers, and Schemathesis's requests to a real service.
 
-    python -m benchmarks.fuzz [--cases 10000] [--examples 50] [--seed 0]
+    python -m benchmarks.fuzz [--cases 10000] [--bodies 500] [--examples 50] [--seed 0]
 
-A parser may accept its input or refuse it. Any other exception is a crash.
+A parser may accept its input or refuse it. Any other exception is a crash, and one that takes
+10 s over an input hangs. The service must answer damaged ONNX and YAML with no 5xx.
 """
 
 import argparse
 import contextlib
-import copy
-import gzip
+import faulthandler
 import io
 import json
 import random
@@ -16,101 +16,71 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import onnx
+
 import meshplan
+from benchmarks.support.damage import (
+    damaged_file,
+    damaged_json,
+    damaged_onnx,
+    damaged_text,
+    damaged_yaml,
+)
 from meshplan.cli import inputs as formats
 from meshplan.schemas.document import decompress
 from meshplan.schemas.job import OPEN_STATES
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.request import Pins
 from meshplan.schemas.rule import bind, normalise
-from meshplan.service.jobs.intake import GraphReader, read_submission
+from meshplan.service.jobs.intake import GraphReader, YamlReader, read_submission
 from meshplan.service.jobs.screening import screen
 from meshplan.service.limits import Limits
 from meshplan.simulator.cost.presets import preset_devices
 from meshplan.simulator.resolve import resolve_budget
+from tests.adapters.onnx import test_onnx, test_onnx_runtime_ops
+from tests.adapters.onnx.models import convnet, model
 from tests.schemas.examples import DEVICES_FILE, mlp, mlp_json
 from tests.service.postgresql import KINDS, new_database
 from tests.service.running import Server
 from tests.solver.graphs import random_graph
 
-ODD_TEXTS = [
-    *"()[]{},;:!_-+.*?\"'\\/|\t\n\r\0 xeRPS019\ud800\ufeff\u0663\u00b2\u0130",
-    *("->", "9" * 19, "9" * 5000, "e999", "nan", "inf", "GiB", "S0:0x0", ":0", "a " * 99),
-]
-ODD_VALUES = [
-    *(None, True, False, 0, 1, -1, 2, 3, 0.5, 2**31, 2**56, 2**63, 10**4299, 1e308, 5e-324),
-    *(float("nan"), float("inf"), "", "\0", "\ud800", "x" * 2000, [], [[]], [0], [0, 0], {}),
-]
 PINS = [
     {"op": "u*", "recompute": "always", "scope": "layers.[0-3]"},
     {"tensor": "w?", "layout": ["S0"], "bucket": "one", "preserve": True},
 ]
+BRANCHES = """g (float[4, 6] x) => (float[] y) <int64 one = {1}, int64[1] first = {0}> {
+    size = Size (x)
+    steps = Range (one, size, one)
+    sizes = Shape (x)
+    rows = Gather (sizes, first)
+    twice = Tile (steps, rows)
+    most = ReduceMax <keepdims = 0> (twice)
+    is_long = Greater (most, one)
+    y = If (is_long) <
+        then_branch = a () => (float[] p) { p = mine.Twice (x) },
+        else_branch = b () => (float[] q) { q = Neg (x) } >
+}
+<domain: "mine", opset_import: ["": 18]> Twice (u) => (v) { v = Add (u, u) }"""
+HANG_S = 10
 CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
     "response_headers_conformance,response_schema_conformance"
 )
 
 
-def mutate_text(rng: random.Random, text: str) -> str:
-    start = rng.randint(0, len(text))
-    end = start + rng.choice([0, 0, 1, 1, 2, 8, len(text)])
-    other = rng.randint(0, len(text))
-    return (
-        text[:start] + rng.choice(["", text[other : other + 6], rng.choice(ODD_TEXTS)]) + text[end:]
-    )
-
-
-def mutate_json(rng: random.Random, content: Any) -> Any:
-    """Changes one place, most often to something that stands under the same key elsewhere."""
-    root = [copy.deepcopy(content)]
-    places, holders = [], [root]
-    for holder in holders:
-        for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
-            places.append((holder, key))
-            holders += [holder[key]] if isinstance(holder[key], list | dict) else []
-    holder, key = rng.choice(places)
-    donor, donor_key = rng.choice(places)
-    cousin = rng.choice([other[name] for other, name in places if name == key])
-    match rng.randrange(8):
-        case 0 if holder is not root:
-            del holder[key]
-        case 1 if isinstance(holder, list):
-            holder.insert(key, copy.deepcopy(holder[key]))
-        case 1 | 2 if isinstance(holder, dict) and isinstance(donor, dict):
-            holder[donor_key] = copy.deepcopy(donor[donor_key])
-        case 3 if isinstance(holder[key], str):
-            holder[key] = mutate_text(rng, holder[key])
-        case 4 | 5:
-            holder[key] = copy.deepcopy(cousin)
-        case _:
-            holder[key] = copy.deepcopy(rng.choice(ODD_VALUES))
-    return root[0]
-
-
 class Parser(NamedTuple):
     read: Callable[[Any], object]
     samples: list[Any]
-    """Sound input: text, a file's bytes, or the content of a JSON file."""
+    damage: Callable[[random.Random, Any], Any] = damaged_json
     refusal: type[Exception] = meshplan.MeshplanError
 
-    def damaged(self, rng: random.Random) -> str | bytes:
-        sample = rng.choice(self.samples)
-        content = sample.decode() if isinstance(sample, bytes) else sample
-        mutate = mutate_text if isinstance(content, str) else mutate_json
-        for _ in range(rng.choice([1, 1, 2, 4])):
-            content = mutate(rng, content)
-        if isinstance(sample, str):
-            return content
-        text = content if isinstance(sample, bytes) else json.dumps(content)
-        data = text.encode(rng.choice(["utf-8"] * 20 + ["utf-16"]), "surrogatepass")
-        data = bytearray(gzip.compress(data, 1, mtime=0) if rng.random() < 0.1 else data)
-        if data and rng.random() < 0.1:
-            data[rng.randrange(len(data))] = rng.randrange(256)
-        return bytes(data)
+    def damaged(self, rng: random.Random) -> Any:
+        return self.damage(rng, rng.choice(self.samples))
 
 
 def _as_a_body(reader):
@@ -130,6 +100,20 @@ def _bind(text: str) -> None:
         with contextlib.suppress(ValueError):
             return bind(normalise(text), inputs, outputs)
     raise ValueError(text)
+
+
+def _models() -> list[onnx.ModelProto]:
+    """One for each of the tests' nodes, and some with folded shapes, branches and functions."""
+    models = [
+        model(f"g ({inputs}) => (float[] y) {test_onnx.CONSTANTS} {{ {node} }}", opset=23)
+        for inputs, node, _ in test_onnx.NODES
+    ]
+    models += [test_onnx_runtime_ops.one_node(*row[:2]) for row in test_onnx_runtime_ops.NODES]
+    net = convnet()
+    sizes = net.graph.input[0].type.tensor_type.shape.dim
+    for dim, size in zip(sizes, (8, 3, 32, 32), strict=True):
+        dim.dim_value = size
+    return models + [net, model(BRANCHES)] * 12
 
 
 def parsers(plan: meshplan.Plan) -> dict[str, Parser]:
@@ -162,18 +146,29 @@ def parsers(plan: meshplan.Plan) -> dict[str, Parser]:
             [json.loads(plan.to_bytes())],
         ),
         "devices": Parser(meshplan.Devices.from_bytes, [devices]),
-        "preset": Parser(preset_devices, ["h100:4x8", "a100-40gb:16", "cpu"]),
+        "preset": Parser(preset_devices, ["h100:4x8", "a100-40gb:16", "cpu"], damaged_text),
         "pins": Parser(Pins.from_bytes, [PINS, {"pins": PINS}]),
-        "rule": Parser(_bind, ["m k!, k n -> m n", "(a:4 b) _ -> a b 0"], ValueError),
+        "rule": Parser(_bind, ["m k!, k n -> m n", "(a:4 b) _ -> a b 0"], damaged_text, ValueError),
         "layout": Parser(
             lambda text: parse_layout(tuple(text.split()), (32, 6, 0)),
             ["S0:4x8 R", "P S1"],
+            damaged_text,
             ValueError,
         ),
-        "size": Parser(resolve_budget, ["40GiB", "1.5 gb", "8e9", ".5Ti"]),
+        "size": Parser(resolve_budget, ["40GiB", "1.5 gb", "8e9", ".5Ti"], damaged_text),
         "xla": Parser(_read_public, [{"problem": sharding}]),
         "node-link": Parser(_read_public, [node_link]),
-        "buffers": Parser(_read_public, [b'id,lower,upper,size\n"a,b",0,3,4\nc,1,2,8.0\n']),
+        "buffers": Parser(
+            _read_public, ['id,lower,upper,size\n"a,b",0,3,4\nc,1,2,8.0\n'], damaged_file
+        ),
+        "onnx": Parser(_as_a_body(GraphReader()), _models(), damaged_onnx),
+        "yaml request": Parser(
+            _as_a_body(YamlReader(read_submission)),
+            [request | {"options": options}, request | {"devices": devices}],
+            damaged_yaml,
+        ),
+        "yaml devices": Parser(meshplan.Devices.from_bytes, [devices], damaged_yaml),
+        "yaml pins": Parser(Pins.from_bytes, [PINS * 2, {"pins": PINS}], damaged_yaml),
     }
 
 
@@ -182,6 +177,8 @@ def fuzz(parser: Parser, cases: int, seed: int) -> int:
     rng, accepted = random.Random(seed), 0
     for _ in range(cases):
         data = parser.damaged(rng)
+        # This ends even native code that is stuck, and says where.
+        faulthandler.dump_traceback_later(HANG_S, exit=True, file=sys.__stderr__)
         try:
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(parser.refusal):
                 parser.read(data)
@@ -189,7 +186,32 @@ def fuzz(parser: Parser, cases: int, seed: int) -> int:
         except Exception as error:
             error.add_note(f"The input: {data!r}")
             raise
+        finally:
+            faulthandler.cancel_dump_traceback_later()
     return accepted
+
+
+def post_damaged(server: Server, known: dict[str, Parser], bodies: int, seed: int) -> Counter[int]:
+    """Counts the statuses with which a service answers so many damaged bodies of each format."""
+    rng, statuses = random.Random(seed), Counter[int]()
+    server.http.post("/v1/graphs", content=mlp().to_bytes())
+    for name, path, media_type in (
+        ("onnx", "/v1/graphs", "application/octet-stream"),
+        ("yaml request", "/v1/jobs", "application/yaml"),
+    ):
+        for _ in range(bodies):
+            body = known[name].damaged(rng)
+            reply = server.http.post(path, content=body, headers={"Content-Type": media_type})
+            assert not reply.is_server_error, (reply.text, body)
+            statuses[reply.status_code] += 1
+    _cancel_all(server)
+    return statuses
+
+
+def _cancel_all(server: Server) -> None:
+    for state in OPEN_STATES:
+        for left in server.client.list_jobs(state=state):
+            server.client.cancel_job(left.id)
 
 
 def schemathesis(server: Server, examples: int, seed: int, phases: str) -> str:
@@ -210,9 +232,7 @@ def schemathesis(server: Server, examples: int, seed: int, phases: str) -> str:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
         flags = ["--checks", CHECKS, "--phases", phases, "-n", str(examples), "--seed", str(seed)]
         done = subprocess.run([*command, *flags], cwd=folder, capture_output=True, text=True)
-    for state in OPEN_STATES:
-        for left in server.client.list_jobs(state=state):
-            server.client.cancel_job(left.id)
+    _cancel_all(server)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.rpartition("Test cases:")[2].strip().splitlines()[0]
 
@@ -220,14 +240,19 @@ def schemathesis(server: Server, examples: int, seed: int, phases: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=10_000, help="For each parser.")
+    parser.add_argument("--bodies", type=int, default=500, help="Of ONNX, and of YAML.")
     parser.add_argument("--examples", type=int, default=50, help="For each route.")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
-    for name, target in parsers(meshplan.plan(mlp(), "h100:4", "6.25GiB")).items():
+    faulthandler.enable()
+    known = parsers(meshplan.plan(mlp(), "h100:4", "6.25GiB"))
+    for name, target in known.items():
         accepted = fuzz(target, flags.cases, flags.seed)
         print(f"{name}: no crash in {flags.cases:,} inputs, of which {accepted:,} were accepted")
     for kind in KINDS if flags.examples else ():
         with new_database(kind) as database, Server(database.url, log_level="error") as server:
+            statuses = post_damaged(server, known, flags.bodies, flags.seed)
+            print(f"Damaged ONNX and YAML on {kind}, by status: {dict(sorted(statuses.items()))}")
             outcome = schemathesis(server, flags.examples, flags.seed, "coverage,fuzzing,stateful")
         print(f"Schemathesis on {kind}: {outcome}")
 

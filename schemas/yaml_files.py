@@ -8,6 +8,7 @@ import yaml
 from meshplan.schemas.errors import InputError
 
 MOST_BYTES = 2**20
+MOST_DIGITS = 400
 
 
 class _Loader(yaml.SafeLoader):
@@ -45,6 +46,16 @@ def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
         seen.add(key.value)
 
 
+def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int:
+    """Python limits only decimal digits, and a long number in base 60 would take minutes."""
+    if len(loader.construct_scalar(node)) > MOST_DIGITS:
+        raise ValueError(
+            f"line {node.start_mark.line + 1} has a number of over {MOST_DIGITS} digits"
+        )
+    return loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
 # YAML 1.1 reads 80e9 as a string.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[0-9][0-9_]*(\.[0-9]*)?[eE][-+]?[0-9]+$"), "0123456789"
@@ -65,5 +76,12 @@ def decode_yaml(data: bytes) -> Any:
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise InputError(f"Line {line} is not text ({error.reason}). Save it as UTF-8.") from None
-    except (RecursionError, ValueError, LookupError, AttributeError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise InputError(f"The YAML cannot be read ({error}). Write plain values.") from None

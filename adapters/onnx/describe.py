@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import chain, repeat
 from typing import Any
 
-from meshplan.adapters.onnx.model import Model, OnnxCall, OnnxNode, OnnxValue
+from meshplan.adapters.onnx.model import FAULTS, Model, OnnxCall, OnnxNode, OnnxValue
 from meshplan.adapters.onnx.scopes import scopes_from_parameters
 from meshplan.adapters.onnx.table import RANDOM, READERS, VIEWS, Reading
 from meshplan.adapters.ops import rules
@@ -27,7 +27,7 @@ def describe(model: Model, title: str) -> Graph:
         try:
             call, entry = _call(node)
             fields = _op(node, call, entry)
-        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        except FAULTS as error:
             raise InputError(
                 f"The {node.op_type} node {node.name!r} has operands or attributes that do not go "
                 f"together ({error}). Export the model again."

@@ -6,6 +6,12 @@ from typing import Any, NamedTuple
 
 from meshplan.schemas.graph import DTYPE_BYTES, DType, Role
 
+FAULTS = (
+    ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, StopIteration,
+    TypeError, ValueError,
+)  # fmt: skip
+"""What reading raises where a node's operands or attributes are not as its op has them."""
+
 
 class ElementType(NamedTuple):
     name: DType

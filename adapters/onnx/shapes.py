@@ -4,6 +4,7 @@ Exporters compute shapes with ops, such as Shape, Gather and Concat before a Res
 dimensions set these are small constants, so they are folded and leave the graph.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,13 +16,14 @@ from onnx import helper, inliner, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
 from meshplan.adapters.onnx import declared
-from meshplan.adapters.onnx.model import Model, OnnxNode, OnnxValue
+from meshplan.adapters.onnx.model import FAULTS, Model, OnnxNode, OnnxValue
 from meshplan.adapters.onnx.runtime_shapes import RESULTS
 from meshplan.adapters.onnx.scopes import scope_of
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Role
 
 MOST_FOLDED_ELEMENTS = 1024
+MOST_INLINED_NODES = 2**20
 # A stored tensor with more elements than a shape or a list of scales has is a weight.
 MOST_SETTING_ELEMENTS = 8
 # The only ops that are ever computed. Their work is bounded by their operands' sizes.
@@ -36,19 +38,39 @@ _FOLDED = frozenset({
 # With ceil_mode, no runtime makes a window that starts in the end's padding. ONNX's own inference
 # counts it before opset 22.
 _POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
-_FAULTS = (
-    onnx.checker.ValidationError, shape_inference.InferenceError, ArithmeticError, AssertionError,
-    LookupError, RuntimeError, TypeError, ValueError,
-)  # fmt: skip
+_FAULTS = (onnx.checker.ValidationError, shape_inference.InferenceError, *FAULTS)
 
 
 def read_model(data: bytes, dims: Mapping[str, int]) -> Model:
     try:
         model = onnx.load_model_from_string(data)
-        model = inliner.inline_local_functions(model) if model.functions else model
+        model = _inlined(model) if model.functions else model
         return _Walk(model, dims).run()
     except (DecodeError, *_FAULTS) as error:
         raise InputError(f"The ONNX model is damaged ({error}). Export or copy it again.") from None
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Counts first, since a few functions that each call the next twice stand for any number."""
+    bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
+
+    @functools.cache
+    def size_of(op: tuple[str, str, str]) -> int:
+        return count(bodies[op]) if op in bodies else 1
+
+    def count(nodes: Iterable[onnx.NodeProto]) -> int:
+        return sum(
+            size_of((node.domain, node.op_type, node.overload))
+            + sum(count(item.g.node) for item in node.attribute)
+            for node in nodes
+        )
+
+    if count(model.graph.node) > MOST_INLINED_NODES:
+        raise InputError(
+            f"The ONNX model's functions expand to over {MOST_INLINED_NODES:,} nodes. "
+            "Export a part of it."
+        )
+    return inliner.inline_local_functions(model)
 
 
 class _Walk:
@@ -131,6 +153,8 @@ class _Walk:
             is_optional = place and (node.op_type == "Dropout" or not _has_shape(types.get(name)))
             is_made = name and (name in self._read or not is_optional)
             read.results.append(self._result(node, name, types) if is_made else None)
+        if op_type == "Reshape" and first and (result := read.results[0]):
+            _require_same_volume(first, result)
         if not self._fold(node, inputs, read.results):
             self._nodes.append(read)
         return None
@@ -222,6 +246,12 @@ def _schema(node: onnx.NodeProto, version: int, domain: str) -> onnx.defs.OpSche
         return None
     newest = onnx.defs.get_schema(node.op_type, domain=domain)
     return newest if all(item.name in newest.attributes for item in node.attribute) else None
+
+
+def _require_same_volume(source: OnnxValue, result: OnnxValue) -> None:
+    """ONNX's own inference takes a constant shape on trust."""
+    if source.elements != result.elements:
+        raise ValueError(f"{list(source.shape)} cannot become {list(result.shape)}")
 
 
 def _names_read(graph: onnx.GraphProto) -> Iterator[str]:

@@ -58,8 +58,10 @@ def test_how_a_file_is_saved_does_not_matter(tmp_path, saving):
         (b"&a [*a]", "aliases expand"),
         (b"- " * 5000, "cannot be read"),
         (b"# No pins yet.\n", "is empty"),
+        (b'- op: "\\UFFFFFFFF"', "cannot be read"),
+        (b"- op: " + b"1:" * 300 + b"1", "line 1 has a number of over"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_is_unclear_is_refused_with_its_place(data, message):
     with pytest.raises(InputError, match=message):

@@ -6,7 +6,7 @@ import pytest
 
 import meshplan
 from benchmarks.faults import fault_run
-from benchmarks.fuzz import fuzz, parsers, schemathesis
+from benchmarks.fuzz import fuzz, parsers, post_damaged, schemathesis
 from benchmarks.service import stampede
 from tests.schemas.examples import mlp
 from tests.service.postgresql import Database
@@ -22,8 +22,10 @@ def test_512_submissions_at_once_cause_one_solve_and_get_one_plan(server):
 
 @pytest.mark.parametrize("kind", ["sqlite"])
 def test_no_parser_crashes_on_damaged_input(server):
-    for name, parser in parsers(server.client.plan(mlp(), "h100:4", "6.25GiB")).items():
+    known = parsers(server.client.plan(mlp(), "h100:4", "6.25GiB"))
+    for name, parser in known.items():
         assert 0 < fuzz(parser, cases=150, seed=0) < 150, name
+    assert post_damaged(server, known, bodies=20, seed=0).keys() >= {200, 422}
 
 
 def test_replies_are_as_the_openapi_document_says(server):

@@ -1,4 +1,3 @@
-import random
 import subprocess
 import sys
 
@@ -7,7 +6,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from meshplan.adapters.onnx import is_onnx, parse_dims, read_onnx
+from meshplan.adapters.onnx import parse_dims, read_onnx
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import PARTIAL, REPLICATED
 from meshplan.simulator.cost.dense import attention_of
@@ -20,6 +19,11 @@ CONSTANTS = """<int64[1] one = {1}, int64[1] three = {3}, int64[1] back = {-1}, 
     int64[4] wide = {2, 4, 6, 8}, float half = {0.5}, float[4] scales = {1, 1, 2, 2},
     float[2] cold = {0, 1}, int64 depth = {4}, int64[6] none = {0, 0, 0, 0, 0, 0}>"""
 X, IMAGE = "float[4,6,8] x", "float[4,6,4,4] x"
+DOUBLINGS = "".join(
+    f'<domain: "mine", opset_import: ["mine": 1]> F{n} (u) => (v) '
+    f"{{ w = mine.F{n + 1} (u) v = mine.F{n + 1} (w) }}"
+    for n in range(40)
+)
 # The inputs, one node, and the number of factors that can be split.
 NODES = [
     (X, "y = Erf (x)", 3),
@@ -202,6 +206,18 @@ def test_an_unknown_op_has_its_declared_shape_and_no_rule():
         ("(float[rows] x) => (float[] y) { y = Relu (x) }", {"row": 2}, "Did you mean 'rows'"),
         ("(float[n, 3] x) => (float[] y) { y = MatMul (x, x) }", {"n": 2}, "MatMul node 'y'"),
         ("(float[4] x) => (int64[1, hits] y) { y = NonZero (x) }", {}, "hits=SIZE"),
+        (
+            "(float[4] x) => (float[] y) <int64[1] s = {3}> { y = Reshape (x, s) }",
+            {},
+            r"\[4\] cannot become \[3\]",
+        ),
+        ("(float[4] x) => (float[] y) { y = Constant <value = 1> () }", {}, "Constant node 'y'"),
+        pytest.param(
+            "(float[4] x) => (float[] y) { y = mine.F0 (x) }" + DOUBLINGS,
+            {},
+            "functions expand to over",
+            id="doublings",
+        ),
         ("(string[4] x) => (string[4] y) { y = Identity (x) }", {}, "of type STRING"),
         ("(float[4] x) => (float[] y) { y = Relu (z) }", {}, "'z' is read before"),
         (
@@ -215,22 +231,6 @@ def test_an_unknown_op_has_its_declared_shape_and_no_rule():
 def test_what_cannot_be_planned_is_refused_with_its_cure(text, dims, message):
     with pytest.raises(InputError, match=message):
         read(model(f"g {text}"), **dims)
-
-
-def test_a_damaged_file_is_bad_input_or_a_graph():
-    made, rng, refused = convnet(), random.Random(0), 0
-    for tensor in made.graph.initializer:
-        tensor.ClearField("raw_data")
-    data = made.SerializeToString()
-    assert is_onnx(data) and not is_onnx(b'{"ops": []}')
-    for _ in range(300):
-        damaged = bytearray(data)
-        damaged[rng.randrange(len(data))] = rng.choice([0, 1, 2, 7, rng.randrange(256)])
-        try:
-            read_onnx(bytes(damaged), DIMS)
-        except InputError:
-            refused += 1
-    assert refused > 100
 
 
 def test_dims_are_read_as_people_write_them():
