@@ -25,7 +25,8 @@ from meshplan.solver.process.supervisor import SolverError, SolverProcess
 
 T = TypeVar("T")
 
-MAX_RUNS = 3
+# A job seldom kills its worker, as it is solved elsewhere; hosts that flap may well hit it again.
+MAX_RUNS = 8
 MOST_STANDINGS = 24
 REPORT_INTERVAL_S = 0.25
 

@@ -33,6 +33,7 @@ START_TIMEOUT_S = 120.0
 DEFAULT_GRACE_S = 20.0
 DEFAULT_MEMORY_SHARE = 0.8
 MOST_DEATHS = 3
+MOST_STARTS = 8
 SAME_COST = 1e-9
 
 log = logging.getLogger("meshplan.solver")
@@ -226,7 +227,7 @@ class SolverProcess:
 
     def _run(self, graph_json: bytes, task: Task, course: _Course) -> Answer | _Interruption:
         """Gives the task to one child after another, while they die."""
-        deaths = 0
+        starts = deaths = 0
         while True:
             self.preload(graph_json)
             child = self._child
@@ -241,8 +242,9 @@ class SolverProcess:
             if isinstance(end, Message):
                 return _answer_in(end)
             child.kill()
-            deaths += 1
-            if end.kind != "death" or deaths == MOST_DEATHS:
+            # A child that was still starting did not die of the task.
+            starts, deaths = starts + 1, deaths + child.ready
+            if end.kind != "death" or deaths == MOST_DEATHS or starts == MOST_STARTS:
                 return end
             log.warning("The solver %s, and is started again.", end.cause)
             task = task.model_copy(update={"began": None})

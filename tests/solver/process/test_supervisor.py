@@ -9,7 +9,7 @@ from meshplan.report.page import report_page
 from meshplan.report.text import render
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver.process.child import Message, Task, read_messages, write_message
-from meshplan.solver.process.supervisor import MOST_DEATHS, SolverProcess, spawn
+from meshplan.solver.process.supervisor import MOST_DEATHS, MOST_STARTS, SolverProcess, spawn
 from tests.schemas.examples import MLP_FILE, mlp
 from tests.service.canned import canned_plan
 from tests.solver.graphs import devices, random_graph, request
@@ -96,6 +96,12 @@ def test_the_real_solver_loses_no_plan_that_it_showed():
     terminal.print(render(cut))
     assert "feasible (cut short)" in terminal.export_text()
     assert b"; the solve was cut short" in report_page(cut.plan)
+
+
+def test_a_child_that_cannot_start_gets_more_tries_but_not_for_ever(caplog):
+    with SolverProcess(module="absent") as solver, pytest.raises(SolverError, match="status 1"):
+        solver.solve(script(""), REQUEST)
+    assert MOST_DEATHS <= caplog.text.count("is started again") == MOST_STARTS - 1
 
 
 def test_a_hung_solver_is_killed_at_the_deadline():
