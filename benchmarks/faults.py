@@ -84,7 +84,10 @@ class Fleet(contextlib.ExitStack):
         return self.enter_context(Server(self._database.url, workers=0, port=port, **SETTINGS))
 
     def _worker(self) -> Command:
-        return self.enter_context(Command(["worker"], self._database.url, **SETTINGS))
+        """Waits for its first line, since a command refuses to start while its database is away."""
+        worker = self.enter_context(Command(["worker"], self._database.url, **SETTINGS))
+        assert worker.process.stdout.readline().startswith("Solving")
+        return worker
 
     def _busy_solver(self, worker: Command) -> psutil.Process:
         """The worker's solver, once it has been seen to rest and then to work, or soon after."""

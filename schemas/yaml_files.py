@@ -9,6 +9,7 @@ from meshplan.schemas.errors import InputError
 
 MOST_BYTES = 2**20
 MOST_DIGITS = 400
+MOST_BRACKETS = 64
 
 
 class _Loader(yaml.SafeLoader):
@@ -18,6 +19,12 @@ class _Loader(yaml.SafeLoader):
         super().__init__(stream)
         self._size = 0
         self._sizes: dict[int, int] = {}
+
+    def fetch_flow_collection_start(self, TokenClass: type) -> None:
+        """The scanner looks at every open bracket for each token, so deep ones take seconds."""
+        if self.flow_level >= MOST_BRACKETS:
+            raise ValueError(f"line {self.line + 1} is within over {MOST_BRACKETS} brackets")
+        super().fetch_flow_collection_start(TokenClass)
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         before, is_alias = self._size, self.check_event(yaml.AliasEvent)

@@ -60,8 +60,9 @@ def test_how_a_file_is_saved_does_not_matter(tmp_path, saving):
         (b"# No pins yet.\n", "is empty"),
         (b'- op: "\\UFFFFFFFF"', "cannot be read"),
         (b"- op: " + b"1:" * 300 + b"1", "line 1 has a number of over"),
+        (b"- " + b"[" * 2000, "line 1 is within over 64 brackets"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_is_unclear_is_refused_with_its_place(data, message):
     with pytest.raises(InputError, match=message):
