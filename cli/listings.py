@@ -12,8 +12,8 @@ import typer
 from rich.cells import cell_len
 from rich.console import Console
 
+import meshplan
 from meshplan.cli.terminal import check_writable, say
-from meshplan.client import Client
 from meshplan.report import plain, progress_line, render
 from meshplan.schemas.document import Document
 from meshplan.schemas.graph import Graph
@@ -75,7 +75,7 @@ def list_jobs(
     as_json: AsJson = False,
 ) -> None:
     """List the project's jobs, newest first."""
-    with Client(server) as client:
+    with meshplan.Client(server) as client:
         found = list(islice(client.list_jobs(state=state), limit))
     if as_json:
         return print_json(found)
@@ -85,7 +85,7 @@ def list_jobs(
 @jobs.command("show")
 def show_job(job_id: JobId, server: Server = DEFAULT_SERVER, as_json: AsJson = False) -> None:
     """Show a job's request, and its progress, plan or error."""
-    with Client(server) as client:
+    with meshplan.Client(server) as client:
         job = client.get_job(job_id)
     if as_json:
         return print_json(job)
@@ -104,7 +104,7 @@ def show_job(job_id: JobId, server: Server = DEFAULT_SERVER, as_json: AsJson = F
 @jobs.command()
 def cancel(job_id: JobId, server: Server = DEFAULT_SERVER, as_json: AsJson = False) -> None:
     """Cancel a job, for everyone who shares it."""
-    with Client(server) as client:
+    with meshplan.Client(server) as client:
         job = client.cancel_job(job_id)
     if as_json:
         return print_json(job)
@@ -154,7 +154,7 @@ def list_plans(
     """List the stored plans of a graph, or of the project, newest first."""
     if graph is not None and not re.fullmatch("[0-9a-f]{64}", graph):
         graph = Graph.load(graph).hash
-    with Client(server) as client:
+    with meshplan.Client(server) as client:
         found = list(islice(client.list_plans(graph, devices=devices, memory=memory), limit))
     if as_json:
         return print_json(found)
@@ -171,7 +171,7 @@ def show_plan(
     """Show a stored plan, as `meshplan plan` does."""
     if output:
         check_writable(output)
-    with Client(server) as client:
+    with meshplan.Client(server) as client:
         plan = client.get_plan(plan_id)
     if as_json:
         print_json(plan.summary)

@@ -7,14 +7,12 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import httpx
 import typer
 from rich.console import Console
 
 from meshplan.cli.listings import local_time, print_table
 from meshplan.cli.planner import solve_on
 from meshplan.cli.terminal import check_writable, complain, say
-from meshplan.client import Client
 from meshplan.report import render
 from meshplan.schemas.errors import InputError, MeshplanError, require_extra
 from meshplan.schemas.graph import Graph
@@ -97,6 +95,10 @@ def worker(
 
 
 def _demo(url: str) -> None:
+    import httpx
+
+    from meshplan.client import Client
+
     graph = Graph.from_bytes(files("meshplan.service").joinpath(DEMO_GRAPH).read_bytes())
     say(f"Demo: planning {graph.title} through the API.\n")
     try:

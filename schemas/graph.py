@@ -3,14 +3,18 @@
 import heapq
 import math
 from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from operator import attrgetter
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from meshplan.schemas import rule as rules
 from meshplan.schemas.document import Document, Record, content_hash, format_field, suggestion
 from meshplan.schemas.layout import parse_placement
+
+T = TypeVar("T")
 
 Precision = Literal["fp32", "bf16", "bf16-mixed"]
 
@@ -151,6 +155,11 @@ class Op(Record):
     )
 
 
+_TRAITS_OF = attrgetter(
+    *Op.model_fields.keys() - {"name", "inputs", "outputs", "scope", "attributes"}
+)
+
+
 class Phase(Record):
     """A phase of the step, and how often it runs."""
 
@@ -208,6 +217,32 @@ class Graph(Document):
         return _run_order(self)
 
     @cached_property
+    def first_alike(self) -> dict[str, Op]:
+        """For each op, the first that differs in names, scope and attributes alone.
+
+        Repeated blocks add no new ones, so what is worked out for these costs one block.
+        """
+        numbers: dict[Hashable, int] = {}
+        number_of = {
+            t.name: numbers.setdefault((t.shape, t.dtype, t.role), len(numbers))
+            for t in self.tensors
+        }.__getitem__
+        first: dict[Hashable, Op] = {}
+        return {
+            op.name: first.setdefault(
+                (_TRAITS_OF(op), len(op.inputs), *map(number_of, op.inputs + op.outputs)), op
+            )
+            for op in self.ops
+        }
+
+    def per_op(self, fact: Callable[["Graph", Op], T]) -> dict[str, T]:
+        """A fact that like ops share, for each op by name. It is asked once for all of them."""
+        facts = {
+            op.name: fact(self, op) for name, op in self.first_alike.items() if name == op.name
+        }
+        return {name: facts[op.name] for name, op in self.first_alike.items()}
+
+    @cached_property
     def base_of_view(self) -> dict[str, str]:
         """For each output of a view, the tensor whose memory it shares."""
         bases: dict[str, str] = {}
@@ -248,35 +283,31 @@ def _check_graph(graph: Graph) -> None:
             raise ValueError(
                 f"parameter {parameter!r} has {count} gradients. Add an op that sums them."
             )
-    for op in graph.ops:
-        try:
-            _check_operands(graph, op)
-            _check_traits(graph, op)
-            _check_sharding(graph, op)
-        except ValueError as error:
-            raise ValueError(f"op {op.name!r} {error}") from None
+    _check_names(graph)
+    graph.per_op(_check_op)
     _check_writers(graph)
     _ = graph.ordered_ops
 
 
 def _run_order(graph: Graph) -> tuple[Op, ...]:
-    ops = graph.ops
+    ops = tuple(sorted(graph.ops, key=lambda op: PHASES.index(op.phase)))
     writer = {name: index for index, op in enumerate(ops) for name in op.outputs}
+    if all(writer.get(name, -1) < index for index, op in enumerate(ops) for name in op.inputs):
+        return ops
     sources = [{writer[name] for name in op.inputs if name in writer} for op in ops]
     readers: list[list[int]] = [[] for _ in ops]
     for index, op_sources in enumerate(sources):
         for source in op_sources:
             readers[source].append(index)
-    rank = [(PHASES.index(op.phase), index) for index, op in enumerate(ops)]
-    ready = sorted(rank[index] for index in range(len(ops)) if not sources[index])
+    ready = [index for index in range(len(ops)) if not sources[index]]
     order = []
     while ready:
-        _, index = heapq.heappop(ready)
+        index = heapq.heappop(ready)
         order.append(ops[index])
         for reader in readers[index]:
             sources[reader].remove(index)
             if not sources[reader]:
-                heapq.heappush(ready, rank[reader])
+                heapq.heappush(ready, reader)
     if len(order) < len(ops):
         names = " <- ".join(repr(ops[index].name) for index in _cycle(sources)[:12])
         raise ValueError(f"ops form a cycle: {names}. Remove one of these dependencies.")
@@ -332,11 +363,25 @@ def _check_tensor(graph: Graph, tensor: Tensor) -> None:
             raise ValueError(f"{subject} needs the shape of {owner!r}, {list(parameter.shape)}.")
 
 
-def _check_operands(graph: Graph, op: Op) -> None:
-    for name in op.inputs + op.outputs:
-        if name not in graph.tensor_by_name:
-            cure = suggestion(name, graph.tensor_by_name) or " Add it to 'tensors'."
-            raise ValueError(f"uses the unknown tensor {name!r}.{cure}")
+def _check_names(graph: Graph) -> None:
+    tensors = graph.tensor_by_name
+    for op in graph.ops:
+        for name in op.inputs + op.outputs:
+            if name not in tensors:
+                cure = suggestion(name, tensors) or " Add it to 'tensors'."
+                raise ValueError(f"op {op.name!r} uses the unknown tensor {name!r}.{cure}")
+
+
+def _check_op(graph: Graph, op: Op) -> None:
+    try:
+        _check_indices(op)
+        _check_traits(graph, op)
+        _check_sharding(graph, op)
+    except ValueError as error:
+        raise ValueError(f"op {op.name!r} {error}") from None
+
+
+def _check_indices(op: Op) -> None:
     for index in (*op.overwrites, *op.updates, *op.addends, *(i for s in op.linear for i in s)):
         if index >= len(op.inputs):
             raise ValueError(f"refers to input {index} of {len(op.inputs)}. Count inputs from 0.")
@@ -411,8 +456,12 @@ def _check_writers(graph: Graph) -> None:
                 "or give the tensor the role 'input', 'parameter', 'buffer' or 'state'."
             )
     for op in graph.ops:
-        for source in (writer[name] for name in op.inputs if name in writer):
-            if PHASES.index(source.phase) > PHASES.index(op.phase):
+        for source in map(writer.get, op.inputs):
+            if (
+                source
+                and source.phase != op.phase
+                and PHASES.index(source.phase) > PHASES.index(op.phase)
+            ):
                 raise ValueError(
                     f"op {op.name!r} in phase {op.phase!r} reads a result of {source.name!r}, "
                     f"which runs later, in {source.phase!r}. Correct one of the two phases."

@@ -35,7 +35,7 @@ def is_dense(graph: Graph, op: Op) -> bool:
 
 
 def attention_of(op: Op) -> Attention | None:
-    if "attention" not in op.kind.lower() or not (op.flops and op.inputs):
+    if not (op.flops and op.inputs and "attention" in op.kind.lower()):
         return None
     products = BACKWARD_PRODUCTS if op.phase == "backward" else FORWARD_PRODUCTS
     return Attention(products, op.attributes.get("is_causal") == 1)

@@ -80,20 +80,19 @@ class Prices:
         return tuple(w - saved * s for w, s in zip(price.wire_s, price.latency_s, strict=True))
 
     def likeness(self, graph: Graph, op: Op) -> Hashable:
-        """All that an op's price depends on, beside its operands and its strategy."""
-        counts = (op.flops, op.moved_bytes, op.workspace_bytes, op.time_s, op.updates)
-        return *counts, op.rule, attention_of(op), self._touched(graph, op)
+        """All that an op's price depends on, beside its strategy."""
+        return graph.first_alike[op.name].name, attention_of(op), self._touched(graph, op)
 
     def op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
         if op.view:
             return OpPrice(0.0, 0)
-        tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
-        key = (self.likeness(graph, op), strategy, *[(t.shape, t.dtype) for t in tensors])
+        key = (graph.hash, self.likeness(graph, op), strategy)
         if (price := self._like_ops.get(key)) is None:
-            price = self._like_ops[key] = self._op(graph, op, tensors, strategy)
+            price = self._like_ops[key] = self._op(graph, op, strategy)
         return price
 
-    def _op(self, graph: Graph, op: Op, tensors: list[Tensor], strategy: Strategy) -> OpPrice:
+    def _op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
+        tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
         share = work_share(strategy, self.mesh)
         workspace_bytes = math.ceil(op.workspace_bytes * share)
         if op.time_s is not None:

@@ -29,6 +29,7 @@ class Router:
         self, prices: Prices, tensor: Tensor, shards: list[Shard], kinds: Sequence[str]
     ) -> None:
         self._kinds = {"slice", "mask", *kinds}
+        self._has_all_kinds = self._kinds.issuperset(NETWORK_KINDS)
         self._prices, self._tensor = prices, tensor
         # One spare cut lets an all-reduce over slow links go as scatter, reduce, gather.
         spare = [Shard(dim, 1, size) for dim, size in enumerate(tensor.shape) if size > 1][:1]
@@ -39,17 +40,17 @@ class Router:
 
     def connects(self, source: Layout, target: Layout) -> bool:
         """Whether the runtime's collectives lead from one layout to the other."""
-        return self._kinds.issuperset(NETWORK_KINDS) or target in self._tree(source)
+        return self._has_all_kinds or target in self._tree(source)
 
     def route(self, source: Layout, target: Layout) -> Route:
-        if (source, target) not in self._routes:
+        if (route := self._routes.get((source, target))) is None:
             hops = self._tree(source)[target]
             size_bytes = local_bytes(self._tensor, target, self._prices.mesh)
             price = self._prices.reshard(self._tensor, hops)
-            self._routes[source, target] = Route(
+            route = self._routes[source, target] = Route(
                 hops, price, size_bytes, self._prices.least_wire_s(hops, price)
             )
-        return self._routes[source, target]
+        return route
 
     def _tree(self, source: Layout) -> dict[Layout, tuple[Hop, ...]]:
         if source not in self._trees:

@@ -77,7 +77,8 @@ class Machine:
         self.pinned = Pinned(graph, plan.request)
         self.moved: set[tuple[str, Layout]] = set()
         self.blocked_on: int | None = None
-        self.dense = {op.name for op in graph.ops if is_dense(graph, op)}
+        self.shardings = graph.per_op(sharding_of)
+        self.dense = {name for name, is_so in graph.per_op(is_dense).items() if is_so}
         self.dense_left = len(self.dense)
         self.reductions: dict[Allocation, str] = {}
         self.effects = (op for op in graph.ordered_ops if op.random or op.impure or op.updates)
@@ -152,7 +153,7 @@ class Machine:
         require(counts_match, Violation.operand_count, op.name)
         operands = zip(step.inputs + step.outputs, op.inputs + op.outputs, strict=True)
         strategy = tuple([self._value(value, name)[1] for value, name in operands])
-        is_allowed = allows(sharding_of(self.graph, op), strategy, self.mesh)
+        is_allowed = allows(self.shardings[op.name], strategy, self.mesh)
         require(is_allowed, Violation.illegal_strategy, op.name)
         sources = [self.ledger.read(value) for value in step.inputs]
         if op.view:
@@ -434,7 +435,7 @@ def _versions_read(graph: Graph) -> dict[tuple[str, str], int]:
     updates: Counter[str] = Counter()
     versions = {}
     for op in graph.ordered_ops:
-        bases = [graph.base_of_view.get(name, name) for name in op.inputs]
+        bases = [graph.base_of_view.get(name, name) for name in op.inputs] if updates else []
         for name in filter(updates.__contains__, bases):
             versions[op.name, name] = updates[name]
         for index in op.updates:

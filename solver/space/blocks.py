@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable
 from functools import cache
 
+from meshplan.schemas.graph import Graph, Op
 from meshplan.solver.space.flow import FORWARD, OPTIMIZER, Flow, Node
 from meshplan.solver.space.periods import LEAST_DENSE_PER_BLOCK, Block, periodic_blocks
 
@@ -49,17 +50,20 @@ def _tied(flow: Flow, places: Places) -> dict[Node, Hashable]:
     dense = Counter(block for n, (block, _) in places.items() if n.is_dense and n.phase == FORWARD)
     parts: dict[Node, Hashable] = {}
     seen: Counter[Hashable] = Counter()
-    tensors = flow.graph.tensor_by_name
+    dtypes = flow.graph.per_op(_dtypes)
     for node, (block, within) in places.items():
         op = node.op
         if op is None or dense[block] < LEAST_DENSE_PER_BLOCK or node.phase == OPTIMIZER:
             continue
-        dtypes = tuple([tensors[name].dtype for name in op.inputs + op.outputs])
-        likeness = (op.phase, within, op.kind, flow.shardings[op.name], dtypes)
-        if not any(read.is_update for read in node.reads):
+        likeness = (op.phase, within, op.kind, flow.shardings[op.name], dtypes[op.name])
+        if not op.updates:
             pins = tuple(map(flow.pinned.layouts.get, op.outputs))
             parts[node] = (block.family, likeness, seen[block, likeness], pins)
         seen[block, likeness] += 1
     counts = Counter(parts.values())
     numbers = {part: number for number, part in enumerate(counts)}
     return {node: numbers[part] for node, part in parts.items() if counts[part] > 1}
+
+
+def _dtypes(graph: Graph, op: Op) -> tuple[str, ...]:
+    return tuple(graph.tensor_by_name[name].dtype for name in op.inputs + op.outputs)

@@ -101,7 +101,7 @@ class Flow:
         self.may_hold = (
             self.passes > 1 and bool(request.mesh) and request.options.may_hold_gradients
         )
-        self.shardings = {op.name: sharding_of(graph, op) for op in graph.ops}
+        self.shardings, self._is_dense = graph.per_op(sharding_of), graph.per_op(is_dense)
         self.pinned = Pinned(graph, request)
         self.has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None
         self.nodes: list[Node] = []
@@ -158,7 +158,7 @@ class Flow:
             for output, name in enumerate(op.outputs):
                 self._paths[name] = (base, (*views, FoldedView(op, output)))
         else:
-            node = Node(op, phase, is_dense=is_dense(self.graph, op))
+            node = Node(op, phase, is_dense=self._is_dense[op.name])
             node.is_weight = bool(op.outputs) and op.outputs[0] in self._weights
             self.nodes.append(node)
             for name in op.inputs:
@@ -192,8 +192,7 @@ class Flow:
         self.nodes[first:first] = nodes
 
     def _path(self, name: str, phase: int) -> tuple[Buffer, tuple[FoldedView, ...]]:
-        tensor = self.graph.tensor_by_name[name]
-        if phase == OPTIMIZER and tensor.role == "gradient":
+        if phase == OPTIMIZER and self.graph.tensor_by_name[name].role == "gradient":
             return self._optimizer_alias(self._deliveries[name]), ()
         return self._paths[name]
 

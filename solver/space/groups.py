@@ -5,6 +5,7 @@ operand, and ops that play the same part in repeated blocks join each other's. A
 another's random numbers again joins that op's.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from meshplan.simulator.seeds import Redraw, redraws
 from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
 from meshplan.solver.space.labels import Label, Offers
+from meshplan.solver.space.periods import Block
 
 ViewChain = tuple[tuple[Sharding, int], ...]
 """The views between a buffer and its reader, each with the operand that the next one takes."""
@@ -87,6 +89,10 @@ class Groups:
             self._redraws[redraw.first.name].append(redraw)
         self._redrawing: dict[str, Assignment] = {}
         self._with_redraws: dict[Hashable, list[Assignment]] = {}
+        # The ports in which light ops have read a buffer: within a block, or under None anywhere.
+        self._light_reads: defaultdict[tuple[Buffer, Block | None], dict[Port, None]] = defaultdict(
+            dict
+        )
         self._rest_given(local_inputs)
         for node in flow.nodes:
             for read in node.reads:
@@ -94,6 +100,10 @@ class Groups:
             assignment = self.assignment[node] = self._assign(node)
             for read in node.reads:
                 self.wants[read] = self._reading(assignment, read.slot, self.chain[read])
+                for block in (
+                    {None, blocks.block_of.get(node)} if node.op and not node.is_dense else ()
+                ):
+                    self._light_reads[read.buffer, block][self.wants[read]] = None
             for buffer in node.writes:
                 self.rests[buffer] = self._writing(assignment, len(node.reads) + buffer.output)
 
@@ -234,22 +244,16 @@ class Groups:
         """The full-size operands, each as it was written and as earlier light ops read it."""
         assert sharding.rule is not None
         block = self.blocks.block_of.get(node) if node in self.blocks.part_of else None
-
-        def is_near(other: Node | None) -> bool:
-            return block is None or other is None or self.blocks.block_of.get(other) == block
-
         for read, operand in zip(node.reads, sharding.rule.inputs, strict=True):
             has_all = {factor for dim in operand for factor in dim} >= sharding.factors.keys()
             if not has_all or read.buffer.tensor.elements < read.tensor.elements:
                 continue
-            ports = [self.rests[read.buffer]] if is_near(read.buffer.writer) else []
-            ports += [
-                self.wants[other]
-                for other in read.buffer.reads
-                if other in self.wants and other.node.op and not other.node.is_dense
-                if is_near(other.node)
-            ]
-            for port in ports:
+            writer = read.buffer.writer
+            is_near = block is None or writer is None or self.blocks.block_of.get(writer) == block
+            as_written = [self.rests[read.buffer]] if is_near else []
+            for port in itertools.chain(
+                as_written, self._light_reads.get((read.buffer, block), ())
+            ):
                 # Where to resolve a partial sum is a real choice, unless there is one operand.
                 if len(port.group.labels) > 1 and (len(node.reads) == 1 or not port.may_be_partial):
                     yield read, port

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.solver.engines.arrays import Ints
-from meshplan.solver.space.flow import BACKWARD, Flow, Node
+from meshplan.solver.space.flow import BACKWARD, Buffer, Flow, Node
 from meshplan.solver.space.tables import integers, number_kinds
 
 PERIODS_TRIED = 24
@@ -50,8 +50,12 @@ def periodic_blocks(flow: Flow) -> dict[Node, Block]:
             for offset, node in enumerate(forward[start:stop]):
                 block_of[node] = Block(str(start), offset // found.period)
             stretches += [(first, start), (stop, end)]
+    users = {
+        buffer: {block_of.get(read.node) for read in buffer.reads if not read.is_late}
+        for buffer in flow.buffers
+    }
     for node in flow.nodes[flow.backward_start :]:
-        if node.phase == BACKWARD and node.op and (block := _inherited(node, block_of)):
+        if node.phase == BACKWARD and node.op and (block := _inherited(node, block_of, users)):
             block_of[node] = block
     return block_of
 
@@ -92,7 +96,9 @@ def _likely_periods(kinds: Ints, is_dense: Ints) -> Iterator[int]:
     return (period for period, _ in distances.most_common(PERIODS_TRIED))
 
 
-def _inherited(node: Node, block_of: dict[Node, Block]) -> Block | None:
+def _inherited(
+    node: Node, block_of: dict[Node, Block], users: dict[Buffer, set[Block | None]]
+) -> Block | None:
     """The block of what a backward op reads from the forward pass, or else of its last operand."""
     earlier = []
     for read in node.reads:
@@ -100,9 +106,8 @@ def _inherited(node: Node, block_of: dict[Node, Block]) -> Block | None:
         if writer and writer.phase == BACKWARD:
             earlier.append(writer)
             continue
-        users = {block_of.get(other.node) for other in read.buffer.reads if not other.is_late}
-        if len(users) == 1:
-            return users.pop()
-        if not users and writer:
+        if len(blocks := users[read.buffer]) == 1:
+            return next(iter(blocks))
+        if not blocks and writer:
             return block_of.get(writer)
     return block_of.get(max(earlier, key=lambda writer: writer.index)) if earlier else None
