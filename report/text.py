@@ -28,6 +28,10 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def progress_line(progress: Progress) -> str:
+    if progress.does_not_fit:
+        least = progress.min_memory_bytes
+        so_far = f", {format_bytes(least, round_up=True)} so far" if least else ""
+        return f"it does not fit; seeking the least budget{so_far}"
     parts = []
     if progress.step_time_s is not None:
         parts.append(f"best {format_seconds(progress.step_time_s)}")
@@ -118,6 +122,9 @@ def _figures(summary: Summary) -> Table:
     if summary.lower_bound_s is not None and summary.gap is not None:
         proof += f": lower bound {format_seconds(summary.lower_bound_s)}, gap {summary.gap:.2%}"
     grid.add_row("Status", f"{proof}, after {summary.solve_time_s:.1f} s of solving")
+    if summary.found_by and summary.proved_by:
+        stages = f"found by the stage {summary.found_by}, bounded by {summary.proved_by}"
+        grid.add_row("", Text(stages, "dim"))
     return grid
 
 

@@ -48,7 +48,7 @@ class NoPlanError(MeshplanError):
 
 Extra = Literal["solver", "server", "torch", "onnx"]
 
-_SOLVER_MODULES = ("ortools", "psutil")
+_SOLVER_MODULES = ("highspy", "ortools", "psutil")
 _SERVER_MODULES = (
     "fastapi",
     "uvicorn",

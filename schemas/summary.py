@@ -90,6 +90,12 @@ class Progress(Standing):
     """How a solve stands now."""
 
     gap: float | None = Field(None, description="1 - lower_bound_s / step_time_s.")
+    does_not_fit: bool = Field(
+        False, description="It is proved that nothing fits; the solve now seeks the least budget."
+    )
+    min_memory_bytes: int | None = Field(
+        None, description="If nothing fits, the least budget found so far."
+    )
     earlier: tuple[Standing, ...] = Field(
         (), description="For a job, how the figures came to this."
     )
@@ -109,6 +115,12 @@ class Summary(Document):
     step_time_s: float | None = Field(None, description="The time of one optimizer step.")
     lower_bound_s: float | None = Field(None, description="No plan in the search space takes less.")
     gap: float | None = Field(None, description="1 - lower_bound_s / step_time_s.")
+    found_by: str | None = Field(
+        None, description="The search's stage that found the plan, or else the least memory."
+    )
+    proved_by: str | None = Field(
+        None, description="The stage that proved the bound, or else that on memory."
+    )
     peak_bytes: int | None = Field(None, description="The most that a device holds at once.")
     arena_peak_bytes: int | None = Field(
         None, description="The peak if all that the step makes lies at its offset in one arena."

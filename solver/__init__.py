@@ -2,7 +2,7 @@
 
 Each folder imports only those before it:
 
-    engines      general methods on arrays: the integer program, its LP, CP-SAT, the clock
+    engines      general methods: the integer program, its LP, branching, CP-SAT, the clock
     choose       labels with pairwise costs under a memory limit
     space        what may be chosen, and its price
     schedule     choices as timed events, with their memory, buckets and arena

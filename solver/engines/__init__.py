@@ -1,4 +1,4 @@
-"""General methods on plain arrays: an integer program, its LP and CP-SAT; sequencing; packing."""
+"""General methods on plain arrays: a program, its LP, branching, CP-SAT; sequencing; packing."""
 
 MOST_TOTAL_BYTES = 2**60
 """The limit on the sum of all sizes in a problem, so that the engines' sums fit in 64 bits."""

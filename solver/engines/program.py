@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Generic, NamedTuple, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -29,7 +30,7 @@ class Sum:
         if isinstance(other, int):
             return Sum(self.constant + sign * other, self.terms) if other else self
         if not other.terms:
-            return self._plus(sign, other.constant)
+            return self._plus(sign, other.constant) if other.constant else self
         terms = self.terms.copy()
         for variable, coefficient in other.terms.items():
             if merged := terms.get(variable, 0) + sign * coefficient:
@@ -42,7 +43,9 @@ class Sum:
         return Sum(other) - self
 
     def __mul__(self, factor: int) -> Sum:
-        return self if factor == 1 else weighted([(factor, self)])
+        if factor in (0, 1):
+            return self if factor else ZERO
+        return Sum(factor * self.constant, {v: factor * c for v, c in self.terms.items()})
 
     def __bool__(self) -> bool:
         return bool(self.constant or self.terms)
@@ -67,11 +70,14 @@ def weighted(parts: Iterable[tuple[int, Sum]]) -> Sum:
         constant += weight * part.constant
         for variable, coefficient in part.terms.items():
             terms[variable] = terms.get(variable, 0) + weight * coefficient
-    return Sum(constant, {variable: c for variable, c in terms.items() if c})
+    has_zeros = 0 in terms.values()
+    return Sum(constant, {v: c for v, c in terms.items() if c} if has_zeros else terms)
 
 
-def total(parts: Iterable[Sum]) -> Sum:
-    return weighted((1, part) for part in parts)
+def total(parts: Collection[Sum]) -> Sum:
+    if len(parts) > 1:
+        return weighted(zip(repeat(1), parts))
+    return next(iter(parts), ZERO)
 
 
 Meaning = Callable[[Sequence[int], Witness], int]
@@ -116,10 +122,18 @@ class IntegerProgram(Generic[Witness]):
             self.rows.append(Row(difference, is_equality=True))
 
     def highest(self, expression: Sum) -> int:
-        upper = self.upper
-        return expression.constant + sum(
-            [c * upper[v] for v, c in expression.terms.items() if c > 0]
-        )
+        highest = expression.constant
+        for variable, coefficient in expression.terms.items():
+            if coefficient > 0:
+                highest += coefficient * self.upper[variable]
+        return highest
+
+    def lowest(self, expression: Sum) -> int:
+        lowest = expression.constant
+        for variable, coefficient in expression.terms.items():
+            if coefficient < 0:
+                lowest += coefficient * self.upper[variable]
+        return lowest
 
     def values_in(self, witness: Witness) -> list[int]:
         """The point of the program that stands for a witness."""
@@ -130,21 +144,21 @@ class IntegerProgram(Generic[Witness]):
 
     def at_least(self, name: str, bounds: Iterable[Sum], upper: int) -> Sum:
         """A count v with v >= 0 and v >= each bound: their maximum, where less is better."""
-        distinct = {bound.key: bound for bound in bounds if bound and self.highest(bound) > 0}
-        parts = list(distinct.values())
+        parts = [bound for bound in bounds if self.highest(bound) > 0]
         if not parts:
             return ZERO
-        if any(not part.terms and part.constant >= upper for part in parts):
-            return Sum(upper)
-        if len(parts) == 1 and self.highest(parts[0] * -1) <= 0:
+        for part in parts:
+            if not part.terms and part.constant >= upper:
+                return Sum(upper)
+        distinct = {part.key: part for part in parts}
+        if len(distinct) == 1 and self.lowest(parts[0]) >= 0:
             return parts[0]
         key = ("at_least", frozenset(distinct), upper)
         if key not in self._made:
             count = self.variable(
-                name, upper, lambda values, _: max(part.at(values) for part in parts)
+                name, upper, lambda values, _: max([part.at(values) for part in parts])
             )
-            for part in parts:
-                self.at_most(part, count)
+            self.rows += [Row(part - count, False) for part in distinct.values()]
             self._made[key] = count
         return self._made[key]
 
@@ -179,16 +193,18 @@ class IntegerProgram(Generic[Witness]):
         """
         if len(cases) == 1:
             return dict.fromkeys(cases, count)
-        choice = tuple(case.key for case in cases.values())
         if not count.terms:
             return {name: case * count.constant for name, case in cases.items()}
+        choice = tuple([case.key for case in cases.values()])
         parts = [(count.constant, list(cases.values()))]
         for variable, coefficient in count.terms.items():
             if (variable, choice) not in self._shares:
                 self._shares[variable, choice] = self._share_out(variable, list(cases.values()))
             parts.append((coefficient, self._shares[variable, choice]))
+        if len(parts) == 2 and (count.constant, parts[1][0]) == (0, 1):
+            return dict(zip(cases, parts[1][1], strict=True))
         return {
-            name: weighted((weight, shares[index]) for weight, shares in parts)
+            name: weighted([(weight, shares[index]) for weight, shares in parts])
             for index, name in enumerate(cases)
         }
 
@@ -199,7 +215,7 @@ class IntegerProgram(Generic[Witness]):
             part = self.variable(
                 "product", upper, lambda values, _: values[variable] * case.at(values)
             )
-            self.at_most(part, case * upper)
+            self.rows.append(Row(part - case * upper, False))
             return part
 
         shares = [share(case) for case in cases]

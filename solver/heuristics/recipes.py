@@ -43,10 +43,21 @@ class ShardingRecipe(NamedTuple):
 
 
 class PricedRecipe(NamedTuple):
-    """A way of sharding with a way of checkpointing, as a schedule and as a summary states it."""
+    """A way of sharding with a way of checkpointing, as a schedule and as a summary states it.
+
+    It `is_proved` if the layouts that it leaves open are known to be the fastest.
+    """
 
     schedule: Schedule
     baseline: Baseline
+    is_proved: bool
+
+
+class Fastest(NamedTuple):
+    """The fastest layouts that a search found, and whether it proved them so."""
+
+    layouts: Layouts
+    is_proved: bool
 
 
 def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> list[PricedRecipe]:
@@ -64,37 +75,42 @@ def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> 
         if priced and clock.is_up and name != asked:
             continue
         domains = _domains(space, recipes[name])
-        if domains is not None and (layouts := layouts_of(domains)):
-            priced += [_priced(space, recipes[name], layouts, *each) for each in policies.items()]
+        if domains is not None and (fastest := layouts_of(domains)):
+            priced += [_priced(space, recipes[name], fastest, *each) for each in policies.items()]
     return priced
 
 
-def fastest_layouts(space: Space, domains: Domains, effort: Effort) -> Layouts | None:
+def fastest_layouts(space: Space, domains: Domains, effort: Effort) -> Fastest | None:
     """The labels of least time within the domains, whatever their memory."""
     first, amount = Layouts(space, tuple(domain[0] for domain in domains)), effort.clock.left
     if all(len(domain) == 1 for domain in domains):
-        return first if first.is_legal else None
+        return Fastest(first, True) if first.is_legal else None
     start = Schedule(space, Decisions(first.labels), first) if first.is_legal else None
     typical_s = start.time_s if start else sum(map(max, space.label_times))
     subspace = Subspace(domains, frozenset(), dict.fromkeys(space.blocks.part_of, 0))
     model = JointModel(space, subspace, typical_s, 1)
     # With no memory rows the relaxation is nearly always whole, and far quicker than a search.
-    if relaxed := Relaxation(model.program, model.time).solve(effort.clock.lasting(amount)):
+    relaxation = Relaxation(model.program, model.time)
+    relaxation.load(effort.clock)
+    if (relaxed := relaxation.solve(effort.clock.lasting(amount))).point is not None:
         rounded = Layouts(space, model.round(relaxed.point).labels)
         if rounded.is_legal:
             start = Schedule(space, Decisions(rounded.labels), rounded)
             if start.least_time_s * (1 - OPTIMAL_GAP) <= relaxed.bound * model.unit_s:
-                return rounded
+                return Fastest(rounded, True)
     hint = model.program.values_in(start) if start else None
     effort = effort._replace(clock=effort.clock.lasting(amount / 2))
-    if solutions := minimise(model.program, model.time, [], effort, hint).solutions:
-        return Layouts(space, model.variables.decode(solutions[-1]).labels)
-    return start.layouts if start else None
+    result = minimise(model.program, model.time, [], effort, hint)
+    if result.solutions:
+        labels = model.variables.decode(result.solutions[-1]).labels
+        return Fastest(Layouts(space, labels), result.is_finished)
+    return Fastest(start.layouts, False) if start else None
 
 
 def _priced(
-    space: Space, recipe: ShardingRecipe, layouts: Layouts, policy: str, nodes: set[Node]
+    space: Space, recipe: ShardingRecipe, fastest: Fastest, policy: str, nodes: set[Node]
 ) -> PricedRecipe:
+    layouts = fastest.layouts
     decisions = decide(space, layouts, nodes, recipe.gathers_again)
     if not recipe.parameter_axes or not space.mesh:
         # Without a gather to keep, a checkpoint repeats the casts of its weights too.
@@ -108,7 +124,7 @@ def _priced(
         fits=schedule.needed_bytes <= space.request.memory_budget_bytes,
         settings=f"{recipe.settings}; {CHECKPOINT_SETTINGS[policy]}",
     )
-    return PricedRecipe(schedule, baseline)
+    return PricedRecipe(schedule, baseline, fastest.is_proved)
 
 
 def _sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:

@@ -5,7 +5,7 @@ how many of the n run in backward: all of a backward op's, and r of a forward op
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from meshplan.schemas.layout import Layout
 from meshplan.solver.engines.program import ZERO, Sum, total
@@ -74,7 +74,7 @@ class Constraints:
     ) -> None:
         """Backward makes each copy that it reads, unless forward made it; then it may keep that.
 
-        z[k, p] >= late * y[e, p] - n * (sum of the forward reads' y[e', p])   for each read
+        z[k, p] >= n * y[e, p] - n * (sum of the forward reads' y[e', p])   for each backward read
         """
         size = len(copies.buffers)
         for pair, needs in late.items():
@@ -82,9 +82,9 @@ class Constraints:
                 copies.made_late[pair] = self._program.at_least("made_late", needs, size)
                 continue
             again = self._variables.count("made_late", size, made_late_among(copies.buffers, pair))
-            copies.made_late[pair], keepable = again, total(_distinct(early[pair])) * size
+            copies.made_late[pair] = again
             for need in _distinct(needs):
-                self._program.at_most(need - keepable, again)
+                self._program.at_most(need - total(_distinct(early[pair])) * size, again)
 
     def pinned_to_one_reshard(self, copies: Copies, early: dict[Pair, list[Sum]]) -> None:
         """A pin can forbid making a copy again.
@@ -113,16 +113,20 @@ class Constraints:
             self._program.at_most(again, remade)
 
     def _readers(self, copies: Copies) -> tuple[dict[Pair, list[Sum]], dict[Pair, list[Sum]]]:
-        """For each pair, the y of the forward reads, and late * y of all reads."""
+        """For each pair, the y of the forward reads, and n * y of the backward reads.
+
+        A pair is also among the latter if only recomputes may read it again.
+        """
         early: defaultdict[Pair, list[Sum]] = defaultdict(list)
         late: defaultdict[Pair, list[Sum]] = defaultdict(list)
         for reads in copies.reads:
             pairs = self._variables.pairs(reads[0])
-            for pair, count in () if pairs.keys() <= {None} else self._late_by_pair(reads).items():
-                if pair and count:
-                    late[pair].append(count)
-                if pair and not reads[0].is_late:
-                    early[pair].append(pairs[pair])
+            is_late, may_repeat = reads[0].is_late, reads[0].node in self._variables.recomputes_of
+            for pair, used in pairs.items():
+                if pair and (is_late or may_repeat):
+                    late[pair] += [used * len(reads)] if is_late else []
+                if pair and not is_late:
+                    early[pair].append(used)
         return early, late
 
     def _late_by_pair(self, reads: list[Read]) -> dict[Pair | None, Sum]:
@@ -131,5 +135,5 @@ class Constraints:
         return self._program.spread(late, variables.pairs(reads[0]))
 
 
-def _distinct(sums: list[Sum]) -> Iterable[Sum]:
+def _distinct(sums: list[Sum]) -> Collection[Sum]:
     return {each.key: each for each in sums}.values()

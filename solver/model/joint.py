@@ -1,9 +1,11 @@
 """The joint model: the least step time with memory within the budget, or the least memory."""
 
-import math
-from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
+
+from meshplan.schemas.graph import Tensor
+from meshplan.solver.engines.arrays import Floats
 from meshplan.solver.engines.program import Row, Sum
 from meshplan.solver.model.constraints import Constraints
 from meshplan.solver.model.memory import MemoryRows
@@ -63,9 +65,9 @@ class JointModel:
         """
         return [Row(held - limit, is_equality=False) for held in self.held.values()]
 
-    def round(self, point: Sequence[float]) -> Decisions:
+    def round(self, point: Floats) -> Decisions:
         """The decisions nearest to a fractional point, erring towards less memory."""
-        values = [math.ceil(value - 1e-4) for value in point]
+        values = np.ceil(point - 1e-4).astype(int).tolist()
         for group in self.variables.label:
             indices = [index for chosen in group.values() for index in chosen.terms]
             largest = max(indices, key=point.__getitem__, default=None)
@@ -73,21 +75,25 @@ class JointModel:
                 values[index] = int(index == largest)
         return self.variables.decode(values)
 
-    def most_fractional(self, point: Sequence[float]) -> int | None:
-        """The most fractional label or recompute at a point, weighted by the bytes at stake."""
-        stakes: list[tuple[Sum, Node]] = [
-            (chosen, group.leader)
-            for group, labels in zip(self.space.groups, self.variables.label, strict=True)
-            if isinstance(group.leader, Node)
+    def stakes(self) -> dict[int, float]:
+        """The variables that are free choices, each with the bytes that hang on it."""
+        variables = self.variables
+        choices = [
+            (chosen, _bytes_of(group.leader))
+            for group, labels in zip(self.space.groups, variables.label, strict=True)
             for chosen in labels.values()
         ]
-        stakes += [
-            (c.recomputed, c.nodes[0]) for c in self.variables.recomputes if len(c.nodes) == 1
+        choices += [(like.recomputed, _bytes_of(like.nodes[0])) for like in variables.recomputes]
+        choices += [
+            (again, self.space.routers[like.buffers[0]].route(*pair).size_bytes)
+            for like in variables.copies
+            for pair, again in like.made_late.items()
+            if pair in like.made_early
         ]
-        scored = [
-            (doubt * sum(b.tensor.size_bytes for b in node.writes), index)
-            for choice, node in stakes
-            for index in choice.terms
-            if (doubt := min(point[index], 1 - point[index])) > 1e-3
-        ]
-        return max(scored)[1] if scored else None
+        return {variable: size_bytes for choice, size_bytes in choices for variable in choice.terms}
+
+
+def _bytes_of(maker: Node | Tensor | None) -> int:
+    if isinstance(maker, Node):
+        return sum(buffer.tensor.size_bytes for buffer in maker.writes)
+    return maker.size_bytes if maker else 0

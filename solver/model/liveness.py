@@ -17,7 +17,7 @@ from meshplan.solver.schedule.events import COMPUTE, Moment, start_substep, wait
 from meshplan.solver.space.flow import Buffer, Node, Read
 
 
-@dataclass
+@dataclass(slots=True)
 class _ReadCounts:
     """The reads by one pair, counted by state.
 
@@ -34,9 +34,14 @@ class _ReadCounts:
 
     def not_waited(self, counts: list[Sum]) -> list[Sum]:
         """Each count, as far as no read has waited for the copy yet."""
+        if not (counts and self.waited):
+            return [*counts]
         known = {count.key for count in self.waited}
         waited = total(self.waited)
         return [count - waited for count in counts if count.key not in known]
+
+
+_NO_READS = _ReadCounts()
 
 
 class Alive(NamedTuple):
@@ -64,6 +69,13 @@ class Liveness:
         self._variables, self._program = variables, variables.program
         self._timing = Timing(variables)
 
+    def is_idle(self, like: Copies, members: list[int], moment: Moment) -> bool:
+        """Whether forward has ended, and nothing in backward can have touched these buffers yet."""
+        if moment[0] < self._variables.space.flow.backward_start:
+            return False
+        reach, touched = self._timing.reach(moment[0]), self._variables.symmetry.first_touch
+        return all(reach < touched[like.buffers[member]] for member in members)
+
     def alive(self, like: Copies, members: list[int], moment: Moment) -> Alive:
         """What is in memory of some buffers of a class, which are all in one state."""
         size, buffers = len(members), [like.buffers[member] for member in members]
@@ -79,7 +91,7 @@ class Liveness:
             again = self._variables.made_late(like, pair, buffers) if second.pending else ZERO
             kept = size - again if is_exact and pair in like.made_early else ZERO
             # A count cannot tell which of its late reshards are under way, so it assumes none.
-            known = second if is_exact else _ReadCounts()
+            known = second if is_exact else _NO_READS
             copies[pair] = self.copy_is_alive(first, second, again, size)
             transfers[pair] = self.reshard_is_under_way(first, known, again, kept, size)
             needs_early += first.not_waited(first.unwaited)
@@ -115,6 +127,8 @@ class Liveness:
         under_way >= issued - waited - kept       for each read in backward
         under_way >= z - unissued - waited        over all reads in backward
         """
+        if not (first.unwaited or second.issued):
+            return ZERO
         bounds = first.not_waited(first.issued)
         bounds += [count - kept for count in second.not_waited(second.issued)]
         if second.issued:

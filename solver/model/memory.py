@@ -4,13 +4,13 @@ It is exact where every count is of one, and never too high elsewhere.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.engines.program import ONE, ZERO, Sum, total, weighted
 from meshplan.solver.model.liveness import Liveness
-from meshplan.solver.model.variables import Variables
+from meshplan.solver.model.variables import Copies, Variables
 from meshplan.solver.schedule.events import COMPUTE, Moment, tick
 from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import BACKWARD, FORWARD, Read
@@ -27,6 +27,8 @@ class MemoryRows:
         self._variables, self._program, self._unit_bytes = variables, variables.program, unit_bytes
         self._space = space = variables.space
         self._liveness = Liveness(variables)
+        # What idle buffers hold is the same in every cut.
+        self._idle: dict[Hashable, list[tuple[int, Sum]]] = {}
         reserve = self._units(space.request.devices.reserve_bytes)
         self._standing = self.standing(space.standing_kinds) + reserve
         self._sliced_deliveries = [
@@ -73,7 +75,7 @@ class MemoryRows:
         for cost, count in self._variables.by_cost(node, runs).items():
             yield self._units(cost.workspace_bytes + cost.sliced_bytes), count
         slots = sorted({slot for run in self._space.costs[node].runs for slot in run.donors})
-        if reuses := total(self.reuse(node.reads[slot], moment) for slot in slots):
+        if reuses := total([self.reuse(node.reads[slot], moment) for slot in slots]):
             self._program.at_most(reuses, runs)
             for cost, count in self._variables.by_cost(node, reuses).items():
                 yield -self._units(cost.output_bytes[0]), count
@@ -118,22 +120,27 @@ class MemoryRows:
         sum of bytes * result_alive + bytes * copy_alive + scratch * under_way
         """
         variables = self._variables
-        for like, sets in zip(variables.copies, variables.symmetry.alike_at(moment), strict=True):
-            for members in sets:
-                buffer = like.buffers[members[0]]
-                if only_in not in (None, buffer.writer.phase if buffer.writer else FORWARD):
-                    continue
-                alive, router = (
-                    self._liveness.alive(like, members, moment),
-                    self._space.routers[buffer],
-                )
-                if alive.originals and buffer.writer:
-                    for cost, count in variables.by_cost(buffer.writer, alive.originals).items():
-                        yield self._units(cost.output_bytes[buffer.output]), count
-                for pair, count in alive.copies.items():
-                    yield self._units(router.route(*pair).size_bytes), count
-                for pair, count in alive.transfers.items():
-                    yield self._units(router.route(*pair).price.scratch_bytes), count
+        for number, members in variables.symmetry.alike_at(moment):
+            like = variables.copies[number]
+            buffer = like.buffers[members[0]]
+            if only_in in (None, buffer.writer.phase if buffer.writer else FORWARD):
+                key = (number, *members) if self._liveness.is_idle(like, members, moment) else None
+                if key is None or key not in self._idle:
+                    self._idle[key] = list(self._sized(like, members, moment))
+                yield from self._idle[key]
+
+    def _sized(self, like: Copies, members: list[int], moment: Moment) -> SizedCounts:
+        buffer, alive = like.buffers[members[0]], self._liveness.alive(like, members, moment)
+        if alive.originals and buffer.writer:
+            for cost, count in self._variables.by_cost(buffer.writer, alive.originals).items():
+                yield self._units(cost.output_bytes[buffer.output]), count
+        router = self._space.routers[buffer]
+        for pair, count in alive.copies.items():
+            if count:
+                yield self._units(router.route(*pair).size_bytes), count
+        for pair, count in alive.transfers.items():
+            if count:
+                yield self._units(router.route(*pair).price.scratch_bytes), count
 
     def other_passes(self, moment: Moment) -> SizedCounts:
         """What the other passes in flight hold, beside their inputs.

@@ -38,7 +38,9 @@ def step_time(variables: Variables, unit_s: float) -> Sum:
         for axis in range(len(variables.space.mesh)) if hides else ():
             spans.append([(each.traffic_s[axis], each.times) for each in own if each.traffic_s])
         sums = [
-            weighted((min(CEILING, int(repeat * time_s / unit_s)), n) for time_s, n in span)
+            weighted(
+                [(min(CEILING, int(repeat * each_s / unit_s)), n) for each_s, n in span if each_s]
+            )
             for span in spans
         ]
         longest = min(max(map(program.highest, sums)), 64 * CEILING)

@@ -3,14 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from meshplan.solver.engines.arrays import Floats, Ints, starts_of
 from meshplan.solver.model.subspace import Subspace
-from meshplan.solver.schedule.events import COMPUTE, Moment, start_substep, wait_substep
+from meshplan.solver.schedule.events import COMPUTE, END, Moment, start_substep, tick, wait_substep
+from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import Space
+from meshplan.solver.space.tables import ABSENT, integers
+
+MOST_KNOWN, MOST_MOMENTS = 8, 256
 
 
 class BufferClass(NamedTuple):
@@ -18,6 +25,26 @@ class BufferClass(NamedTuple):
 
     buffers: list[Buffer]
     reads: list[list[Read]]
+
+
+class MemberSet(NamedTuple):
+    """Some members of the buffer class with this number."""
+
+    number: int
+    members: list[int]
+
+
+class _Members(NamedTuple):
+    """The members of all buffer classes; then the entries of each: its writer, and its reads."""
+
+    places: list[tuple[int, int]]
+    written: Ints
+    last_position: Floats
+    first_entry: list[int]
+    node: Ints
+    issued: Ints
+    waited: Ints
+    computed: Ints
 
 
 class ReadStatus(NamedTuple):
@@ -32,7 +59,8 @@ class Symmetry:
     """The classes of a subspace, whatever its labels. In an exact one, each has one member."""
 
     def __init__(self, space: Space, subspace: Subspace) -> None:
-        self._flow, self._partition = space.flow, subspace.partition or {}
+        self._flow, self._tables = space.flow, space.tables
+        self._partition = subspace.partition or {}
         like: defaultdict[Hashable, list[Node]] = defaultdict(list)
         for node in filter(subspace.repeatable.__contains__, space.flow.repeatable):
             part = self._partition.get(node)
@@ -48,7 +76,7 @@ class Symmetry:
         self.buffer_class_of = {
             b: at for at, like in enumerate(self.buffer_classes) for b in like.buffers
         }
-        self._states: dict[Moment, list[list[list[int]]]] = {}
+        self.alike_at = lru_cache(MOST_MOMENTS)(self._alike_at)
 
     @cached_property
     def earliest(self) -> dict[Node, int]:
@@ -65,31 +93,68 @@ class Symmetry:
             )
         return earliest
 
-    def alike_at(self, moment: Moment) -> list[list[list[int]]]:
-        """For each buffer class, the members that may exist at the moment, in sets of one state."""
-        if moment not in self._states:
-            self._states[moment] = [self._alike(like, moment) for like in self.buffer_classes]
-        return self._states[moment]
+    @cached_property
+    def first_touch(self) -> dict[Buffer, float]:
+        """The first position after forward at which a buffer may be written, read or resharded."""
+        earliest, start = self.earliest, self._flow.backward_start
 
-    def _alike(self, like: BufferClass, moment: Moment) -> list[list[int]]:
-        sets: defaultdict[Hashable, list[int]] = defaultdict(list)
-        position, index, _ = moment
-        for member, buffer in enumerate(like.buffers):
-            writer = buffer.writer
-            if writer and (writer.at, writer.index, COMPUTE) > moment:
-                continue
-            if self._last_position[buffer] < position:
-                continue
-            if len(like.buffers) == 1:
-                return [[0]]
-            reads = [column[member] for column in like.reads]
-            state = (
-                tuple([status_of(read, moment) for read in reads]),
-                tuple([_compare(read.node.index, index) for read in reads]),
-                writer and _compare(writer.index, index),
-            )
-            sets[state].append(member)
-        return list(sets.values())
+        def first(buffer: Buffer) -> float:
+            positions = [earliest.get(read.node, math.inf) for read in buffer.reads]
+            positions += [read.issue_at for read in buffer.reads if read.node.at >= start]
+            if writer := buffer.writer:
+                positions.append(
+                    writer.at if writer.at >= start else earliest.get(writer, math.inf)
+                )
+            return min(positions, default=math.inf)
+
+        return {buffer: first(buffer) for buffer in self.buffer_class_of}
+
+    def _alike_at(self, moment: Moment) -> list[MemberSet]:
+        """The buffers that may exist at the moment, in sets of one class and one state."""
+        now, (position, index, _), members = tick(*moment), moment, self._members
+        present = np.flatnonzero((members.written <= now) & (members.last_position >= position))
+        # Each read, and the writer, is at one of a few points, which a byte tells apart.
+        codes = (
+            (members.issued <= now) + (members.waited < now) * 2 + (members.computed < now) * 4
+        ) + 8 * (1 + np.sign(members.node - index))
+        states, first = codes.astype(np.uint8).tobytes(), members.first_entry
+        sets: defaultdict[tuple[int, bytes], list[int]] = defaultdict(list)
+        for at in present.tolist():
+            number, member = members.places[at]
+            sets[number, states[first[at] : first[at + 1]]].append(member)
+        return [MemberSet(number, alike) for (number, _), alike in sets.items()]
+
+    @cached_property
+    def _members(self) -> _Members:
+        (nodes, reads, buffers), classes = self._tables, self.buffer_classes
+        places = [(at, i) for at, like in enumerate(classes) for i in range(len(like.buffers))]
+        read = integers(
+            index
+            for like in classes
+            for member in range(len(like.buffers))
+            for index in (ABSENT, *[column[member].index for column in like.reads])
+        )
+        lengths = integers(1 + len(like.reads) for like in classes for _ in like.buffers)
+        members = [buffer for like in classes for buffer in like.buffers]
+        writer = buffers.writer[integers(buffer.index for buffer in members)]
+        first, is_read = starts_of(lengths), read != ABSENT
+        read = read[is_read]
+        reader, slot = reads.node[read], reads.slot[read]
+        node, ticks = writer.repeat(lengths), np.zeros((3, len(is_read)), dtype=np.int64)
+        node[is_read] = reader
+        ticks[:, is_read] = (
+            tick(reads.issue_at[read], reader, start_substep(slot)),
+            tick(nodes.at[reader], reader, wait_substep(slot)),
+            np.where(reads.holds[read], END, tick(nodes.at[reader], reader, COMPUTE)),
+        )
+        return _Members(
+            places,
+            np.where(writer == ABSENT, 0, tick(nodes.at[writer], writer, COMPUTE)),
+            np.array([self._last_position[buffer] for buffer in members]),
+            first.tolist(),
+            node,
+            *ticks,
+        )
 
     @cached_property
     def _last_position(self) -> dict[Buffer, float]:
@@ -137,17 +202,19 @@ class Symmetry:
         )
 
 
-_KNOWN: WeakKeyDictionary[Space, dict[Hashable, Symmetry]] = WeakKeyDictionary()
+# By the blocks, which the spaces that serve several requests share.
+_KNOWN: WeakKeyDictionary[Blocks, dict[Hashable, Symmetry]] = WeakKeyDictionary()
 
 
 def symmetry_of(space: Space, subspace: Subspace) -> Symmetry:
-    known = _KNOWN.setdefault(space, {})
+    known = _KNOWN.setdefault(space.blocks, {})
     key = (
         subspace.repeatable,
         None if subspace.partition is None else tuple(subspace.partition.values()),
     )
-    if key not in known:
-        known[key] = Symmetry(space, subspace)
+    known[key] = known.pop(key) if key in known else Symmetry(space, subspace)
+    if len(known) > MOST_KNOWN:
+        del known[next(iter(known))]
     return known[key]
 
 
@@ -162,7 +229,3 @@ def status_of(read: Read, moment: Moment) -> ReadStatus:
         (node.at, node.index, wait_substep(read.slot)) < moment,
         read.holds or (node.at, node.index, COMPUTE) >= moment,
     )
-
-
-def _compare(first: int, second: int) -> int:
-    return (first > second) - (first < second)

@@ -14,7 +14,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple, TypeVar
 
 from meshplan.schemas.layout import Layout
@@ -24,7 +23,7 @@ from meshplan.solver.model.symmetry import symmetry_of
 from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.groups import Group, Port
-from meshplan.solver.space.space import Decisions, PortEdge, RunCost, Space
+from meshplan.solver.space.space import Costs, Decisions, PortEdge, RunCost, Space
 
 Case = TypeVar("Case", bound=Hashable)
 
@@ -70,6 +69,7 @@ class Variables:
         self.space, self.symmetry = space, symmetry_of(space, subspace)
         self.program: IntegerProgram[Schedule] = IntegerProgram()
         self._subsets: dict[Hashable, Sum] = {}
+        self._prices: dict[Costs, dict[RunCost, Sum]] = {}
         domains, self._slack_s = _fast_enough(space, subspace)
         self.label = [self._labels(group, domains[group.index]) for group in space.groups]
         self.edges = {ports: self._pairs(*ports, edge) for ports, edge in space.edges.items()}
@@ -90,7 +90,9 @@ class Variables:
     def by_cost(self, node: Node, count: Sum) -> dict[RunCost, Sum]:
         """A count times the x of each price that the node can have."""
         costs = self.space.costs[node]
-        return self.program.spread(count, self.cases(costs.group, costs.runs.__getitem__))
+        if costs not in self._prices:
+            self._prices[costs] = self.cases(costs.group, costs.runs.__getitem__)
+        return self.program.spread(count, self._prices[costs])
 
     def pairs(self, read: Read) -> dict[Pair | None, Sum]:
         """The usable y of a read's edge."""
@@ -161,7 +163,6 @@ class Variables:
         def both(first: Sum, second: Sum) -> Sum:
             return self.program.variable("pair", 1, lambda at, _: first.at(at) * second.at(at))
 
-        is_allowed = cache(lambda a, b: a == b or self._may_reshard(edge, a, b))
         rests = self.cases(source.group, source.layouts.__getitem__)
         wants = self.cases(target.group, target.layouts.__getitem__)
         ends: tuple[dict[Layout, Sum], ...] = ()
@@ -172,23 +173,30 @@ class Variables:
         else:
             ends = (rests, wants)
             pair = {
-                (a, b): both(rests[a], wants[b]) for a in rests for b in wants if is_allowed(a, b)
+                (a, b): both(rests[a], wants[b])
+                for a in rests
+                for b in wants
+                if a == b or self._may_reshard(edge, a, b)
             }
-        usable: dict[Pair | None, Sum] = {
-            (a, b): used for (a, b), used in pair.items() if a != b and is_allowed(a, b)
-        }
-        if direct := [used for (a, b), used in pair.items() if a == b]:
+        usable: dict[Pair | None, Sum] = {}
+        direct, forbidden = [], []
+        for (a, b), used in pair.items():
+            if a == b:
+                direct.append(used)
+            elif ends or self._may_reshard(edge, a, b):
+                usable[a, b] = used
+            else:
+                forbidden.append(used)
+        if direct:
             usable[None] = total(direct) if usable else ONE
-        forbidden = [used for (a, b), used in pair.items() if not is_allowed(a, b)]
         return EdgePairs(pair, ends, usable, forbidden)
 
     def _may_reshard(self, edge: PortEdge, source: Layout, target: Layout) -> bool:
         """An update needs the tensor itself; a copy needs a route that costs at most the slack."""
-        has_update, kinds = edge
-        if has_update or not all(router.connects(source, target) for router, _ in kinds):
-            return False
         least_s = 0.0
-        for (router, is_background), count in kinds.items() if self._slack_s < math.inf else ():
+        for (router, is_background), count in edge.buffers.items():
+            if edge.has_update or not router.connects(source, target):
+                return False
             price = router.route(source, target).price
             least_s += count * (price.local_s if is_background else price.total_s)
         return least_s <= self._slack_s

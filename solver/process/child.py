@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from meshplan.schemas.document import Record
@@ -103,6 +104,13 @@ def _listen(inbox: queue.SimpleQueue[Message]) -> None:
     os._exit(0)  # The parent is gone, and nothing gentler stops native code.
 
 
+@lru_cache(maxsize=1)
+def _read_graph(graph_json: bytes) -> Graph:
+    graph = Graph.from_bytes(graph_json)
+    _ = graph.hash
+    return graph
+
+
 def _run(
     solve: Callable[..., "Outcome"],
     inbox: queue.SimpleQueue[Message],
@@ -113,8 +121,7 @@ def _run(
     while (message := inbox.get()).kind == "graph":
         taken_up = time.monotonic()
         try:
-            graph = Graph.from_bytes(message.payload)
-            _ = graph.hash
+            graph = _read_graph(message.payload)
         except InputError as error:
             graph = error
     if isinstance(graph, InputError):
@@ -141,12 +148,14 @@ def _load_solver() -> Callable[..., "Outcome"]:
     from meshplan.solver.search.parameters import Parameters
     from meshplan.solver.search.solve import solve
     from meshplan.solver.search.stages import FIRST_STAGES, STAGE_NAMES
+    from meshplan.solver.space.analyses import Analyses
 
+    analyses = Analyses()
     later = frozenset(STAGE_NAMES).difference(stage.__name__ for stage in FIRST_STAGES)
 
     def run(graph: Graph, request: Request, *, may_search: bool, **others: Any) -> "Outcome":
         parameters = None if may_search else Parameters(off=later)
-        return solve(graph, request, parameters=parameters, **others)
+        return solve(graph, request, parameters=parameters, analyses=analyses, **others)
 
     return run
 

@@ -88,6 +88,8 @@ class Timed:
 class Schedule(Timed):
     """One point of the search space, laid out in time. A recompute runs for its first reader."""
 
+    found_by: str | None = None
+
     def __init__(self, space: Space, decisions: Decisions, layouts: Layouts | None = None) -> None:
         self.space, self.layouts = space, layouts or Layouts(space, decisions.labels)
         early = self.layouts.made_early
@@ -113,6 +115,11 @@ class Schedule(Timed):
         other = copy(self)
         other.merged = merged
         return other
+
+    def credited_to(self, stage: str) -> Self:
+        """This schedule, which now names the first stage that found it."""
+        self.found_by = self.found_by or stage
+        return self
 
     @cached_property
     def made_late(self) -> frozenset[Copy]:

@@ -50,8 +50,10 @@ class StageContext:
         """Whether there is both something to gain and time to gain it."""
         return not (self.goal.is_reached or self.clock.is_up)
 
-    def effort(self, clock: Clock, style: Style = Style.RELAXATION) -> Effort:
-        return Effort(clock, self.workers, OPTIMAL_GAP / 4, style, self.space.request.options.seed)
+    def effort(
+        self, clock: Clock, style: Style = Style.RELAXATION, gap: float = OPTIMAL_GAP / 4
+    ) -> Effort:
+        return Effort(clock, self.workers, gap, style, self.space.request.options.seed)
 
     def repaired(self, schedule: Schedule) -> Iterator[Schedule]:
         """Greedy repairs of a schedule that is a little over the budget."""

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from meshplan.solver.engines import OPTIMAL_GAP, PROVED_MEMORY_GAP
+from meshplan.solver.engines.arrays import Floats
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.program import Row, Sum
 from meshplan.solver.model.joint import JointModel
 from meshplan.solver.model.subspace import Subspace
 from meshplan.solver.schedule.schedule import Schedule
+from meshplan.solver.search.bounds import Bounds
 from meshplan.solver.search.incumbent import Bound, Incumbent, MemoryBound, TimeBound
 
 GoalName = Literal["time", "memory"]
@@ -25,14 +27,25 @@ class Goal(Protocol):
     def best(self) -> Schedule: ...
 
     @property
+    def value(self) -> float:
+        """The best schedule's seconds or bytes."""
+
+    @property
+    def target(self) -> float:
+        """What a schedule must be below to be of use."""
+
+    @property
+    def bounds(self) -> Bounds: ...
+
+    @property
     def is_reached(self) -> bool: ...
 
     def model(self, subspace: Subspace) -> JointModel: ...
 
     def objective(self, model: JointModel) -> Sum: ...
 
-    def to_beat(self, model: JointModel) -> float:
-        """The best schedule's value, in the objective's units."""
+    def unit(self, model: JointModel) -> float:
+        """The seconds or bytes in one unit of the objective."""
 
     def rows(self, model: JointModel, margin_bytes: int = 0) -> list[Row]:
         """The rows for the model's cuts, with a margin for what it misses."""
@@ -40,8 +53,7 @@ class Goal(Protocol):
     def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
         """The peak that a solution's schedule should stay within."""
 
-    def bound(self, model: JointModel, value: float) -> Bound:
-        """A bound in the objective's units, as a finding."""
+    def bound(self, value: float, by_label: Sequence[Floats] | None = None) -> Bound: ...
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,18 @@ class LeastTime:
         return self.incumbent.fastest
 
     @property
+    def value(self) -> float:
+        return self.best.time_s
+
+    @property
+    def target(self) -> float:
+        return self.value
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.incumbent.time_bounds
+
+    @property
     def is_reached(self) -> bool:
         return self.incumbent.bound_s >= self.best.time_s * (1 - OPTIMAL_GAP)
 
@@ -67,8 +91,8 @@ class LeastTime:
     def objective(self, model: JointModel) -> Sum:
         return model.time
 
-    def to_beat(self, model: JointModel) -> float:
-        return self.best.time_s / model.unit_s
+    def unit(self, model: JointModel) -> float:
+        return model.unit_s
 
     def rows(self, model: JointModel, margin_bytes: int = 0) -> list[Row]:
         return model.memory_within((self.incumbent.budget_bytes - margin_bytes) // model.unit_bytes)
@@ -76,8 +100,8 @@ class LeastTime:
     def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
         return self.incumbent.budget_bytes
 
-    def bound(self, model: JointModel, value: float) -> Bound:
-        return TimeBound(value * model.unit_s)
+    def bound(self, value: float, by_label: Sequence[Floats] | None = None) -> Bound:
+        return TimeBound(value, by_label)
 
 
 @dataclass(frozen=True)
@@ -98,6 +122,23 @@ class LeastMemory:
         return self.incumbent.leanest
 
     @property
+    def value(self) -> float:
+        return self.best.needed_bytes
+
+    @property
+    def target(self) -> float:
+        known = self.incumbent
+        if not (self.until_fit and known.nested):
+            return self.value
+        # The room keeps a model going until it can tell whether the budget itself is met.
+        useful_bytes = max(known.nested.needed_bytes, known.budget_bytes)
+        return min(self.value, useful_bytes * (1 + PROVED_MEMORY_GAP))
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.incumbent.memory_bounds
+
+    @property
     def is_reached(self) -> bool:
         known = self.incumbent
         if self.until_fit and known.fastest:
@@ -115,8 +156,8 @@ class LeastMemory:
     def objective(self, model: JointModel) -> Sum:
         return model.peak
 
-    def to_beat(self, model: JointModel) -> float:
-        return self.best.needed_bytes / model.unit_bytes
+    def unit(self, model: JointModel) -> float:
+        return model.unit_bytes
 
     def rows(self, model: JointModel, margin_bytes: int = 0) -> list[Row]:
         return model.memory_within(model.peak)
@@ -124,5 +165,5 @@ class LeastMemory:
     def promised_bytes(self, model: JointModel, values: Sequence[int]) -> int:
         return model.peak.at(values) * model.unit_bytes
 
-    def bound(self, model: JointModel, value: float) -> Bound:
-        return MemoryBound(value * model.unit_bytes)
+    def bound(self, value: float, by_label: Sequence[Floats] | None = None) -> Bound:
+        return MemoryBound(value, by_label)

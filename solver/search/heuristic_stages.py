@@ -12,7 +12,7 @@ from meshplan.solver.heuristics.reorder import leaner_order
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.search.context import Findings, StageContext
-from meshplan.solver.search.incumbent import OtherOrder, TimeBound
+from meshplan.solver.search.incumbent import MemoryBound, OtherOrder, TimeBound
 from meshplan.solver.space.space import Decisions
 
 
@@ -47,8 +47,11 @@ def any_layouts(context: StageContext) -> Findings:
         return
     space, domains = context.space, context.subspaces.exact.domains
     first = Layouts(space, (0,) * len(domains))
-    layouts = first if first.is_legal else fastest_layouts(space, domains, _layout_effort(context))
-    if layouts is None:
+    if first.is_legal:
+        layouts = first
+    elif fastest := fastest_layouts(space, domains, _layout_effort(context)):
+        layouts = fastest.layouts
+    else:
         raise InputError(
             "No layouts were found that obey the pins with the collectives that the runtime has. "
             "Remove a layout pin, or allow more collectives."
@@ -61,12 +64,17 @@ def compute_bound(context: StageContext) -> Findings:
     yield TimeBound(context.space.least_compute_s())
 
 
+def standing_bound(context: StageContext) -> Findings:
+    """The first bound on memory, which holds in any order and under any checkpoints."""
+    yield MemoryBound(context.space.least_standing_bytes)
+
+
 def partial_recipes(context: StageContext) -> Findings:
     """The fastest recipes, with only as much checkpointed as the budget needs."""
     known, tuning = context.incumbent, context.parameters
     if len(context.space.flow.nodes) > tuning.most_nodes_to_bisect:
         return
-    plain = [schedule for schedule, baseline in known.recipes if baseline.name.endswith("/none")]
+    plain = [recipe.schedule for recipe in known.recipes if recipe.baseline.name.endswith("/none")]
     for schedule in sorted(plain, key=lambda each: each.time_s)[: tuning.partial_recipes]:
         yield from earliest_checkpointed(
             schedule, known.budget_bytes, lambda: context.incumbent.time_s, context.clock

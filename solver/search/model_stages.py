@@ -1,12 +1,13 @@
 """The stages that solve the joint model, each on a subspace. They serve either goal."""
 
-from meshplan.solver.engines import LEAST_SECONDS_TO_COMPILE
-from meshplan.solver.engines.relaxation import Relaxation
+from collections.abc import Sequence
+
+from meshplan.solver.engines import LEAST_SECONDS_TO_COMPILE, OPTIMAL_GAP
 from meshplan.solver.heuristics.pairwise import pairwise_labels
-from meshplan.solver.model.subspace import Domains, Subspace
+from meshplan.solver.model.subspace import Domains, Subspace, pair_count
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.search.context import Findings, StageContext
-from meshplan.solver.search.incumbent import Searched, Swept, ViolatedPeak, WholeRelaxation
+from meshplan.solver.search.incumbent import Searched, ViolatedPeak
 from meshplan.solver.search.refine import Refinement
 
 
@@ -21,74 +22,67 @@ def local_recomputes(context: StageContext) -> Findings:
     if not subspaces.is_simple:
         share = tuning.local_share if goal.name == "time" else tuning.local_share_for_memory
         subspace = subspaces.around(goal.best.decisions, subspaces.finest_affordable)
-        yield from _solve(context, subspace, share)
+        yield from _sketch(context, subspace, share, is_brief=goal.name == "time")
 
 
 def axis_by_axis(context: StageContext) -> Findings:
-    """The layouts on one mesh axis at a time, fastest axis first: small models that soon pay."""
-    axes, tuning = len(context.space.mesh), context.parameters
-    labels = context.goal.best.layouts.labels
-    for axis in reversed(range(axes)) if axes > 1 and context.subspaces.has_many_layouts else ():
-        if not context.is_open:
-            break
-        subspace = context.subspaces.along(axis, context.goal.best.layouts.labels)
-        if _is_affordable(context, subspace):
-            along = Refinement(context, subspace, tuning.axis_share)
-            yield from along.relax(tuning.axis_rounds)
-            yield from _round(context, along, tuning.axis_rounding_share)
-        else:
-            yield from _solve_pairwise(context, subspace.domains, tuning.axis_share)
-    yield Swept(has_gained=context.goal.best.layouts.labels != labels)
+    """If the whole space is slow to relax, the layouts on one mesh axis at a time."""
+    subspaces, tuning = context.subspaces, context.parameters
+    if subspaces.least_s(subspaces.aggregated) > tuning.slow_relaxation_share * context.clock.left:
+        yield from _sweep_axes(context)
 
 
 def relaxation(context: StageContext) -> Findings:
-    """The relaxation of the whole space, for the main bound and the few labels worth trying."""
-    subspaces, tuning, began = context.subspaces, context.parameters, context.clock.now
-    if not (subspaces.has_many_layouts and _is_affordable(context, subspaces.aggregated)):
+    """The relaxation of the whole space: the main bound, one for each label, and good layouts."""
+    subspaces, tuning = context.subspaces, context.parameters
+    whole = subspaces.aggregated
+    is_large = pair_count(context.space, whole.domains) > tuning.many_pairs
+    starts_uncut = is_large and context.goal.name == "time"
+    least_s = subspaces.least_s(whole, has_memory_rows=not starts_uncut)
+    if not subspaces.has_many_layouts or least_s > context.clock.left:
         return
-    whole = Refinement(context, subspaces.aggregated, tuning.relaxation_share, is_whole=True)
-    building = context.clock.now - began
-    if context.goal.name == "memory" and subspaces.has_blocks:
-        # Fractional layouts hide the largest tensors, so the relaxation is no guide until split.
-        yield from whole.relax(tuning.relaxation_rounds)
-        yield from whole.branch()
-    for _ in range(tuning.relaxation_rounds):
-        yield from whole.relax(1)
-        yield from _round(context, whole, tuning.rounding_share)
-        has_all_cuts = whole.model.held.keys() >= set(context.incumbent.binding_cuts)
-        if whole.relaxed is None or (whole.is_weak and has_all_cuts):
-            break
-    if subspaces.has_blocks:
-        yield from whole.branch()
-        yield from _round(context, whole, tuning.rounding_share)
-    yield WholeRelaxation(building, is_solved=whole.relaxed is not None)
-
-
-def relaxation_without_memory(context: StageContext) -> Findings:
-    """Failing that, the relaxation with no cuts: many times quicker, and its bound still holds."""
-    goal, subspace, tuning = context.goal, context.subspaces.aggregated, context.parameters
-    if goal.name != "time" or not _lacks_relaxation(context):
-        return
-    if context.subspaces.least_s(subspace, has_memory_rows=False) > context.clock.left:
-        return
-    model = goal.model(subspace)
-    uncut = Relaxation(model.program, goal.objective(model))
-    if relaxed := uncut.solve(context.clock.share(tuning.no_memory_share)):
-        yield goal.bound(model, relaxed.bound)
-        yield from _solve_with(context, model.round(relaxed.point).labels, tuning.rounding_share)
+    wide = Refinement(context, whole, tuning.relaxation_share)
+    if starts_uncut:
+        # Without memory it is several times quicker, and often leaves few labels to go on with.
+        yield from wide.relax()
+        yield from _round(context, wide)
+    yield from _cut_and_round(context, wide, tuning.outgrown_share)
 
 
 def pairwise_layouts(context: StageContext) -> Findings:
-    """Layouts from the choose engine, where the whole relaxation was too large even to build."""
-    if context.subspaces.has_many_layouts and context.incumbent.whole_relaxation is None:
-        domains = context.subspaces.exact.domains
+    """Where the whole space was too large to relax, the choose engine and further sweeps."""
+    if context.subspaces.has_many_layouts and context.goal.bounds.by_label is None:
+        domains, labels = context.subspaces.exact.domains, None
         yield from _solve_pairwise(context, domains, context.parameters.pairwise_share)
+        while context.is_open and labels != (labels := context.goal.best.layouts.labels):
+            yield from _sweep_axes(context)
 
 
-def axis_by_axis_again(context: StageContext) -> Findings:
-    """Without the whole relaxation, further sweeps over the axes while the layouts change."""
-    while _lacks_relaxation(context) and context.incumbent.sweep_has_gained:
-        yield from axis_by_axis(context)
+def core_layouts(context: StageContext) -> Findings:
+    """CP-SAT on the labels that are all but free in the relaxation."""
+    subspaces, tuning = context.subspaces, context.parameters
+    if subspace := _core(context, subspaces.within(subspaces.exact.domains), tuning.core_share / 4):
+        yield from _solve(context, subspace, tuning.core_share, _coarse_gap(context))
+
+
+def branch_and_cut(context: StageContext) -> Findings:
+    """Branches on the labels that are left, in as fine a model as time allows."""
+    subspaces, tuning = context.subspaces, context.parameters
+    if not subspaces.has_many_layouts:
+        return
+    share, finest = tuning.branching_share, subspaces.finest_affordable
+    subspace = _core(context, finest, share / 2, tuning.fine_core_levels)
+    if not (subspace := subspace or _core(context, subspaces.aggregated, share / 2)):
+        return
+    wide, amount, stalls = Refinement(context, subspace, share), tuning.first_turn_s, 0
+    yield from _cut_and_round(context, wide)
+    while not wide.is_over and stalls < tuning.stalled_turns:
+        gap = _gap(context)
+        yield from wide.branch(wide.clock.lasting(amount))
+        yield from _round(context, wide)
+        wide.take_binding_cuts()
+        stalls = stalls + 1 if _gap(context) >= gap * (1 - tuning.least_turn_gain) else 0
+        amount *= 2
 
 
 def recomputes_per_block(context: StageContext) -> Findings:
@@ -100,10 +94,10 @@ def recomputes_per_block(context: StageContext) -> Findings:
 
 
 def aggregated_model(context: StageContext) -> Findings:
-    """The whole space under CP-SAT, with the blocks between the first and the last aggregated."""
-    if context.subspaces.has_blocks:
-        share = context.parameters.aggregated_share
-        yield from _solve(context, context.subspaces.ends_apart, share, is_whole=True)
+    """CP-SAT on all that is left, with the blocks between the first and the last aggregated."""
+    subspaces, share = context.subspaces, context.parameters.aggregated_share
+    if subspaces.has_blocks and (subspace := _core(context, subspaces.ends_apart, share / 4)):
+        yield from _solve(context, subspace, share)
 
 
 def all_recomputes(context: StageContext) -> Findings:
@@ -115,40 +109,110 @@ def all_recomputes(context: StageContext) -> Findings:
 
 
 def exact_model(context: StageContext) -> Findings:
-    """The whole space under CP-SAT, with nothing aggregated."""
-    subspaces, tuning = context.subspaces, context.parameters
-    if not subspaces.has_blocks or subspaces.label_count <= tuning.most_exact_labels:
-        yield from _solve(context, subspaces.exact, tuning.exact_share, is_whole=True)
+    """CP-SAT on all that is left, with nothing aggregated."""
+    share = context.parameters.exact_share
+    if subspace := _core(context, context.subspaces.exact, share / 4):
+        yield from _solve(context, subspace, share)
 
 
-def _lacks_relaxation(context: StageContext) -> bool:
-    whole = context.incumbent.whole_relaxation
-    return context.subspaces.has_many_layouts and not (whole and whole.is_solved)
+def _core(
+    context: StageContext, subspace: Subspace, share: float, levels: int | None = None
+) -> Subspace | None:
+    """The labels that could still beat the best, or as many as can be relaxed in that share."""
+    goal, tuning = context.goal, context.parameters
+    if goal.bounds.by_label is None:
+        return subspace if _is_affordable(context, subspace) else None
+    room = goal.target - goal.bounds.value
+    for _ in range(levels or tuning.core_levels):
+        domains = goal.bounds.core(goal.bounds.value + room, goal.best.layouts.labels)
+        core = subspace._replace(domains=domains)
+        if context.subspaces.least_s(core) <= share * context.clock.left:
+            return core
+        room *= tuning.core_narrowing
+    return None
+
+
+def _cut_and_round(context: StageContext, wide: Refinement, least_share: float = 0.0) -> Findings:
+    """Relaxes a model of many layouts. Solving for its rounded layouts finds its next cuts.
+
+    It ends once less than `least_share` of the model's pairs can still beat the best schedule.
+    """
+    space, subspace = context.space, wide.model.subspace
+    round_s = context.subspaces.least_s(subspace) / 2
+    for _ in range(context.parameters.relaxation_rounds):
+        goal = context.goal
+        if wide.is_over or round_s > wide.clock.left:
+            return
+        if goal.bounds.by_label is not None:
+            left = goal.bounds.core(goal.target, goal.best.layouts.labels)
+            if pair_count(space, left) < least_share * pair_count(space, subspace.domains):
+                return
+        began = wide.clock.now
+        if not (wide.take_binding_cuts() or (yield from wide.cut_off())):
+            return
+        yield from wide.relax()
+        round_s = context.parameters.round_growth * (wide.clock.now - began)
+        yield from _round(context, wide)
+
+
+def _sweep_axes(context: StageContext) -> Findings:
+    """One small model for each mesh axis, fastest axis first."""
+    axes, tuning = len(context.space.mesh), context.parameters
+    for axis in reversed(range(axes)) if axes > 1 and context.subspaces.has_many_layouts else ():
+        if not context.is_open:
+            break
+        subspace = context.subspaces.along(axis, context.goal.best.layouts.labels)
+        if _is_affordable(context, subspace):
+            along = Refinement(context, subspace, tuning.axis_share)
+            along.take_binding_cuts()
+            yield from along.relax()
+            yield from _round(context, along)
+        else:
+            yield from _solve_pairwise(context, subspace.domains, tuning.axis_share)
 
 
 def _is_affordable(context: StageContext, subspace: Subspace) -> bool:
     return context.subspaces.least_s(subspace) <= context.clock.left
 
 
+def _gap(context: StageContext) -> float:
+    goal = context.goal
+    return 1 - goal.bounds.value / goal.value if goal.value else 0.0
+
+
+def _coarse_gap(context: StageContext) -> float:
+    """What is not worth a small model's time, while the whole search has a gap like this."""
+    tuning, gap = context.parameters, _gap(context)
+    return max(min(tuning.coarse_gap_share * gap, tuning.coarsest_gap), OPTIMAL_GAP / 2)
+
+
+def _sketch(
+    context: StageContext, subspace: Subspace, share: float, is_brief: bool = True
+) -> Findings:
+    """A good schedule from a small model, soon: by its relaxation, with no proof."""
+    if context.is_open and _is_affordable(context, subspace):
+        tuning = context.parameters
+        small = Refinement(context, subspace, share, _coarse_gap(context))
+        small.take_binding_cuts()
+        yield from small.relax(tuning.cut_rounds)
+        amount = min(small.clock.left, tuning.sketch_s) if is_brief else small.clock.left
+        yield from small.dive(small.clock.lasting(amount))
+
+
 def _solve(
-    context: StageContext, subspace: Subspace, share: float, is_whole: bool = False
+    context: StageContext, subspace: Subspace, share: float, gap: float = OPTIMAL_GAP / 2
 ) -> Findings:
     """Relaxes a model and then runs CP-SAT on it, unless building it would take too long."""
-    tuning, first = context.parameters, context.incumbent.whole_relaxation
-    if is_whole and first and context.clock.left < tuning.later_builds * first.building:
-        return
     if context.is_open and _is_affordable(context, subspace):
-        refinement = Refinement(context, subspace, share, is_whole)
-        yield from refinement.relax(tuning.cut_rounds)
+        refinement = Refinement(context, subspace, share, gap)
+        refinement.take_binding_cuts()
+        yield from refinement.relax(context.parameters.cut_rounds)
         yield from refinement.solve()
 
 
-def _round(context: StageContext, refinement: Refinement, share: float) -> Findings:
-    """Solves on the labels that a relaxation prefers, and then on all that it uses."""
-    if refinement.relaxed:
-        labels = refinement.model.round(refinement.relaxed.point).labels
-        yield from _solve_with(context, labels, share / 2)
-        yield from _solve_within(context, refinement.support(), share)
+def _round(context: StageContext, wide: Refinement) -> Findings:
+    if wide.point is not None:
+        yield from _sketch_with(context, wide.model.round(wide.point).labels)
 
 
 def _solve_pairwise(context: StageContext, domains: Domains, share: float) -> Findings:
@@ -158,15 +222,12 @@ def _solve_pairwise(context: StageContext, domains: Domains, share: float) -> Fi
             goal.best, domains, context.incumbent.budget_bytes, tuning.exposed_shares,
             clock.share(share), context.workers,
         ):  # fmt: skip
-            yield from _solve_with(context, labels, tuning.pairwise_rounding_share)
+            yield from _sketch_with(context, labels)
 
 
-def _solve_with(context: StageContext, labels: tuple[int, ...], share: float) -> Findings:
-    if Layouts(context.space, labels).is_legal:
-        yield from _solve_within(context, [[label] for label in labels], share)
-
-
-def _solve_within(context: StageContext, domains: Domains, share: float) -> Findings:
-    if domains not in context.incumbent.searched:
+def _sketch_with(context: StageContext, labels: Sequence[int]) -> Findings:
+    domains = [[label] for label in labels]
+    if domains not in context.incumbent.searched and Layouts(context.space, tuple(labels)).is_legal:
         yield Searched(domains)
-        yield from _solve(context, context.subspaces.within(domains), share)
+        subspace = context.subspaces.within(domains)
+        yield from _sketch(context, subspace, context.parameters.rounding_share)

@@ -1,12 +1,11 @@
 """States what a search found: a verified plan with its summary, or a refusal."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from meshplan.schemas.plan import Plan
-from meshplan.schemas.summary import Baseline, Progress, Summary
+from meshplan.schemas.summary import Progress, Summary
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.verifier.replay import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
@@ -15,6 +14,7 @@ from meshplan.solver.engines import OPTIMAL_GAP, PROVED_MEMORY_GAP
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.schedule.buckets import bucketed
 from meshplan.solver.schedule.schedule import Schedule
+from meshplan.solver.search.bounds import Bounds
 from meshplan.solver.search.incumbent import Incumbent
 from meshplan.solver.space.space import Space
 
@@ -29,21 +29,38 @@ class Outcome(NamedTuple):
 
 
 class OutcomeWriter:
-    """States incumbents. Summaries show the given `baselines`, or else the incumbent's recipes."""
+    """States incumbents. `earlier` is the summary for the graph's own order, in a second search."""
 
-    def __init__(self, space: Space, clock: Clock, baselines: Sequence[Baseline] | None) -> None:
-        self._space, self._clock, self._baselines = space, clock, baselines
+    def __init__(self, space: Space, clock: Clock, earlier: Summary | None) -> None:
+        self._space, self._clock, self._earlier = space, clock, earlier
         # The last plan that was sent early is often the final one.
         self._replayed = lru_cache(maxsize=1)(self._replay)
 
     def progress(self, known: Incumbent) -> Progress:
+        return Progress(elapsed_s=self._clock.elapsed_s, **self.figures(known))
+
+    def figures(self, known: Incumbent) -> dict[str, Any]:
+        """The fields of `Progress` that do not change with time alone."""
         best = known.fastest
-        return Progress(
-            elapsed_s=self._clock.elapsed_s,
-            step_time_s=best and best.time_s,
-            lower_bound_s=known.bound_s or None,
-            gap=best and _gap(best.time_s, known.bound_s),
-        )
+        if best is None and self._cannot_fit(known):
+            own_bytes = known.leanest and known.leanest_of_all.needed_bytes
+            minima = (own_bytes, self._earlier and self._earlier.min_memory_bytes)
+            least_bytes = min(filter(None, minima), default=None)
+            return {"does_not_fit": True, "min_memory_bytes": least_bytes}
+        return {
+            "step_time_s": best and best.time_s,
+            "lower_bound_s": min(known.bound_s, known.time_s) or None,
+            "gap": best and _gap(best.time_s, known.bound_s),
+        }
+
+    def _cannot_fit(self, known: Incumbent) -> bool:
+        """Whether a refusal is certain, also for nested checkpoints and in another order."""
+        if self._earlier and self._earlier.status != "infeasible":
+            return False
+        if min(known.bound_bytes, self._space.least_standing_bytes) > known.budget_bytes:
+            return True
+        is_over = known.leanest and known.leanest_of_all.needed_bytes > known.budget_bytes
+        return bool(is_over) and known.bound_bytes > known.budget_bytes and not known.other_order
 
     def outcome(self, known: Incumbent, is_final: bool = True) -> Outcome:
         """The best plan, with the verifier's figures; or a refusal, if none fits."""
@@ -51,8 +68,12 @@ class OutcomeWriter:
         if schedule.needed_bytes > known.budget_bytes:
             return Outcome(self._refusal(known), None)
         draft, found = self._replayed(schedule, known.budget_bytes)
-        bound_s = self._space.least_compute_s() if schedule is known.nested else known.bound_s
-        bound_s = min(bound_s, found.step_time_s)
+        known = known.checked(found.step_time_s)
+        bounds = known.time_bounds
+        if schedule is known.nested or (known.refutations and not bounds.value):
+            bounds = Bounds(self._space.least_compute_s(), "compute_bound")
+        # What is left above the time after that check is the rounding of sums.
+        bound_s = min(bounds.value, found.step_time_s)
         gap = _gap(found.step_time_s, bound_s)
         is_optimal = is_final and gap <= OPTIMAL_GAP
         least: dict[str, Any] = {}
@@ -65,6 +86,8 @@ class OutcomeWriter:
             step_time_s=found.step_time_s,
             lower_bound_s=bound_s,
             gap=gap,
+            found_by=schedule.found_by,
+            proved_by=bounds.stage,
             peak_bytes=found.peak_bytes,
             arena_peak_bytes=found.arena_peak_bytes,
             peak=found.peak,
@@ -86,6 +109,8 @@ class OutcomeWriter:
             known,
             status="infeasible" if bound_bytes > known.budget_bytes else "unknown",
             peak=replay(self._space.graph, draft).peak,
+            found_by=leanest.found_by,
+            proved_by=known.memory_bounds.stage,
             **_least_memory(within_reach(leanest.needed_bytes, bound_bytes), bound_bytes),
         )
 
@@ -101,9 +126,9 @@ class OutcomeWriter:
             graph_hash=request.graph_hash,
             request=request,
             memory_budget_bytes=request.memory_budget_bytes,
-            baselines=tuple(own if self._baselines is None else self._baselines),
+            baselines=self._earlier.baselines if self._earlier else tuple(own),
             search_space=_search_space(self._space, known.nested is not None),
-            warnings=_warnings(self._space),
+            warnings=(*_warnings(self._space), *known.refutations[:1]),
             solve_time_s=self._clock.elapsed_s,
             planner_version=PLANNER_VERSION,
             **figures,
@@ -149,7 +174,7 @@ def _gap(time_s: float, bound_s: float) -> float:
 def _search_space(space: Space, has_nested: bool) -> str:
     options = space.request.options
     if options.recipe:
-        return f"The recipe {options.recipe} alone."
+        return f"The recipe {options.recipe} alone, on its fastest layouts without checkpoints."
     order = "an order that frees memory early" if space.is_reordered else "the graph's order"
     parts = [f"Ops run in {order}"]
     if space.mesh:

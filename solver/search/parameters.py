@@ -16,9 +16,9 @@ class Parameters:
 
     # Writing, verifying and sending the plan take about this many times as long as building the
     # space; but at most so many times `first_plan_s`, and this share of the time limit.
-    finishing_ratio: float = 6
+    finishing_ratio: float = 3.5
     slowest_finish: float = 3
-    finishing_share: float = 1 / 3
+    finishing_share: float = 0.45
     # Early plans may take this share of the time, and none is sent within so many finishes of
     # the end.
     streaming_share: float = 0.1
@@ -27,10 +27,10 @@ class Parameters:
     first_order_share: float = 0.5
     memory_share: float = 0.7
     # A refusal whose minimum is proved spends no longer than this on its last percent.
-    polish_s: float = 10.0
+    polish_s: float = 2.0
 
     # recipes: for the layouts that each leaves open.
-    recipe_share: float = 0.25
+    recipe_share: float = 0.1
     least_recipe_s: float = 0.2
     most_recipe_s: float = 5.0
     # partial_recipes: on larger graphs the aggregated model improves on a recipe sooner.
@@ -45,62 +45,69 @@ class Parameters:
     # local_recomputes: the main hope for the least memory, where the whole relaxation is weak.
     local_share: float = 0.1
     local_share_for_memory: float = 0.35
-    # axis_by_axis
+    # axis_by_axis: it runs if relaxing the whole space would take more than this share.
+    slow_relaxation_share: float = 0.85
     axis_share: float = 0.25
-    axis_rounds: int = 2
-    axis_rounding_share: float = 0.05
-    # relaxation: aggregation blurs a tensor or two, so it cannot prove much less than its gap.
-    relaxation_share: float = 0.7
-    relaxation_rounds: int = 3
-    rounding_share: float = 0.15
-    aggregated_gap: float = 1e-3
-    # relaxation_without_memory
-    no_memory_share: float = 0.6
+    # relaxation: it ends early once less than `outgrown_share` of its pairs can beat the best.
+    relaxation_share: float = 0.85
+    relaxation_rounds: int = 4
+    outgrown_share: float = 0.4
+    # It takes a further cut only with time for `round_growth` times its last round.
+    round_growth: float = 4
+    # With more pairs than this, its first round has no cuts.
+    many_pairs: int = 5000
+    # A relaxation's layouts get a small model, which dives for at most `sketch_s`.
+    rounding_share: float = 0.2
+    sketch_s: float = 0.35
     # pairwise_layouts: one search for each share of the background traffic that is charged.
     pairwise_share: float = 0.4
-    pairwise_rounding_share: float = 0.1
     exposed_shares: tuple[float, ...] = (0.1, 1.0)
+    # A core that is too large keeps this share of its room above the bound, so many times;
+    # and a fine model gives way to the aggregated one after `fine_core_levels`.
+    core_narrowing: float = 0.6
+    core_levels: int = 12
+    fine_core_levels: int = 2
+    # core_layouts
+    core_share: float = 0.2
+    # branch_and_cut: its turns double in length, until so many in a row close little of the gap.
+    branching_share: float = 0.6
+    first_turn_s: float = 0.4
+    stalled_turns: int = 2
+    least_turn_gain: float = 0.1
     # recomputes_per_block, aggregated_model, all_recomputes and exact_model
     per_block_share: float = 0.3
     aggregated_share: float = 0.4
     all_recomputes_share: float = 0.5
     exact_share: float = 1.0
 
-    # With no more labels than this over all nodes, the exact model is best solved at once; with
-    # more than the second, it does not end within any usual time limit.
+    # With no more labels than this over all nodes, the exact model is best solved at once.
     few_labels: int = 200
-    most_exact_labels: int = 12_000
     # With few layouts open, variables per block are affordable for this many repeatable nodes.
     most_unaggregated_nodes: int = 400
     # Building and relaxing a model takes at least this long for each pair of layouts; and past
     # so many pairs, longer in proportion. Memory rows multiply that, and more so where they follow
     # long chains of recomputes. A model with variables per block also pays for each node.
-    s_per_pair: float = 6e-5
+    s_per_pair: float = 4.5e-5
     easy_pairs: int = 60_000
     rows_factor: float = 2
     long_chain_factor: float = 8
     s_per_exact_node: float = 1.5e-4
-    # A later model of all layouts is begun only with time for so many builds of the first.
-    later_builds: float = 8
 
-    # Within one model: rounds of its relaxation, and the share that each may take.
+    # Within one model. One that only seeks schedules stops within this share of the search's gap,
+    # or else within `coarsest_gap`.
+    coarse_gap_share: float = 0.05
+    coarsest_gap: float = 0.002
     cut_rounds: int = 8
-    simplex_share: float = 0.6
-    # Cuts are slow to write in an aggregated model of more variables than `wide_variables`, so it
-    # starts with few and takes one a round. An exact one within `small_variables` takes the pool.
     cuts_per_round: int = 6
-    first_wide_cuts: int = 2
+    # Cuts are slow to write in a model of more variables than `wide_variables`, so it takes few.
     wide_variables: int = 2000
-    small_variables: int = 6000
+    wide_cuts: int = 2
+    # A branch tries so many variables that no other has tried.
+    trials: int = 3
     # A relaxation this far below the best plan is no guide; clause learning does better there.
     weak_gap: float = 0.1
-    # A peak is often a few large tensors, such as the logits, so it gets some branches even then.
-    most_branches: int = 24
-    weak_peak_branches: int = 6
-    # A label with more than this weight in the relaxation is worth trying.
-    least_support: float = 0.01
     # CP-SAT's slices grow slowly while cuts are being added, and else quickly.
-    first_slice_s: float = 1.0
+    first_slice_s: float = 0.5
     slice_growth_with_cuts: float = 1.2
     slice_growth: float = 2
     solutions_replayed: int = 3

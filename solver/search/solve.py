@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -12,7 +12,7 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph, Op
 from meshplan.schemas.plan import Choices, Plan
 from meshplan.schemas.request import Request
-from meshplan.schemas.summary import Baseline, Progress
+from meshplan.schemas.summary import Progress, Summary
 from meshplan.schemas.units import format_bytes
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.emit.plan import choices_of
@@ -24,13 +24,13 @@ from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.search.context import SearchFigures, SearchStage, StageContext, StageReport
 from meshplan.solver.search.goals import Goal, LeastMemory, LeastTime
 from meshplan.solver.search.heuristic_stages import recipes
-from meshplan.solver.search.incumbent import Finding, Incumbent
+from meshplan.solver.search.incumbent import Finding, Incumbent, MemoryBound, TimeBound
 from meshplan.solver.search.outcome import Outcome, OutcomeWriter, better
 from meshplan.solver.search.parameters import Parameters
 from meshplan.solver.search.stages import DEEP_STAGES, FIRST_STAGES, MODEL_STAGES, STAGE_NAMES
 from meshplan.solver.search.subspaces import Subspaces
 from meshplan.solver.search.time_limit import PARDONED_S, clock_for, first_plan_s, too_late
-from meshplan.solver.space.space import Space
+from meshplan.solver.space.analyses import Analyses
 
 # In units of work: laying out a schedule, and each of its runs.
 WORK_PER_SCHEDULE, WORK_PER_RUN = 1e-3, 2e-6
@@ -46,6 +46,7 @@ def solve(
     workers: int | None = None,
     spent_s: float = 0.0,
     parameters: Parameters | None = None,
+    analyses: Analyses | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     on_plan: Callable[[Plan], None] | None = None,
     on_stage: Callable[[StageReport], None] | None = None,
@@ -60,7 +61,8 @@ def solve(
         workers: CP-SAT's threads; by default, one for each core.
         spent_s: How much of the time limit has already gone, as on reading the graph.
         parameters: Tunes the search, and switches stages off.
-        on_progress: Hears of each better step time or bound.
+        analyses: Lets one solve use the analysis of the last.
+        on_progress: Hears of each better step time or bound; or, if nothing fits, least budget.
         on_plan: Gets verified plans before the search ends.
         on_stage: Gets a report as each stage ends.
         on_choices: Gets the choices of each better schedule, with its seconds or, if the objective
@@ -88,14 +90,16 @@ def solve(
     if isinstance(start, Plan):
         start = start.choices if start.request.graph_hash == graph.hash else None
     listeners = (on_progress, on_plan, on_stage, on_choices)
-    setting = _Setting(graph, request, parameters, workers, start, *listeners)
+    setting = _Setting(
+        graph, request, parameters, analyses or Analyses(), workers, start, *listeners
+    )
     with patient_collector():
         first = _OrderSearch(setting, clock_for(request, spent_s))
         outcome, order = first.run(), first.incumbent.other_order
         if order is None:
             return outcome
         setting = setting._replace(on_plan=None if outcome.plan else on_plan)
-        second = _OrderSearch(setting, first.clock, order, outcome.summary.baselines)
+        second = _OrderSearch(setting, first.clock, order, outcome.summary)
         return better(outcome, second.run())
 
 
@@ -114,6 +118,7 @@ class _Setting(NamedTuple):
     graph: Graph
     request: Request
     parameters: Parameters
+    analyses: Analyses
     workers: int
     start: Choices | None
     on_progress: Callable[[Progress], None] | None
@@ -130,20 +135,20 @@ class _OrderSearch:
         setting: _Setting,
         clock: Clock,
         order: tuple[Op, ...] | None = None,
-        baselines: Sequence[Baseline] | None = None,
+        earlier: Summary | None = None,
     ) -> None:
         graph, request, tuning = setting.graph, setting.request, setting.parameters
-        self._setting, began_s = setting, clock.elapsed_s
-        self._space = Space(graph, request, order)
+        self._setting = setting
+        self._space, analysis_s = setting.analyses.of(graph, request, order)
         self._finishing_s = min(
-            tuning.finishing_ratio * (clock.elapsed_s - began_s),
+            tuning.finishing_ratio * analysis_s,
             tuning.slowest_finish * first_plan_s(graph) + PARDONED_S,
             tuning.finishing_share * request.time_limit_s,
         )
         self.clock = clock.keeping_back(self._finishing_s)
         self.incumbent = Incumbent(request.memory_budget_bytes)
         self._subspaces = Subspaces(self._space, tuning)
-        self._writer = OutcomeWriter(self._space, self.clock, baselines)
+        self._writer = OutcomeWriter(self._space, self.clock, earlier)
         self._streamed: Schedule | None = None
         self._next_stream_s = 0.0
 
@@ -165,19 +170,26 @@ class _OrderSearch:
         """Makes one recipe the whole space."""
         priced = tuple(recipes(self._context(self.clock)))
         full_name = name if "/" in name else f"{name}/none"
-        schedule = next((s for s, baseline in priced if baseline.name == full_name), None)
-        if schedule is None:
+        recipe = next((each for each in priced if each.baseline.name == full_name), None)
+        if recipe is None:
             raise InputError(
                 f"Recipe {name!r} cannot give each of its data-parallel ranks a row of this "
                 "graph's batch, with the pins and collectives asked for. Capture a larger batch, "
                 "or plan without a recipe."
             )
-        self.incumbent = Incumbent(
-            min(self.incumbent.budget_bytes, schedule.needed_bytes),
-            bound_s=schedule.time_s,
-            bound_bytes=schedule.needed_bytes,
-            recipes=priced,
-        ).updated(schedule)
+        schedule, space = recipe.schedule, self._space
+        findings: list[Finding] = [schedule]
+        if recipe.is_proved:
+            findings += [TimeBound(schedule.time_s), MemoryBound(schedule.needed_bytes)]
+        else:
+            findings += [
+                TimeBound(space.least_compute_s()),
+                MemoryBound(space.least_standing_bytes),
+            ]
+        budget_bytes = min(self.incumbent.budget_bytes, schedule.needed_bytes)
+        self.incumbent = Incumbent(budget_bytes, recipes=priced)
+        for finding in findings:
+            self.incumbent = self.incumbent.updated(finding, recipes.__name__)
         if self._setting.on_progress and self.incumbent.fastest:
             self._setting.on_progress(self._writer.progress(self.incumbent))
 
@@ -203,7 +215,7 @@ class _OrderSearch:
             # The least memory becomes the budget of the search for time.
             self.incumbent = replace(known, budget_bytes=leanest.needed_bytes, fastest=None)
             if leanest is not known.nested:
-                self._accept(leanest.with_buckets(None))
+                self._accept(leanest.with_buckets(None), leanest.found_by or "")
         return clock
 
     def _optimise(self, goal_of: Callable[[Incumbent], Goal], clock: Clock) -> None:
@@ -226,20 +238,21 @@ class _OrderSearch:
             began, before, candidates = clock.now, SearchFigures.of(self.incumbent), 0
             for finding in stage(context):
                 candidates += isinstance(finding, Schedule | PricedRecipe)
-                self._accept(finding)
+                self._accept(finding, stage.__name__)
             after = SearchFigures.of(self.incumbent)
             report = StageReport(stage.__name__, goal, clock.now - began, candidates, before, after)
             log.debug("%s", report)
             if setting.on_stage:
                 setting.on_stage(report)
 
-    def _accept(self, finding: Finding) -> None:
+    def _accept(self, finding: Finding, stage: str) -> None:
         schedule = finding.schedule if isinstance(finding, PricedRecipe) else finding
         if isinstance(schedule, Schedule):
             self.clock.charge(WORK_PER_SCHEDULE + WORK_PER_RUN * len(schedule.events.runs.node))
-        before, self.incumbent = self.incumbent, self.incumbent.updated(finding)
+        before, self.incumbent = self.incumbent, self.incumbent.updated(finding, stage)
         self._send_choices(before)
-        if self.incumbent.fastest is not before.fastest or self.incumbent.bound_s > before.bound_s:
+        is_news = self._writer.figures(self.incumbent) != self._writer.figures(before)
+        if is_news or self.incumbent.fastest is not before.fastest:
             self._announce()
 
     def _send_choices(self, before: Incumbent) -> None:

@@ -8,6 +8,7 @@ from meshplan.solver.search import heuristic_stages, model_stages
 from meshplan.solver.search.context import SearchStage
 
 FIRST_STAGES: tuple[SearchStage, ...] = (
+    heuristic_stages.standing_bound,
     heuristic_stages.recipes,
     heuristic_stages.warm_start,
     heuristic_stages.any_layouts,
@@ -28,9 +29,9 @@ MODEL_STAGES: tuple[SearchStage, ...] = (
     model_stages.local_recomputes,
     model_stages.axis_by_axis,
     model_stages.relaxation,
-    model_stages.relaxation_without_memory,
     model_stages.pairwise_layouts,
-    model_stages.axis_by_axis_again,
+    model_stages.core_layouts,
+    model_stages.branch_and_cut,
     model_stages.recomputes_per_block,
     model_stages.aggregated_model,
     model_stages.all_recomputes,

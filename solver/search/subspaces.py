@@ -1,5 +1,7 @@
 """The subspaces that the stages solve, and how long a model of each would take."""
 
+from collections import Counter
+
 from meshplan.schemas.layout import Layout
 from meshplan.solver.heuristics.checkpoints import checkpointed, interior
 from meshplan.solver.model.subspace import Domains, Subspace, pair_count
@@ -30,6 +32,7 @@ class Subspaces:
         self.is_simple = is_small and not self.has_blocks
         self.finest_affordable = exact if is_small else self.ends_apart
         self._is_small = is_small
+        self._block_count = max(Counter(space.blocks.part_of.values()).values(), default=1)
         # Keeping the tensors between blocks keeps each recompute, and so each row, local.
         regions = {node: space.blocks.block_of.get(node) for node in space.flow.nodes}
         local = interior(regions) if self.has_blocks else checkpointed(space)["block"]
@@ -77,7 +80,10 @@ class Subspaces:
             least_s = for_pairs(tuning.long_chain_factor * count)
         else:
             least_s = tuning.rows_factor * for_pairs(count)
-        if self.has_blocks and not subspace.partition:
+        if subspace.partition:
+            least_s *= 1 if subspace.partition is self.aggregated.partition else 3
+        elif self.has_blocks:
+            least_s *= self._block_count
             least_s += tuning.s_per_exact_node * len(self._space.flow.nodes)
         return least_s
 

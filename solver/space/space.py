@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from meshplan.schemas.graph import Graph, Op, Tensor
 from meshplan.schemas.layout import Layout, Shard
@@ -129,6 +130,14 @@ class Space:
         self.edge_kinds = [EdgeKind(*edge) for edge in edges]
         self.op_counts = Counter((costs, node.phase) for node, costs in self.costs.items())
 
+    def serving(self, request: Request) -> Self | None:
+        """This space under another request, if that differs only in its budget and its effort."""
+        if _terms_of(request) != _terms_of(self.request):
+            return None
+        other = copy(self)
+        other.request = request
+        return other
+
     def strategy(self, node: Node, labels: tuple[int, ...]) -> Strategy:
         assignment = self.grouping.assignment[node]
         return assignment.strategies[labels[assignment.group.index]]
@@ -166,6 +175,15 @@ class Space:
         """A first lower bound: every op at its fastest, with no traffic and no recompute."""
         return sum(map(min, self.label_times))
 
+    @cached_property
+    def least_standing_bytes(self) -> int:
+        """The reserve, and the parameters, state and inputs, each group at its leanest."""
+        sizes: defaultdict[Group, Counter[int]] = defaultdict(Counter)
+        for tensor, port, count in self.standing_kinds:
+            for label, layout in enumerate(port.layouts):
+                sizes[port.group][label] += count * local_bytes(tensor, layout, self.mesh)
+        return self.request.devices.reserve_bytes + sum(min(row.values()) for row in sizes.values())
+
     def slices(self, read: Read, wanted: Layout) -> list[Hop]:
         """The cuts that a reader makes for itself, since they cannot pass through its views."""
         layout = self.passage(self.grouping.chain[read], wanted).viewed
@@ -186,16 +204,14 @@ class Space:
         return standing
 
     def _costs(self, node: Node) -> Costs:
-        assignment, op = self.grouping.assignment[node], node.op
+        assignment, op, first = self.grouping.assignment[node], node.op, node.reads[:1]
         donors = self._donors(node)
-        key = (
-            assignment,
-            donors,
-            op and self.prices.likeness(self.graph, op),
-            tuple([(r.tensor.shape, r.tensor.dtype, r.holds) for r in node.reads]),
-            tuple([self.grouping.chain[read] for read in node.reads]),
-            tuple([(buffer.tensor.shape, buffer.tensor.dtype) for buffer in node.writes]),
+        kind = (
+            self.prices.likeness(self.graph, op)
+            if op
+            else (first[0].tensor.shape, first[0].tensor.dtype, first[0].holds)
         )
+        key = (assignment, donors, kind, *map(self.grouping.chain.__getitem__, node.reads))
         if key not in self._like_costs:
             runs = tuple(self._run_cost(node, s, donors) for s in assignment.strategies)
             self._like_costs[key] = Costs(assignment.group, runs, len(node.reads))
@@ -223,7 +239,7 @@ class Space:
 
     def _donors(self, node: Node) -> tuple[int, ...]:
         """The inputs that cover a whole buffer, which no other input of the op shares."""
-        if node.op is None or not self.request.options.reuse:
+        if node.op is None or not (node.op.overwrites and self.request.options.reuse):
             return ()
         tensors = self.graph.tensor_by_name
         donors = []
@@ -231,7 +247,7 @@ class Space:
             read = node.reads[slot]
             base = read.buffer.tensor
             seen = [tensors[op.outputs[output]] for op, output in read.views]
-            is_whole = all((t.elements, t.dtype) == (base.elements, base.dtype) for t in seen)
+            is_whole = all([(t.elements, t.dtype) == (base.elements, base.dtype) for t in seen])
             if is_whole and sum(other.buffer is read.buffer for other in node.reads) == 1:
                 donors.append(slot)
         return tuple(donors)
@@ -250,6 +266,13 @@ class Space:
                 )
             self._like_routers[key] = self._like_routers[wider]
         return self._like_routers[key]
+
+
+def _terms_of(request: Request) -> object:
+    effort = {"seed", "work_limit", "objective", "recipe", "deep"}
+    return request.model_dump(
+        exclude={"memory_budget_bytes": True, "time_limit_s": True, "options": effort}
+    )
 
 
 def _alike(tensors: Iterable[StandingTensors]) -> list[StandingTensors]:

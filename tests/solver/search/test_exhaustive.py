@@ -29,7 +29,7 @@ def every_point(space):
         read_late = {
             (read.buffer, layout)
             for read, layout in layouts.copied.items()
-            if read.is_late or read.node.can_repeat
+            if (read.is_late or read.node.can_repeat) and not read.buffer.is_resharded_once
         }
         copies = list(layouts.made_early.keys() & read_late)
         for recomputed, repeated in product(subsets(repeatable), subsets(copies)):

@@ -1,5 +1,7 @@
 """The reductions and the fallback that let a search take on large graphs."""
 
+import cProfile
+import pstats
 from itertools import product
 
 import pytest
@@ -11,6 +13,7 @@ from meshplan.solver.engines.clock import Clock
 from meshplan.solver.heuristics.pairwise import pairwise_labels
 from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.search.parameters import Parameters
+from meshplan.solver.search.stages import STAGE_NAMES
 from meshplan.solver.space.space import Decisions, Space
 from tests.solver.graphs import Builder, devices, mlp, request
 from tests.solver.search.test_search import FAST_LINKS
@@ -72,11 +75,28 @@ def test_a_space_too_large_for_the_joint_model_still_beats_the_recipes():
     graph, on = mlp(rows=8, width=256, hidden=1024, blocks=3), devices(2, 2, **FAST_LINKS)
     best_s = solve(graph, request(graph, on)).summary.step_time_s
     asked = request(graph, on, time_limit_s=600, work_limit=12)
-    off = frozenset({"axis_by_axis", "relaxation", "axis_by_axis_again", "exact_model"})
     # The budget does not bind, so the relaxation with no memory rows is tight.
-    bounded = solve(graph, asked, parameters=Parameters(off)).summary
+    only = frozenset(STAGE_NAMES) - {"recipes", "relaxation"}
+    uncut = Parameters(only, many_pairs=0, relaxation_rounds=0)
+    bounded = solve(graph, asked, parameters=uncut).summary
     assert bounded.lower_bound_s == pytest.approx(best_s, rel=2e-4)
 
-    summary, plan = solve(graph, asked, parameters=Parameters(off | {"relaxation_without_memory"}))
-    assert summary.status == "feasible"
+    fallback = Parameters(frozenset(STAGE_NAMES) - {"recipes", "pairwise_layouts"})
+    summary, plan = solve(graph, asked, parameters=fallback)
+    assert (summary.status, summary.found_by) == ("feasible", "pairwise_layouts")
     assert verify(graph, plan).step_time_s < min(r.step_time_s for r in summary.baselines)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_analysis_is_linear_in_the_readers_of_one_tensor(trains):
+    def calls(readers):
+        build = Builder()
+        x = y = build.linear(build.input(8, 8), 8)
+        for _ in range(readers):
+            y = build.add(y, build.activation(x))
+        graph = build.finish(y) if trains else build.graph(mode="infer")
+        with cProfile.Profile() as profile:
+            Space(graph, request(graph, devices(4)))
+        return pstats.Stats(profile).total_calls
+
+    assert calls(1600) < 4.5 * calls(400)

@@ -34,7 +34,7 @@ def test_the_reports_account_for_the_plan_and_the_bound(tight):
     (summary, _), reports = searched(tight[0])
     assert all(earlier.after == later.before for earlier, later in pairwise(reports))
     assert reports[0].before.step_time_s == math.inf
-    assert reports[0].candidates == len(summary.baselines)
+    assert reports[1].candidates == len(summary.baselines)
     assert reports[-1].after.step_time_s == pytest.approx(summary.step_time_s)
     assert reports[-1].after.bound_s == pytest.approx(summary.lower_bound_s)
     gains = [report for report in reports if report.after.step_time_s < report.before.step_time_s]
@@ -44,7 +44,7 @@ def test_the_reports_account_for_the_plan_and_the_bound(tight):
 def test_the_reports_of_a_refusal_account_for_its_proof():
     (summary, _), reports = searched(1)
     assert (summary.status, reports[-1].goal) == ("infeasible", "memory")
-    assert reports[0].after.bound_bytes == 0 < reports[-1].after.bound_bytes
+    assert 0 < reports[0].after.bound_bytes < reports[-1].after.bound_bytes
     assert reports[-1].after.least_bytes == summary.min_memory_bytes
 
 
