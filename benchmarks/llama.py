@@ -1,14 +1,16 @@
 """Large language models through the real command, against the targets for gap, time and memory.
 
-    python -m benchmarks.llama [8b 8b-hosts 70b mixtral 405b 320-layers] [--baseline]
+    python -m benchmarks.llama [8b 8b-warm 8b-hosts 70b qwen mixtral 405b 320-layers] [--baseline]
 
 Seconds run from the start of the command to its end, with the graph already captured. Memory is
-that of the command and its solver together. Step times are predicted.
+that of the command and its solver together. Step times are predicted. A case's target is also its
+time limit. A warm case asks a worker's solver that has just planned the graph for another budget.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -19,12 +21,17 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.public import BASELINE_GRACE_S, DEFAULT_DATA, ROOT, Row, table
+from benchmarks.baselines.plain_joint import plain_step_time_s
+from benchmarks.public import DEFAULT_DATA, Row, table
+from meshplan.schemas.graph import Graph
 from meshplan.schemas.summary import Summary
+from meshplan.simulator.resolve import resolve_request
+from meshplan.solver.collector import patient_collector
+from meshplan.solver.process.supervisor import SolverProcess
 
 COMMAND = [sys.executable, "-m", "meshplan.cli"]
 GIB = 2**30
-MOST_GROWTH = 15
+MOST_GROWTH = 4
 
 
 class Step(NamedTuple):
@@ -36,7 +43,7 @@ class Step(NamedTuple):
 
 
 class Case(NamedTuple):
-    """`grows_from` is a case of whose time and memory this one may take `MOST_GROWTH` times."""
+    """`grows_from` is a case of whose time this one may take `MOST_GROWTH` times."""
 
     name: str
     step: Step
@@ -46,11 +53,13 @@ class Case(NamedTuple):
     seconds: float
     most_gib: int | None = None
     grows_from: "Case | None" = None
+    is_warm: bool = False
 
     @property
     def title(self) -> str:
         budget = f", {self.budget_gib} GiB" if self.budget_gib else ""
-        return f"{self.step.title}, {self.step.batch} x {self.step.seq}, `{self.devices}`{budget}"
+        where = f"`{self.devices}`{budget}" + ", warm" * self.is_warm
+        return f"{self.step.title}, {self.step.batch} x {self.step.seq}, {where}"
 
 
 class Run(NamedTuple):
@@ -61,16 +70,18 @@ class Run(NamedTuple):
 
 EIGHT = Step("Llama-3-8B", "llama-3-8b", 8, 8192)
 DEEP = EIGHT._replace(title="Llama-3-8B with 320 layers", layers=320)
-FIRST = {gib: Case("8b", EIGHT, "h100:8", gib, 0.005, 5) for gib in (32, 40, 50, 60, 70)}
+FIRST = {gib: Case("8b", EIGHT, "h100:8", gib, 0.005, 2.5) for gib in (32, 40, 50, 60, 70)}
 CASES = [
     *FIRST.values(),
-    Case("8b-hosts", EIGHT._replace(batch=64, seq=4096), "h100:8x8", 20, 0.01, 30),
-    Case("70b", Step("Llama-3-70B", "llama-3-70b", 256, 8192), "h100:32x8", None, 0.02, 60),
+    *(case._replace(name="8b-warm", seconds=1, is_warm=True) for case in FIRST.values()),
+    Case("8b-hosts", EIGHT._replace(batch=64, seq=4096), "h100:8x8", 20, 0.01, 8),
+    Case("70b", Step("Llama-3-70B", "llama-3-70b", 256, 8192), "h100:32x8", None, 0.01, 15),
+    Case("qwen", Step("Qwen3-30B-A3B", "qwen3-30b-a3b", 16, 4096), "h100:2x8", None, 0.01, 10),
     Case("mixtral", Step("Mixtral", "mixtral-8x7b", 64, 4096), "h100:8x8", None, 0.02, 60),
     Case(
         "405b", Step("Llama-3-405B", "llama-3-405b", 1024, 8192), "h100:128x8", None, 0.03, 120, 4
     ),
-    Case("320-layers", DEEP, "h100:8", 400, 0.005, 50, grows_from=FIRST[40]),
+    Case("320-layers", DEEP, "h100:8", 400, 0.005, 40, grows_from=FIRST[40]),
 ]
 NAMES = list(dict.fromkeys(case.name for case in CASES))
 
@@ -89,12 +100,15 @@ def rows(
 
         def run(case: Case) -> Run:
             if case not in runs:
-                runs[case] = _plan(case, _captured(case.step, data, folder), Path(scratch))
+                graph = _captured(case.step, data, folder)
+                runs[case] = (
+                    _ask_warm(case, graph) if case.is_warm else _plan(case, graph, Path(scratch))
+                )
             return runs[case]
 
         for case in (case for case in CASES if not only or case.name in only):
             row = _row(case, run(case), case.grows_from and run(case.grows_from))
-            if baseline:
+            if baseline and not case.is_warm:
                 seconds = min(case.seconds, baseline_s or case.seconds)
                 graph = _captured(case.step, data, folder)
                 row = row._replace(baseline=_baseline(case, graph, seconds))
@@ -132,6 +146,20 @@ def _plan(case: Case, graph: Path, scratch: Path) -> Run:
     return Run(Summary.from_bytes(printed), time.perf_counter() - start, used_bytes / GIB)
 
 
+def _ask_warm(case: Case, path: Path) -> Run:
+    graph_json = path.read_bytes()
+    graph_hash = Graph.from_bytes(graph_json).hash
+    asked = resolve_request(graph_hash, case.devices, f"{case.budget_gib}GiB", case.seconds)
+    with SolverProcess() as solver, patient_collector():
+        solver.solve(graph_json, resolve_request(graph_hash, case.devices, "45GiB", 4))
+        time.sleep(1)  # It tidies up after its answer.
+        start = time.perf_counter()
+        summary = solver.solve(graph_json, asked).summary
+        seconds = time.perf_counter() - start
+        used_bytes = sum(each.memory_info().rss for each in psutil.Process().children())
+    return Run(summary, seconds, used_bytes / GIB)
+
+
 def _row(case: Case, run: Run, smaller: Run | None) -> Row:
     summary, seconds, most_gib = run.summary, case.seconds, case.most_gib
     target = f"gap {case.gap:.1%} in {seconds} s" + (f" and {most_gib} GiB" if most_gib else "")
@@ -139,10 +167,9 @@ def _row(case: Case, run: Run, smaller: Run | None) -> Row:
         return Row(case.title, target, f"{summary.status} after {run.seconds:.1f} s", False)
     result = f"gap {summary.gap:.2%} in {run.seconds:.1f} s and {run.used_gib:.1f} GiB"
     if smaller:
-        seconds, most_gib = MOST_GROWTH * smaller.seconds, MOST_GROWTH * smaller.used_gib
-        target = f"gap {case.gap:.1%} in {MOST_GROWTH} times the time and memory of 32 layers"
-        growth = (run.seconds / smaller.seconds, run.used_gib / smaller.used_gib)
-        result += " ({:.1f} and {:.1f} times)".format(*growth)
+        seconds = MOST_GROWTH * smaller.seconds
+        target = f"gap {case.gap:.1%} in {MOST_GROWTH} times the time of 32 layers"
+        result += f" ({run.seconds / smaller.seconds:.1f} times)"
     result += f"; step {summary.step_time_s * 1e3:,.0f} ms"
     if fitting := [recipe for recipe in summary.baselines if recipe.fits]:
         recipe = min(fitting, key=lambda recipe: recipe.step_time_s)
@@ -153,23 +180,9 @@ def _row(case: Case, run: Run, smaller: Run | None) -> Row:
 
 
 def _baseline(case: Case, graph: Path, seconds: float) -> str:
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.baselines.plain_joint",
-        graph,
-        case.devices,
-        str(seconds),
-    ]
-    command += [f"{case.budget_gib}GiB"] if case.budget_gib else []
-    try:
-        limit_s = seconds + min(seconds, BASELINE_GRACE_S)
-        run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=limit_s)
-    except subprocess.TimeoutExpired:
-        return f"no answer in {seconds:g} s"
-    if run.returncode:
-        return f"failed with status {run.returncode}"
-    return run.stdout.strip() or f"no answer in {seconds:g} s"
+    memory = f"{case.budget_gib}GiB" if case.budget_gib else None
+    time_s = plain_step_time_s(graph, case.devices, seconds, memory)
+    return f"step {time_s * 1e3:,.0f} ms" if time_s < math.inf else f"no answer in {seconds:g} s"
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -13,6 +13,8 @@ layouts that our other solves found; both favour them. Each of our solves starts
 
 A gain is 1 - our time / the baseline's, where both fit. A loss is a baseline that is faster by
 more than 0.01%. The time limit is wall-clock time, so a lost case is tried again with `--retry`.
+
+Each solve has one core. Plain CP-SAT gets the same core and time for each case.
 """
 
 import argparse
@@ -23,12 +25,14 @@ import os
 import re
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from itertools import permutations, product, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
+from benchmarks.baselines.plain_joint import plain_step_time_s
 from benchmarks.baselines.sequential import Labels, Passes, State, greedy_reuse_bytes
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
@@ -40,6 +44,8 @@ from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.cpsat import Effort
 from meshplan.solver.heuristics.recipes import priced_recipes
+from meshplan.solver.search.context import StageReport
+from meshplan.solver.search.stages import STAGE_NAMES
 from meshplan.solver.space.space import Space
 
 
@@ -59,11 +65,13 @@ MODELS = {
 DEVICES = ("h100:2", "h100:8", "h100:2x4")
 # From the least memory (0) to the peak of the fastest plan (1).
 BUDGET_SHARES = (1.0, 0.75, 0.5, 0.25, 0.05)
+TARGET_GAP = 0.03
 UNLIMITED_BYTES = 2**50
 RECIPE_S = 5.0
 BEST = "the best of all these, case by case"
 CASE_HEADER = (
-    "| case | budget, GiB | ours, ms | best baseline, ms | our gap |\n|---|---|---|---|---|"
+    "| case | budget, GiB | ours, ms | best baseline, ms | plain CP-SAT, ms | our gap |\n"
+    "|---|---|---|---|---|---|"
 )
 
 
@@ -75,6 +83,8 @@ class Case(NamedTuple):
     request: Request
     plan: Plan | None
     baselines_s: dict[str, float]
+    stages: list[StageReport]
+    plain_s: float = math.inf
 
     @property
     def time_s(self) -> float:
@@ -104,15 +114,19 @@ def cases_of(name: str, graph: Graph, unlimited: Request) -> Iterator[Case]:
         unlimited.model_copy(update={"memory_budget_bytes": low + int(share * (high - low))})
         for share in BUDGET_SHARES
     ]
-    plans = [solve(graph, request).plan for request in requests]
+    reports: list[list[StageReport]] = [[] for _ in requests]
+    plans = [
+        solve(graph, request, on_stage=stages.append).plan
+        for request, stages in zip(requests, reports, strict=True)
+    ]
     recipes = recipe_labels(graph, unlimited)
     # The sharding pass may take any layouts that we found, so a weak search cannot flatter us.
     found = [plan.choices.labels for plan in (fastest, leanest, *plans) if has_usual_order(plan)]
     passes = Passes(graph, unlimited, [*recipes.values(), *found])
     data_parallel, blind = State(recipes["ddp/none"]), State(fastest.choices.labels)
-    for share, request, plan in zip(BUDGET_SHARES, requests, plans, strict=True):
+    for share, request, plan, stages in zip(BUDGET_SHARES, requests, plans, reports, strict=True):
         times_s = baseline_times_s(passes, data_parallel, blind, request.memory_budget_bytes)
-        yield Case(f"{name} at {share:.0%}", graph, request, plan, times_s)
+        yield Case(f"{name} at {share:.0%}", graph, request, plan, times_s, stages)
 
 
 def has_usual_order(plan: Plan | None) -> TypeGuard[Plan]:
@@ -125,7 +139,7 @@ def recipe_labels(graph: Graph, request: Request) -> dict[str, Labels]:
         return Effort(Clock.start(RECIPE_S), 2, OPTIMAL_GAP / 4)
 
     recipes = priced_recipes(Space(graph, request), Clock.start(), effort)
-    return {baseline.name: schedule.decisions.labels for schedule, baseline in recipes}
+    return {recipe.baseline.name: recipe.schedule.decisions.labels for recipe in recipes}
 
 
 def baseline_times_s(
@@ -159,15 +173,47 @@ def summary_rows(cases: list[Case]) -> Iterator[str]:
 
 
 def case_row(case: Case) -> str:
-    times = (case.time_s, case.baselines_s[BEST])
+    times = (case.time_s, case.baselines_s[BEST], case.plain_s)
     shown = " | ".join(f"{time_s * 1e3:.2f}" if time_s < math.inf else "-" for time_s in times)
     gap = f"{case.plan.summary.gap:.1%}" if case.plan else "-"
     budget_gib = case.request.memory_budget_bytes / 2**30
     return f"| {case.name} | {budget_gib:.2f} | {shown} | {gap} |"
 
 
+def stage_rows(cases: list[Case]) -> Iterator[str]:
+    """Each stage's share of the gain over the first plan that fits, and of the bound's rise."""
+    spent, gain, rise = Counter[str](), Counter[str](), Counter[str]()
+    for case in (case for case in cases if case.plan):
+        for stage, _, seconds, _, before, after in case.stages:
+            spent[stage] += seconds
+            if before.step_time_s < math.inf:
+                gain[stage] += (before.step_time_s - after.step_time_s) / case.time_s
+            if before.bound_s:
+                rise[stage] += (after.bound_s - before.bound_s) / case.time_s
+    yield "| stage | of the time | of the gain | of the bound |\n|---|---|---|---|"
+    for stage in (stage for stage in STAGE_NAMES if spent[stage]):
+        shares = (f"{part[stage] / (part.total() or 1):.1%}" for part in (spent, gain, rise))
+        yield f"| `{stage}` | {' | '.join(shares)} |"
+
+
+def gap_lines(cases: list[Case]) -> Iterator[str]:
+    gaps = [case.plan.summary.gap if case.plan else 1.0 for case in cases]
+    yield (
+        f"Our gap is {statistics.median(gaps):.2%} at the median and {max(gaps):.1%} at most; "
+        f"{sum(gap <= OPTIMAL_GAP for gap in gaps)} are optimal, and "
+        f"{sum(gap > TARGET_GAP for gap in gaps)} are above the target of {TARGET_GAP:.0%}."
+    )
+    ratios = [case.plain_s / case.time_s for case in cases if case.plain_s < math.inf]
+    yield f"Plain CP-SAT finds a plan in {len(ratios)} of {len(cases)} cases."
+    if ratios:
+        yield (
+            f"Those take {statistics.median(ratios):.3f} times our plan's time at the median, "
+            f"{min(ratios):.3f} at least and {max(ratios):.3f} at most."
+        )
+
+
 def report(cases: list[Case]) -> None:
-    print("", *summary_rows(cases), sep="\n")
+    print("", *summary_rows(cases), "", *stage_rows(cases), "", *gap_lines(cases), sep="\n")
     plans = [case.plan for case in cases if case.plan]
     ratios = [greedy_reuse_bytes(p) / p.arena.size_bytes for p in plans if p.arena]
     print(
@@ -179,7 +225,16 @@ def report(cases: list[Case]) -> None:
 def cases_on(model: str, devices: str, time_limit_s: float) -> list[Case]:
     graph = capture(MODELS[model], preset_devices(devices).count)
     unlimited = resolve_request(graph.hash, devices, UNLIMITED_BYTES, time_limit_s)
-    return list(cases_of(f"{model} on {devices}", graph, unlimited))
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(path := Path(folder, "graph.json"))
+        return [
+            case._replace(
+                plain_s=plain_step_time_s(
+                    path, devices, time_limit_s, f"{case.request.memory_budget_bytes}B"
+                )
+            )
+            for case in cases_of(f"{model} on {devices}", graph, unlimited)
+        ]
 
 
 def retried(case: Case, time_limit_s: float) -> Case:

@@ -4,11 +4,14 @@
 
 No blocks are tied or counted, and there is no start, relaxation or repair. Memory rows are still
 added as solutions break them, since a row for every step could not be written in the time.
-Prints the step time of a plan that fits, or nothing.
+Prints the seconds per step of a plan that fits, or nothing.
 """
 
+import math
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
@@ -21,6 +24,28 @@ from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.search.parameters import Parameters
 from meshplan.solver.search.refine import violated_peaks
 from meshplan.solver.space.space import Space
+
+# For starting and for CP-SAT's soft limit. Building the model cannot be interrupted from within.
+GRACE_S = 3
+
+
+def plain_step_time_s(graph: Path, devices: str, seconds: float, memory: str | None) -> float:
+    """Runs this baseline in a process of its own. The time is infinite if it found no plan."""
+    command = [
+        sys.executable,
+        "-m",
+        __name__,
+        graph,
+        devices,
+        str(seconds),
+        *filter(None, [memory]),
+    ]
+    root = Path(__file__).parents[2]
+    try:
+        printed = subprocess.check_output(command, cwd=root, timeout=seconds + GRACE_S)
+    except subprocess.TimeoutExpired:
+        return math.inf
+    return float(printed or math.inf)
 
 
 def step_time_s(graph: Graph, request: Request, clock: Clock) -> float | None:
@@ -44,7 +69,7 @@ def main(path: str, devices: str, seconds: str, memory: str | None = None) -> No
     graph = Graph.load(path)
     request = resolve_request(graph.hash, devices, memory, float(seconds))
     if found_s := step_time_s(graph, request, clock):
-        print(f"step {found_s * 1e3:,.0f} ms")
+        print(found_s)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from benchmarks.baselines.plain_joint import step_time_s
 from benchmarks.public import Row, table
 from benchmarks.targets import with_row
 from meshplan.solver import solve
+from meshplan.solver.engines.clock import Clock
 from tests.solver.graphs import chain, request
 
 
@@ -23,4 +24,4 @@ def test_the_plain_baseline_finds_the_optimum_of_a_small_graph():
     asked = request(graph, memory=plain.peak_bytes - 2 * 4096, deep=False)
     best_s = solve(graph, asked).summary.step_time_s
     assert best_s > plain.step_time_s
-    assert math.isclose(step_time_s(graph, asked, math.inf), best_s)
+    assert math.isclose(step_time_s(graph, asked, Clock.start()), best_s)
