@@ -1,7 +1,6 @@
 """States what a search found: a verified plan with its summary, or a refusal."""
 
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from meshplan.schemas.plan import Plan
@@ -33,8 +32,6 @@ class OutcomeWriter:
 
     def __init__(self, space: Space, clock: Clock, earlier: Summary | None) -> None:
         self._space, self._clock, self._earlier = space, clock, earlier
-        # The last plan that was sent early is often the final one.
-        self._replayed = lru_cache(maxsize=1)(self._replay)
 
     def progress(self, known: Incumbent) -> Progress:
         return Progress(elapsed_s=self._clock.elapsed_s, **self.figures(known))
@@ -62,12 +59,12 @@ class OutcomeWriter:
         is_over = known.leanest and known.leanest_of_all.needed_bytes > known.budget_bytes
         return bool(is_over) and known.bound_bytes > known.budget_bytes and not known.other_order
 
-    def outcome(self, known: Incumbent, is_final: bool = True) -> Outcome:
+    def outcome(self, known: Incumbent) -> Outcome:
         """The best plan, with the verifier's figures; or a refusal, if none fits."""
         schedule, request = known.fastest or known.leanest_of_all, self._space.request
         if schedule.needed_bytes > known.budget_bytes:
             return Outcome(self._refusal(known), None)
-        draft, found = self._replayed(schedule, known.budget_bytes)
+        draft, found = self._replay(schedule, known.budget_bytes)
         known = known.checked(found.step_time_s)
         bounds = known.time_bounds
         if schedule is known.nested or (known.refutations and not bounds.value):
@@ -75,7 +72,7 @@ class OutcomeWriter:
         # What is left above the time after that check is the rounding of sums.
         bound_s = min(bounds.value, found.step_time_s)
         gap = _gap(found.step_time_s, bound_s)
-        is_optimal = is_final and gap <= OPTIMAL_GAP
+        is_optimal = gap <= OPTIMAL_GAP
         least: dict[str, Any] = {}
         if request.options.objective == "memory":
             least = _least_memory(schedule.needed_bytes, known.bound_bytes)

@@ -19,10 +19,6 @@ class Parameters:
     finishing_ratio: float = 3.5
     slowest_finish: float = 3
     finishing_share: float = 0.45
-    # Early plans may take this share of the time, and none is sent within so many finishes of
-    # the end.
-    streaming_share: float = 0.1
-    streaming_room: float = 3
     # For the graph's own order, if there is another; and for memory, if that is the objective.
     first_order_share: float = 0.5
     memory_share: float = 0.7

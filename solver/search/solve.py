@@ -48,7 +48,6 @@ def solve(
     parameters: Parameters | None = None,
     analyses: Analyses | None = None,
     on_progress: Callable[[Progress], None] | None = None,
-    on_plan: Callable[[Plan], None] | None = None,
     on_stage: Callable[[StageReport], None] | None = None,
     on_choices: Callable[[Choices, float], None] | None = None,
 ) -> Outcome:
@@ -63,7 +62,6 @@ def solve(
         parameters: Tunes the search, and switches stages off.
         analyses: Lets one solve use the analysis of the last.
         on_progress: Hears of each better step time or bound; or, if nothing fits, least budget.
-        on_plan: Gets verified plans before the search ends.
         on_stage: Gets a report as each stage ends.
         on_choices: Gets the choices of each better schedule, with its seconds or, if the objective
             is memory, its bytes, before `on_progress` hears of it.
@@ -89,7 +87,7 @@ def solve(
     workers = workers or len(os.sched_getaffinity(0))
     if isinstance(start, Plan):
         start = start.choices if start.request.graph_hash == graph.hash else None
-    listeners = (on_progress, on_plan, on_stage, on_choices)
+    listeners = (on_progress, on_stage, on_choices)
     setting = _Setting(
         graph, request, parameters, analyses or Analyses(), workers, start, *listeners
     )
@@ -98,7 +96,6 @@ def solve(
         outcome, order = first.run(), first.incumbent.other_order
         if order is None:
             return outcome
-        setting = setting._replace(on_plan=None if outcome.plan else on_plan)
         second = _OrderSearch(setting, first.clock, order, outcome.summary)
         return better(outcome, second.run())
 
@@ -122,7 +119,6 @@ class _Setting(NamedTuple):
     workers: int
     start: Choices | None
     on_progress: Callable[[Progress], None] | None
-    on_plan: Callable[[Plan], None] | None
     on_stage: Callable[[StageReport], None] | None
     on_choices: Callable[[Choices, float], None] | None
 
@@ -140,17 +136,15 @@ class _OrderSearch:
         graph, request, tuning = setting.graph, setting.request, setting.parameters
         self._setting = setting
         self._space, analysis_s = setting.analyses.of(graph, request, order)
-        self._finishing_s = min(
+        finishing_s = min(
             tuning.finishing_ratio * analysis_s,
             tuning.slowest_finish * first_plan_s(graph) + PARDONED_S,
             tuning.finishing_share * request.time_limit_s,
         )
-        self.clock = clock.keeping_back(self._finishing_s)
+        self.clock = clock.keeping_back(finishing_s)
         self.incumbent = Incumbent(request.memory_budget_bytes)
         self._subspaces = Subspaces(self._space, tuning)
         self._writer = OutcomeWriter(self._space, self.clock, earlier)
-        self._streamed: Schedule | None = None
-        self._next_stream_s = 0.0
 
     def run(self) -> Outcome:
         options, clock = self._setting.request.options, self.clock
@@ -251,9 +245,9 @@ class _OrderSearch:
             self.clock.charge(WORK_PER_SCHEDULE + WORK_PER_RUN * len(schedule.events.runs.node))
         before, self.incumbent = self.incumbent, self.incumbent.updated(finding, stage)
         self._send_choices(before)
-        is_news = self._writer.figures(self.incumbent) != self._writer.figures(before)
-        if is_news or self.incumbent.fastest is not before.fastest:
-            self._announce()
+        on_progress, writer = self._setting.on_progress, self._writer
+        if on_progress and writer.figures(self.incumbent) != writer.figures(before):
+            on_progress(writer.progress(self.incumbent))
 
     def _send_choices(self, before: Incumbent) -> None:
         setting, known = self._setting, self.incumbent
@@ -261,17 +255,3 @@ class _OrderSearch:
         old, new = (before.fastest, known.fastest) if for_time else (before.leanest, known.leanest)
         if setting.on_choices and new and new is not old:
             setting.on_choices(choices_of(new), new.time_s if for_time else new.needed_bytes)
-
-    def _announce(self) -> None:
-        """Tells of progress; and sends the best plan, once it has a bound, if time allows."""
-        setting, known, clock = self._setting, self.incumbent, self.clock
-        if setting.on_progress:
-            setting.on_progress(self._writer.progress(known))
-        began_s, tuning = clock.elapsed_s, setting.parameters
-        is_new = known.bound_s and known.fastest and known.fastest is not self._streamed
-        has_room = clock.left_s > tuning.streaming_room * self._finishing_s
-        if setting.on_plan and is_new and has_room and began_s >= self._next_stream_s:
-            self._streamed, (_, plan) = known.fastest, self._writer.outcome(known, is_final=False)
-            assert plan is not None
-            setting.on_plan(plan)
-            self._next_stream_s = began_s + (clock.elapsed_s - began_s) / tuning.streaming_share

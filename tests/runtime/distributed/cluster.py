@@ -162,12 +162,14 @@ def _prepare():
         importlib.import_module(name)
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    with warnings.catch_warnings(action="ignore"):  # a model's first capture is its slowest
-        test_expert_shards.graph()
-        for name in ("gpt2", "llama"):
-            meshplan.capture(test_training.build(name), (), test_training.batch(0))
-        for name in ("tied", "pictures"):
-            meshplan.capture(models.build(name), (), models.batch(name))
+    # A model's first capture is its slowest. In a CUDA build it starts threads that forbid a fork.
+    if not torch.backends.cuda.is_built():
+        with warnings.catch_warnings(action="ignore"):
+            test_expert_shards.graph()
+            for name in ("gpt2", "llama"):
+                meshplan.capture(test_training.build(name), (), test_training.batch(0))
+            for name in ("tied", "pictures"):
+                meshplan.capture(models.build(name), (), models.batch(name))
     solved.solve_supervised = solve_in_process
     gc.freeze()
     gc.enable()

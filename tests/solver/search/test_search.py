@@ -241,13 +241,12 @@ def test_repeated_blocks_are_solved_by_counts_with_a_true_bound():
     assert loose.lower_bound_s <= tight.lower_bound_s <= tight.step_time_s
 
 
-def test_an_earlier_plan_is_a_start_and_incumbents_are_verified():
+def test_an_earlier_plan_is_a_start():
     graph, on = random_graph(3, layers=6), devices(2)
     best = planned(graph, on)
-    seen = []
-    outcome = solve(graph, request(graph, on, work_limit=1e-9), start=best, on_plan=seen.append)
+    outcome = solve(graph, request(graph, on, work_limit=1e-9), start=best)
     assert outcome.summary.step_time_s == best.summary.step_time_s
-    assert [verify(graph, plan).step_time_s for plan in seen] == [best.summary.step_time_s]
+    assert verify(graph, outcome.plan).step_time_s == best.summary.step_time_s
     assert outcome.summary.plan_id == outcome.plan.id
 
 
