@@ -66,6 +66,7 @@ $(BIN)/python:
 $(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing meshplan[$*] into $(VENV) ..."
 	$(INSTALL) --editable '.[$*]'
+	$(BIN)/python -m compileall -q src/meshplan src/meshplan/*/
 	$(BIN)/python -m meshplan.solver.precompile
 	@touch $@
 

@@ -1,5 +1,6 @@
 """Where a command's requests are solved: in a child process here, or on a service."""
 
+import gc
 import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ class Planner(ExitStack):
     def __init__(self, server: str | None, began: float | None) -> None:
         super().__init__()
         self.enter_context(patient_collector())
+        self.callback(gc.freeze)  # The command is ending, so a last collection would only delay it.
         self._server = server
         self._began: float | None = began
         self._process: SolverProcess | None = None

@@ -52,7 +52,7 @@ def place(request: Request, layouts: Layouts, events: Events, holds: Holds) -> O
 
 
 def _pack(request: Request, layouts: Layouts, firsts: Ints, lasts: Ints, sizes: Ints) -> Ints:
-    offsets = pack(firsts, lasts, sizes)
+    offsets = pack(firsts, lasts, sizes, is_hurried=not request.options.arena)
     outside_bytes = layouts.standing_bytes + layouts.second_sum_bytes
     room_bytes = (request.memory_budget_bytes - outside_bytes) // request.options.in_flight
     if (

@@ -16,9 +16,13 @@ class Parameters:
 
     # Writing, verifying and sending the plan take about this many times as long as building the
     # space; but at most so many times `first_plan_s`, and this share of the time limit.
-    finishing_ratio: float = 3.5
+    finishing_ratio: float = 3
     slowest_finish: float = 3
     finishing_share: float = 0.45
+    # However little that leaves, the search gets this many times as long as building the space, up
+    # to `most_overrun_s`. That is enough for a first relaxation, which gives most of the gain.
+    least_search_ratio: float = 2.5
+    most_overrun_s: float = 0.9
     # For the graph's own order, if there is another; and for memory, if that is the objective.
     first_order_share: float = 0.5
     memory_share: float = 0.7
@@ -83,7 +87,7 @@ class Parameters:
     # Building and relaxing a model takes at least this long for each pair of layouts; and past
     # so many pairs, longer in proportion. Memory rows multiply that, and more so where they follow
     # long chains of recomputes. A model with variables per block also pays for each node.
-    s_per_pair: float = 4.5e-5
+    s_per_pair: float = 3.5e-5
     easy_pairs: int = 60_000
     rows_factor: float = 2
     long_chain_factor: float = 8
@@ -93,6 +97,8 @@ class Parameters:
     # or else within `coarsest_gap`.
     coarse_gap_share: float = 0.05
     coarsest_gap: float = 0.002
+    least_model_s: float = 0.3
+    least_simplex_s: float = 0.05
     cut_rounds: int = 8
     cuts_per_round: int = 6
     # Cuts are slow to write in a model of more variables than `wide_variables`, so it takes few.

@@ -38,7 +38,7 @@ class Refinement:
         self, context: StageContext, subspace: Subspace, share: float, gap: float = OPTIMAL_GAP / 2
     ) -> None:
         self._context, self._tuning, self._gap = context, context.parameters, gap
-        goal, amount = context.goal, share * context.clock.left
+        goal, amount = context.goal, max(share * context.clock.left, self._tuning.least_model_s)
         self._outside: float | None = None
         if len(subspace.repeatable) == len(context.space.flow.repeatable):
             counts = [len(group.labels) for group in context.space.groups]
@@ -59,23 +59,27 @@ class Refinement:
     @property
     def is_over(self) -> bool:
         """Whether there is nothing more to gain here, or no time to gain it."""
-        is_closed = self._bound >= self._cutoff
-        return is_closed or self.clock.is_up or self._context.goal.is_reached
+        return self._is_closed or self.clock.is_up
 
     def take_binding_cuts(self) -> bool:
         """Adds the cuts that other models have found to matter. Returns whether any is new."""
         known, tuning = self._context.incumbent, self._tuning
         most = tuning.wide_cuts if self._is_wide else tuning.cuts_per_round
         moments = (known.binding_cuts or known.cut_pool)[:most]
-        return any([self.model.add_cut(each) for each in moments if not self.clock.is_up])
+        added = (
+            self.model.add_cut(m) for m in moments if not (self.model.held and self.clock.is_up)
+        )
+        return any(list(added))
 
     def relax(self, rounds: int = 1) -> Findings:
         """Solves the relaxation, again after each time that its rounding has called for cuts."""
         for done in range(rounds):
-            if self.is_over or (done and not (yield from self.cut_off())):
+            if done and (self._is_closed or not (yield from self.cut_off()) or self.is_over):
                 return
             self._load()
-            relaxed = self._relaxation.solve(self.clock)
+            # Once the rows are written, it would be a waste not to solve them.
+            amount = max(self.clock.left, self._tuning.least_simplex_s)
+            relaxed = self._relaxation.solve(self.clock.lasting(amount))
             yield from self._prove(relaxed.bound, relaxed.reduced_costs)
             self._root, self.point = relaxed, relaxed.point
             duals = dict(zip(self.model.held, relaxed.duals, strict=True))
@@ -139,6 +143,10 @@ class Refinement:
                 amount *= tuning.slice_growth_with_cuts if has_cuts else tuning.slice_growth
             if not (has_cuts or self._tighten(excess_bytes)) and result.is_finished:
                 return
+
+    @property
+    def _is_closed(self) -> bool:
+        return self._bound >= self._cutoff or self._context.goal.is_reached
 
     @property
     def _cutoff(self) -> float:

@@ -141,7 +141,8 @@ class _OrderSearch:
             tuning.slowest_finish * first_plan_s(graph) + PARDONED_S,
             tuning.finishing_share * request.time_limit_s,
         )
-        self.clock = clock.keeping_back(finishing_s)
+        least_s = min(tuning.least_search_ratio * analysis_s, tuning.most_overrun_s)
+        self.clock = clock.keeping_back(min(finishing_s, clock.left_s - least_s))
         self.incumbent = Incumbent(request.memory_budget_bytes)
         self._subspaces = Subspaces(self._space, tuning)
         self._writer = OutcomeWriter(self._space, self.clock, earlier)

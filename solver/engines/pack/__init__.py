@@ -15,9 +15,11 @@ from meshplan.solver.engines.pack.search import Packing, pack_within
 __all__ = ["Packing", "pack", "pack_within"]
 
 
-def pack(first: Ints, last: Ints, size: Ints) -> Ints:
+def pack(first: Ints, last: Ints, size: Ints, is_hurried: bool = False) -> Ints:
     """Offsets without search. Buffer i is alive from `first[i]` through `last[i]`."""
     offsets, is_real = np.zeros_like(size), size > 0
     if is_real.any():
-        offsets[is_real] = pack_greedily(Lifetimes(first[is_real], last[is_real], size[is_real]))
+        offsets[is_real] = pack_greedily(
+            Lifetimes(first[is_real], last[is_real], size[is_real]), is_hurried
+        )
     return offsets

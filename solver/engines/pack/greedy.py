@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -12,15 +12,18 @@ from meshplan.solver.engines.pack.lifetimes import SKY, Lifetimes
 # First fit takes quadratic time, so it is kept for this much waste among this few buffers.
 GOOD_WASTE = 0.002
 MOST_BUFFERS_TO_FIT = 10_000
+# In a hurry, its orders are tried only while they place this many buffers in all.
+HURRIED_PLACEMENTS = 12_000
 
 
-def pack_greedily(lifetimes: Lifetimes) -> Ints:
+def pack_greedily(lifetimes: Lifetimes, is_hurried: bool = False) -> Ints:
     """The lowest of a few packings. Sizes are positive, and there is at least one buffer."""
     best = _lowest(lifetimes, _sweeps(lifetimes), lifetimes.peak)
     good_height = lifetimes.peak * (1 + GOOD_WASTE)
     if lifetimes.height(best) <= good_height or len(best) > MOST_BUFFERS_TO_FIT:
         return best
-    return _lowest(lifetimes, chain([best], _first_fits(lifetimes)), good_height)
+    fits = islice(_first_fits(lifetimes), HURRIED_PLACEMENTS // len(best) if is_hurried else None)
+    return _lowest(lifetimes, chain([best], fits), good_height)
 
 
 def _lowest(lifetimes: Lifetimes, packings: Iterator[Ints], good_height: float) -> Ints:

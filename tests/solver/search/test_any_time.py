@@ -12,6 +12,7 @@ from meshplan.simulator import verify
 from meshplan.solver import solve
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.search.outcome import within_reach
+from meshplan.solver.search.parameters import Parameters
 from tests.solver.graphs import Builder, chain, devices, mlp, request
 from tests.solver.search.test_search import FAST_LINKS
 
@@ -42,10 +43,9 @@ def test_a_second_spent_on_reading_leaves_the_best_recipe_that_fits(monkeypatch)
     graph, on = mlp(rows=512, blocks=40), devices(2, **FAST_LINKS)
     budget = solve(graph, request(graph, on, recipe="fsdp/half")).summary.peak_bytes
     monkeypatch.setattr(Clock, "elapsed_s", 2.0)
-    reports = []
-    summary, plan = solve(
-        graph, request(graph, on, budget, time_limit_s=1), spent_s=1, on_stage=reports.append
-    )
+    reports, asked = [], request(graph, on, budget, time_limit_s=1)
+    punctual = Parameters(most_overrun_s=0)
+    summary, plan = solve(graph, asked, spent_s=1, parameters=punctual, on_stage=reports.append)
     assert [report.stage for report in reports if report.candidates] == ["recipes"]
     assert verify(graph, plan).peak_bytes <= budget
     assert summary.status == "feasible"
