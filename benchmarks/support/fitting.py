@@ -52,13 +52,13 @@ class Work:
                     values = [plan.values[value] for value in step.inputs + step.outputs]
                     operands = [(tensors[value.tensor], value.layout) for value in values]
                     strategy = tuple(parse_layout(text, t.shape) for t, text in operands)
-                    forms = [(tensor.shape, tensor.dtype) for tensor, _ in operands]
-                    key = (prices.likeness(graph, ops[step.op]), strategy, *forms)
+                    key = (prices.likeness(graph, ops[step.op]), strategy)
                     self._counts[key] += phase.repeat
                     self._kernels.setdefault(key, (ops[step.op], strategy))
-        used = {name for op, _ in self._kernels.values() for name in op.inputs + op.outputs}
+        kept = tuple(op for op, _ in self._kernels.values())
+        used = {name for op in kept for name in op.inputs + op.outputs}
         self._graph = graph.model_copy(
-            update={"ops": (), "tensors": tuple(tensors[name] for name in used)}
+            update={"ops": kept, "tensors": tuple(tensors[name] for name in used)}
         )
         self._rest_s = (plan.summary.step_time_s or 0.0) - self._kernels_s(plan.request.devices)
 

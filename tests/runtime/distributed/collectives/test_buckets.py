@@ -16,6 +16,7 @@ from meshplan.runtime.distributed.collectives.resharding import Resharding
 from meshplan.schemas.layout import parse_layout
 from meshplan.simulator.cost.collectives import hop_between
 from meshplan.solver import solve
+from meshplan.solver.search.parameters import Parameters
 from tests.runtime.distributed.cluster import mesh_of
 from tests.runtime.distributed.plans import request_for
 from tests.runtime.distributed.test_training import TEXT, batch
@@ -82,9 +83,10 @@ def test_buckets_cut_gpt2s_gradient_collectives_fivefold(ranks, tmp_path, is_rep
     pins = [{"tensor": name, "layout": ["R"]} for name in parameters if is_replicated]
     seen = {}
     for name, options in (("merged", {}), ("apart", {"bucketed": ()})):
-        # With no time to search, both plans are the first recipe and differ in buckets alone.
+        # With no search, both plans are the first recipe and differ in buckets alone.
         asked = request_for(graph, (4,), pins=pins, **options)
-        solve(graph, asked.model_copy(update={"time_limit_s": 1e-9})).plan.save(tmp_path / name)
+        asked = asked.model_copy(update={"time_limit_s": 1e-9})
+        solve(graph, asked, parameters=Parameters(most_overrun_s=0)).plan.save(tmp_path / name)
         seen[name] = ranks.run(reductions_and_gradients, str(tmp_path / name))[0]
     print(f"{seen['apart']['calls']} reductions, {seen['merged']['calls']} with buckets")
     assert 0 < 5 * seen["merged"]["calls"] <= seen["apart"]["calls"]

@@ -62,7 +62,7 @@ def check_move(on_mesh, groups, whole, hops, in_background=False):
     assert torch.equal(source, kept), hops
     for axis, placement in enumerate(hops[-1].after):
         if placement == PARTIAL:
-            dist.all_reduce(found := found.contiguous(), group=groups[axis].group)
+            dist.all_reduce(found := found.contiguous(), group=groups[axis].process_group)
     assert torch.equal(found, shards.cut(whole, hops[-1].after, mesh, place)), hops
 
 
