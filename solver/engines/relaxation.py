@@ -109,7 +109,8 @@ class Relaxation:
             pivots = min(max(clock.left, 0.0) / pivot_work, 2**30)
             highs.setOptionValue("simplex_iteration_limit", int(pivots))
         if highs.run() == highspy.HighsStatus.kError:
-            log.warning("HiGHS failed on a relaxation, whose bound will be weak.")
+            log.info("HiGHS failed on a relaxation, whose bound will be weak.")
+            highs.clearSolver()  # An ill-conditioned basis would spoil the next solve too.
         pivots = max(highs.getInfo().simplex_iteration_count, 1)
         clock.charge(pivot_work * pivots + WORK_PER_READ * len(matrix.entry))
 
