@@ -1,5 +1,6 @@
 """The joint model: the least step time with memory within the budget, or the least memory."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,11 +11,14 @@ from meshplan.solver.engines.program import Row, Sum
 from meshplan.solver.model.constraints import Constraints
 from meshplan.solver.model.memory import MemoryRows
 from meshplan.solver.model.objective import RESOLUTION, step_time
-from meshplan.solver.model.subspace import Subspace
+from meshplan.solver.model.subspace import Domains, Subspace
 from meshplan.solver.model.variables import Variables
 from meshplan.solver.schedule.events import COMPUTE, Moment
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.space import Decisions, Space
+
+# A label with more than this weight in a relaxation is worth trying.
+LEAST_SUPPORT = 0.01
 
 
 class JointModel:
@@ -74,6 +78,14 @@ class JointModel:
             for index in indices:
                 values[index] = int(index == largest)
         return self.variables.decode(values)
+
+    def support(self, point: Floats, labels: Sequence[int]) -> Domains:
+        """The labels that a point uses, and the given ones."""
+        values = point.tolist()
+        return [
+            sorted({own, *(at for at, x in group.items() if x.at(values) > LEAST_SUPPORT)})
+            for group, own in zip(self.variables.label, labels, strict=True)
+        ]
 
     def stakes(self) -> dict[int, float]:
         """The variables that are free choices, each with the bytes that hang on it."""

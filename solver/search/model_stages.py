@@ -43,10 +43,9 @@ def relaxation(context: StageContext) -> Findings:
         return
     wide = Refinement(context, whole, tuning.relaxation_share)
     if starts_uncut:
-        # Without memory it is several times quicker, and often leaves few labels to go on with.
-        yield from wide.relax()
-        yield from _round(context, wide)
-    yield from _cut_and_round(context, wide, tuning.outgrown_share)
+        yield from _relax_in_steps(context, wide)
+    else:
+        yield from _cut_and_round(context, wide, tuning.outgrown_share)
 
 
 def pairwise_layouts(context: StageContext) -> Findings:
@@ -132,21 +131,48 @@ def _core(
     return None
 
 
+def _relax_in_steps(context: StageContext, wide: Refinement) -> Findings:
+    """Relaxes a large model without memory, which often leaves few labels, and then with it.
+
+    Even its core is much for CP-SAT, which so begins with the labels that the relaxation uses.
+    """
+    tuning, whole = context.parameters, wide.model.subspace
+    yield from wide.relax()
+    yield from _round(context, wide)
+    if _is_outgrown(context, whole, tuning.outgrown_share):
+        if not (context.is_open and (core := _core(context, whole, tuning.relaxation_share))):
+            return
+        wide = Refinement(context, core, tuning.relaxation_share)
+    yield from _cut_and_round(context, wide, tuning.outgrown_share)
+    if wide.point is not None:
+        used = wide.model.support(wide.point, context.goal.best.layouts.labels)
+        subspace = context.subspaces.within(used)
+        yield from _solve(context, subspace, tuning.support_share, _coarse_gap(context))
+
+
+def _is_outgrown(context: StageContext, subspace: Subspace, share: float) -> bool:
+    """Whether less than that share of a model's pairs can still beat the best schedule."""
+    goal, space = context.goal, context.space
+    if goal.bounds.by_label is None:
+        return False
+    left = goal.bounds.core(goal.target, goal.best.layouts.labels)
+    return pair_count(space, left) < share * pair_count(space, subspace.domains)
+
+
 def _cut_and_round(context: StageContext, wide: Refinement, least_share: float = 0.0) -> Findings:
     """Relaxes a model of many layouts. Solving for its rounded layouts finds its next cuts.
 
     It ends once less than `least_share` of the model's pairs can still beat the best schedule.
     """
-    space, subspace = context.space, wide.model.subspace
+    subspace = wide.model.subspace
     round_s = context.subspaces.least_s(subspace) / 2
     for _ in range(context.parameters.relaxation_rounds):
-        goal = context.goal
-        if wide.is_over or round_s > wide.clock.left:
+        if (
+            wide.is_over
+            or round_s > wide.clock.left
+            or _is_outgrown(context, subspace, least_share)
+        ):
             return
-        if goal.bounds.by_label is not None:
-            left = goal.bounds.core(goal.target, goal.best.layouts.labels)
-            if pair_count(space, left) < least_share * pair_count(space, subspace.domains):
-                return
         began = wide.clock.now
         if not (wide.take_binding_cuts() or (yield from wide.cut_off())):
             return

@@ -54,8 +54,9 @@ class Parameters:
     outgrown_share: float = 0.4
     # It takes a further cut only with time for `round_growth` times its last round.
     round_growth: float = 4
-    # With more pairs than this, its first round has no cuts.
+    # With more pairs than this, its first round has no cuts, and CP-SAT follows its last.
     many_pairs: int = 5000
+    support_share: float = 0.15
     # A relaxation's layouts get a small model, which dives for at most `sketch_s`.
     rounding_share: float = 0.2
     sketch_s: float = 0.35
