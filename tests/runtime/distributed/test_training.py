@@ -136,7 +136,8 @@ def test_losses_match_one_device(trained, run):
 def test_no_ranks_peak_passes_the_prediction(trained, plans, run):
     peaks, predicted = [rank["peak_bytes"] for rank in trained(run)], plans[run].summary.peak_bytes
     print(f"{run}: predicted {predicted}, measured {peaks}")
-    assert 0.85 * predicted < max(peaks) <= predicted + SCALAR_BYTES
+    # A plan counts a collective's scratch from its start to its wait, and it may be done sooner.
+    assert 0.8 * predicted < max(peaks) <= predicted + SCALAR_BYTES
 
 
 @pytest.mark.parametrize(("saved", "resumed"), [("gpt2-4", "gpt2-2x2"), ("llama-2x2", "llama-4")])
