@@ -40,8 +40,8 @@ class OutcomeWriter:
         """The fields of `Progress` that do not change with time alone."""
         best = known.fastest
         if best is None and self._cannot_fit(known):
-            own_bytes = known.leanest and known.leanest_of_all.needed_bytes
-            minima = (own_bytes, self._earlier and self._earlier.min_memory_bytes)
+            own_bytes = known.leanest_of_all.needed_bytes if known.leanest else None
+            minima = (own_bytes, self._earlier.min_memory_bytes if self._earlier else None)
             least_bytes = min(filter(None, minima), default=None)
             return {"does_not_fit": True, "min_memory_bytes": least_bytes}
         return {
