@@ -1,5 +1,6 @@
 """Measures the memory that PyTorch really allocates, to hold against a plan's prediction."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
@@ -25,6 +26,8 @@ def peak_bytes(run: Callable[[], object], held: Iterable[Tensor] = ()) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return held_bytes + torch.cuda.max_memory_allocated(device) - before
+    # PyTorch 2.11 warns of this even where there is just one cycle.
+    warnings.filterwarnings("ignore", "Warning: Profiler clears events")
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     return held_bytes + max(accumulate(internals.allocations(profiler), initial=0))
