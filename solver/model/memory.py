@@ -3,11 +3,9 @@
 It is exact where every count is of one, and never too high elsewhere.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 
-from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.engines.program import ONE, ZERO, Sum, total, weighted
 from meshplan.solver.model.liveness import Liveness
 from meshplan.solver.model.variables import Copies, Variables
@@ -54,14 +52,11 @@ class MemoryRows:
 
         sum of bytes[g, l] * x[g, l]
         """
-        label, mesh = self._variables.label, self._space.mesh
-        size_bytes: Counter[tuple[int, int]] = Counter()
-        for tensor, port, count in tensors:
-            for at in label[port.group.index]:
-                size_bytes[port.group.index, at] += count * local_bytes(
-                    tensor, port.layouts[at], mesh
-                )
-        return weighted((self._units(size), label[g][at]) for (g, at), size in size_bytes.items())
+        return weighted(
+            (self._units(sizes[label]), chosen)
+            for group, sizes in self._space.bytes_by_label(tensors).items()
+            for label, chosen in self._variables.label[group.index].items()
+        )
 
     def running_op(self, moment: Moment) -> SizedCounts:
         """The running op's workspace, less its result if that overwrites one dead input.

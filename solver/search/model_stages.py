@@ -35,11 +35,12 @@ def axis_by_axis(context: StageContext) -> Findings:
 def relaxation(context: StageContext) -> Findings:
     """The relaxation of the whole space: the main bound, one for each label, and good layouts."""
     subspaces, tuning = context.subspaces, context.parameters
+    if not subspaces.has_many_layouts:
+        return
     whole = subspaces.aggregated
     is_large = pair_count(context.space, whole.domains) > tuning.many_pairs
     starts_uncut = is_large and context.goal.name == "time"
-    least_s = subspaces.least_s(whole, has_memory_rows=not starts_uncut)
-    if not subspaces.has_many_layouts or least_s > context.clock.left:
+    if subspaces.least_s(whole, has_memory_rows=not starts_uncut) > context.clock.left:
         return
     wide = Refinement(context, whole, tuning.relaxation_share)
     if starts_uncut:

@@ -178,11 +178,16 @@ class Space:
     @cached_property
     def least_standing_bytes(self) -> int:
         """The reserve, and the parameters, state and inputs, each group at its leanest."""
+        sizes = self.bytes_by_label(self.standing_kinds).values()
+        return self.request.devices.reserve_bytes + sum(min(row.values()) for row in sizes)
+
+    def bytes_by_label(self, tensors: list[StandingTensors]) -> dict[Group, Counter[int]]:
+        """What each group's share of these tensors takes on a device, under each of its labels."""
         sizes: defaultdict[Group, Counter[int]] = defaultdict(Counter)
-        for tensor, port, count in self.standing_kinds:
+        for tensor, port, count in tensors:
             for label, layout in enumerate(port.layouts):
                 sizes[port.group][label] += count * local_bytes(tensor, layout, self.mesh)
-        return self.request.devices.reserve_bytes + sum(min(row.values()) for row in sizes.values())
+        return sizes
 
     def slices(self, read: Read, wanted: Layout) -> list[Hop]:
         """The cuts that a reader makes for itself, since they cannot pass through its views."""
