@@ -39,6 +39,9 @@ def capture(
     target: Annotated[
         Literal["cuda", "cpu"], typer.Option(help="Whose kernels to assume; no GPU is needed.")
     ] = "cuda",
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Keep eager's bits: never run the loss in chunks.")
+    ] = False,
     time_ops: Annotated[
         bool, typer.Option("--time-ops", help="Time each distinct op on this machine's target.")
     ] = False,
@@ -57,6 +60,7 @@ def capture(
             optimizer=optimizer,
             mode=mode,
             target=target,
+            exact=exact,
             time_ops=time_ops,
         )
         graph.save(output)

@@ -51,6 +51,7 @@ DimFlag = Annotated[
 ServerFlag = Annotated[str | None, typer.Option(help="Solve on the service at this URL.")]
 FusedFlag = Annotated[bool, runtime_flag("The runtime fuses light ops, as torch.compile does.")]
 HoldGradientsFlag = Annotated[bool, runtime_flag("The runtime can reduce gradients once per step.")]
+OffloadFlag = Annotated[bool, runtime_flag("The runtime can keep tensors in the host's memory.")]
 InputsFlag = Annotated[
     Literal["whole", "local"], runtime_flag("A rank gets the whole batch, or its own rows.")
 ]

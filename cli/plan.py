@@ -59,7 +59,10 @@ def plan(
         ),
     ] = None,
     dim: flags.DimFlag = None,
-    deep: Annotated[bool, typer.Option(help="Repeat or reorder ops if nothing else fits.")] = True,
+    deep: Annotated[
+        bool,
+        typer.Option(help="If nothing else fits, repeat or reorder ops, or offload the state."),
+    ] = True,
     collectives: Annotated[
         str, flags.runtime_flag("The collectives that the runtime has, or none.")
     ] = ALL_KINDS,
@@ -74,6 +77,7 @@ def plan(
     ] = True,
     fused: flags.FusedFlag = False,
     hold_gradients: flags.HoldGradientsFlag = True,
+    offload: flags.OffloadFlag = True,
     arena: Annotated[
         bool, flags.runtime_flag("The runtime owns its memory, so the budget binds the arena.")
     ] = False,
@@ -123,6 +127,7 @@ def plan(
         "reuse": reuse,
         "fused": fused,
         "hold_gradients": hold_gradients,
+        "offload": offload,
         "arena": arena,
         "alignment": alignment,
         "inputs": inputs,

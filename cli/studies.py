@@ -45,6 +45,7 @@ def frontier(
     in_flight: flags.InFlightFlag = 1,
     pins: flags.PinsFlag = None,
     fused: flags.FusedFlag = False,
+    offload: flags.OffloadFlag = True,
     dim: flags.DimFlag = None,
     server: flags.ServerFlag = None,
     output: Annotated[
@@ -61,7 +62,7 @@ def frontier(
         check_writable(path, graph_file, Path(devices or ""), pins or Path())
     graph = read_graph(graph_file, dim)
     options = {"mesh": flags.read_mesh(mesh), "accumulate": accumulate, "pins": pins}
-    options |= {"in_flight": in_flight, "fused": fused}
+    options |= {"in_flight": in_flight, "fused": fused, "offload": offload}
     chosen = flags.read_devices(devices, graph)
     job = JobRequest.of(graph, chosen, memory, time_limit, options)
     study = FrontierStudy(first_request(FrontierRequest.around(job, solves=solves)), solves)
@@ -111,6 +112,7 @@ def search(
     in_flight: flags.InFlightFlag = 1,
     fused: flags.FusedFlag = False,
     hold_gradients: flags.HoldGradientsFlag = True,
+    offload: flags.OffloadFlag = True,
     inputs: flags.InputsFlag = "whole",
     dim: flags.DimFlag = None,
     server: flags.ServerFlag = None,
@@ -139,6 +141,7 @@ def search(
         "in_flight": in_flight,
         "fused": fused,
         "hold_gradients": hold_gradients,
+        "offload": offload,
         "inputs": inputs,
     }
     job = JobRequest.of(graph, flags.read_devices(devices, graph), memory, time_limit, options)

@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 
 from meshplan.report.charts import Axis, Tick, path, stairs
 from meshplan.schemas.graph import Role
-from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start
+from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start
 from meshplan.schemas.summary import MemoryKind
 
 KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
@@ -30,7 +30,7 @@ class Life:
 
 
 def lives(plan: Plan) -> list[Life]:
-    steps = [step for phase in plan.phases for step in phase.steps]
+    steps = plan.steps
     found: list[Life] = []
     delivered: list[Life] = []
     life_of: dict[int, Life] = {}
@@ -53,6 +53,8 @@ def lives(plan: Plan) -> list[Life]:
                     begin(index, "activations", at)
             case Start():
                 begin(step.target, "copies", at)
+            case HostCopy():
+                begin(step.target, "activations", at)
             case Free():
                 for index in step.values:
                     life_of[index].end = at

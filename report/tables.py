@@ -124,7 +124,7 @@ def traffic_table(plan: Plan) -> list[Traffic]:
 
 
 def _starts(plan: Plan) -> Iterator[Start]:
-    return (step for phase in plan.phases for step in phase.steps if isinstance(step, Start))
+    return (step for step in plan.steps if isinstance(step, Start))
 
 
 def _scope(row: ScopeRow, collectives: Counter[str], kept_bytes: int) -> ScopeTableRow:

@@ -118,6 +118,8 @@ def _figures(summary: Summary) -> Table:
     grid.add_row("Peak memory", Text.assemble((format_bytes(peak_bytes), "bold"), " predicted"))
     if summary.arena_peak_bytes is not None:
         grid.add_row("", Text(f"{format_bytes(summary.arena_peak_bytes)} in one arena", "dim"))
+    if summary.host_bytes:
+        grid.add_row("", Text(f"{format_bytes(summary.host_bytes)} more on the host", "dim"))
     proof = summary.outcome
     if summary.lower_bound_s is not None and summary.gap is not None:
         proof += f": lower bound {format_seconds(summary.lower_bound_s)}, gap {summary.gap:.2%}"
@@ -214,9 +216,11 @@ def _scopes(plan: Plan) -> RenderableType:
         f"Ops run again in backward: {len(plan.choices.recomputed):,}. "
         f"Results that overwrite a dead input: {len(plan.reuses):,}."
     )
-    repeats = sum(step.do == "recompute" for phase in plan.phases for step in phase.steps)
+    repeats = sum(step.do == "recompute" for step in plan.steps)
     if repeats > len(plan.choices.recomputed):
         counts.append(f" Checkpoints are nested: {repeats:,} recomputes in all.")
+    if plan.choices.offloaded:
+        counts.append(f" Results that wait on the host: {len(plan.choices.offloaded):,}.")
     if plan.buckets:
         members = sum(len(bucket.targets) for bucket in plan.buckets)
         counts.append(f" Collectives merged: {members:,}, into {len(plan.buckets):,} buckets.")

@@ -35,12 +35,25 @@ class Words(NamedTuple):
 def in_words(plan: Plan) -> Words:
     behind = parameters_behind(plan)
     uses = list(forward_uses(plan, behind))
-    steps = [step for phase in plan.phases for step in phase.steps]
+    steps = plan.steps
     repeats = [step for step in steps if isinstance(step, Run) and step.do == "recompute"]
     halves = (_parallelism(plan, uses), _recomputed(plan, repeats, behind))
-    headline = "; ".join(map(", ".join, halves))
+    headline = "; ".join(filter(None, map(", ".join, (*halves, _elsewhere(plan)))))
     details = (_gathers(plan, behind), _cost_of_repeats(plan, repeats, uses))
     return Words(f"{headline[0].upper()}{headline[1:]}.", tuple(filter(None, details)))
+
+
+def _elsewhere(plan: Plan) -> Iterator[str]:
+    """What is done in pieces, and what is kept on the host."""
+    for step in plan.steps:
+        if isinstance(step, Run) and step.do == "compute" and (step.pieces or 1) > 1:
+            yield f"{step.op} in {step.pieces} chunks"
+    if offloaded := plan.choices.offloaded:
+        yield f"{len(offloaded):,} result{'s wait' if offloaded[1:] else ' waits'} on the host"
+    states = [name for name in plan.given if plan.tensors[name].role == "state"]
+    if resting := [name for name in states if plan.values[plan.given[name]].on_host]:
+        own, every = (sum(math.prod(plan.tensors[n].shape) for n in of) for of in (resting, states))
+        yield f"{own / every:.0%} of the optimizer's state rests on the host"
 
 
 def where(request: Request, axes: Sequence[int]) -> str:

@@ -88,6 +88,7 @@ def optimize(
     precision: str | None = None,
     mode: str = "train",
     target: str | None = None,
+    exact: bool = False,
     compile: bool = False,
     **options: Any,
 ) -> Model:
@@ -110,6 +111,7 @@ def optimize(
         precision: As in `capture`.
         mode: As in `capture`.
         target: As in `capture`.
+        exact: As in `capture`.
         compile: Plan with `fused=True`, and have Inductor fuse chains of light ops.
         **options: As in `plan`, such as `accumulate`, `in_flight` and `inputs`.
 
@@ -127,6 +129,7 @@ def optimize(
         optimizer=optimizer,
         precision=precision,
         loss_fn=loss_fn,
+        exact=exact,
         cpu=Cpu.in_use(),
         **choices,
     )

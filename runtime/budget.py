@@ -15,6 +15,7 @@ from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import CapturedStep
 from meshplan.runtime.calls.traced import Traced
 from meshplan.runtime.lowering.executable import Executable
+from meshplan.runtime.offloading.state import rest_state_on_host
 from meshplan.runtime.passes import Pass
 from meshplan.runtime.plans.footprint import Footprint, Load, over_budget
 from meshplan.schemas.plan import Plan
@@ -80,6 +81,7 @@ class Budget:
         load = self._load(repeated)
         step, plan, origin = self._planned(traced, load)
         executable = self._lower(step, plan, origin)
+        rest_state_on_host(self._model, plan)
         self._trained.update(
             executable.parameters[p] for p in executable.order if p in executable.parameters
         )

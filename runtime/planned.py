@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from meshplan.runtime.offloading.state import rest_state_on_host
 from meshplan.runtime.runner import ModelRunner
 from meshplan.schemas.plan import Plan
 
@@ -16,6 +17,7 @@ _RUNNER = "_meshplan_runner"
 
 def planned_model(runner: ModelRunner) -> Any:
     """It is of the model's class and shares its attributes, so names and state stay the same."""
+    rest_state_on_host(runner.model, runner.plan)
     model = runner.model
     attributes = vars(model)
     if "forward" in attributes:  # it would hide ours

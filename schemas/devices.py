@@ -21,6 +21,15 @@ class Level(Record):
     latency_s: Seconds = Field(0.0, description="The latency of one step of a ring.")
 
 
+class Host(Record):
+    """One device's share of its host, to which tensors can be offloaded."""
+
+    memory_bytes: Count = Field(description="The host's memory that one device may fill.")
+    bandwidth_bytes_per_s: Rate = Field(
+        description="The rate of copies in either direction, while all devices copy."
+    )
+
+
 class Devices(Document):
     """A set of like devices: what one of them can do, and the network between them."""
 
@@ -67,6 +76,7 @@ class Devices(Document):
     hierarchical: bool = Field(
         False, description="A collective runs a ring on each level, and not one through all ranks."
     )
+    host: Host | None = Field(None, description="The host; without it nothing is offloaded.")
 
     @property
     def count(self) -> int:

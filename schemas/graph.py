@@ -37,6 +37,7 @@ class Capture(Record):
     loss_only: bool = Field(False, description="Every output but the loss was dropped.")
     portable: bool = Field(False, description="CUDA's kernels were chosen without a GPU.")
     routes_experts: bool = Field(True, description="Experts were traced as routed matmuls.")
+    exact: bool = Field(True, description="Only ops that keep eager's bits were used.")
     threads: int = Field(2, ge=1, description="The CPU threads for which workspace was counted.")
     vector_floats: int = Field(
         16, ge=1, description="The floats in one of that CPU's vector registers."
@@ -103,6 +104,23 @@ class TableRow(Record):
     outputs: tuple[str, ...] = Field((), description="The placement of each output.")
 
 
+class Variant(Record):
+    """One way to run an op: in so many pieces, with kernels that run one after another."""
+
+    pieces: int = Field(
+        ge=1, le=2**20, description="The number of pieces, which names the variant."
+    )
+    kernels: int = Field(1, ge=1, le=2**20, description="The kernels that each piece launches.")
+    flops: float = Field(0.0, ge=0, le=1e30, description="The FLOPs of all pieces.")
+    moved_bytes: Count = Field(0, description="The traffic of all pieces that no compute hides.")
+    rereads: tuple[Count, ...] = Field(
+        (),
+        max_length=64,
+        description="The operands, inputs first, that each further piece streams again in full.",
+    )
+    workspace_bytes: Count = Field(0, description="Scratch memory held while it runs.")
+
+
 class Op(Record):
     """One operation: its operands, its cost, its traits, and how it may be sharded."""
 
@@ -128,6 +146,11 @@ class Op(Record):
         ge=0,
         le=1e9,
         description="A time measured on one device, which replaces the estimate.",
+    )
+    variants: tuple[Variant, ...] = Field(
+        (),
+        max_length=32,
+        description="If given, it runs as one of these, at that one's time and workspace.",
     )
 
     view: bool = Field(False, description="The outputs share the memory of the one input.")
@@ -385,11 +408,18 @@ def _check_indices(op: Op) -> None:
     for index in (*op.overwrites, *op.updates, *op.addends, *(i for s in op.linear for i in s)):
         if index >= len(op.inputs):
             raise ValueError(f"refers to input {index} of {len(op.inputs)}. Count inputs from 0.")
+    operands = len(op.inputs) + len(op.outputs)
+    for index in (index for variant in op.variants for index in variant.rereads):
+        if index >= operands:
+            raise ValueError(f"rereads operand {index} of {operands}. Count operands from 0.")
+    if len({variant.pieces for variant in op.variants}) < len(op.variants):
+        raise ValueError("has two variants with as many pieces. Remove one of them.")
 
 
 def _check_traits(graph: Graph, op: Op) -> None:
     tensors = graph.tensor_by_name
-    if op.view and (len(op.inputs) != 1 or op.random or op.impure or op.updates or op.overwrites):
+    has_traits = op.random or op.impure or op.updates or op.overwrites or op.variants
+    if op.view and (len(op.inputs) != 1 or has_traits):
         raise ValueError("is a view, so give it exactly one input and no other trait.")
     for index in op.updates:
         if tensors[op.inputs[index]].role not in ("parameter", "buffer", "state"):

@@ -55,7 +55,8 @@ class Value(Record):
 
     tensor: str = Field(description="The tensor's name.")
     layout: LayoutText = Field((), description="One placement per mesh axis.")
-    size_bytes: int = Field(0, description="Its size on the largest rank; 0 for a view.")
+    size_bytes: int = Field(0, description="Its size on the largest device; 0 for a view.")
+    on_host: bool = Field(False, description="It lies in the host's memory, so its size is 0.")
 
 
 class Collective(Record):
@@ -74,6 +75,7 @@ class Run(Record):
     inputs: tuple[ValueId, ...] = Field((), description="The values that it reads.")
     outputs: tuple[ValueId, ...] = Field((), description="The values that it makes.")
     overwrites: int | None = Field(None, ge=0, description="The input that output 0 replaces.")
+    pieces: int | None = Field(None, ge=1, description="Names the variant, if the op has any.")
 
 
 class Start(Record):
@@ -86,11 +88,19 @@ class Start(Record):
     background: bool = Field(False, description="Other steps may come before its wait.")
 
 
+class HostCopy(Record):
+    """Starts to copy a result to the host, or back, in the background."""
+
+    do: Literal["offload", "reload"] = Field(description="Which way it goes.")
+    source: ValueId = Field(description="The value to copy.")
+    target: ValueId = Field(description="The value to make.")
+
+
 class Wait(Record):
     """Ends a copy: `target` can be read from here on, and its source freed."""
 
     do: Literal["wait"] = Field(description="The kind of step.")
-    target: ValueId = Field(description="The target of the start that it ends.")
+    target: ValueId = Field(description="The target of the copy that it ends.")
 
 
 class Deliver(Record):
@@ -111,7 +121,7 @@ class Free(Record):
     values: tuple[ValueId, ...] = Field(description="The values to free.")
 
 
-Step = Annotated[Run | Start | Wait | Deliver | Free, Field(discriminator="do")]
+Step = Annotated[Run | Start | HostCopy | Wait | Deliver | Free, Field(discriminator="do")]
 
 
 class PhaseSteps(Record):
@@ -181,6 +191,7 @@ class Choices(Record):
     )
     recomputed: tuple[str, ...] = Field((), description="Ops that run again in backward.")
     repeated: tuple[RepeatedCopy, ...] = Field((), description="Copies made in both passes.")
+    offloaded: tuple[str, ...] = Field((), description="Results that wait on the host.")
 
 
 class Plan(Document):
@@ -235,6 +246,11 @@ class Plan(Document):
     @property
     def request(self) -> Request:
         return self.summary.request
+
+    @property
+    def steps(self) -> list[Step]:
+        """The steps of all phases, in the order in which they are counted."""
+        return [step for phase in self.phases for step in phase.steps]
 
     @cached_property
     def id(self) -> str:

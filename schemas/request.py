@@ -116,8 +116,11 @@ class Options(Record):
     hold_gradients: bool = Field(
         True, description="The runtime can sum a gradient over the passes, and then reduce it once."
     )
+    offload: bool = Field(True, description="The runtime can keep tensors in the host's memory.")
     deep: bool = Field(
-        True, description="Where nothing else fits, ops may run many times or in another order."
+        True,
+        description="Where nothing else fits, ops may run many times or in another order, and the "
+        "optimizer's state may be offloaded.",
     )
     pins: tuple[Pin, ...] = Field(
         (), max_length=MOST_PINS, description="Choices that the solver must keep to."
@@ -168,3 +171,7 @@ class Request(Document):
         """Axis sizes, outermost first; empty for one device."""
         sizes = self.options.mesh or [level.size for level in self.devices.levels]
         return tuple(size for size in sizes if size > 1)
+
+    @property
+    def may_offload(self) -> bool:
+        return self.options.offload and self.devices.host is not None

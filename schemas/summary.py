@@ -125,6 +125,7 @@ class Summary(Document):
     arena_peak_bytes: int | None = Field(
         None, description="The peak if all that the step makes lies at its offset in one arena."
     )
+    host_bytes: int = Field(0, description="The most that a device keeps in its host's memory.")
     memory_budget_bytes: int = Field(description="The budget per device.")
     baselines: tuple[Baseline, ...] = Field(
         (), description="The standard recipes, to compare with."

@@ -5,12 +5,22 @@ each begins at its start or when its axis is free, and earlier if it would outla
 """
 
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Deliver, PhaseSteps, Plan, Run, Span, Start, Step, Timeline
+from meshplan.schemas.plan import (
+    Deliver,
+    HostCopy,
+    PhaseSteps,
+    Plan,
+    Run,
+    Span,
+    Start,
+    Step,
+    Timeline,
+)
 from meshplan.simulator.cost.prices import phase_time_s
-from meshplan.simulator.verifier.machine import Machine, PhaseTime
+from meshplan.simulator.verifier.machine import Machine
 from meshplan.simulator.verifier.replay import verify
 
-PHASES, COMPUTE = "phases", "compute"
+PHASES, COMPUTE, HOST_LINK = "phases", "compute", "link to the host"
 
 
 def timeline(graph: Graph, plan: Plan) -> Timeline:
@@ -19,7 +29,8 @@ def timeline(graph: Graph, plan: Plan) -> Timeline:
     recorder = _Recorder(graph, plan)
     for phase in plan.phases:
         recorder.run(phase)
-    lanes = (PHASES, COMPUTE, *recorder.axis_lanes)
+    has_host = any(span.lane == HOST_LINK for span in recorder.spans)
+    lanes = (PHASES, COMPUTE, *recorder.axis_lanes, *[HOST_LINK] * has_host)
     return Timeline(lanes, tuple(recorder.spans), tuple(recorder.step_starts_s))
 
 
@@ -45,9 +56,11 @@ class _Recorder:
             self._machine.execute(step)
             if isinstance(step, Start):
                 self._send(step, traffic)
-            self._work(*self._describe(step), began_s + _busy_s(clock))
+            elif isinstance(step, HostCopy):
+                self._copy_with_host(step, began_s)
+            self._work(*self._describe(step), began_s + clock.busy_s)
         traffic_s = [sum(span.duration_s for span in spans) for spans in traffic]
-        duration_s = phase_time_s(_busy_s(clock), traffic_s)
+        duration_s = phase_time_s(clock.busy_s, traffic_s)
         self._work("waiting for the network", "communication", began_s + duration_s)
         for spans in traffic:
             self.spans += _ending_by(self._now_s, spans)
@@ -69,7 +82,16 @@ class _Recorder:
             return f"{verb} {self._plan.values[step.target].tensor}", "communication"
         if isinstance(step, Deliver):
             return f"accumulate {self._plan.values[step.value].tensor}", "compute"
-        return step.do, step.do
+        if isinstance(step, HostCopy):
+            return f"{step.do} {self._plan.values[step.target].tensor}", "communication"
+        return step.do, "communication"
+
+    def _copy_with_host(self, step: HostCopy, began_s: float) -> None:
+        _, _, begins_s, ends_s = self._machine.host.transfers[step.target]
+        name, at = self._describe(step)[0], len(self.step_starts_s) - 1
+        self.spans.append(
+            Span(HOST_LINK, name, "background", began_s + begins_s, ends_s - begins_s, at)
+        )
 
     def _send(self, step: Start, traffic: list[list[Span]]) -> None:
         price = self._machine.transfers[step.target].price
@@ -84,10 +106,6 @@ class _Recorder:
             lane, at = self.axis_lanes[axis], len(self.step_starts_s) - 1
             traffic[axis].append(Span(lane, f"{kinds} {tensor}", category, start_s, wire_s, at))
             start_s += wire_s
-
-
-def _busy_s(clock: PhaseTime) -> float:
-    return clock.compute_s + clock.recompute_s + clock.blocking_s
 
 
 def _ending_by(end_s: float, spans: list[Span]) -> list[Span]:

@@ -24,6 +24,7 @@ def capture(
     precision: str | None = None,
     mode: str = "train",
     target: str | None = None,
+    exact: bool = False,
     time_ops: bool = False,
 ) -> Graph:
     """Traces one step of a model into a graph, on tensors without data.
@@ -47,6 +48,8 @@ def capture(
         mode: `train` or `infer`.
         target: `cuda` or `cpu`. Default: the model's device, and `cuda` for the meta device. A
             model that is not on a GPU gets the kernels that CUDA would choose.
+        exact: Keep eager's bits. Without it, the output head and the loss may run in chunks, and
+            results may differ by rounding.
         time_ops: Run each distinct op alone on the target, and price it by its median time. The
             hash then differs between captures, and a timed op is never priced as fused.
 
@@ -58,7 +61,9 @@ def capture(
     """
     invocation, own_target = example_call(model, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
-    settings = CaptureSettings(optimizer=optimizer, precision=precision, loss_fn=loss_fn, **choices)
+    settings = CaptureSettings(
+        optimizer=optimizer, precision=precision, exact=exact, loss_fn=loss_fn, **choices
+    )
     step, _ = capture_step(model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step
     step.warn()
@@ -75,13 +80,14 @@ def capture_source(
     optimizer: str = "adamw",
     mode: str = "train",
     target: str = "cuda",
+    exact: bool = False,
     time_ops: bool = False,
 ) -> Graph:
     """Captures `hf:NAME_OR_CONFIG.json` or `py:MODULE:FACTORY`. The latter runs the user's code."""
     choices: dict[str, Any] = {"target": target, "mode": mode}
     loss_only = source.startswith("hf:") and mode == "train"
     settings = CaptureSettings(
-        optimizer=optimizer, precision=precision, loss_only=loss_only, **choices
+        optimizer=optimizer, precision=precision, exact=exact, loss_only=loss_only, **choices
     )
     example = sources.load(source, batch, seq, settings)
     invocation, _ = example_call(example.model, example.args, example.kwargs, None)

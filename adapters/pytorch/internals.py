@@ -437,3 +437,15 @@ def take_shards(dtensor: Any, other: Any) -> None:
 def without_torch_function() -> Any:
     """A context in which tensor subclasses do not see calls, though their kernels still run."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    """The optimizer's own step, under the wrapper that runs the hooks."""
+    step: Callable[..., object] = type(optimizer).step.__wrapped__  # type: ignore[attr-defined]
+    return lambda: step(optimizer)
+
+
+def first_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> None:
+    """Registers a hook to run before all others that follow a step."""
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)

@@ -20,7 +20,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
 }
 _RESTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.float32}
 _COMPUTING_DTYPES = _RESTING_DTYPES | {"bf16-mixed": torch.bfloat16}
-_RECORDED = ("mode", "optimizer", "precision", "loss_only", "routes_experts")
+_RECORDED = ("mode", "optimizer", "precision", "loss_only", "routes_experts", "exact")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class CaptureSettings:
     """Drop every output but the loss."""
     routes_experts: bool = True
     """False traces the transformers library's own sort, as some stored plans have it."""
+    exact: bool = False
+    """Use only what keeps eager's bits."""
     cpu: Cpu = field(default_factory=Cpu)
 
     @property

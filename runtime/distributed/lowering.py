@@ -26,7 +26,7 @@ from meshplan.runtime.lowering.frame import Frame
 from meshplan.runtime.lowering.local_call import LocalCall
 from meshplan.runtime.lowering.steps import Fuse, Lowering
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Shard, parse_layout
-from meshplan.schemas.plan import Deliver, Plan, Run, Start, Step, Wait
+from meshplan.schemas.plan import Deliver, Plan, Run, Start, Step
 from meshplan.simulator.cost.collectives import Hop
 from meshplan.simulator.cost.layouts import can_rest, replicated
 
@@ -71,15 +71,9 @@ class RankLowering(Lowering):
         ]
 
     def lines(self, step: Step) -> list[str]:
-        match step:
-            case Start():
-                start = self.names.call(self._start(step), "frame", f"v{step.source}")
-                return [f"v{step.target} = {start}"]
-            case Wait():
-                target = step.target
-                return [
-                    f"if {target} in frame.arriving: v{target} = frame.arriving.pop({target})()"
-                ]
+        if isinstance(step, Start):
+            start = self.names.call(self._start(step), "frame", f"v{step.source}")
+            return [f"v{step.target} = {start}"]
         return super().lines(step)
 
     def local_call(self, call: OpCall, step: Run) -> LocalCall:

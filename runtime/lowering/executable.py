@@ -16,7 +16,7 @@ from meshplan.runtime.lowering.local_call import NUMBERS
 from meshplan.runtime.lowering.steps import Fuse, Lowered, Lowering, released
 from meshplan.runtime.lowering.view_folding import folded
 from meshplan.runtime.plans.footprint import Footprint, Load
-from meshplan.schemas.plan import Deliver, Plan, Run, Start, Step
+from meshplan.schemas.plan import Deliver, HostCopy, Plan, Run, Start, Step
 
 MOST_GROUPED_BYTES = 2**20
 """Gradients go to autograd in groups of up to this size, if the budget has room for that."""
@@ -145,7 +145,7 @@ def _read_by(step: object) -> Sequence[int]:
     match step:
         case Run():
             return step.inputs
-        case Start():
+        case Start() | HostCopy():
             return [step.source]
         case Deliver():
             return [step.value]

@@ -24,7 +24,7 @@ class Frame:
     """The gradients of the outputs by name, until their steps take them."""
     received: int = 0
     """A bit for each output at which backward can start, set if it does."""
-    arriving: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    arriving: dict[int, Callable[[], Any]] = field(default_factory=dict)
     """For each value that is on its way in the background, what waits for it."""
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram, generator_of
 from meshplan.runtime.lowering.frame import laid_out
 from meshplan.runtime.lowering.local_call import NUMBERS, KernelCall, LocalCall, Namespace, indented
+from meshplan.runtime.offloading.results import offload, reload
 from meshplan.schemas.errors import InvalidPlanError
-from meshplan.schemas.plan import Deliver, Free, Plan, Run, Step
+from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Step, Wait
 
 
 class Lowered(NamedTuple):
@@ -49,6 +51,16 @@ class Lowering:
         match step:
             case Run():
                 return self._run(step)
+            case HostCopy():
+                start = self.names.call(
+                    offload if step.do == "offload" else reload, f"v{step.source}"
+                )
+                return [f"frame.arriving[{step.target}] = {start}"]
+            case Wait():
+                target = step.target
+                return [
+                    f"if {target} in frame.arriving: v{target} = frame.arriving.pop({target})()"
+                ]
             case Deliver():
                 return self._deliver(step)
             case Free():
@@ -70,6 +82,8 @@ class Lowering:
 
     def _run(self, step: Run) -> list[str]:
         call = self.calls[step.op]
+        if step.pieces:
+            call = replace(call, arguments=call.arguments | {"pieces": step.pieces})
         if call.kernel is kernels.incoming_gradient:
             return self._receive(call, step)
         if call.view:

@@ -7,7 +7,7 @@ are taken out of its figures, and the loop's own put in.
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start
+from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start
 from meshplan.schemas.units import format_bytes
 
 _RESTING_ROLES = ("parameter", "buffer", "state")
@@ -134,7 +134,7 @@ def _after(forward: tuple[object, ...]) -> tuple[set[int], set[int]]:
                 if step.overwrites is not None:
                     donor = step.inputs[step.overwrites]
                     alive.discard(owners.get(donor, donor))
-            case Start():
+            case Start() | HostCopy():
                 alive.add(step.target)
             case Free():
                 alive.difference_update(owners.get(value, value) for value in step.values)

@@ -1,5 +1,6 @@
 """The plans of `optimize`: from an earlier plan, the disk, the service or the solver."""
 
+import os
 import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -25,6 +26,8 @@ from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.process.supervisor import solve_supervised
 
 PLANS_KEPT = 4
+HOST_MEMORY_SHARE = 0.5
+"""The share of this machine's memory that its GPUs may fill with offloads."""
 _DEFAULT_GPU = "a100"
 
 
@@ -151,4 +154,9 @@ def devices_in_use(device: torch.device, target: str, count: str = "1") -> Devic
             stacklevel=2,
         )
     devices = preset_devices(f"{name or _DEFAULT_GPU}:{count}")
-    return devices.model_copy(update={"memory_bytes": properties.total_memory})
+    host = devices.host
+    if host:
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        share_bytes = int(HOST_MEMORY_SHARE * host_bytes / torch.cuda.device_count())
+        host = host.model_copy(update={"memory_bytes": share_bytes})
+    return devices.model_copy(update={"memory_bytes": properties.total_memory, "host": host})

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from meshplan.schemas.graph import DType, Graph, Op, Tensor
+from meshplan.schemas.graph import DType, Graph, Op, Tensor, Variant
 from meshplan.schemas.layout import Layout
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.collectives import Hop
@@ -83,13 +83,28 @@ class Prices:
         """All that an op's price depends on, beside its strategy."""
         return graph.first_alike[op.name].name, attention_of(op), self._touched(graph, op)
 
-    def op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
+    def op(
+        self, graph: Graph, op: Op, strategy: Strategy, variant: Variant | None = None
+    ) -> OpPrice:
         if op.view:
             return OpPrice(0.0, 0)
+        if variant:
+            return self._in_pieces(graph, op, strategy, variant)
         key = (graph.hash, self.likeness(graph, op), strategy)
         if (price := self._like_ops.get(key)) is None:
             price = self._like_ops[key] = self._op(graph, op, strategy)
         return price
+
+    def _in_pieces(self, graph: Graph, op: Op, strategy: Strategy, variant: Variant) -> OpPrice:
+        share, names = work_share(strategy, self.mesh), op.inputs + op.outputs
+        reread_bytes = sum(
+            local_bytes(graph.tensor_by_name[names[index]], strategy[index], self.mesh)
+            for index in variant.rereads
+        )
+        time_s = variant.pieces * variant.kernels * self.devices.launch_s
+        time_s += variant.flops * share / rate_of(self.devices.flops_per_s, graph, op)
+        time_s += self._stream_s(variant.moved_bytes * share + (variant.pieces - 1) * reread_bytes)
+        return OpPrice(time_s, math.ceil(variant.workspace_bytes * share))
 
     def _op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
         tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]

@@ -50,6 +50,7 @@ def transfer(plan: Plan, graph: Graph) -> Plan:
     figures = {
         "step_time_s": found.step_time_s,
         "peak_bytes": found.peak_bytes,
+        "host_bytes": found.host_bytes,
         "peak": found.peak,
         "time": found.time,
         "throughput": throughput(graph, problem.request, found.step_time_s),

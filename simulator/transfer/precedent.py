@@ -28,6 +28,7 @@ class OldTask:
     phase: PhaseName
     inputs: tuple[int, ...]
     outputs: tuple[int, ...] = ()
+    pieces: int | None = None
     recomputes: list[Run] = field(default_factory=list)
 
 
@@ -81,7 +82,9 @@ class Precedent:
             self._views.update(step.outputs)
             return
         if step.do == "compute":
-            task = self.tasks[step.op] = OldTask(step.op, phase, step.inputs, step.outputs)
+            task = self.tasks[step.op] = OldTask(
+                step.op, phase, step.inputs, step.outputs, step.pieces
+            )
             self.writer.update(dict.fromkeys(map(self.tensor, step.outputs), task))
             for value in step.inputs:
                 self.readers[self.tensor(self.owner(value))].append(task)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from meshplan.schemas.graph import PHASES, Graph, PhaseName
 from meshplan.schemas.layout import parse_layout
-from meshplan.schemas.plan import Deliver, Free, Run, Start, Step, Wait
+from meshplan.schemas.plan import Deliver, Free, HostCopy, Run, Start, Step, Wait
 from meshplan.schemas.request import Request
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.transfer.layouts import TaskLayouts
@@ -49,6 +49,7 @@ class Scheduler:
         self._problem, self._evictions = problem, evictions
         self._old, self._tasks, self._matching = problem.old, problem.tasks, problem.matching
         self.store = Instances(problem.graph, problem.layouts, problem.routes)
+        self._rest_state_on_host()
         self._is_deep = problem.request.options.deep or problem.graph.mode == "infer"
         self._repeating = _repeating(problem)
         self._done: dict[Task, tuple[Instance, ...]] = {}
@@ -66,6 +67,12 @@ class Scheduler:
         steps = {phase.name: phase.steps for phase in self._old.plan.phases}
         for phase in PHASES:
             self._run_phase(phase, steps.get(phase, ()))
+
+    def _rest_state_on_host(self) -> None:
+        old = self._old.plan
+        for name, value in old.given.items():
+            if old.values[value].on_host and name in self.store.given:
+                self.store.given[name].on_host = True
 
     def _run_phase(self, phase: PhaseName, steps: Sequence[Step]) -> None:
         store, tasks = self.store, [task for task in self._tasks.order if task.phase == phase]
@@ -113,6 +120,10 @@ class Scheduler:
                     self._compute(task, (step.value,))
             case Start() if old.owner(step.target) == step.target:
                 self._follow_start(step)
+            case HostCopy() if step.source in self._instance_of:
+                self._instance_of[step.target] = self.store.copy_with_host(
+                    self._instance_of[step.source]
+                )
             case Wait() if step.target in self._instance_of:
                 self.store.wait(self._instance_of[step.target])
             case Free():
@@ -217,6 +228,8 @@ class Scheduler:
             for name, layout in zip(task.outputs, strategy[len(inputs) :], strict=True)
         )
         action = Action(do, store.phase, store.tick, tuple(inputs), outputs, op)
+        if op.variants:
+            action.pieces = self._pieces(task, [variant.pieces for variant in op.variants])
         if donor is not None or not hints:
             action.donors = tuple(sorted(op.overwrites, key=lambda slot: slot != donor))
         store.actions.append(action)
@@ -224,6 +237,12 @@ class Scheduler:
         if is_repeat and not self._is_deep:
             self._unrepeatable.add(task.name)
         return outputs
+
+    def _pieces(self, task: Task, offered: list[int]) -> int:
+        """No fewer than the old plan had, so that the pieces are no larger."""
+        was = self._matching.old_of.get(task)
+        least = (was and was.pieces) or max(offered)
+        return min((pieces for pieces in offered if pieces >= least), default=max(offered))
 
     def _deliver(self, instance: Instance) -> None:
         store = self.store
@@ -250,7 +269,7 @@ class Scheduler:
 
     def _is_kept(self, result: Instance, writer: Task, by_recompute: bool) -> bool:
         pinned, phase = self._problem.pinned, self.store.phase
-        if phase == "backward" and result.origin == "compute":
+        if phase == "backward" and result.origin in ("compute", "reload"):
             splits = pinned.split_points if by_recompute else None
             if writer.name in pinned.always or not (splits is None or result.tensor.name in splits):
                 return False

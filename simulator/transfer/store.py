@@ -100,6 +100,22 @@ class Instances:
             self.copies[source.tensor.name].append(target)
         return target
 
+    def copy_with_host(self, source: Instance) -> Instance:
+        """Appends the start of an offload; or of a reload, whose result later readers take."""
+        self.wait(source)
+        tensor, returns = source.tensor, source.on_host
+        target = Instance(
+            tensor, source.layout, self.tick, self.phase, "reload", on_host=not returns
+        )
+        action = Action(
+            "reload" if returns else "offload", self.phase, self.tick, (source,), (target,)
+        )
+        self.actions.append(action)
+        self._arriving[target] = action
+        if returns:
+            self.original[tensor.name] = target
+        return target
+
     def wait(self, target: Instance) -> None:
         if start := self._arriving.pop(target, None):
             self.actions.append(Action("wait", self.phase, self.tick, start.inputs, start.outputs))

@@ -19,11 +19,12 @@ class Instance:
     born: int
     phase: PhaseName | None = None
     """None if it is given."""
-    origin: Literal["given", "compute", "recompute", "view", "start"] = "given"
+    origin: Literal["given", "compute", "recompute", "view", "start", "reload"] = "given"
     base: Instance | None = None
     """Of a view."""
     expired: int | None = None
     """When the old plan gave it up. It is freed after its last use, whenever that is."""
+    on_host: bool = False
 
     @property
     def owner(self) -> Instance:
@@ -34,7 +35,7 @@ class Instance:
 class Action:
     """A step. A wait has the inputs and outputs of its start."""
 
-    do: Literal["compute", "recompute", "view", "start", "wait", "deliver"]
+    do: Literal["compute", "recompute", "view", "start", "offload", "reload", "wait", "deliver"]
     phase: PhaseName
     tick: int
     inputs: tuple[Instance, ...]
@@ -42,6 +43,7 @@ class Action:
     op: Op | None = None
     donors: tuple[int, ...] = ()
     """The inputs to overwrite if they are dead, the first choice first."""
+    pieces: int | None = None
     hops: tuple[Hop, ...] = ()
     background: bool = False
     bucket: int | None = None

@@ -43,11 +43,16 @@ class Writer:
             "given": given,
             "phases": phases,
             "buckets": [{"targets": [self._ids[x] for x in bucket]} for bucket in buckets],
-            "choices": {"recomputed": list(dict.fromkeys(op.name for op in repeated if op))},
+            "choices": {
+                "recomputed": list(dict.fromkeys(op.name for op in repeated if op)),
+                "offloaded": [a.inputs[0].tensor.name for a in self.actions if a.do == "offload"],
+            },
         }
 
     def size_bytes(self, instance: Instance) -> int:
-        return 0 if instance.base else local_bytes(instance.tensor, instance.layout, self._mesh)
+        if instance.base or instance.on_host:
+            return 0
+        return local_bytes(instance.tensor, instance.layout, self._mesh)
 
     def _handed_over(self) -> Iterator[Instance]:
         preserved = self._problem.pinned.preserved
@@ -86,7 +91,10 @@ class Writer:
         inputs = [self._ids[instance] for instance in action.inputs]
         outputs = [self._id(instance) for instance in action.outputs]
         if action.op:
-            return {"do": action.do, "op": action.op.name, "inputs": inputs, "outputs": outputs}
+            run = {"do": action.do, "op": action.op.name, "inputs": inputs, "outputs": outputs}
+            return run | {"pieces": action.pieces}
+        if action.do in ("offload", "reload"):
+            return {"do": action.do, "source": inputs[0], "target": outputs[0]}
         if action.do == "deliver":
             return {"do": "deliver", "value": inputs[0]}
         if action.do == "wait":
@@ -125,8 +133,8 @@ class Writer:
         if instance not in self._ids:
             tensor, self._ids[instance] = instance.tensor, len(self._values)
             layout = format_layout(instance.layout, tensor.shape)
-            size_bytes = self.size_bytes(instance)
-            self._values.append({"tensor": tensor.name, "layout": layout, "size_bytes": size_bytes})
+            place = {"size_bytes": self.size_bytes(instance), "on_host": instance.on_host}
+            self._values.append({"tensor": tensor.name, "layout": layout, **place})
         return self._ids[instance]
 
     def _buckets(self) -> Iterator[list[Instance]]:

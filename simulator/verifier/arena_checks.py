@@ -118,7 +118,7 @@ def _check_order(plan: Plan, machine: Machine, offset_of: dict[Allocation, int])
         lows[first:last] = [tenant.low for tenant in kept]
 
     latest: dict[str, int] = {}
-    for at, step in enumerate(step for phase in plan.phases for step in phase.steps):
+    for at, step in enumerate(plan.steps):
         if isinstance(step, Start):
             require_edge(latest.get("start", at), at, "keeps the collectives in one order")
             latest["start"] = at
@@ -144,7 +144,7 @@ def _other_inputs(plan: Plan, machine: Machine) -> Iterator[tuple[int, int]]:
     ready: dict[Allocation, int] = {}
     recomputes: list[int] = []
     buffer_of = machine.ledger.buffer_of
-    for at, step in enumerate(step for phase in plan.phases for step in phase.steps):
+    for at, step in enumerate(plan.steps):
         if isinstance(step, Wait):
             ready[buffer_of[step.target]] = at
         elif isinstance(step, Run) and step.do != "view":

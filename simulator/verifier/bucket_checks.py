@@ -8,7 +8,7 @@ from meshplan.simulator.verifier.violations import Violation, require
 
 def check_buckets(graph: Graph, plan: Plan, machine: Machine) -> None:
     """Checks each bucket after the replay, and refunds the latency that it shares."""
-    steps = [step for phase in plan.phases for step in phase.steps]
+    steps = plan.steps
     started = {step.target: at for at, step in enumerate(steps) if isinstance(step, Start)}
     waited = {step.target: at for at, step in enumerate(steps) if isinstance(step, Wait)}
     members = [target for bucket in plan.buckets for target in bucket.targets]

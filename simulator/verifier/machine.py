@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role, Tensor
 from meshplan.schemas.layout import PARTIAL, Layout, parse_layout
-from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start, Step, Wait
+from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start, Step, Wait
 from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.schemas.summary import MemoryKind
 from meshplan.simulator.cost import layouts
 from meshplan.simulator.cost.collectives import Hop, hop_between
 from meshplan.simulator.cost.dense import is_dense
-from meshplan.simulator.cost.prices import Prices, ReshardPrice, weight_tensors
+from meshplan.simulator.cost.prices import OpPrice, Prices, ReshardPrice, weight_tensors
 from meshplan.simulator.cost.strategies import Strategy, allows, sharding_of
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.seeds import Redraw, redraws
+from meshplan.simulator.verifier.host import Host
 from meshplan.simulator.verifier.ledger import Allocation, Ledger
 from meshplan.simulator.verifier.violations import Violation, require
 
@@ -35,6 +36,10 @@ class PhaseTime:
     compute_s: float = 0.0
     recompute_s: float = 0.0
     blocking_s: float = 0.0
+
+    @property
+    def busy_s(self) -> float:
+        return self.compute_s + self.recompute_s + self.blocking_s
 
 
 @dataclass
@@ -63,6 +68,7 @@ class Machine:
         self.writer = {name: op.name for op in graph.ops for name in op.outputs}
         self.weights = weight_tensors(graph)
         self.ledger = Ledger()
+        self.host = Host(plan.request, graph.target)
         self.clocks: dict[PhaseName, PhaseTime] = {}
         self.phase: PhaseName = "forward"
         self.computed: set[str] = set()
@@ -101,7 +107,8 @@ class Machine:
         for name, value in self.plan.given.items():
             tensor, layout = self._value(value, name)
             require(self._may_rest(tensor, layout), Violation.resting_layout, name)
-            self._make(value, KIND_OF_ROLE[tensor.role]).is_protected = True
+            on_host = tensor.role == "state" and self.plan.values[value].on_host
+            self._make(value, KIND_OF_ROLE[tensor.role], on_host).is_protected = True
             self.origin[value] = (name, 0)
             if PARTIAL in layout:
                 self.held_back.add(name)
@@ -121,17 +128,24 @@ class Machine:
                 self._run(step)
             case Start():
                 self._start(step)
+            case HostCopy():
+                self._copy_with_host(step)
+            case Wait() if step.target in self.host.transfers:
+                clock = self.clocks[self.phase]
+                clock.blocking_s += self.host.wait(step.target, clock.busy_s)
             case Wait():
                 self._wait(step)
             case Deliver():
                 self._deliver(step)
             case Free():
                 for value in step.values:
-                    require(self.ledger.release(value).owner == value, Violation.view_freed)
+                    buffer = self.ledger.release(value)
+                    require(buffer.owner == value, Violation.view_freed)
+                    self.host.release(buffer)
         self.ledger.step += 1
 
     def end_phase(self) -> None:
-        require(not self.transfers, Violation.still_running, self.phase)
+        require(not (self.transfers or self.host.transfers), Violation.still_running, self.phase)
 
     def finish(self) -> None:
         for op in self.graph.ops:
@@ -158,6 +172,7 @@ class Machine:
         sources = [self.ledger.read(value) for value in step.inputs]
         if op.view:
             require(step.overwrites is None, Violation.view_overwrites, op.name)
+            self._require_on_device(sources[0])
             for value in step.outputs:
                 seen, base = self._value(value)[0], self.graph.tensor_by_name[sources[0].tensor]
                 if step.inputs[0] in self.partial_views or seen.size_bytes != base.size_bytes:
@@ -179,13 +194,29 @@ class Machine:
         if step.overwrites is not None:
             receiver = self.ledger.buffer_of[step.outputs[0]]
             self.overwritten.append((sources[step.overwrites], receiver))
-        price = self.prices.op(self.graph, op, strategy)
+        price = self._price(op, step, strategy, sources)
         if price.workspace_bytes:
             self.ledger.end_scratch(self.ledger.hold(op.name, "workspace", price.workspace_bytes))
         if step.do == "recompute":
             self.clocks[self.phase].recompute_s += price.time_s
         else:
             self.clocks[self.phase].compute_s += price.time_s
+
+    def _price(self, op: Op, step: Run, strategy: Strategy, sources: list[Allocation]) -> OpPrice:
+        """The optimizer's ops also fetch the state that rests on the host, and put it back."""
+        variant = None
+        if op.variants or step.pieces:
+            variant = next((each for each in op.variants if each.pieces == step.pieces), None)
+            require(variant, Violation.unknown_variant, op.name, step.pieces)
+        price = self.prices.op(self.graph, op, strategy, variant)
+        for slot, source in enumerate(sources if self.host.peak_bytes else ()):
+            if source in self.host:
+                is_staged = source.kind == "optimizer_state" and self.phase == "optimizer"
+                require(is_staged, Violation.wrong_place, source.tensor)
+                size_bytes = layouts.local_bytes(*self._value(step.inputs[slot]), self.mesh)
+                staging_s = self.host.prices.staging_s(size_bytes, slot in op.updates)
+                price = OpPrice(price.time_s + staging_s, price.workspace_bytes + size_bytes)
+        return price
 
     def _check_turn(self, op: Op, step: Run) -> None:
         require(op.view == (step.do == "view"), Violation.view_mismatch, op.name, step.do)
@@ -280,6 +311,7 @@ class Machine:
     def _start(self, step: Start) -> None:
         tensor, layout = self._value(step.source)
         source = self.ledger.read(step.source)
+        self._require_on_device(source)
         hops: list[Hop] = []
         for collective in step.collectives:
             hop = hop_between(layout, self._parse(collective.layout, tensor), self.mesh)
@@ -335,9 +367,29 @@ class Machine:
         self.ledger.end_scratch(transfer.scratch)
         self.blocked_on = None
 
+    def _copy_with_host(self, step: HostCopy) -> None:
+        tensor, layout = self._value(step.source)
+        source, leaves = self.ledger.read(step.source), step.do == "offload"
+        is_result = source.owner == step.source and tensor.role not in GIVEN_ROLES
+        require(is_result, Violation.not_offloadable, tensor.name)
+        require((source in self.host) != leaves, Violation.wrong_place, tensor.name)
+        is_same = self._value(step.target, tensor.name)[1] == layout
+        require(is_same, Violation.offload_layout, tensor.name)
+        source.users.append(self.ledger.step)
+        target = self._make(step.target, "activations", on_host=leaves)
+        target.is_first_result = source.is_first_result
+        self._inherit_origin(step.target, step.source)
+        clock = self.clocks[self.phase]
+        clock.blocking_s += self.host.prices.local_s(source.size_bytes + target.size_bytes)
+        self.host.send(source, target, clock.busy_s)
+
+    def _require_on_device(self, buffer: Allocation) -> None:
+        require(buffer not in self.host, Violation.wrong_place, buffer.tensor)
+
     def _deliver(self, step: Deliver) -> None:
         tensor, layout = self._value(step.value)
         buffer = self.ledger.read(step.value)
+        self._require_on_device(buffer)
         self._use(buffer)
         name = tensor.name
         require(tensor.role in ("gradient", "output"), Violation.not_deliverable, name)
@@ -398,13 +450,20 @@ class Machine:
     def _resting(self, name: str) -> Layout:
         return self._value(self.plan.given[name])[1]
 
-    def _make(self, value: int, kind: MemoryKind) -> Allocation:
+    def _make(self, value: int, kind: MemoryKind, on_host: bool = False) -> Allocation:
         tensor, layout = self._value(value)
-        size_bytes = layouts.local_bytes(tensor, layout, self.mesh)
-        is_right = self.plan.values[value].size_bytes == size_bytes
-        require(is_right, Violation.value_size, value, tensor.name, size_bytes)
+        entry, whole_bytes = self.plan.values[value], layouts.local_bytes(tensor, layout, self.mesh)
+        size_bytes = 0 if on_host else whole_bytes
+        require(entry.on_host == on_host, Violation.wrong_place, tensor.name)
+        require(
+            entry.size_bytes == size_bytes, Violation.value_size, value, tensor.name, size_bytes
+        )
         buffer = self.ledger.hold(tensor.name, kind, size_bytes)
         self.ledger.define(value, buffer)
+        if on_host:
+            self.host.hold(
+                buffer, whole_bytes, self.options.in_flight if kind == "activations" else 1
+            )
         return buffer
 
     def _value(self, value: int, expected: str | None = None) -> tuple[Tensor, Layout]:

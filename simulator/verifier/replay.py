@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import PHASES, Graph, PhaseName
-from meshplan.schemas.plan import Free, Plan, Run, Step, Wait
+from meshplan.schemas.plan import Deliver, Free, Plan, Run, Step
 from meshplan.schemas.summary import HeldTensor, MemoryKind, Peak, TimeSplit
 from meshplan.simulator.cost.prices import phase_time_s
 from meshplan.simulator.verifier.arena_checks import check_arena
@@ -29,6 +29,7 @@ class Replay(NamedTuple):
         peak: Where the peak is, and what is held there.
         time: What the step time is made of.
         arena_peak_bytes: The peak with every value at its offset; None without an arena.
+        host_bytes: The most that a device keeps in its host's memory.
     """
 
     step_time_s: float
@@ -37,6 +38,7 @@ class Replay(NamedTuple):
     peak: Peak
     time: TimeSplit
     arena_peak_bytes: int | None
+    host_bytes: int
 
 
 def verify(graph: Graph, plan: Plan) -> Replay:
@@ -84,7 +86,9 @@ def replay(graph: Graph, plan: Plan) -> Replay:
     time = _time_split(machine)
     step_time_s = time.compute_s + time.recompute_s + time.communication_s + time.optimizer_s
     peak = _peak(machine, others, memory_bytes.index(peak_bytes))
-    return Replay(step_time_s, peak_bytes, memory_bytes, peak, time, arena_peak_bytes)
+    return Replay(
+        step_time_s, peak_bytes, memory_bytes, peak, time, arena_peak_bytes, machine.host.peak_bytes
+    )
 
 
 def check_claims(plan: Plan, found: Replay) -> None:
@@ -99,6 +103,7 @@ def check_claims(plan: Plan, found: Replay) -> None:
     require(summary.arena_peak_bytes == arena_bytes, Violation.false_arena_peak, arena_bytes)
     require(summary.memory_budget_bytes == budget, Violation.false_budget)
     require(summary.peak_bytes == found.peak_bytes, Violation.false_peak, found.peak_bytes)
+    require(summary.host_bytes == found.host_bytes, Violation.false_host_bytes, found.host_bytes)
     require(plan.memory_bytes == found.memory_bytes, Violation.false_memory)
     claimed_s = summary.step_time_s
     require(
@@ -180,5 +185,5 @@ def _subject_of(plan: Plan, step: Step) -> str:
         return step.op
     if isinstance(step, Free):
         return ""
-    value = step.target if isinstance(step, Wait) or step.do == "start" else step.value
+    value = step.value if isinstance(step, Deliver) else step.target
     return plan.values[value].tensor

@@ -53,6 +53,7 @@ class Violation(Enum):
     seed_layout = (
         "op {!r} draws the random numbers of {!r} again, so it must be split as that op is"
     )
+    unknown_variant = "op {!r} has no variant of {} pieces"
     reuse_forbidden = "the request forbids reuse"
     view_overwrites = "the view {!r} overwrites its input"
     not_a_donor = "op {!r} may not overwrite input {}"
@@ -66,7 +67,7 @@ class Violation(Enum):
     unavailable_collective = "the request's runtime has no {}"
     missing_wait = "a blocking collective is not followed by its wait"
     not_started = "value {} is waited for but is not on its way"
-    still_running = "a collective is still running when {} ends"
+    still_running = "a copy is still under way when {} ends"
     overlap_forbidden = "the request forbids background collectives"
     background_activation = "{!r} moves in the background but is no weight or gradient"
     no_work_after = "no work is left to hide the reduction of {!r}"
@@ -77,6 +78,13 @@ class Violation(Enum):
     bucket_collectives = "the bucket of {!r} mixes collectives or axes"
     bucket_dtypes = "the bucket of {!r} mixes dtypes"
     bucket_forbidden = "the request keeps the collectives of {!r} out of buckets"
+
+    # The host.
+    offload_forbidden = "the request has no host, or forbids offloading"
+    wrong_place = "{!r} is on the host where it must be on the device, or the other way round"
+    not_offloadable = "{!r} is offloaded, but is no result or is a view"
+    offload_layout = "{!r} changes its layout on its way to or from the host"
+    host_full = "the host has no room for {!r}"
 
     # Outputs and gradients.
     never_delivered = "{!r} is never delivered"
@@ -116,6 +124,7 @@ class Violation(Enum):
     false_arena_peak = "the arena's true peak is {} bytes"
     false_budget = "the summary states another budget"
     false_peak = "the true peak is {} bytes"
+    false_host_bytes = "the host holds {} bytes"
     false_memory = "the memory at each step is misstated"
     false_time = "the true step time is {} s"
     false_bound = "the lower bound is above the plan's own time"

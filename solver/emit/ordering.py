@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Deliver, Free, Plan, Run, Start, Wait
+from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start, Wait
 
 StepPair = tuple[int, int]
 
@@ -26,7 +26,7 @@ def ordering_edges(graph: Graph, plan: Plan) -> tuple[StepPair, ...]:
 class _Steps:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._steps = [step for phase in plan.phases for step in phase.steps]
+        self._steps = plan.steps
         self._base: dict[int, int] = {}
         self._born: dict[int, int] = {}
         self._ready: dict[int, int] = {}
@@ -44,7 +44,7 @@ class _Steps:
                         self._born[value] = self._ready[value] = at
                     if step.overwrites is not None:
                         self._released[self._owner(step.inputs[step.overwrites])] = at
-                case Start():
+                case Start() | HostCopy():
                     used, sources[step.target], self._born[step.target] = (
                         (step.source,),
                         step.source,

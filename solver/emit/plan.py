@@ -51,7 +51,7 @@ def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None
 
 
 def choices_of(schedule: Schedule) -> Choices:
-    labels, recomputed, copies = schedule.decisions
+    labels, recomputed, copies, offloaded = schedule.decisions
     repeated = sorted(
         (b.tensor.name, format_layout(layout, b.tensor.shape)) for b, layout in copies
     )
@@ -59,6 +59,7 @@ def choices_of(schedule: Schedule) -> Choices:
         labels=labels,
         recomputed=tuple(n.op.name for n in sorted(recomputed, key=lambda n: n.index) if n.op),
         repeated=tuple(RepeatedCopy(tensor=name, layout=layout) for name, layout in repeated),
+        offloaded=tuple(b.tensor.name for b in sorted(offloaded, key=lambda b: b.index)),
     )
 
 

@@ -17,9 +17,10 @@ from meshplan.solver.space.flow import Buffer, Read
 from meshplan.solver.space.tables import ABSENT
 
 JsonObject = dict[str, Any]
+ON_HOST = {"size_bytes": 0, "on_host": True}
 
 # What can happen at one tick, in this order.
-RUN, START, WAIT, DEATH = range(4)
+RUN, START, OFFLOAD, RELOAD, WAIT, DEATH = range(6)
 
 
 class StepWriter:
@@ -37,7 +38,7 @@ class StepWriter:
         self._delivered: dict[Read, int] = {}
         self._viewed: dict[tuple[int, str, tuple[Layout, ...]], list[int]] = {}
         self._latest: dict[Buffer, int] = {}
-        runs, uses, lives, _, _ = timed.events
+        runs, uses, lives, *_ = timed.events
         self._runs: list[list[int]] = np.stack(
             (runs.node, runs.is_repeat, runs.first_use[:-1], runs.first_result[:-1], runs.donor), 1
         ).tolist()
@@ -48,6 +49,8 @@ class StepWriter:
             tensor.name: self._owner(tensor, port.layouts[self._layouts.labels[port.group.index]])
             for tensor, port in self._space.standing
         }
+        for name in self._space.host_state:
+            self.values[self.given[name]] |= ON_HOST
         self._write()
 
     def _write(self) -> None:
@@ -60,6 +63,8 @@ class StepWriter:
                     spent += self._run(index)
                 elif kind == START:
                     self._reshard(index)
+                elif kind in (OFFLOAD, RELOAD):
+                    self._copy_with_host(index, leaves=kind == OFFLOAD)
                 elif kind == WAIT:
                     self._out.append({"do": "wait", "target": self.value_of[index]})
                 else:
@@ -68,8 +73,8 @@ class StepWriter:
                 self._out.append({"do": "free", "values": spent})
 
     def _agenda(self) -> Iterator[list[int]]:
-        """Each tick, with what happens and to which run, reshard or life. Buckets go first."""
-        runs, uses, lives, reshards, buckets = self._timed.events
+        """Each tick, with what happens to which run, reshard, trip or life. Buckets go first."""
+        runs, uses, lives, reshards, trips, buckets = self._timed.events
         order = [
             *(reshard for bucket in buckets for reshard in bucket),
             *reshards.ready.argsort().tolist(),
@@ -79,13 +84,21 @@ class StepWriter:
         is_freed[uses.life[runs.donor[runs.donor != ABSENT]]] = False
         dying = np.flatnonzero(is_freed)
         targets = reshards.target[resharding]
-        at = np.concatenate(
-            (runs.at, lives.born[targets], reshards.ready[resharding], lives.last[dying])
+        each_trip = np.arange(len(trips.source))
+        happenings = (
+            (runs.at, RUN, np.arange(len(runs.at))),
+            (lives.born[targets], START, resharding),
+            (lives.born[trips.host], OFFLOAD, each_trip),
+            (lives.born[trips.target], RELOAD, each_trip),
+            (reshards.ready[resharding], WAIT, targets),
+            (trips.stored, WAIT, trips.host),
+            (trips.ready, WAIT, trips.target),
+            (lives.last[dying], DEATH, dying),
         )
-        indices = (np.arange(len(runs.at)), resharding, targets, dying)
-        kind = np.repeat((RUN, START, WAIT, DEATH), [len(each) for each in indices])
-        rows = np.stack((at, kind, np.concatenate(indices)), 1)
-        yield from rows[at.argsort(kind="stable")].tolist()
+        rows = np.concatenate(
+            [np.stack((at, np.full_like(at, kind), index), 1) for at, kind, index in happenings]
+        )
+        yield from rows[rows[:, 0].argsort(kind="stable")].tolist()
 
     def _reshard(self, reshard: int) -> None:
         reshards, layouts = self._timed.events.reshards, self._layouts
@@ -103,6 +116,16 @@ class StepWriter:
             self._offset_of_life[life],
             bool(reshards.is_background[reshard]),
         )
+
+    def _copy_with_host(self, trip: int, leaves: bool) -> None:
+        trips = self._timed.events.trips
+        original, host, reloaded = (int(lives[trip]) for lives in trips[:3])
+        source, target = (original, host) if leaves else (host, reloaded)
+        self.value_of[target] = len(self.values)
+        self.values.append(self.values[self.value_of[original]] | (ON_HOST if leaves else {}))
+        self.offsets.append(self._offset_of_life[target])
+        ends = {"source": self.value_of[source], "target": self.value_of[target]}
+        self._out.append({"do": "offload" if leaves else "reload", **ends})
 
     def _workspace(self, offset: int, size_bytes: int) -> None:
         """Notes the scratch of the step that is written next."""
@@ -147,6 +170,8 @@ class StepWriter:
         self._workspace(int(self._timed.placed.workspaces[run]), cost.workspace_bytes)
         action = "recompute" if is_repeat else "compute"
         step: JsonObject = {"do": action, "op": op.name, "inputs": inputs, "outputs": outputs}
+        if cost.pieces:
+            step["pieces"] = cost.pieces
         if donor != ABSENT:
             step["overwrites"] = slot = donor - first_use
             self.reuses.append({"op": op.name, "donor": op.inputs[slot], "receiver": op.outputs[0]})

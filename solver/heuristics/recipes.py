@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import groupby
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Tensor
@@ -21,7 +22,10 @@ from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.groups import Group
 from meshplan.solver.space.labels import Label
-from meshplan.solver.space.space import Decisions, Space
+from meshplan.solver.space.space import Decisions, RunCost, Space
+
+# A recipe gives up this share of an op's time to run it in more pieces, as a fused loss does.
+VARIANT_SLACK = 0.1
 
 CHECKPOINT_SETTINGS = {
     "none": "no activation checkpointing",
@@ -117,12 +121,15 @@ def _priced(
         decisions = decisions._replace(recomputed=frozenset(nodes))
     schedule = Schedule(space, decisions, layouts)
     schedule = bucketed_if_faster(schedule, schedule.needed_bytes)
+    settings = [recipe.settings, CHECKPOINT_SETTINGS[policy]]
+    if any(group.labels[0].variant for group in space.groups):
+        settings.append("the loss in chunks, as in Liger")
     baseline = Baseline(
         name=f"{recipe.name}/{policy}",
         step_time_s=schedule.time_s,
         peak_bytes=schedule.needed_bytes,
         fits=schedule.needed_bytes <= space.request.memory_budget_bytes,
-        settings=f"{recipe.settings}; {CHECKPOINT_SETTINGS[policy]}",
+        settings="; ".join(settings),
     )
     return PricedRecipe(schedule, baseline, fastest.is_proved)
 
@@ -184,7 +191,22 @@ def _domain(space: Space, recipe: ShardingRecipe, group: Group) -> tuple[int, ..
         domain = keep_most(
             lambda label: sum(label.atoms[a] in offers.parameter_atoms for a in recipe.tensor_axes)
         )
+    if isinstance(leader, Node) and group.labels[0].variant:
+        return _usual_variants(group, space.costs[leader].runs, domain)
     return domain
+
+
+def _usual_variants(
+    group: Group, runs: Sequence[RunCost], domain: Sequence[int]
+) -> tuple[int, ...]:
+    """For each strategy, the leanest variant that is about as fast as the fastest."""
+    chosen = []
+    for _, labels in groupby(domain, lambda label: group.labels[label].strategy):
+        own = list(labels)
+        limit_s = min(runs[label].time_s for label in own) * (1 + VARIANT_SLACK)
+        quick = (label for label in own if runs[label].time_s <= limit_s)
+        chosen.append(min(quick, key=lambda label: runs[label].workspace_bytes))
+    return tuple(chosen)
 
 
 def _held_axes(label: Label) -> list[int]:

@@ -31,11 +31,12 @@ def repairs(schedule: Schedule, budget_bytes: int, beats_s: float) -> Iterator[S
         redone = [drop.redone for drop in _cheapest(_drops(schedule), excess_bytes)]
         if not redone:
             return
-        labels, recomputed, repeated = schedule.decisions
+        labels, recomputed, repeated, offloaded = schedule.decisions
         decisions = Decisions(
             labels,
             recomputed.union(each for each in redone if isinstance(each, Node)),
             repeated.union(each for each in redone if not isinstance(each, Node)),
+            offloaded,
         )
         schedule = Schedule(schedule.space, decisions, schedule.layouts)
         yield schedule
@@ -67,7 +68,7 @@ def _cheapest(drops: list[Drop], excess_bytes: int) -> list[Drop]:
 
 def _drops(schedule: Schedule) -> list[Drop]:
     """What could be redone to free memory at the peak."""
-    flow, layouts, (runs, uses, lives, reshards, _) = (
+    flow, layouts, (runs, uses, lives, reshards, *_) = (
         schedule.space.flow, schedule.layouts, schedule.events,
     )  # fmt: skip
     peak = tick(*schedule.peak_moment)
@@ -80,6 +81,7 @@ def _drops(schedule: Schedule) -> list[Drop]:
     revived = lives.size_bytes * ((lives.last < peak) + others * (lives.last < forward_end))
     frees, freed_bytes, revived_bytes = freed > 0, freed.tolist(), revived.tolist()
     found: list[Drop] = []
+    blockers = {node for trip in schedule.offloaded.values() for node in trip.blockers}
 
     def add(time_s: float, freed: list[int], sources: list[int], redone: Node | Copy) -> None:
         saved_bytes = sum(freed_bytes[life] for life in freed)
@@ -89,7 +91,7 @@ def _drops(schedule: Schedule) -> list[Drop]:
 
     for run in np.unique(lives.run[frees & (lives.run != ABSENT)]).tolist():
         node = flow.nodes[runs.node[run]]
-        if node.can_repeat and node not in schedule.due:
+        if node.can_repeat and node not in schedule.due and node not in blockers:
             results = range(runs.first_result[run], runs.first_result[run + 1])
             operands = uses.life[runs.first_use[run] : runs.first_use[run + 1]].tolist()
             dropped = [life for life in results if freed_bytes[life]]
@@ -107,7 +109,7 @@ def _drops(schedule: Schedule) -> list[Drop]:
 
 def _idle_lives(schedule: Schedule, now: int) -> Bools:
     """Alive now, done with the forward pass, and not yet read in the backward pass."""
-    runs, uses, lives, reshards, _ = schedule.events
+    runs, uses, lives, reshards, *_ = schedule.events
     life = np.concatenate((uses.life, reshards.source, reshards.source))
     at = np.concatenate((runs.at[uses.run], lives.born[reshards.target], reshards.ready))
     is_in_forward = position_of(at) < schedule.space.flow.backward_start

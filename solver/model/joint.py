@@ -11,6 +11,7 @@ from meshplan.solver.engines.program import Row, Sum
 from meshplan.solver.model.constraints import Constraints
 from meshplan.solver.model.memory import MemoryRows
 from meshplan.solver.model.objective import RESOLUTION, step_time
+from meshplan.solver.model.offloading import OffloadConstraints
 from meshplan.solver.model.subspace import Domains, Subspace
 from meshplan.solver.model.variables import Variables
 from meshplan.solver.schedule.events import COMPUTE, Moment
@@ -33,10 +34,12 @@ class JointModel:
     ) -> None:
         self.space, self.subspace = space, subspace
         self.unit_s = (typical_s or 1.0) / RESOLUTION
-        self.unit_bytes = max(1, -(-typical_bytes // RESOLUTION))
+        # A power of two, so that the usual sizes are whole units.
+        self.unit_bytes = 1 << (max(typical_bytes - 1, 0) // RESOLUTION).bit_length()
         self.variables = Variables(space, subspace)
         self.program = self.variables.program
         Constraints(self.variables).add_all()
+        OffloadConstraints(self.variables).add_all()
         self.peak = self.variables.count(
             "peak", typical_bytes // self.unit_bytes, lambda s: s.peak_bytes // self.unit_bytes
         )
@@ -101,6 +104,13 @@ class JointModel:
             for like in variables.copies
             for pair, again in like.made_late.items()
             if pair in like.made_early
+        ]
+        choices += [
+            (like.offloaded, like.buffers[0].tensor.size_bytes) for like in variables.copies
+        ]
+        choices += [
+            (has_room, len(part) * part[0].tensor.size_bytes)
+            for has_room, part in zip(variables.has_room, self.space.offloads.parts, strict=False)
         ]
         return {variable: size_bytes for choice, size_bytes in choices for variable in choice.terms}
 

@@ -13,7 +13,7 @@ from meshplan.solver.engines.program import ONE, ZERO, Sum, total
 from meshplan.solver.model.symmetry import status_of
 from meshplan.solver.model.timing import Timing
 from meshplan.solver.model.variables import Copies, Pair, Variables
-from meshplan.solver.schedule.events import COMPUTE, Moment, start_substep, wait_substep
+from meshplan.solver.schedule.events import COMPUTE, Moment, away, start_substep, wait_substep
 from meshplan.solver.space.flow import Buffer, Node, Read
 
 
@@ -76,6 +76,14 @@ class Liveness:
         reach, touched = self._timing.reach(moment[0]), self._variables.symmetry.first_touch
         return all(reach < touched[like.buffers[member]] for member in members)
 
+    def away(self, like: Copies, members: list[int], moment: Moment) -> tuple[Buffer, ...]:
+        """The members that are on the host alone at the moment, if they are offloaded."""
+        if not like.offloaded:
+            return ()
+        trips = self._variables.space.offloads.trips
+        spans = ((b, away(trips[b])) for b in map(like.buffers.__getitem__, members) if b in trips)
+        return tuple(buffer for buffer, (gone, back) in spans if gone < moment < back)
+
     def alive(self, like: Copies, members: list[int], moment: Moment) -> Alive:
         """What is in memory of some buffers of a class, which are all in one state."""
         size, buffers = len(members), [like.buffers[member] for member in members]
@@ -100,6 +108,9 @@ class Liveness:
         ready = total(copies.values()) - total(transfers.values())
         needs_early += [pending - ready for pending in early.pending]
         needs_late += [pending - ready for pending in late.pending]
+        if gone := self.away(like, members, moment):
+            offloaded = self._variables.offloaded(like, gone)
+            needs_late = [need - offloaded for need in needs_late]
         return Alive(
             self.result_is_alive(buffers, needs_early, needs_late, moment), copies, transfers
         )
@@ -142,7 +153,7 @@ class Liveness:
 
         result >= runs_now[writer]
         result >= need                     for each read in forward
-        result >= need - waiting[writer]   for each read in backward
+        result >= need - waiting[writer]   for each read in backward, less f while it is away
         """
         writers = [buffer.writer for buffer in buffers if buffer.writer]
         if not writers or buffers[0].is_held:

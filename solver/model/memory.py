@@ -119,7 +119,9 @@ class MemoryRows:
             like = variables.copies[number]
             buffer = like.buffers[members[0]]
             if only_in in (None, buffer.writer.phase if buffer.writer else FORWARD):
-                key = (number, *members) if self._liveness.is_idle(like, members, moment) else None
+                key = None
+                if self._liveness.is_idle(like, members, moment):
+                    key = (number, self._liveness.away(like, members, moment), *members)
                 if key is None or key not in self._idle:
                     self._idle[key] = list(self._sized(like, members, moment))
                 yield from self._idle[key]

@@ -25,11 +25,11 @@ class _Expense(NamedTuple):
 def step_time(variables: Variables, unit_s: float) -> Sum:
     """The sum of the phases' times t, in units of `unit_s`, over all passes.
 
-    t >= the time of the phase's ops, recomputes and blocking reshards
+    t >= the time of the phase's ops, recomputes, blocking reshards and starts of offloads
     t >= its traffic on each mesh axis, if collectives run in the background
     """
     flow, program = variables.space.flow, variables.program
-    expenses, times = [*_ops(variables), *_reshards(variables)], []
+    expenses, times = [*_ops(variables), *_reshards(variables), *_offloads(variables)], []
     for phase in (FORWARD, BACKWARD, OPTIMIZER):
         repeat = 1 if phase == OPTIMIZER else flow.passes
         own = [expense for expense in expenses if expense.phase == phase]
@@ -73,3 +73,13 @@ def _reshards(variables: Variables) -> Iterator[_Expense]:
                     yield _Expense(phase, made, price.local_s, least_wire_s)
                 else:
                     yield _Expense(phase, made, price.total_s, price.wire_s)
+
+
+def _offloads(variables: Variables) -> Iterator[_Expense]:
+    """What each offload takes from compute, f times in either pass. The link's time is hidden."""
+    host = variables.space.host
+    for copies in variables.copies:
+        if host and copies.offloaded:
+            for size_bytes, count in variables.by_size(copies.buffers[0], copies.offloaded).items():
+                yield _Expense(FORWARD, count, host.local_s(size_bytes))
+                yield _Expense(BACKWARD, count, host.local_s(size_bytes))

@@ -25,11 +25,12 @@ class Subspace(NamedTuple):
     repeatable: frozenset[Node]
     partition: dict[Node, int] | None = None
     beats_s: float | None = None
+    may_offload: bool = False
 
     @classmethod
     def everything(cls, space: Space) -> Self:
         domains = [range(len(group.labels)) for group in space.groups]
-        return cls(domains, frozenset(space.flow.repeatable))
+        return cls(domains, frozenset(space.flow.repeatable), may_offload=True)
 
     def with_labels(self, labels: Sequence[int]) -> Self:
         return self._replace(domains=[[label] for label in labels])

@@ -5,6 +5,8 @@
     recomputed[c]     r   0 to n   how many of the n nodes of class c run again in backward
     made_early[k, p]  w   0 or 1   forward reshards the buffers of class k by the pair p
     made_late[k, p]   z   0 to n   for how many of its n buffers backward does so
+    offloaded[k]      f   0 to n   how many of its n buffers wait on the host
+    has_room[q]       o   0 or 1   the offloads of part q have room on the link
 
 A class is a symmetry class; in an exact model, n is 1. A variable with only one possible value is
 a constant, and one that equals an expression in others is that expression.
@@ -14,6 +16,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from meshplan.schemas.layout import Layout
@@ -54,12 +57,14 @@ class Recomputes:
 
 @dataclass(eq=False, repr=False)
 class Copies:
-    """A class of buffers, with its w and z. Their constraints define these."""
+    """A class of buffers, with its f, and the w and z that their constraints define."""
 
     buffers: list[Buffer]
     reads: list[list[Read]]
     made_early: dict[Pair, Sum] = field(default_factory=dict)
     made_late: dict[Pair, Sum] = field(default_factory=dict)
+    offloadable: list[Buffer] = field(default_factory=list)
+    offloaded: Sum = ZERO
 
 
 class Variables:
@@ -79,6 +84,9 @@ class Variables:
         ]
         self.recomputes_of = {node: like for like in self.recomputes for node in like.nodes}
         self.copies = [Copies(*like) for like in self.symmetry.buffer_classes]
+        self.has_room: list[Sum] = []
+        if subspace.may_offload and space.offloads.parts:
+            self._declare_offloads()
 
     def cases(self, group: Group, case_of: Callable[[int], Case]) -> dict[Case, Sum]:
         """The group's x, added up over the labels of each case."""
@@ -93,6 +101,13 @@ class Variables:
         if costs not in self._prices:
             self._prices[costs] = self.cases(costs.group, costs.runs.__getitem__)
         return self.program.spread(count, self._prices[costs])
+
+    def by_size(self, buffer: Buffer, count: Sum) -> dict[int, Sum]:
+        """A count times the x of each size that a result can have."""
+        assert buffer.writer is not None
+        costs = self.space.costs[buffer.writer]
+        sizes = self.cases(costs.group, lambda at: costs.runs[at].output_bytes[buffer.output])
+        return self.program.spread(count, sizes)
 
     def pairs(self, read: Read) -> dict[Pair | None, Sum]:
         """The usable y of a read's edge."""
@@ -112,6 +127,11 @@ class Variables:
         """How many of these buffers, which are of one class, backward reshards by the pair."""
         count = copies.made_late.get(pair, ZERO)
         return self.subset(count, len(copies.buffers), buffers, made_late_among(buffers, pair))
+
+    def offloaded(self, copies: Copies, buffers: Sequence[Buffer]) -> Sum:
+        """How many of these offloadable buffers, which are of one class, wait on the host."""
+        size = len(copies.offloadable)
+        return self.subset(copies.offloaded, size, buffers, _offloaded_among(buffers))
 
     def count(self, name: str, upper: int, true_count: Callable[[Schedule], int]) -> Sum:
         """A new variable, whose value in a schedule is `true_count`."""
@@ -143,7 +163,17 @@ class Variables:
             next(label for label, chosen in group.items() if chosen.at(values))
             for group in self.label
         )
-        recomputed = (n for c in self.recomputes for n in c.nodes[: c.recomputed.at(values)])
+        recomputed = {n for c in self.recomputes for n in c.nodes[: c.recomputed.at(values)]}
+        trips, part_of = self.space.offloads.trips, self.space.offloads.part_of
+        offloaded: list[Buffer] = []
+        for copies in self.copies:
+            free = (
+                buffer
+                for buffer in copies.offloadable
+                if self.has_room[part_of[buffer]].at(values)
+                and recomputed.isdisjoint(trips[buffer].blockers)
+            )
+            offloaded += islice(free, copies.offloaded.at(values))
         repeated = (
             (buffer, pair[1])
             for copies in self.copies
@@ -151,7 +181,15 @@ class Variables:
             if pair in copies.made_early and copies.made_early[pair].at(values)
             for buffer in copies.buffers[: count.at(values)]
         )
-        return Decisions(labels, frozenset(recomputed), frozenset(repeated))
+        return Decisions(labels, frozenset(recomputed), frozenset(repeated), frozenset(offloaded))
+
+    def _declare_offloads(self) -> None:
+        offloads = self.space.offloads
+        self.has_room = [self.count("has_room", 1, _offloaded_among(p)) for p in offloads.parts]
+        for copies in self.copies:
+            if buffers := [buffer for buffer in copies.buffers if buffer in offloads.trips]:
+                copies.offloadable = buffers
+                copies.offloaded = self.count("offloaded", len(buffers), _offloaded_among(buffers))
 
     def _labels(self, group: Group, domain: Sequence[int]) -> dict[int, Sum]:
         def chosen(label: int) -> Sum:
@@ -215,6 +253,10 @@ def made_late_among(buffers: Sequence[Buffer], pair: Pair) -> Callable[[Schedule
 
 def _recomputed_among(nodes: Sequence[Node]) -> Callable[[Schedule], int]:
     return lambda schedule: sum(node in schedule.due for node in nodes)
+
+
+def _offloaded_among(buffers: Sequence[Buffer]) -> Callable[[Schedule], int]:
+    return lambda schedule: sum(buffer in schedule.offloaded for buffer in buffers)
 
 
 def _fast_enough(space: Space, subspace: Subspace) -> tuple[Domains, float]:

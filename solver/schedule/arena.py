@@ -73,7 +73,7 @@ def _blocks(layouts: Layouts, events: Events, padded: Ints) -> tuple[Ints, Ints]
 
     A block is the slices of a bucket, or a chain of results that overwrite one another.
     """
-    runs, uses, lives, reshards, buckets = events
+    runs, uses, lives, reshards, _, buckets = events
     block, within = np.arange(len(padded)), np.zeros_like(padded)
     for bucket in map(np.array, buckets):
         hops = layouts.routes[layouts.copy_route[reshards.copy[bucket[0]]]].hops

@@ -52,7 +52,7 @@ class _Merger:
         self._ticks: list[int] = schedule.loads.at.tolist()
         waste_bytes = schedule.needed_bytes - schedule.peak_bytes
         self._room = limit_bytes - waste_bytes - schedule.loads.size_bytes
-        runs, self._uses, lives, reshards, _ = schedule.events
+        runs, self._uses, lives, reshards, self._trips, _ = schedule.events
         self._runs = runs._replace(at=runs.at.copy())
         self._lives = lives._replace(born=lives.born.copy(), last=lives.last.copy())
         self._reshards = reshards._replace(ready=reshards.ready.copy())
@@ -67,7 +67,7 @@ class _Merger:
                 if len(bucket) > 1:
                     (self._join_gathers if is_gather else self._join_reductions)(bucket)
                     buckets.append([member.reshard for member in bucket])
-        return Events(self._runs, self._uses, self._lives, self._reshards, buckets)
+        return Events(self._runs, self._uses, self._lives, self._reshards, self._trips, buckets)
 
     def _members(self) -> Iterator[tuple[Member, tuple[bool, Hashable]]]:
         """Each with its kind: whether it is a gather, and all else that a bucket's must share."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from meshplan.solver.engines.arrays import Bools, Ints
+from meshplan.solver.space.offloads import Trip
 
 Moment = tuple[int, int, int]
 Whole = TypeVar("Whole", int, Ints)
@@ -35,6 +36,11 @@ def wait_substep(slot: Whole) -> Whole:
 def tick(position: Whole, node: Whole, substep: Whole | int) -> Whole:
     """A moment as one integer."""
     return position << 2 * BITS | node << BITS | substep
+
+
+def away(trip: Trip) -> tuple[Moment, Moment]:
+    """The moments between which an offloaded result takes no memory on the device."""
+    return (trip.leaves.last, trip.leaves.last, COMPUTE), (trip.returns.first, 0, BEFORE_STARTS)
 
 
 def position_of(packed: Whole) -> Whole:
@@ -67,7 +73,8 @@ class Uses(NamedTuple):
 class Lives(NamedTuple):
     """Buffers and copies, in memory from `born` through `last`.
 
-    First come the results of each run in turn, then the resident buffers, then the copies.
+    First come the results of each run in turn, then the resident buffers, then what is offloaded
+    and what is reloaded, then the copies.
     """
 
     buffer: Ints
@@ -89,6 +96,16 @@ class Reshards(NamedTuple):
     is_background: Bools
 
 
+class HostTrips(NamedTuple):
+    """The offloads, by their three lives. `source` ends when `host` is whole."""
+
+    source: Ints
+    host: Ints
+    target: Ints
+    stored: Ints
+    ready: Ints
+
+
 class Events(NamedTuple):
     """All that happens in a schedule. A bucket lists reshards that share a collective."""
 
@@ -96,6 +113,7 @@ class Events(NamedTuple):
     uses: Uses
     lives: Lives
     reshards: Reshards
+    trips: HostTrips
     buckets: Sequence[Sequence[int]] = ()
 
 

@@ -27,6 +27,8 @@ class Layouts:
         self.second_sum_bytes = self._bytes(space.second_sums)
         self._price_nodes()
         self._find_copies()
+        self.host_room_bytes = self._host_room_bytes()
+        self.is_legal &= self.host_room_bytes >= 0
 
     def rest(self, buffer: Buffer) -> Layout:
         port = self._space.rests[buffer]
@@ -61,6 +63,15 @@ class Layouts:
             for tensor, port, count in tensors
         )
 
+    def _host_room_bytes(self) -> int:
+        """What the host has left beside the optimizer's state."""
+        if (host := self._space.host) is None:
+            return 0
+        return host.memory_bytes - sum(
+            state.copies * host.held_bytes(self._bytes([state._replace(copies=1)]))
+            for state in self._space.host_state_kinds
+        )
+
     def _price_nodes(self) -> None:
         space, tables = self._space, self._space.tables
         runs = [costs.runs[self.labels[costs.group.index]] for costs in space.cost_kinds]
@@ -88,7 +99,7 @@ class Layouts:
     def _find_copies(self) -> None:
         """Reads that want one buffer in one other layout share a copy."""
         space, labels, reads = self._space, self.labels, self._space.tables.reads
-        self.is_legal = True
+        self.is_legal: bool = True
         self.routes: list[Route] = []
         self._wanted: list[Layout] = []
         route_of_edge = [ABSENT] * len(space.edge_kinds)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import cached_property
 from typing import Self
@@ -15,7 +15,7 @@ from meshplan.solver.schedule.arena import Offsets, place
 from meshplan.solver.schedule.events import EARLY, LATE, Events, Holds, Loads, Moment, moment_of
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.timeline import Issue, holds_of, lay_out, loads_of, with_other_passes
-from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Node
+from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Buffer, Node
 from meshplan.solver.space.space import Copy, Decisions, Space
 
 
@@ -69,7 +69,7 @@ class Timed:
         return self.peak_bytes
 
     def _time(self, are_buckets_full: bool) -> float:
-        layouts, (runs, _, _, reshards, buckets) = self.layouts, self.events
+        layouts, (runs, _, lives, reshards, trips, buckets) = self.layouts, self.events
         hides, wire_s = reshards.is_background, layouts.wire_s[reshards.copy]
         resharding_s = layouts.local_s[reshards.copy] + np.where(hides, 0.0, wire_s.sum(axis=1))
         if are_buckets_full:
@@ -77,10 +77,12 @@ class Timed:
         elif followers := [reshard for bucket in buckets for reshard in bucket[1:]]:
             wire_s[followers] -= layouts.latency_s[reshards.copy[followers]]
         phases = np.where(runs.is_repeat, BACKWARD, self.space.tables.nodes.phase[runs.node])
-        total_s = 0.0
+        total_s, host = 0.0, self.space.host
+        trips_s = sum(map(host.local_s, lives.size_bytes[trips.source].tolist())) if host else 0.0
         for phase, running_s in enumerate(np.bincount(phases, layouts.time_s[runs.node], 3)):
             within = reshards.phase == phase
-            once_s = phase_time_s(running_s + resharding_s @ within, within @ wire_s)
+            busy_s = running_s + resharding_s @ within + trips_s * (phase != OPTIMIZER)
+            once_s = phase_time_s(busy_s, within @ wire_s)
             total_s += once_s * (1 if phase == OPTIMIZER else self.space.flow.passes)
         return float(total_s)
 
@@ -101,7 +103,10 @@ class Schedule(Timed):
         repeats = list(self._repeats(decisions.recomputed))
         self.due = dict(repeats)
         numbered = [(node.index, position) for node, position in repeats]
-        events = lay_out(space.tables, self.layouts, numbered, is_kept, self._late_copies)
+        self.offloaded = {b: space.offloads.trips[b] for b in self._offloads(decisions.offloaded)}
+        events = lay_out(
+            space.tables, self.layouts, numbered, is_kept, self._late_copies, self.offloaded
+        )
         super().__init__(space, self.layouts, events)
         # These events with buckets, where those have been worked out.
         self.merged: Timed | None = None
@@ -130,7 +135,9 @@ class Schedule(Timed):
     def decisions(self) -> Decisions:
         """The decisions that took effect."""
         repeated = self.made_late.intersection(self.layouts.made_early)
-        return Decisions(self.layouts.labels, frozenset(self.due), repeated)
+        return Decisions(
+            self.layouts.labels, frozenset(self.due), repeated, frozenset(self.offloaded)
+        )
 
     def _repeats(self, recomputed: frozenset[Node]) -> Iterable[tuple[Node, int]]:
         """Each recompute and its position. One that nothing reads does not run."""
@@ -155,6 +162,26 @@ class Schedule(Timed):
             if positions and is_chosen:
                 due[node] = min(positions)
         return due.items()
+
+    def _offloads(self, wanted: frozenset[Buffer]) -> Iterator[Buffer]:
+        """Those that backward reads, that no recompute blocks, and that link and host can take."""
+        offloads, host, due = self.space.offloads, self.space.host, self.due
+        if not (host and wanted):
+            return
+        useful = (
+            buffer
+            for buffer in offloads.trips.keys() & wanted
+            if due.keys().isdisjoint(offloads.trips[buffer].blockers)
+            and any(
+                (r.is_late or r.node in due) and not self._is_served[r.index] for r in buffer.reads
+            )
+        )
+        room_bytes, sizes = self.layouts.host_room_bytes, self.layouts.size_bytes.tolist()
+        for buffer in offloads.carried(useful, sizes):
+            held_bytes = self.space.flow.in_flight * host.held_bytes(sizes[buffer.index])
+            if held_bytes <= room_bytes:
+                room_bytes -= held_bytes
+                yield buffer
 
     def _late_copies(self, read: Ints, position: Ints, is_repeat: Bools) -> Issue:
         nodes, reads, buffers = self.space.tables

@@ -1,6 +1,6 @@
 """Lays runs out in time, with the lives of their results and the reshards that make copies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +12,21 @@ from meshplan.solver.schedule.events import (
     END,
     Events,
     Holds,
+    HostTrips,
     Lives,
     Loads,
     Reshards,
     Runs,
     Uses,
+    away,
     position_of,
     start_substep,
     tick,
     wait_substep,
 )
 from meshplan.solver.schedule.layouts import Layouts
-from meshplan.solver.space.flow import BACKWARD, Flow
+from meshplan.solver.space.flow import BACKWARD, Buffer, Flow
+from meshplan.solver.space.offloads import Trip
 from meshplan.solver.space.tables import ABSENT, Tables
 
 
@@ -45,8 +48,9 @@ def lay_out(
     repeats: Sequence[tuple[int, int]],
     is_kept: Bools,
     late_rule: LateRule,
+    offloaded: Mapping[Buffer, Trip],
 ) -> Events:
-    """The events for some recomputes, each a node and a position, and for the kept copies."""
+    """The events for some recomputes, each a node and a position, kept copies and offloads."""
     nodes, reads = tables.nodes, tables.reads
     runs = _runs(tables, repeats)
     run, read = _operands(runs.node, runs.first_use, nodes.first_read)
@@ -56,11 +60,13 @@ def lay_out(
     keys = lives.buffer * (len(runs.node) + 1) + lives.run + 1
     by_key = keys.argsort()
     latest = keys[by_key].searchsorted(reads.buffer[read] * (len(runs.node) + 1) + run, "right")
-    events = _with_copies(
-        tables, layouts, runs, Uses(run, read, by_key[latest - 1]), lives, is_kept, late_rule
-    )
+    uses = Uses(run, read, by_key[latest - 1])
+    is_in_backward = reads.is_late[read] | runs.is_repeat[run]
+    lives, trips = _with_trips(uses, is_in_backward, lives, offloaded)
+    lives, reshards = _with_copies(tables, layouts, runs, uses, lives, is_kept, late_rule)
+    events = Events(runs, uses, lives, reshards, trips)
 
-    life, last = events.uses.life, events.lives.last
+    life, last = uses.life, lives.last
     np.maximum.at(last, life, np.where(reads.holds[read], END, runs.at[run]))
     np.maximum.at(last, events.reshards.source, events.reshards.ready)
     donors = np.flatnonzero(layouts.may_donate[read] & (last[life] == runs.at[run]))
@@ -70,7 +76,7 @@ def lay_out(
 
 
 def holds_of(tables: Tables, layouts: Layouts, events: Events) -> Holds:
-    runs, uses, lives, reshards, _ = events
+    runs, uses, lives, reshards, *_ = events
     used_at = runs.at[uses.run]
     sliced_until = np.where(tables.reads.holds[uses.read], END, used_at)
     sizes = (
@@ -87,7 +93,7 @@ def holds_of(tables: Tables, layouts: Layouts, events: Events) -> Holds:
 
 
 def loads_of(events: Events, holds: Holds, standing_bytes: int) -> Loads:
-    runs, _, lives, reshards, _ = events
+    runs, _, lives, reshards, *_ = events
     size = holds.size_bytes.copy()
     reusing = np.flatnonzero(runs.donor != ABSENT)
     size[len(lives.born) + len(reshards.copy) + reusing] -= lives.size_bytes[
@@ -146,6 +152,35 @@ def _originals(tables: Tables, layouts: Layouts, runs: Runs) -> Lives:
     return Lives(buffer, layouts.size_bytes[buffer], run, born, last)
 
 
+def _with_trips(
+    uses: Uses, is_in_backward: Bools, lives: Lives, offloaded: Mapping[Buffer, Trip]
+) -> tuple[Lives, HostTrips]:
+    """Gives each offloaded result a life on the host, and one for its uses in backward."""
+    rows = [
+        (
+            buffer.index,
+            tick(trip.leaves.first, 0, 0),
+            *(tick(*moment) for moment in away(trip)),
+            tick(trip.returns.last, trip.returns.last, COMPUTE),
+        )
+        for buffer, trip in offloaded.items()
+    ]
+    buffer, sent, stored, fetched, ready = np.array(rows, dtype=np.int64).reshape(-1, 5).T
+    if not rows:
+        return lives, HostTrips(*[buffer] * 5)
+    count, life_of = len(lives.buffer), np.zeros(lives.buffer.max() + 1, dtype=np.int64)
+    life_of[lives.buffer] = np.arange(count)
+    source, host = life_of[buffer], count + np.arange(len(rows))
+    target, late_life = host + len(rows), np.arange(count)
+    late_life[source], lives.last[source] = target, stored
+    uses.life[is_in_backward] = late_life[uses.life[is_in_backward]]
+    no_run = np.full(len(rows), ABSENT)
+    on_host = Lives(buffer, np.zeros_like(buffer), no_run, sent, ready)
+    reloaded = Lives(buffer, lives.size_bytes[source], no_run, fetched, ready)
+    lives = Lives(*map(np.concatenate, zip(lives, on_host, reloaded, strict=True)))
+    return lives, HostTrips(source, host, target, stored, ready)
+
+
 def _with_copies(
     tables: Tables,
     layouts: Layouts,
@@ -154,7 +189,7 @@ def _with_copies(
     originals: Lives,
     is_kept: Bools,
     late_rule: LateRule,
-) -> Events:
+) -> tuple[Lives, Reshards]:
     """The first use of a copy in an era calls for its reshard. Uses of copies get their lives."""
     reads = tables.reads
     copying = np.flatnonzero(layouts.copy_of[uses.read] != ABSENT)
@@ -189,5 +224,4 @@ def _with_copies(
         born,
         born,
     )
-    lives = Lives(*map(np.concatenate, zip(originals, copies, strict=True)))
-    return Events(runs, uses, lives, reshards)
+    return Lives(*map(np.concatenate, zip(originals, copies, strict=True))), reshards

@@ -34,6 +34,9 @@ class Goal(Protocol):
     def target(self) -> float:
         """What a schedule must be below to be of use."""
 
+    def enough(self, gap: float) -> float:
+        """The bound at which a model that allows itself this gap may stop."""
+
     @property
     def bounds(self) -> Bounds: ...
 
@@ -76,6 +79,9 @@ class LeastTime:
     def target(self) -> float:
         return self.value
 
+    def enough(self, gap: float) -> float:
+        return self.target * (1 - gap)
+
     @property
     def bounds(self) -> Bounds:
         return self.incumbent.time_bounds
@@ -108,12 +114,14 @@ class LeastTime:
 class LeastMemory:
     """The least peak; or with `until_fit`, any schedule within the budget.
 
-    Once `polishing` is up, a refusal no longer waits for more than a proved minimum.
+    Once `polishing` is up, a refusal no longer waits for more than a proved minimum. Without
+    `seeks_minimum` it waits for none.
     """
 
     incumbent: Incumbent
     until_fit: bool
     polishing: Clock
+    seeks_minimum: bool = True
     name: GoalName = "memory"
 
     @property
@@ -134,6 +142,11 @@ class LeastMemory:
         useful_bytes = max(known.nested.needed_bytes, known.budget_bytes)
         return min(self.value, useful_bytes * (1 + PROVED_MEMORY_GAP))
 
+    def enough(self, gap: float) -> float:
+        """However close the best schedule is to the budget, the gap must not hide one within it."""
+        over_budget = min(self.target, self.incumbent.budget_bytes + 1) * self.until_fit
+        return max(self.target * (1 - gap), over_budget)
+
     @property
     def bounds(self) -> Bounds:
         return self.incumbent.memory_bounds
@@ -145,6 +158,8 @@ class LeastMemory:
             return True
         if known.fastest is None and known.bound_bytes <= known.budget_bytes:
             return False
+        if not self.seeks_minimum:
+            return True
         if self.until_fit and known.nested and known.nested.needed_bytes < known.bound_bytes:
             return True
         gap = PROVED_MEMORY_GAP if self.until_fit and self.polishing.is_up else OPTIMAL_GAP

@@ -37,7 +37,8 @@ def warm_start(context: StageContext) -> Findings:
         if (buffer := buffers.get(copy.tensor))
     )
     if (layouts := Layouts(space, choices.labels)).is_legal:
-        decisions = Decisions(choices.labels, frozenset(recomputed), frozenset(repeated))
+        offloaded = frozenset(filter(None, map(buffers.get, choices.offloaded)))
+        decisions = Decisions(choices.labels, frozenset(recomputed), frozenset(repeated), offloaded)
         yield Schedule(space, decisions, layouts)
 
 

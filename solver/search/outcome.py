@@ -28,10 +28,16 @@ class Outcome(NamedTuple):
 
 
 class OutcomeWriter:
-    """States incumbents. `earlier` is the summary for the graph's own order, in a second search."""
+    """States incumbents. `earlier` is the summary of the searches before this one.
 
-    def __init__(self, space: Space, clock: Clock, earlier: Summary | None) -> None:
+    With `has_fallback`, a search with more state on the host follows if nothing fits.
+    """
+
+    def __init__(
+        self, space: Space, clock: Clock, earlier: Summary | None, has_fallback: bool
+    ) -> None:
         self._space, self._clock, self._earlier = space, clock, earlier
+        self._has_fallback = has_fallback
 
     def progress(self, known: Incumbent) -> Progress:
         return Progress(elapsed_s=self._clock.elapsed_s, **self.figures(known))
@@ -52,7 +58,7 @@ class OutcomeWriter:
 
     def _cannot_fit(self, known: Incumbent) -> bool:
         """Whether a refusal is certain, also for nested checkpoints and in another order."""
-        if self._earlier and self._earlier.status != "infeasible":
+        if self._has_fallback or (self._earlier and self._earlier.status != "infeasible"):
             return False
         if min(known.bound_bytes, self._space.least_standing_bytes) > known.budget_bytes:
             return True
@@ -87,6 +93,7 @@ class OutcomeWriter:
             proved_by=bounds.stage,
             peak_bytes=found.peak_bytes,
             arena_peak_bytes=found.arena_peak_bytes,
+            host_bytes=found.host_bytes,
             peak=found.peak,
             time=found.time,
             throughput=throughput(self._space.graph, request, found.step_time_s),
@@ -147,6 +154,15 @@ def better(first: Outcome, second: Outcome) -> Outcome:
     return Outcome(best.summary.model_copy(update={**doubts, "min_memory_proved": is_proved}), None)
 
 
+def with_fallback(first: Outcome, fallback: Outcome) -> Outcome:
+    """The better of two outcomes, of which the second has more of the state on the host."""
+    if first.plan or fallback.plan:
+        return better(first, fallback)
+    # State on the host only lowers the peak, so the first search left the minimum to this one.
+    proved = first.summary.model_copy(update={"min_memory_proved": True})
+    return better(fallback, Outcome(proved, None))
+
+
 def within_reach(found_bytes: int, bound_bytes: int) -> int:
     """A budget at which another search should find a plan, though it takes another path.
 
@@ -185,6 +201,12 @@ def _search_space(space: Space, has_nested: bool) -> str:
     if space.flow.may_hold:
         parts.append("each gradient is reduced in every pass or once")
     parts.append("each forward result is kept, or recomputed once just before it is read")
+    if space.offloads.parts:
+        parts.append("or it waits on the host, where a block's compute hides each of its copies")
+    if any(group.labels[0].variant for group in space.groups):
+        parts.append("each op with variants takes any of them")
+    if space.host_state:
+        parts.append(f"{len(space.host_state):,} tensors of the optimizer's state rest on the host")
     if options.reuse:
         parts.append("any legal in-place reuse is allowed")
     if options.pins:

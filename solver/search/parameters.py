@@ -26,6 +26,8 @@ class Parameters:
     # For the graph's own order, if there is another; and for memory, if that is the objective.
     first_order_share: float = 0.5
     memory_share: float = 0.7
+    # For finding anything that fits, before more of the optimizer's state goes to the host.
+    before_fallback_share: float = 0.5
     # A refusal whose minimum is proved spends no longer than this on its last percent.
     polish_s: float = 2.0
 

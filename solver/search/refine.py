@@ -125,6 +125,7 @@ class Refinement:
         turns = cycle(reversed(styles) if is_weak else styles)
         style = next(turns)
         while not self.is_over:
+            gap = self._useful_gap
             result = self._minimise(min(amount, self.clock.left), style)
             if not self._margin_bytes:
                 yield from self._prove(math.inf if result.bound is None else result.bound)
@@ -141,7 +142,8 @@ class Refinement:
             if not result.is_finished:
                 style = next(turns)
                 amount *= tuning.slice_growth_with_cuts if has_cuts else tuning.slice_growth
-            if not (has_cuts or self._tighten(excess_bytes)) and result.is_finished:
+            is_final = result.is_finished and self._useful_gap >= gap * 0.99
+            if not (has_cuts or self._tighten(excess_bytes)) and is_final:
                 return
 
     @property
@@ -150,7 +152,12 @@ class Refinement:
 
     @property
     def _cutoff(self) -> float:
-        return self._context.goal.target / self._unit * (1 - self._gap)
+        return self._context.goal.enough(self._gap) / self._unit
+
+    @property
+    def _useful_gap(self) -> float:
+        goal = self._context.goal
+        return 1 - goal.enough(self._gap) / goal.target if goal.target else self._gap
 
     def _load(self) -> None:
         self._relaxation.load(self.clock, self._context.goal.rows(self.model))
@@ -177,7 +184,7 @@ class Refinement:
         goal, program = self._context.goal, self.model.program
         ranges = self._root and self._root.ranges(program.upper, goal.value / self._unit)
         rows, hint = goal.rows(self.model, self._margin_bytes), program.values_in(goal.best)
-        effort = self._context.effort(self.clock.lasting(amount), style, self._gap / 2)
+        effort = self._context.effort(self.clock.lasting(amount), style, self._useful_gap / 2)
         return minimise(program, self._objective, rows, effort, hint, ranges)
 
     def _tighten(self, excess_bytes: int) -> bool:

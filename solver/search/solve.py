@@ -1,6 +1,7 @@
 """A request in, a verified plan out: runs the stages, and alone updates the incumbent."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -25,7 +26,7 @@ from meshplan.solver.search.context import SearchFigures, SearchStage, StageCont
 from meshplan.solver.search.goals import Goal, LeastMemory, LeastTime
 from meshplan.solver.search.heuristic_stages import recipes
 from meshplan.solver.search.incumbent import Finding, Incumbent, MemoryBound, TimeBound
-from meshplan.solver.search.outcome import Outcome, OutcomeWriter, better
+from meshplan.solver.search.outcome import Outcome, OutcomeWriter, better, with_fallback
 from meshplan.solver.search.parameters import Parameters
 from meshplan.solver.search.stages import DEEP_STAGES, FIRST_STAGES, MODEL_STAGES, STAGE_NAMES
 from meshplan.solver.search.subspaces import Subspaces
@@ -34,6 +35,8 @@ from meshplan.solver.space.analyses import Analyses
 
 # In units of work: laying out a schedule, and each of its runs.
 WORK_PER_SCHEDULE, WORK_PER_RUN = 1e-3, 2e-6
+# The optimizer's state goes to the host in so many steps.
+STATE_STEPS = 8
 
 log = logging.getLogger(__name__)
 
@@ -92,12 +95,44 @@ def solve(
         graph, request, parameters, analyses or Analyses(), workers, start, *listeners
     )
     with patient_collector():
-        first = _OrderSearch(setting, clock_for(request, spent_s))
-        outcome, order = first.run(), first.incumbent.other_order
-        if order is None:
-            return outcome
-        second = _OrderSearch(setting, first.clock, order, outcome.summary)
-        return better(outcome, second.run())
+        return _search(setting, clock_for(request, spent_s))
+
+
+def _search(setting: "_Setting", clock: Clock) -> Outcome:
+    """Leaves the optimizer's state on the device, unless nothing fits so or memory is the goal."""
+    graph, request = setting.graph, setting.request
+    has_state = any(tensor.role == "state" for tensor in graph.tensors)
+    options = request.options
+    if not (has_state and request.may_offload and options.deep and not options.recipe):
+        return _in_each_order(setting, clock, _Attempt())
+    outcome = _in_each_order(setting, clock, _Attempt(has_fallback=True))
+    is_for_memory = options.objective == "memory"
+    for share in [1.0] if is_for_memory else _state_shares(outcome.summary):
+        if outcome.plan and not is_for_memory:
+            break
+        attempt = _Attempt(share, outcome.summary, has_fallback=share < 1)
+        outcome = with_fallback(outcome, _in_each_order(setting, clock, attempt))
+    return outcome
+
+
+def _state_shares(refusal: Summary) -> list[float]:
+    """The share of the state that the leanest recipe has too much, if that is little; then all."""
+    state_bytes = refusal.peak.bytes_by_kind.get("optimizer_state", 0) if refusal.peak else 0
+    if not (state_bytes and refusal.baselines):
+        return [1.0]
+    excess_bytes = min(b.peak_bytes for b in refusal.baselines) - refusal.memory_budget_bytes
+    share = math.ceil(STATE_STEPS * excess_bytes / state_bytes) / STATE_STEPS
+    return [share, 1.0] if 0 < share < 1 else [1.0]
+
+
+def _in_each_order(setting: "_Setting", clock: Clock, attempt: "_Attempt") -> Outcome:
+    first = _OrderSearch(setting, clock, attempt)
+    outcome, order = first.run(), first.incumbent.other_order
+    if order is None:
+        return outcome
+    earlier = attempt.earlier or outcome.summary
+    second = _OrderSearch(setting, first.clock, attempt._replace(order=order, earlier=earlier))
+    return better(outcome, second.run())
 
 
 def _check_size(graph: Graph, in_flight: int) -> None:
@@ -123,19 +158,24 @@ class _Setting(NamedTuple):
     on_choices: Callable[[Choices, float], None] | None
 
 
+class _Attempt(NamedTuple):
+    """What sets one search of a solve apart from the others."""
+
+    state_share: float = 0.0
+    earlier: Summary | None = None
+    has_fallback: bool = False
+    order: tuple[Op, ...] | None = None
+
+
 class _OrderSearch:
     """The search with the ops in one order. Its `clock` leaves time to write the plan."""
 
-    def __init__(
-        self,
-        setting: _Setting,
-        clock: Clock,
-        order: tuple[Op, ...] | None = None,
-        earlier: Summary | None = None,
-    ) -> None:
+    def __init__(self, setting: _Setting, clock: Clock, attempt: _Attempt) -> None:
         graph, request, tuning = setting.graph, setting.request, setting.parameters
-        self._setting = setting
-        self._space, analysis_s = setting.analyses.of(graph, request, order)
+        self._setting, self._has_fallback = setting, attempt.has_fallback
+        self._space, analysis_s = setting.analyses.of(
+            graph, request, attempt.order, attempt.state_share
+        )
         finishing_s = min(
             tuning.finishing_ratio * analysis_s,
             tuning.slowest_finish * first_plan_s(graph) + PARDONED_S,
@@ -145,7 +185,7 @@ class _OrderSearch:
         self.clock = clock.keeping_back(min(finishing_s, clock.left_s - least_s))
         self.incumbent = Incumbent(request.memory_budget_bytes)
         self._subspaces = Subspaces(self._space, tuning)
-        self._writer = OutcomeWriter(self._space, self.clock, earlier)
+        self._writer = OutcomeWriter(self._space, self.clock, attempt.earlier, attempt.has_fallback)
 
     def run(self) -> Outcome:
         options, clock = self._setting.request.options, self.clock
@@ -191,7 +231,12 @@ class _OrderSearch:
     def _lower_memory(self, until_fit: bool) -> Clock:
         """Finds a schedule that fits, or the least memory. Returns the clock for what follows."""
         tuning, clock = self._setting.parameters, self.clock
-        goal_of = partial(LeastMemory, until_fit=until_fit, polishing=clock)
+        if self._has_fallback:
+            clock = clock.share(tuning.before_fallback_share)
+        seeks_minimum = not (until_fit and self._has_fallback)
+        goal_of = partial(
+            LeastMemory, until_fit=until_fit, polishing=clock, seeks_minimum=seeks_minimum
+        )
         self._run_stages(DEEP_STAGES, self._context(clock, goal_of))
         if self.incumbent.other_order:
             clock = clock.share(tuning.first_order_share)

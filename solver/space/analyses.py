@@ -22,18 +22,27 @@ class Analyses:
     def __init__(self) -> None:
         self._last: Analysis | None = None
 
-    def of(self, graph: Graph, request: Request, order: Sequence[Op] | None = None) -> Analysis:
-        if order is not None:
-            return _analyse(graph, request, order)
+    def of(
+        self,
+        graph: Graph,
+        request: Request,
+        order: Sequence[Op] | None = None,
+        state_share: float = 0.0,
+    ) -> Analysis:
+        if order is not None or state_share:
+            return _analyse(graph, request, order, state_share)
         # Graphs of one hash may differ in how they were captured, which a plan records.
         last = self._last
         if last and last.space.graph is graph and (space := last.space.serving(request)):
             return last._replace(space=space)
         self._last = last = None  # Two spaces at once would double a worker's memory.
-        self._last = _analyse(graph, request, None)
+        self._last = _analyse(graph, request, None, 0.0)
         return self._last
 
 
-def _analyse(graph: Graph, request: Request, order: Sequence[Op] | None) -> Analysis:
+def _analyse(
+    graph: Graph, request: Request, order: Sequence[Op] | None, state_share: float
+) -> Analysis:
     began_s = time.monotonic()
-    return Analysis(Space(graph, request, order), time.monotonic() - began_s)
+    space = Space(graph, request, order, state_share=state_share)
+    return Analysis(space, time.monotonic() - began_s)

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Op, Tensor
+from meshplan.schemas.graph import Op, Tensor, Variant
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement
 from meshplan.simulator.cost.layouts import Mesh, plainly
 from meshplan.simulator.cost.strategies import Sharding, Strategy, allows, combine
@@ -112,6 +112,14 @@ class Groups:
         assert gradient.gradient_of is not None
         return self._summing(self._parameters[gradient.gradient_of].group)
 
+    def variants(self, node: Node) -> list[Variant | None]:
+        """The node's variant under each label. One that does not lead its group has its first."""
+        own = node.op.variants if node.op else ()
+        labels = self.assignment[node].group.labels
+        return [
+            label.variant if label.variant in own else next(iter(own), None) for label in labels
+        ]
+
     def _group(self, labels: list[Label], leader: Node | Tensor | None) -> Group:
         self.groups.append(Group(len(self.groups), labels, leader))
         return self.groups[-1]
@@ -132,7 +140,7 @@ class Groups:
                 )
                 if key not in tied:
                     group = self._group(self.offers.for_parameter(tensor), tensor)
-                    tied[key] = self._port(group, tuple(s[0] for s, _ in group.labels))
+                    tied[key] = self._port(group, tuple(s[0] for s, *_ in group.labels))
                 self._parameters[tensor.name] = tied[key]
         tensors = self.flow.graph.tensor_by_name
         for buffer in self.flow.given:
@@ -226,6 +234,8 @@ class Groups:
 
     def _as_follower(self, node: Node, op: Op) -> Assignment | None:
         sharding = self.flow.shardings[op.name]
+        if op.variants:
+            return None
         if not self.mesh:
             return self._following(sharding, 0, self._port(self._fixed, ((),)), (), True)
         if any(name in self.flow.pinned.layouts for name in op.outputs):

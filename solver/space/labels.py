@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Op, Tensor
+from meshplan.schemas.graph import Op, Tensor, Variant
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shard
 from meshplan.simulator.cost.layouts import Mesh, can_rest, is_legal, plainly, replicated
 from meshplan.simulator.cost.strategies import (
@@ -29,6 +29,7 @@ class Label(NamedTuple):
 
     strategy: Strategy
     atoms: tuple[Hashable | None, ...]
+    variant: Variant | None = None
 
 
 class Offers:
@@ -84,7 +85,7 @@ class Offers:
                 f"The rule of op {op.name!r}, {op.rule!r}, cannot give its result the pinned "
                 "layout. Pin another layout."
             )
-        return labels
+        return [label._replace(variant=v) for label in labels for v in op.variants] or labels
 
     def _combinations(
         self, sharding: Sharding, along_axis: dict[AxisStrategy, Hashable], pins: dict[int, Layout]

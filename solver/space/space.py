@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple, Self
 
-from meshplan.schemas.graph import Graph, Op, Tensor
+from meshplan.schemas.graph import Graph, Op, Tensor, Variant
 from meshplan.schemas.layout import Layout, Shard
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.collectives import Hop
+from meshplan.simulator.cost.host import HostPrices
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.simulator.cost.prices import Prices
 from meshplan.simulator.cost.routes import Router
@@ -19,6 +20,8 @@ from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
 from meshplan.solver.space.groups import Group, Groups, Port, passage
 from meshplan.solver.space.labels import Offers
+from meshplan.solver.space.offloads import Offloads
+from meshplan.solver.space.resting_state import state_on_host
 from meshplan.solver.space.tables import number_kinds, tabulate
 
 Copy = tuple[Buffer, Layout]
@@ -30,6 +33,7 @@ class Decisions(NamedTuple):
     labels: tuple[int, ...]
     recomputed: frozenset[Node] = frozenset()
     repeated: frozenset[Copy] = frozenset()
+    offloaded: frozenset[Buffer] = frozenset()
 
 
 class RunCost(NamedTuple):
@@ -40,6 +44,7 @@ class RunCost(NamedTuple):
     slices: tuple[tuple[int, int], ...]
     output_bytes: tuple[int, ...]
     donors: tuple[int, ...]
+    pieces: int | None
 
     @property
     def sliced_bytes(self) -> int:
@@ -48,11 +53,16 @@ class RunCost(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Costs:
-    """A `RunCost` per label. Like nodes share one object."""
+    """A `RunCost` per label. Like nodes share one object. `least_op_s` is the op's alone."""
 
     group: Group
     runs: tuple[RunCost, ...]
     read_count: int
+    least_op_s: float
+
+    @cached_property
+    def least_output_bytes(self) -> list[int]:
+        return [min(sizes) for sizes in zip(*(run.output_bytes for run in self.runs), strict=True)]
 
 
 class EdgeKind(NamedTuple):
@@ -83,7 +93,7 @@ class Space:
     """Every choice that a plan for a request can make, with its price.
 
     The ops run in `order`, or else in the graph's. With `ties_blocks`, the repeated blocks of a
-    large graph share their layouts.
+    large graph share their layouts. About `state_share` of the optimizer's state rests on the host.
     """
 
     def __init__(
@@ -92,6 +102,7 @@ class Space:
         request: Request,
         order: Sequence[Op] | None = None,
         ties_blocks: bool = True,
+        state_share: float = 0.0,
     ) -> None:
         self.graph, self.request, self.mesh = graph, request, request.mesh
         self.prices = Prices(request)
@@ -105,6 +116,8 @@ class Space:
         self.groups = self.grouping.groups
         self.rests, self.wants = self.grouping.rests, self.grouping.wants
         self.buffers = [buffer for buffer in self.flow.buffers if buffer in self.rests]
+        self.host = HostPrices(request.devices, graph.target) if request.may_offload else None
+        self.host_state = state_on_host(self.flow, self.grouping, self.host, state_share)
         self.passage = cache(lambda chain, wanted: passage(chain, wanted, self.mesh))
         self._like_costs: dict[Hashable, Costs] = {}
         self._like_routers: dict[Hashable, Router] = {}
@@ -114,6 +127,15 @@ class Space:
         self.standing_kinds = _alike(
             StandingTensors(tensor, port, self.flow.in_flight if tensor.role == "input" else 1)
             for tensor, port in self.standing
+            if tensor.name not in self.host_state
+        )
+        self.host_state_kinds = _alike(
+            StandingTensors(tensor, port, 1)
+            for tensor, port in self.standing
+            if tensor.name in self.host_state
+        )
+        self.offloads = Offloads(
+            self.flow, self.blocks, self.host, lambda n: self.costs[n].least_op_s, self._least_bytes
         )
         # Autograd sums the gradients of one backward call apart from those of earlier calls.
         self.second_sums = _alike(
@@ -216,16 +238,29 @@ class Space:
             if op
             else (first[0].tensor.shape, first[0].tensor.dtype, first[0].holds)
         )
-        key = (assignment, donors, kind, *map(self.grouping.chain.__getitem__, node.reads))
+        staged = tuple(
+            (read.slot, read.is_update)
+            for read in (node.reads if self.host_state else ())
+            if read.tensor.name in self.host_state
+        )
+        key = (assignment, donors, staged, kind, *map(self.grouping.chain.__getitem__, node.reads))
         if key not in self._like_costs:
-            runs = tuple(self._run_cost(node, s, donors) for s in assignment.strategies)
-            self._like_costs[key] = Costs(assignment.group, runs, len(node.reads))
+            ways = list(zip(assignment.strategies, self.grouping.variants(node), strict=True))
+            runs = tuple(self._run_cost(node, *way, donors) for way in ways)
+            least_s = min(self.prices.op(self.graph, op, *way).time_s for way in ways) if op else 0
+            self._like_costs[key] = Costs(assignment.group, runs, len(node.reads), least_s)
         return self._like_costs[key]
 
-    def _run_cost(self, node: Node, strategy: Strategy, donors: tuple[int, ...]) -> RunCost:
+    def _least_bytes(self, buffer: Buffer) -> int:
+        assert buffer.writer is not None
+        return self.costs[buffer.writer].least_output_bytes[buffer.output]
+
+    def _run_cost(
+        self, node: Node, strategy: Strategy, variant: Variant | None, donors: tuple[int, ...]
+    ) -> RunCost:
         time_s, workspace_bytes = 0.0, 0
         if node.op:
-            time_s, workspace_bytes = self.prices.op(self.graph, node.op, strategy)
+            time_s, workspace_bytes = self.prices.op(self.graph, node.op, strategy, variant)
         elif not node.reads[0].holds:
             time_s = self.prices.accumulation_s(node.reads[0].tensor, strategy[0])
         slices = []
@@ -234,13 +269,18 @@ class Space:
             if hops := self.slices(read, wanted):
                 time_s += self.prices.reshard(read.tensor, hops).total_s
                 slices.append((read.slot, local_bytes(read.tensor, wanted, self.mesh)))
+            if self.host and read.tensor.name in self.host_state:
+                size_bytes = local_bytes(read.tensor, wanted, self.mesh)
+                time_s += self.host.staging_s(size_bytes, read.is_update)
+                workspace_bytes += size_bytes
             if read.slot in donors and (hops or wanted != outputs[0]):
                 donors = tuple(slot for slot in donors if slot != read.slot)
         output_bytes = tuple(
             local_bytes(buffer.tensor, layout, self.mesh)
             for buffer, layout in zip(node.writes, outputs, strict=True)
         )
-        return RunCost(time_s, workspace_bytes, tuple(slices), output_bytes, donors)
+        pieces = variant.pieces if variant else None
+        return RunCost(time_s, workspace_bytes, tuple(slices), output_bytes, donors, pieces)
 
     def _donors(self, node: Node) -> tuple[int, ...]:
         """The inputs that cover a whole buffer, which no other input of the op shares."""

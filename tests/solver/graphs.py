@@ -3,7 +3,7 @@
 import math
 import random
 
-from meshplan.schemas.devices import Devices, Level
+from meshplan.schemas.devices import Devices, Host, Level
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Options, Request
 
@@ -153,15 +153,31 @@ def random_graph(seed, layers=3):
     return build.finish(x, rng.random() < 0.3, rng.random() < 0.5)
 
 
-def devices(*mesh, flops_per_s=1e6, link=1e5, latency_s=1e-5, memory_bandwidth=1e7):
+def devices(*mesh, flops_per_s=1e6, link=1e5, latency_s=1e-5, memory_bandwidth=1e7, host=None):
     levels = [
         Level(size=size, bandwidth_bytes_per_s=link * 4**axis, latency_s=latency_s)
         for axis, size in enumerate(mesh)
     ]
     return Devices(
         memory_bytes=2**50, flops_per_s={"float32": flops_per_s}, launch_s=1e-5,
-        memory_bandwidth_bytes_per_s=memory_bandwidth, levels=levels,
+        memory_bandwidth_bytes_per_s=memory_bandwidth, levels=levels, host=host,
     )  # fmt: skip
+
+
+def host(rate=1e6, memory=2**40):
+    return Host(memory_bytes=memory, bandwidth_bytes_per_s=rate)
+
+
+def with_variants(graph, kind="sum"):
+    """The graph, in which the first op of that kind trades time for workspace."""
+    content = graph.model_dump(exclude_defaults=True)
+    op = next(op for op in content["ops"] if op["kind"] == kind)
+    size_bytes = 64 * graph.tensor_by_name[op["inputs"][0]].size_bytes
+    op["variants"] = [
+        {"pieces": n, "flops": op["flops"], "rereads": [0], "workspace_bytes": size_bytes // n}
+        for n in (1, 4, 32)
+    ]
+    return Graph.parse(content)
 
 
 def request(graph, on=None, memory=2**40, time_limit_s=60, **options):

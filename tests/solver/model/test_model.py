@@ -40,7 +40,8 @@ def random_schedule(space, rng):
     recomputed = [n for n in space.flow.nodes if n.can_repeat and rng.random() < share]
     copies = sorted(Layouts(space, labels).made_early, key=lambda c: (c[0].index, str(c[1])))
     repeated = [copy for copy in copies if rng.random() < 0.5]
-    return Schedule(space, Decisions(labels, frozenset(recomputed), frozenset(repeated)))
+    offloaded = [buffer for buffer in space.offloads.trips if rng.random() < 0.8]
+    return Schedule(space, Decisions(labels, *map(frozenset, (recomputed, repeated, offloaded))))
 
 
 def random_space(seed):
@@ -120,12 +121,15 @@ def assert_exact(space, rng):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_an_exact_model_has_the_schedules_time_and_memory(seed):
-    model, values, loads = assert_exact(*random_space(seed))
+    assert_no_row_can_be_lower(*assert_exact(*random_space(seed)))
 
-    # With the decisions fixed, no other variable can make a row lower.
+
+def assert_no_row_can_be_lower(model, values, loads):
+    """With the decisions fixed, no other variable can make a row lower."""
     decisions = [chosen for labels in model.variables.label for chosen in labels.values()]
     decisions += [like.recomputed for like in model.variables.recomputes]
     decisions += [n for like in model.variables.copies for n in like.made_late.values()]
+    decisions += [like.offloaded for like in model.variables.copies]
     fixed = [Row(decision - decision.at(values), True) for decision in decisions]
     result = minimise(model.program, total(model.held.values()), fixed, Effort(Clock.start(60)))
     assert total(model.held.values()).at(result.solutions[-1]) == sum(size for size, _ in loads)

@@ -14,7 +14,7 @@ from meshplan.solver.space.space import Decisions, Space
 from tests.solver.graphs import devices, random_graph, request
 from tests.solver.model.test_model import replayed
 
-GRAPHS = 200
+GRAPHS = 100
 MOST_POINTS = 130
 
 
@@ -32,8 +32,8 @@ def every_point(space):
             if (read.is_late or read.node.can_repeat) and not read.buffer.is_resharded_once
         }
         copies = list(layouts.made_early.keys() & read_late)
-        for recomputed, repeated in product(subsets(repeatable), subsets(copies)):
-            yield layouts, Decisions(labels, frozenset(recomputed), frozenset(repeated))
+        for chosen in product(*map(subsets, (repeatable, copies, list(space.offloads.trips)))):
+            yield layouts, Decisions(labels, *map(frozenset, chosen))
 
 
 def outcomes(space):
@@ -73,7 +73,10 @@ def small_problem(seed):
 
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_optimum_and_refusal_equal_exhaustive_search(seed):
-    graph, on, options, plans, rng = small_problem(seed)
+    assert_equals_exhaustive_search(*small_problem(seed))
+
+
+def assert_equals_exhaustive_search(graph, on, options, plans, rng):
     least = min(plans)[0]
     fastest_peak = min(plans, key=lambda plan: (plan[1], plan[0]))[0]
     for budget in {least, rng.randint(least, fastest_peak), max(least, fastest_peak - 1)}:

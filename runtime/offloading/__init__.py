@@ -1,0 +1,1 @@
+"""Keeps results and the optimizer's state in the host's memory."""
