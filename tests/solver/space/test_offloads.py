@@ -1,6 +1,5 @@
 """Offloads and variants: the schedule, the model, the verifier and brute force agree on them."""
 
-import math
 import random
 from itertools import count
 
@@ -13,6 +12,9 @@ from meshplan.simulator.timeline import HOST_LINK, timeline
 from meshplan.simulator.transfer import transfer
 from meshplan.simulator.verifier.replay import replay
 from meshplan.solver import solve
+from meshplan.solver.engines.clock import Clock
+from meshplan.solver.engines.cpsat import Effort, minimise
+from meshplan.solver.engines.program import ZERO, Row
 from meshplan.solver.model.joint import JointModel
 from meshplan.solver.model.subspace import Subspace
 from meshplan.solver.schedule.buckets import bucketed
@@ -71,8 +73,13 @@ def test_an_aggregated_model_never_overstates_them(seed):
     values = model.program.values_in(schedule)
     assert_feasible(model, values)
     assert time.at(values) * model.unit_s <= schedule.time_s
-    sizes = {moment: size for size, moment in loads_of(schedule)}
-    assert all(held.at(values) <= sizes.get(at, math.inf) for at, held in model.held.items())
+    sizes, variables = {moment: size for size, moment in loads_of(schedule)}, model.variables
+    decisions = [chosen for labels in variables.label for chosen in labels.values()]
+    decisions += [like.recomputed for like in variables.recomputes]
+    decisions += [like.offloaded for like in variables.copies]
+    rows = [Row(decision - decision.at(values), True) for decision in decisions]
+    rows += [Row(held - sizes[at], False) for at, held in model.held.items() if at in sizes]
+    assert minimise(model.program, ZERO, rows, Effort(Clock.start(60))).solutions
 
 
 def layers(rng):
