@@ -1,5 +1,16 @@
 """The `meshplan` command: parse, call, print. `app` lists the subcommands."""
 
-from meshplan.cli.app import main
+import sys
 
-__all__ = ["main"]
+from meshplan.solver.process.spawning import spare_solver
+
+
+def main() -> None:
+    # The solver takes longest to start, so it starts on another core while the command loads.
+    will_solve = sys.argv[1:2] == ["plan"] and not any(
+        argument.startswith(("--server", "--help")) for argument in sys.argv
+    )
+    with spare_solver(will_solve):
+        from meshplan.cli import app
+
+        app.main()

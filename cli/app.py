@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from meshplan import __version__
+import meshplan
 from meshplan.cli.capture import capture
 from meshplan.cli.listings import jobs, plans
 from meshplan.cli.operator import backup, restore, serve, tokens, worker
@@ -43,7 +43,7 @@ def _options(
 ) -> None:
     """Plan sharding, recomputation and buffer reuse for a training step, together."""
     if version:
-        print(f"meshplan {__version__}")
+        print(f"meshplan {meshplan.__version__}")
         raise typer.Exit
 
 

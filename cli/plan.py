@@ -13,6 +13,7 @@ from meshplan.cli.planner import Planner
 from meshplan.cli.terminal import EXIT_STATUSES, check_writable, command_start, say
 from meshplan.report import cost_of_pins, render
 from meshplan.report.studies import describe_remedies
+from meshplan.schemas.document import write_file
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
@@ -138,17 +139,17 @@ def plan(
     answer = planner.solve(graph, JobRequest.of(graph, chosen, memory, time_limit, options))
 
     try:
-        if output and answer.plan:
-            answer.plan.save(output)
+        if output and (plan_json := answer.plan_json):
+            write_file(output, plan_json)
     finally:  # The figures are worth having even if the disk is full.
         if not as_json:
             Console().print(render(answer, graph.title))
-        elif answer.plan:
+        elif answer.found:
             print(answer.summary.model_dump_json(indent=2))
     if compare:
         unpinned = JobRequest.of(graph, chosen, memory, time_limit, options | {"pins": ()})
         say(cost_of_pins(answer.summary, planner.solve(graph, unpinned).summary), stderr=as_json)
-    if answer.plan is None:
+    if answer.found is None:
         limit_s = answer.summary.request.time_limit_s
         deadline = started + limit_s if what_fits is None else time.monotonic() + what_fits
         _refuse(planner, graph, answer.summary, None if what_fits == 0 else deadline, as_json)

@@ -61,6 +61,7 @@ class Planner(ExitStack):
                 request,
                 start=WarmStart(choices=start.choices) if start and is_same_graph else None,
                 began=began,
+                is_hash_known=request.graph_hash == graph.hash,
                 on_progress=lambda progress: show(f"Solving: {progress_line(progress)}"),
                 should_stop=stop.is_set,
             )

@@ -32,6 +32,7 @@ from meshplan.solver.contests.problems import (
 )
 from meshplan.solver.contests.text import describe_answer, describe_problem, explain_no_answer
 from meshplan.solver.engines.clock import Clock
+from meshplan.solver.process.spawning import end_spare_solver
 
 if TYPE_CHECKING:
     from meshplan.solver.contests.answers import ContestTask
@@ -60,6 +61,7 @@ class ProblemFlags(NamedTuple):
 def plan_problem(
     problem: PublicProblem, flags: ProblemFlags, context: typer.Context, started: float
 ) -> None:
+    end_spare_solver()
     _check_flags(problem, flags, context)
     require_extra("solver")
     from meshplan.solver.contests.answers import ContestTask, summarise

@@ -273,10 +273,18 @@ class Plan(Document):
 
 @dataclass(frozen=True)
 class Answer:
-    """How a solve ended, wherever it ran."""
+    """How a solve ended, wherever it ran. A plan that came as JSON is read when it is needed."""
 
     summary: Summary
-    plan: Plan | None
+    found: Plan | bytes | None
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        return Plan.from_bytes(self.found) if isinstance(self.found, bytes) else self.found
+
+    @property
+    def plan_json(self) -> bytes | None:
+        return self.found.to_bytes() if isinstance(self.found, Plan) else self.found
 
     def require_plan(self) -> Plan:
         if self.plan is None:

@@ -12,7 +12,7 @@ from typing import Self
 from meshplan.service import logs
 from meshplan.service.db.migrations import migrate
 from meshplan.service.settings import Settings
-from meshplan.solver.process.supervisor import spawn
+from meshplan.solver.process.spawning import spawn
 
 CHECK_INTERVAL_S = 0.1
 RESTART_DELAY_S = 0.5

@@ -21,7 +21,7 @@ class StoredPlan:
 
 def no_worse_than(stored: StoredPlan, answer: Answer, graph_json: bytes) -> Answer:
     """The answer, or the warm start if the solver was cut short of it or could not use it."""
-    if answer.plan is not None and cost_of(answer.summary) <= stored.cost:
+    if answer.found is not None and cost_of(answer.summary) <= stored.cost:
         return answer
     start = Plan.from_bytes(stored.content)
     plan = start.with_summary(_restated(start.summary, answer.summary))

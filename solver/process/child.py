@@ -4,7 +4,7 @@ Both directions carry messages of the form `KIND LENGTH\\n` and then LENGTH byte
 
     to the child     graph, then task (which begins the solve)
     to the parent    ready; then per solve any best and progress, and one of
-                     solved (the plan), no_plan (a summary), bad_input, failed
+                     solved (a summary, and on a second line any plan), bad_input, failed
 """
 
 import gc
@@ -55,6 +55,8 @@ class Task(Record):
     workers: int | None = None
     began: float | None = None
     may_search: bool = True
+    is_hash_known: bool = False
+    """The parent took the request's hash from this very graph, so it need not be taken again."""
 
 
 def write_message(stream: IO[bytes], message: Message) -> None:
@@ -106,9 +108,7 @@ def _listen(inbox: queue.SimpleQueue[Message]) -> None:
 
 @lru_cache(maxsize=1)
 def _read_graph(graph_json: bytes) -> Graph:
-    graph = Graph.from_bytes(graph_json)
-    _ = graph.hash
-    return graph
+    return Graph.from_bytes(graph_json)
 
 
 def _run(
@@ -126,7 +126,10 @@ def _run(
             graph = error
     if isinstance(graph, InputError):
         raise graph
+    assert graph is not None
     task = Task.model_validate_json(message.payload)
+    if task.is_hash_known:
+        graph.__dict__["hash"] = task.request.graph_hash
 
     def send_best(choices: Choices, cost: float) -> None:
         send("best", WarmStart(choices=choices, cost=cost).model_dump_json().encode())
@@ -141,7 +144,7 @@ def _run(
         on_progress=lambda progress: send("progress", progress.model_dump_json().encode()),
         on_choices=send_best,
     )
-    send("solved" if plan else "no_plan", (plan or summary).to_bytes())
+    send("solved", summary.to_bytes() + b"\n" + (plan.to_bytes() if plan else b""))
 
 
 def _load_solver() -> Callable[..., "Outcome"]:

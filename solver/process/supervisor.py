@@ -8,11 +8,8 @@ import contextlib
 import json
 import logging
 import math
-import os
 import queue
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,11 +18,12 @@ from typing import IO, Literal, NamedTuple, Self
 
 from meshplan.schemas.errors import InputError, MeshplanError, require_extra
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Answer, Plan
+from meshplan.schemas.plan import Answer
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Progress, Summary
 from meshplan.schemas.units import format_bytes
 from meshplan.solver.process.child import Message, Task, WarmStart, read_messages, write_message
+from meshplan.solver.process.spawning import SOLVER_MODULE, spawn_solver
 from meshplan.solver.search.time_limit import too_late
 
 CHECK_INTERVAL_S = 0.1
@@ -86,30 +84,13 @@ class _Course:
             self.on_progress(progress)
 
 
-def spawn(module: str, *, stdout: int | None = None) -> subprocess.Popen[bytes]:
-    """Runs one of our modules in a new interpreter, with a pipe as its standard input.
-
-    Unlike `multiprocessing`, this never imports the caller's script again. The new session
-    keeps Ctrl-C for the parent, which decides what to save.
-    """
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module],
-        stdin=subprocess.PIPE,
-        stdout=stdout,
-        # Nothing here multiplies matrices, and idle BLAS threads would spin through the start.
-        env=os.environ
-        | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-        start_new_session=True,
-    )
-
-
 class _Child:
     """A process and its pipes. Threads work the pipes, so a stuck child blocks no caller."""
 
     def __init__(self, module: str) -> None:
         import psutil
 
-        self.process = spawn(module, stdout=subprocess.PIPE)
+        self.process = spawn_solver(module)
         self.ready = False
         self.graph_json: bytes | None = None
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -155,7 +136,7 @@ class SolverProcess:
         *,
         memory_cap_bytes: int | None = None,
         grace_s: float = DEFAULT_GRACE_S,
-        module: str = "meshplan.solver.process.child",
+        module: str = SOLVER_MODULE,
     ) -> None:
         require_extra("solver")
         import psutil
@@ -194,6 +175,7 @@ class SolverProcess:
         start: WarmStart | None = None,
         workers: int | None = None,
         began: float | None = None,
+        is_hash_known: bool = False,
         on_progress: Callable[[Progress], None] | None = None,
         on_best: Callable[[WarmStart], None] | None = None,
         should_stop: Callable[[], bool] | None = None,
@@ -208,7 +190,7 @@ class SolverProcess:
         time limit runs from `began` on the monotonic clock, or else from when the child, once
         started, takes up the graph.
         """
-        task = Task(request=request, workers=workers, began=began)
+        task = Task(request=request, workers=workers, began=began, is_hash_known=is_hash_known)
         course = _Course(request, start, on_progress, on_best, should_stop)
         began = began or time.monotonic()
         end = self._run(graph_json, task, course)
@@ -269,7 +251,7 @@ class SolverProcess:
                     course.note_best(WarmStart.model_validate_json(message.payload))
                 case "progress":
                     course.note_progress(Progress.model_validate_json(message.payload))
-                case "solved" | "no_plan" | "bad_input":
+                case "solved" | "bad_input":
                     return message
                 case "failed":
                     return _Interruption("fault", f"failed ({json.loads(message.payload)})")
@@ -317,10 +299,8 @@ def _describe_exit(code: int) -> str:
 def _answer_in(message: Message) -> Answer:
     if message.kind == "bad_input":
         raise InputError(json.loads(message.payload))
-    if message.kind == "no_plan":
-        return Answer(Summary.from_bytes(message.payload), None)
-    plan = Plan.from_bytes(message.payload)
-    return Answer(plan.summary, plan)
+    summary_json, _, plan_json = message.payload.partition(b"\n")
+    return Answer(Summary.from_bytes(summary_json), plan_json or None)
 
 
 def _cut_short(written: Answer, cause: str, shown: Progress | None, elapsed_s: float) -> Answer:

@@ -9,7 +9,8 @@ from meshplan.report.page import report_page
 from meshplan.report.text import render
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver.process.child import Message, Task, read_messages, write_message
-from meshplan.solver.process.supervisor import MOST_DEATHS, MOST_STARTS, SolverProcess, spawn
+from meshplan.solver.process.spawning import spawn
+from meshplan.solver.process.supervisor import MOST_DEATHS, MOST_STARTS, SolverProcess
 from tests.schemas.examples import MLP_FILE, mlp
 from tests.service.canned import canned_plan
 from tests.solver.graphs import devices, random_graph, request
