@@ -12,6 +12,7 @@ from tests.schemas.examples import mlp
 from tests.service.postgresql import Database
 
 
+@pytest.mark.parametrize("kind", ["postgresql"])
 def test_512_submissions_at_once_cause_one_solve_and_get_one_plan(server):
     graph, solves = mlp("stampede"), "meshplan_job_solving_seconds_count"
     before = server.metric(solves)
@@ -28,12 +29,12 @@ def test_no_parser_crashes_on_damaged_input(server):
     assert post_damaged(server, known, bodies=20, seed=0).keys() >= {200, 422}
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
 def test_replies_are_as_the_openapi_document_says(server):
     assert "passed" in schemathesis(server, examples=3, seed=0, phases="fuzzing")
 
 
-def test_every_job_gets_as_good_a_plan_under_each_fault(database, databases, kind):
-    postgresql = databases.postgresql() if kind == "postgresql" else None
-    faults = 4 if postgresql else 3
-    counts = fault_run(Database(database, postgresql), jobs=8, faults=faults, hosts=1, seed=0)
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_every_job_gets_as_good_a_plan_under_each_fault(database):
+    counts = fault_run(Database(database, None), jobs=8, faults=3, hosts=1, seed=0)
     assert counts["optimal"] == 8

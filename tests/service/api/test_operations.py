@@ -79,6 +79,7 @@ def test_tokens_and_backups_by_command(run, database):
     assert (token_id, project, state) == (token.split("_")[1], "team", "revoked")
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
 def test_jobs_and_plans_by_command(run, server, monkeypatch):
     monkeypatch.setenv("MESHPLAN_SERVER", server.url)
     graph = mlp("by command")

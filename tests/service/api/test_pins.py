@@ -1,7 +1,10 @@
+import pytest
+
 import meshplan
 from tests.schemas.examples import mlp
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
 def test_pins_reach_the_plan_and_the_cache_key(server):
     graph, pins = mlp("pinned"), [{"op": "up", "recompute": "always"}]
     pinned, free = (

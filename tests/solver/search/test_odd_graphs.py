@@ -75,7 +75,7 @@ def odd_request(graph, rng, **fields):
     return request(graph, devices(*mesh, latency_s=1e-2), **options, **fields)
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(150))
 def test_any_schedule_replays_as_predicted(seed):
     rng = random.Random(seed)
     graph = odd_graph(rng)

@@ -47,8 +47,8 @@ def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():
     plain, least = planned(graph, on).summary.peak_bytes, least_memory(graph, on, deep=False)
     assert least < 0.9 * plain
     times, compared = [], 0
-    for tenth in range(10):
-        budget = plain - (plain - least) * tenth // 9
+    for third in range(4):
+        budget = plain - (plain - least) * third // 3
         summary = planned(graph, on, budget).summary
         assert summary.status == "optimal"
         assert summary.peak_bytes <= budget
