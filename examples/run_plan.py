@@ -89,7 +89,7 @@ class Mesh:
         self.arenas = {rank: np.full(size_bytes, NAN_BYTE, np.uint8) for rank in self.ranks}
         self.workspaces = {w["step"]: w for w in plan["arena"].get("workspaces", ())}
         self.steps = [step for phase in plan["phases"] for step in phase["steps"]]
-        self.started = {s["target"]: at for at, s in enumerate(self.steps) if s["do"] == "start"}
+        self.started = {s["target"]: at for at, s in enumerate(self.steps) if "source" in s}
         self.shards: dict[int, Shards] = {}
         self.delivered: dict[str, int] = {}
         self.generator, self.seeds = random.Random(0), dict[str, int]()
@@ -163,7 +163,7 @@ class Mesh:
             case "compute" | "recompute":
                 self.spoil(self.workspaces.get(unit[0]))
                 self.compute(step)
-            case "start":
+            case "start" | "offload" | "reload":
                 for at in unit:
                     self.spoil(self.workspaces.get(at))
                     self.spoil(self.place(self.steps[at]["target"]))
@@ -199,8 +199,11 @@ class Mesh:
 
     def redistribute(self, starts: list[Json]) -> None:
         """One copy or one bucket. Each hop is one collective, however many members there are."""
-        hops, targets = starts[0]["collectives"], [start["target"] for start in starts]
+        hops, targets = starts[0].get("collectives", []), [start["target"] for start in starts]
         members = [self.shards[start["source"]] for start in starts]
+        if self.plan["values"][targets[0]].get("on_host"):
+            self.shards[targets[0]] = {rank: shard.copy() for rank, shard in members[0].items()}
+            return None
         if [hop["kind"] for hop in hops] == ["all_reduce"]:
             return self.reduce_in_place(targets, members, hops[0]["axis"])
         have = [self.held(start["source"]) for start in starts]

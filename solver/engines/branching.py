@@ -15,6 +15,7 @@ from meshplan.solver.engines.relaxation import Ranges, Relaxation
 INTEGRALITY = 1e-4
 # In the product of two gains, one of nothing counts as this share of the other.
 LEAST_GAIN_SHARE = 0.02
+MOST_DIVES = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -30,27 +31,41 @@ class _Branch:
 def dive(
     relaxation: Relaxation, stakes: Mapping[int, float], clock: Clock, cutoff: Callable[[], float]
 ) -> Iterator[Floats]:
-    """The points of a depth-first search, up to the first that is whole and is not cut off.
+    """The whole points of a few dives, each from the lowest branch that the others have left.
 
-    Each step rounds the variable in `stakes` whose fraction has the most at stake.
+    Each step splits the variable in `stakes` whose fraction has the most at stake, and follows the
+    better half. If time runs out on the way down, the point that was reached is given too.
     """
     variables, weights = np.fromiter(stakes, np.int64), np.fromiter(stakes.values(), float)
-    stack: list[Ranges] = [{}]
-    while stack and not clock.is_up:
-        bound, point, _, _ = relaxation.solve(clock, ranges := stack.pop())
-        if point is None or bound >= cutoff():
-            continue
-        rows = relaxation.row_count
-        yield point
-        doubts = np.abs(point[variables] - point[variables].round())
-        if relaxation.row_count > rows:
-            stack.append(ranges)
-        elif doubts.max(initial=0.0) > INTEGRALITY:
-            variable = int(variables[((doubts > INTEGRALITY) * doubts * (weights + 1)).argmax()])
-            down, up = _halves(relaxation, ranges, variable, point)
-            stack += [up, down] if point[variable] % 1 < 0.5 else [down, up]
-        else:
+
+    def solved(ranges: Ranges) -> _Branch:
+        bound, point, _, _ = relaxation.solve(clock, ranges)
+        return _Branch(math.inf if point is None else bound, ranges, point, relaxation.row_count)
+
+    left, dives = [solved({})], 0
+    while left and dives < MOST_DIVES:
+        branch = heapq.heappop(left)
+        if branch.rows != relaxation.row_count:
+            branch = solved(branch.ranges)
+        while (point := branch.point) is not None and branch.bound < cutoff():
+            doubts = _doubts(point[variables])
+            if clock.is_up or not doubts.any():
+                yield point
+                dives += 1
+                if branch.rows != relaxation.row_count:  # A new cut may allow something near it.
+                    heapq.heappush(left, branch)
+                break
+            variable = int(variables[(doubts * (weights + 1)).argmax()])
+            branch, other = sorted(map(solved, _halves(relaxation, branch.ranges, variable, point)))
+            heapq.heappush(left, other)
+        if clock.is_up:
             return
+
+
+def _doubts(values: Floats) -> Floats:
+    """How far each value is from a whole number, or 0 if it counts as whole."""
+    distances = np.abs(values - values.round())
+    return np.where(distances > INTEGRALITY, distances, 0.0)
 
 
 def _halves(relaxation: Relaxation, ranges: Ranges, variable: int, point: Floats) -> list[Ranges]:
@@ -97,8 +112,8 @@ class Tree:
         """The two halves that raise the bound most, or none if the point is whole."""
         values = point[self._variables]
         moves = np.stack((values - np.floor(values), np.ceil(values) - values))
-        doubts = moves.min(axis=0)
-        fractional = np.flatnonzero(doubts > INTEGRALITY)
+        doubts = _doubts(values)
+        fractional = np.flatnonzero(doubts)
         is_new = np.isnan(self._rates[0, fractional])
         new, known = fractional[is_new], fractional[~is_new]
         tried = new[np.argsort(-(doubts * self._stakes)[new], kind="stable")][

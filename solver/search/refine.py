@@ -97,7 +97,7 @@ class Refinement:
         return (yield from self._add_cuts(schedule, limit_bytes))
 
     def dive(self, clock: Clock) -> Findings:
-        """Tries the rounding of each point on a way down from the relaxation's optimum."""
+        """Tries the whole points that lie on a way down from the relaxation's optimum."""
         self._load()
         for point in dive(self._relaxation, self.model.stakes(), clock, lambda: self._cutoff):
             self.point = point

@@ -22,7 +22,7 @@ from meshplan.solver.heuristics.nested import NestedSchedule, SegmentChain
 from meshplan.solver.schedule.buckets import bucketed
 from meshplan.solver.space.space import Space
 from tests.schemas.examples import ROOT
-from tests.solver.graphs import devices, request
+from tests.solver.graphs import devices, host, request
 from tests.solver.model.test_model import random_schedule
 from tests.solver.search.test_search import collectives, planned
 
@@ -41,7 +41,7 @@ INFERENCE = TRAINING | {
         if any(tensor["name"] in op["inputs"] + op["outputs"] for op in FORWARD_OPS)
     ],
 }
-SLOW_START = devices(2, 2, latency_s=1e-2)
+SLOW_START = devices(2, 2, latency_s=1e-2, host=host())
 SEEDS = range(12)
 
 
@@ -112,6 +112,7 @@ def test_those_plans_use_every_feature():
     for kind in ("compute", "recompute"):
         assert any("overwrites" in step for plan in plans for step in steps_of(plan, kind))
     assert any("buckets" in plan for plan in plans)
+    assert any(steps_of(plan, "reload") for plan in plans)
     assert any(plan["phases"][0].get("repeat") == 2 for plan in plans)
     assert any(len(plan["phases"]) == 1 for plan in plans)
 
