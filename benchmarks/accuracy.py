@@ -1,12 +1,13 @@
-"""Predictions against training runs that others measured.
+"""Predictions against measured training runs.
 
     python -m benchmarks.accuracy [--data FOLDER] [--cache FOLDER] [--chart FILE.svg] [--fit]
 
-Each run is planned with its recipe, its preset and the defaults. The presets were fitted to the
+Each run is planned with its recipe, its preset and its runtime. Five constants were fitted to the
 even rows of the MPT table, counted from 0; `--fit` does that again. The odd rows are held out.
 
 MosaicML measured the MPT runs, which `FOLDER/published/mpt-training-runs.csv` holds. Each is
-captured as a GPT-2 of its shape. Four are off by more than 10%, all slower than predicted: the 70B
+captured as a GPT-2 of its shape, and planned for `llm-foundry`.
+Four are off by more than 10%, all slower than predicted: the 70B
 model on 64 A100s of 40 GB, and three whose model state fills over 60% of the memory. An allocator
 that must free and retry would do that, but the tables give no cause. One is said not to fit, since
 Hugging Face's GPT-2 holds its loss in float32; a fused or bfloat16 loss would fit.
@@ -16,6 +17,11 @@ devices files scale `h100`'s compute by the cube root of 500/700. Compiled runs 
 fused. The memory of `fsdp/selective` is close to theirs partly because two errors cancel: it keeps
 every matmul's result where torchtitan keeps every second, and they report reserved bytes where a
 plan counts live ones. So each run is also planned with torchtitan's own policy pinned.
+
+The eager steps are those that `benchmarks.cuda` measured on one H200, priced for meshplan's own
+runtime. None is held out: all five were in view when its constants were chosen, and the host's
+time per kernel comes from BERT's and ViT's. No constant names a model, but only ResNet-50 has
+convolutions and batch norms, and only GPT-2 and BERT have misaligned matmuls.
 """
 
 import argparse
@@ -26,6 +32,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from benchmarks.support.eager_runs import EAGER_RUNS
 from benchmarks.support.fitting import Work, fit
 from benchmarks.support.published_runs import MptRun, captured, mpt_runs, planned
 from meshplan.schemas.devices import Devices
@@ -35,8 +42,9 @@ from meshplan.solver.studies.rebatch import rebatch
 ROOT = Path(__file__).parents[1]
 LLAMA = ROOT / "examples/models/llama-3-8b.json"
 GIB = 2**30
+MOST_EAGER_ERROR, MOST_MEDIAN_MPT_ERROR = 0.2, 0.05
 
-Series = Literal["MPT, fitted", "MPT, held out", "torchtitan"]
+Series = Literal["MPT, fitted", "MPT, held out", "torchtitan", "eager, in view"]
 
 
 class TitanRun(NamedTuple):
@@ -59,7 +67,7 @@ EVERY_SECOND_MATMUL = [
 
 
 class Point(NamedTuple):
-    """Tokens per second and GPU."""
+    """Tokens, or else images, per second and GPU."""
 
     series: Series
     name: str
@@ -118,14 +126,35 @@ def titan_points(cache: Path) -> Iterator[Point]:
         yield Point("torchtitan", name, run.tokens_per_s_per_gpu, rate_of(nearest))
 
 
+def eager_points(cache: Path) -> Iterator[Point]:
+    print("\n| eager step on h200 | measured ms | predicted | error in time | |")
+    print("|---" * 5 + "|")
+    for run in EAGER_RUNS:
+        summary = run.plan(run.graph(cache)).summary
+        time_s, rates = summary.step_time_s, summary.throughput
+        assert time_s and rates and rates.samples_per_s
+        error, rate = time_s / run.step_time_s - 1, rates.tokens_per_s or rates.samples_per_s
+        print(
+            f"| {run.title} | {run.step_time_s * 1e3:.0f} | {time_s * 1e3:.0f} | {error:+.1%} "
+            f"| {_verdict(abs(error), MOST_EAGER_ERROR)} |",
+            flush=True,
+        )
+        yield Point("eager, in view", run.title, rate * time_s / run.step_time_s, rate)
+
+
+def _verdict(error: float, most: float) -> str:
+    return f"{'within' if error <= most else 'MISSES'} {most:.0%}"
+
+
 def print_errors(points: Sequence[Point]) -> None:
-    print("\n| rows | count | median error | 9 in 10 within | within 20% | worst |")
-    print("|---" * 6 + "|")
+    print("\n| rows | count | median error | 9 in 10 within | within 20% | worst | the median is |")
+    print("|---" * 7 + "|")
     for name in ("MPT, fitted", "MPT, held out", "MPT"):
         errors = np.abs([point.error for point in points if point.series.startswith(name)])
         print(
             f"| {name} | {len(errors)} | {np.median(errors):.1%} | {np.quantile(errors, 0.9):.1%} "
-            f"| {(errors <= 0.2).sum()} | {errors.max():.1%} |"
+            f"| {(errors <= 0.2).sum()} | {errors.max():.1%} "
+            f"| {_verdict(float(np.median(errors)), MOST_MEDIAN_MPT_ERROR)} |"
         )
 
 
@@ -135,7 +164,7 @@ def draw(points: Sequence[Point], path: Path) -> None:
 
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     both, errors = figure.subplots(1, 2)
-    ends = np.array([200, 70_000])
+    ends = np.array([200, 500_000])
     both.plot(ends, ends, color="0.5", linewidth=0.8)
     errors.axhspan(-20, 20, color="0.94", label="within 20%")
     errors.axhline(0, color="0.5", linewidth=0.8)
@@ -143,6 +172,7 @@ def draw(points: Sequence[Point], path: Path) -> None:
         "MPT, fitted": ("o", "none", "#0072b2"),
         "MPT, held out": ("o", "#d55e00", "#d55e00"),
         "torchtitan": ("^", "#009e73", "#009e73"),
+        "eager, in view": ("s", "none", "#000000"),
     }
     for series, (marker, face, edge) in styles.items():
         shown = [point for point in points if point.series == series]
@@ -152,11 +182,11 @@ def draw(points: Sequence[Point], path: Path) -> None:
             (errors, [100 * point.error for point in shown]),
         ):
             axes.plot(measured, values, marker, ms=5, mfc=face, mec=edge, label=series)
-    both.set(yscale="log", ylim=ends, ylabel="predicted tokens/s per GPU")
+    both.set(yscale="log", ylim=ends, ylabel="predicted tokens or images/s per GPU")
     both.yaxis.set_major_formatter("{x:,.0f}")
     errors.set(ylabel="error in throughput, %")
     for axes in (both, errors):
-        axes.set(xscale="log", xlim=ends, xlabel="measured tokens/s per GPU")
+        axes.set(xscale="log", xlim=ends, xlabel="measured tokens or images/s per GPU")
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.spines[["top", "right"]].set_visible(False)
     both.legend(*errors.get_legend_handles_labels(), frameon=False)
@@ -190,7 +220,7 @@ def main() -> None:
         cache.mkdir(parents=True, exist_ok=True)
         if arguments.fit:
             return print_fit(runs[::2], cache)
-        points = [*mpt_points(runs, cache), *titan_points(cache)]
+        points = [*mpt_points(runs, cache), *titan_points(cache), *eager_points(cache)]
     print_errors(points)
     if arguments.chart:
         draw(points, arguments.chart)

@@ -49,6 +49,10 @@ DimFlag = Annotated[
     typer.Option(metavar="NAME=SIZE", help="Sets a named dimension of an ONNX model; repeatable."),
 ]
 ServerFlag = Annotated[str | None, typer.Option(help="Solve on the service at this URL.")]
+RuntimeFlag = Annotated[
+    str, runtime_flag("What will run the plan: meshplan, or another such as llm-foundry.")
+]
+Tf32Flag = Annotated[bool, runtime_flag("Matmuls in float32 may use TF32.")]
 FusedFlag = Annotated[bool, runtime_flag("The runtime fuses light ops, as torch.compile does.")]
 HoldGradientsFlag = Annotated[bool, runtime_flag("The runtime can reduce gradients once per step.")]
 OffloadFlag = Annotated[bool, runtime_flag("The runtime can keep tensors in the host's memory.")]

@@ -19,6 +19,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import explain_no_plan
 from meshplan.schemas.request import NETWORK_KINDS
+from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.summary import Summary
 from meshplan.solver.studies.remedies import RemedyStudy
 from meshplan.solver.studies.study import run_study
@@ -64,6 +65,8 @@ def plan(
         bool,
         typer.Option(help="If nothing else fits, repeat or reorder ops, or offload the state."),
     ] = True,
+    runtime: flags.RuntimeFlag = OWN_RUNTIME,
+    tf32: flags.Tf32Flag = False,
     collectives: Annotated[
         str, flags.runtime_flag("The collectives that the runtime has, or none.")
     ] = ALL_KINDS,
@@ -122,6 +125,8 @@ def plan(
         "objective": objective,
         "pins": pins,
         "deep": deep,
+        "runtime": runtime,
+        "tf32": tf32,
         "collectives": _read_kinds(collectives),
         "bucketed": _read_kinds(bucketed),
         "overlap": overlap,

@@ -19,6 +19,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.request import Request
+from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import (
     DEFAULT_MAX_SOLVES,
     DEFAULT_SOLVES,
@@ -44,6 +45,8 @@ def frontier(
     accumulate: flags.AccumulateFlag = 1,
     in_flight: flags.InFlightFlag = 1,
     pins: flags.PinsFlag = None,
+    runtime: flags.RuntimeFlag = OWN_RUNTIME,
+    tf32: flags.Tf32Flag = False,
     fused: flags.FusedFlag = False,
     offload: flags.OffloadFlag = True,
     dim: flags.DimFlag = None,
@@ -61,8 +64,9 @@ def frontier(
     for path in filter(None, (output, csv_file)):
         check_writable(path, graph_file, Path(devices or ""), pins or Path())
     graph = read_graph(graph_file, dim)
-    options = {"mesh": flags.read_mesh(mesh), "accumulate": accumulate, "pins": pins}
+    options: dict[str, object] = {"mesh": flags.read_mesh(mesh), "accumulate": accumulate}
     options |= {"in_flight": in_flight, "fused": fused, "offload": offload}
+    options |= {"runtime": runtime, "tf32": tf32, "pins": pins}
     chosen = flags.read_devices(devices, graph)
     job = JobRequest.of(graph, chosen, memory, time_limit, options)
     study = FrontierStudy(first_request(FrontierRequest.around(job, solves=solves)), solves)
@@ -110,6 +114,8 @@ def search(
     recipe: flags.RecipeFlag = None,
     pins: flags.PinsFlag = None,
     in_flight: flags.InFlightFlag = 1,
+    runtime: flags.RuntimeFlag = OWN_RUNTIME,
+    tf32: flags.Tf32Flag = False,
     fused: flags.FusedFlag = False,
     hold_gradients: flags.HoldGradientsFlag = True,
     offload: flags.OffloadFlag = True,
@@ -139,6 +145,8 @@ def search(
         "recipe": recipe,
         "pins": pins,
         "in_flight": in_flight,
+        "runtime": runtime,
+        "tf32": tf32,
         "fused": fused,
         "hold_gradients": hold_gradients,
         "offload": offload,

@@ -10,6 +10,7 @@ from meshplan.schemas.graph import Count, DType
 
 Rate = Annotated[float, Field(ge=1e-3, le=1e30)]
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
+Architecture = Literal["ampere", "hopper", "blackwell", "cdna3"]
 
 
 class Level(Record):
@@ -71,12 +72,29 @@ class Devices(Document):
         "other does not hide.",
     )
     attention_efficiency: float = Field(
-        1.0, ge=1e-3, le=16, description="Fused attention's rate, as a share of a matmul's."
+        1.0,
+        ge=1e-3,
+        le=16,
+        description="The rate of the attention kernel that PyTorch prefers here, on long sequences "
+        "with heads of 128, as a share of a matmul's.",
     )
     hierarchical: bool = Field(
         False, description="A collective runs a ring on each level, and not one through all ranks."
     )
     host: Host | None = Field(None, description="The host; without it nothing is offloaded.")
+    tf32_flops_per_s: Rate | None = Field(
+        None, description="The achievable rate in TF32, if the device has that format."
+    )
+    dispatch_s: Seconds | None = Field(
+        None,
+        description="The host's time to issue one kernel, in place of the runtime's figure; 0 for "
+        "a step that is replayed as a CUDA graph.",
+    )
+    architecture: Architecture | None = Field(
+        None,
+        description="Selects the runtime's figures for its kernels and for the host's time; "
+        "without it, only these figures count.",
+    )
 
     @property
     def count(self) -> int:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import Count
+from meshplan.schemas.runtime import OWN_RUNTIME, Runtime
 
 MOST_PINS = 1000
 SELECTORS = ("op", "tensor", "kind", "scope")
@@ -110,6 +111,15 @@ class Options(Record):
     inputs: Literal["whole", "local"] = Field(
         "whole", description="Whether a rank is given the whole batch or only its own rows."
     )
+    runtime: str = Field(
+        OWN_RUNTIME,
+        max_length=64,
+        description="What will run the plan, such as llm-foundry. It narrows the choices, and its "
+        "kernels are priced.",
+    )
+    tf32: bool = Field(
+        False, description="Matmuls in float32 may use TF32, as convolutions always do."
+    )
     overlap: bool = Field(True, description="The runtime can run collectives in the background.")
     reuse: bool = Field(True, description="The runtime can write a result over a dead input.")
     fused: bool = Field(False, description="The runtime compiles chains of light ops into one.")
@@ -165,12 +175,18 @@ class Request(Document):
         DEFAULT_TIME_LIMIT_S, gt=0, description="The seconds for which to solve."
     )
     options: Options = Field(Options(), description="What may be chosen, and how to search.")
+    runtime: Runtime = Field(Runtime(), description="The figures of the options' runtime.")
 
     @property
     def mesh(self) -> tuple[int, ...]:
         """Axis sizes, outermost first; empty for one device."""
         sizes = self.options.mesh or [level.size for level in self.devices.levels]
         return tuple(size for size in sizes if size > 1)
+
+    @property
+    def recipes(self) -> tuple[str, ...]:
+        """The recipes that make up the search space; empty if it is not limited to recipes."""
+        return (self.options.recipe,) if self.options.recipe else self.runtime.recipes
 
     @property
     def may_offload(self) -> bool:

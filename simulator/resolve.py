@@ -16,6 +16,7 @@ from meshplan.schemas.request import (
 )
 from meshplan.schemas.units import parse_bytes
 from meshplan.simulator.cost.presets import preset_devices
+from meshplan.simulator.cost.runtimes import runtime_named
 
 # No real device has less, so a bare number below this is a count of GiB that lost its unit.
 SMALLEST_BARE_BUDGET_BYTES = 1024
@@ -32,7 +33,10 @@ def resolve_request(
     if isinstance(devices, str):
         devices = preset_devices(devices)
     options = options or Options()
+    name = options.runtime.strip().lower()
+    runtime = runtime_named(name)
     resolved = {
+        "runtime": name,
         "mesh": _mesh(devices, options.mesh),
         "recipe": _recipe(options.recipe),
         "collectives": tuple(kind for kind in NETWORK_KINDS if kind in options.collectives),
@@ -46,7 +50,8 @@ def resolve_request(
             if memory is None
             else resolve_budget(memory),
             "time_limit_s": DEFAULT_TIME_LIMIT_S if time_limit_s is None else time_limit_s,
-            "options": options.model_copy(update=resolved),
+            "options": runtime.narrowed(options.model_copy(update=resolved)),
+            "runtime": runtime.on(devices),
         }
     )
 

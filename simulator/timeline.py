@@ -1,8 +1,10 @@
 """Lays a plan's steps out in time, at the prices that the verifier charges for them.
 
 The cost model says how long a phase takes, but not when in it a background collective runs. So
-each begins at its start or when its axis is free, and earlier if it would outlast the phase.
+each begins at its start or when its queues are free, and earlier if it would outlast the phase.
 """
+
+from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import (
@@ -16,11 +18,17 @@ from meshplan.schemas.plan import (
     Step,
     Timeline,
 )
-from meshplan.simulator.cost.prices import phase_time_s
 from meshplan.simulator.verifier.machine import Machine
 from meshplan.simulator.verifier.replay import verify
 
 PHASES, COMPUTE, HOST_LINK = "phases", "compute", "link to the host"
+
+
+class _Queued(NamedTuple):
+    """A collective's span, and the queue of its link."""
+
+    span: Span
+    link: int
 
 
 def timeline(graph: Graph, plan: Plan) -> Timeline:
@@ -46,11 +54,13 @@ class _Recorder:
         self.spans: list[Span] = []
         self.step_starts_s: list[float] = []
         self._now_s = 0.0
+        self._free_s: dict[int, float] = {}
 
     def run(self, phase: PhaseSteps) -> None:
         self._machine.begin(phase.name)
         clock, began_s = self._machine.clocks[phase.name], self._now_s
-        traffic: list[list[Span]] = [[] for _ in self.axis_lanes]
+        traffic: list[_Queued] = []
+        self._free_s.clear()
         for step in phase.steps:
             self.step_starts_s.append(self._now_s)
             self._machine.execute(step)
@@ -59,11 +69,14 @@ class _Recorder:
             elif isinstance(step, HostCopy):
                 self._copy_with_host(step, began_s)
             self._work(*self._describe(step), began_s + clock.busy_s)
-        traffic_s = [sum(span.duration_s for span in spans) for spans in traffic]
-        duration_s = phase_time_s(clock.busy_s, traffic_s)
-        self._work("waiting for the network", "communication", began_s + duration_s)
-        for spans in traffic:
-            self.spans += _ending_by(self._now_s, spans)
+        for step in phase.steps:
+            if isinstance(step, Start) and step.target in self._riders:
+                self._machine.share_latency(step.target)
+        prices = self._machine.prices
+        self._work("waiting for the network", "communication", began_s + clock.device_s(prices))
+        duration_s = clock.device_s(prices) + clock.starved_s(prices)
+        self._work("waiting for the host to issue kernels", "compute", began_s + duration_s)
+        self.spans += _ending_by(self._now_s, traffic)
         if phase.steps:
             name = phase.name + (f", one of {phase.repeat} passes" if phase.repeat > 1 else "")
             self.spans.append(Span(PHASES, name, "phase", began_s, duration_s))
@@ -93,24 +106,28 @@ class _Recorder:
             Span(HOST_LINK, name, "background", began_s + begins_s, ends_s - begins_s, at)
         )
 
-    def _send(self, step: Start, traffic: list[list[Span]]) -> None:
+    def _send(self, step: Start, traffic: list[_Queued]) -> None:
         price = self._machine.transfers[step.target].price
         start_s, tensor = self._now_s + price.local_s, self._plan.values[step.target].tensor
         for axis in dict.fromkeys(hop.axis for hop in step.collectives if price.wire_s[hop.axis]):
             wire_s = price.wire_s[axis] - price.latency_s[axis] * (step.target in self._riders)
             kinds = ", ".join(hop.kind for hop in step.collectives if hop.axis == axis)
-            if traffic[axis]:
-                last = traffic[axis][-1]
-                start_s = max(start_s, last.start_s + last.duration_s)
+            own = [float(each == axis) for each in range(len(price.wire_s))]
+            loads = self._machine.prices.queues_s(own, step.background)
+            queues = tuple(queue for queue, load in enumerate(loads) if load)
+            start_s = max(start_s, *(self._free_s.get(queue, 0.0) for queue in queues))
             category = "background" if step.background else "blocking"
             lane, at = self.axis_lanes[axis], len(self.step_starts_s) - 1
-            traffic[axis].append(Span(lane, f"{kinds} {tensor}", category, start_s, wire_s, at))
+            span = Span(lane, f"{kinds} {tensor}", category, start_s, wire_s, at)
+            traffic.append(_Queued(span, queues[0]))
             start_s += wire_s
+            self._free_s |= dict.fromkeys(queues, start_s)
 
 
-def _ending_by(end_s: float, spans: list[Span]) -> list[Span]:
-    moved = []
-    for span in reversed(spans):
-        end_s = min(span.start_s, end_s - span.duration_s)
-        moved.append(span._replace(start_s=end_s))
+def _ending_by(end_s: float, traffic: list[_Queued]) -> list[Span]:
+    moved: list[Span] = []
+    taken_s: dict[int, float] = {}
+    for span, link in reversed(traffic):
+        taken_s[link] = min(span.start_s, taken_s.get(link, end_s) - span.duration_s)
+        moved.append(span._replace(start_s=taken_s[link]))
     return moved[::-1]

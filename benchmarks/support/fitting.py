@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.schemas.devices import Devices
 from meshplan.schemas.graph import Graph, Op
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Plan, Run
+from meshplan.schemas.request import Request
 from meshplan.simulator.cost.prices import Prices
 from meshplan.simulator.cost.strategies import Strategy
 
@@ -20,26 +20,29 @@ USUAL_ERROR = 0.03
 
 
 class Constants(NamedTuple):
-    a100_flops_per_s: float = 250e12
-    h100_flops_per_s: float = 700e12
-    a100_attention_efficiency: float = 0.6
-    h100_attention_efficiency: float = 0.6
-    unhidden_share: float = 0.5
+    """Two figures of the devices, and three shares of theirs that llm-foundry's kernels reach."""
 
-    def applied(self, devices: Devices) -> Devices:
-        family = devices.name[:4]
-        rates = devices.flops_per_s | {"bfloat16": getattr(self, f"{family}_flops_per_s")}
-        return devices.model_copy(
-            update={
-                "flops_per_s": rates,
-                "attention_efficiency": getattr(self, f"{family}_attention_efficiency"),
-                "unhidden_share": self.unhidden_share,
-            }
-        )
+    a100_flops_per_s: float = 250e12
+    unhidden_share: float = 0.5
+    hopper_matmul: float = 1.0
+    hopper_attention: float = 0.5
+    ampere_attention: float = 0.5
+
+    def applied(self, request: Request) -> Request:
+        rates, kernels = request.devices.flops_per_s, request.runtime.kernels
+        if request.devices.architecture == "hopper":
+            shares = {"matmul": self.hopper_matmul, "attention": {"flash": self.hopper_attention}}
+        else:
+            shares = {"attention": {"flash": self.ampere_attention}}
+            rates = rates | {"bfloat16": self.a100_flops_per_s}
+        figures = {"flops_per_s": rates, "unhidden_share": self.unhidden_share}
+        runtime = request.runtime.model_copy(update={"kernels": kernels.model_copy(update=shares)})
+        devices = request.devices.model_copy(update=figures)
+        return request.model_copy(update={"devices": devices, "runtime": runtime})
 
 
 class Work:
-    """A plan's distinct kernels, to price again. Its exposed communication stays as it is."""
+    """A plan's distinct kernels, to price again. Its waits stay as they are."""
 
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self._request, prices = plan.request, Prices(plan.request)
@@ -60,13 +63,13 @@ class Work:
         self._graph = graph.model_copy(
             update={"ops": kept, "tensors": tuple(tensors[name] for name in used)}
         )
-        self._rest_s = (plan.summary.step_time_s or 0.0) - self._kernels_s(plan.request.devices)
+        self._rest_s = (plan.summary.step_time_s or 0.0) - self._kernels_s(plan.request)
 
     def step_time_s(self, constants: Constants) -> float:
-        return self._rest_s + self._kernels_s(constants.applied(self._request.devices))
+        return self._rest_s + self._kernels_s(constants.applied(self._request))
 
-    def _kernels_s(self, devices: Devices) -> float:
-        prices = Prices(self._request.model_copy(update={"devices": devices}))
+    def _kernels_s(self, request: Request) -> float:
+        prices = Prices(request)
         return sum(
             self._counts[key] * prices.op(self._graph, *kernel).time_s
             for key, kernel in self._kernels.items()

@@ -55,7 +55,9 @@ class MptRun(NamedTuple):
 
     def plan(self, graph: Graph) -> Plan:
         devices = f"{self.device}:{self.gpus}"
-        return planned(graph, devices, recipe=self.recipe, accumulate=self.accumulation)
+        return planned(
+            graph, devices, runtime="llm-foundry", recipe=self.recipe, accumulate=self.accumulation
+        )
 
 
 def mpt_runs(data: Path) -> list[MptRun]:
@@ -66,11 +68,11 @@ def mpt_runs(data: Path) -> list[MptRun]:
 
 @lru_cache(maxsize=1)
 def captured(config: Path, seq: int, path: Path) -> Graph:
-    """As `meshplan capture` with its defaults would write it, once."""
+    """As `meshplan capture --exact` would write it, once: no run had its loss in chunks."""
     if not path.exists():
         from meshplan.adapters.pytorch import capture_source
 
-        capture_source(f"hf:{config}", batch=CAPTURED_BATCH, seq=seq).save(path)
+        capture_source(f"hf:{config}", batch=CAPTURED_BATCH, seq=seq, exact=True).save(path)
     return Graph.load(path)
 
 

@@ -50,6 +50,9 @@ def measured_device(device: torch.device, ranks_on_host: int = 1) -> Devices:
     }
     if device.type == "cuda":
         measured["name"] = torch.cuda.get_device_name(device)
+        # Timing TF32 would take a change to the whole process's settings.
+        has_tf32 = preset.tf32_flops_per_s and torch.cuda.get_device_capability(device) >= (8, 0)
+        measured["tf32_flops_per_s"] = rates[DTYPES.index(usual)] / 2 if has_tf32 else None
     else:
         host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         measured["name"] = f"cpu, threads: {torch.get_num_threads()}"

@@ -63,7 +63,11 @@ def matmul_of(rule: Rule | None) -> Matmul | None:
 def matmul_padding(matmul: Matmul, result: Shape, tile: int) -> float:
     """The result in whole tiles, as a multiple of itself."""
     sides = (math.prod(result[dim] for dim in dims) or 1 for dims in matmul)
-    return math.prod(-(-side // tile) * tile / side for side in sides)
+    return math.prod(whole_tiles(side, tile) for side in sides)
+
+
+def whole_tiles(side: int, tile: int) -> float:
+    return -(-side // tile) * tile / side
 
 
 def diagonal_flops(attention: Attention, query: Shape, tile: int) -> float:

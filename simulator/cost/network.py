@@ -37,3 +37,14 @@ def link_of(devices: Devices, mesh: Mesh, axis: int) -> Link:
     if not devices.hierarchical:
         return Link(bandwidth, longest_s, bandwidth)
     return Link(bandwidth, min(longest_s, rings_s / (ranks - 1)), direct_bandwidth)
+
+
+def axes_by_level(devices: Devices, mesh: Mesh) -> list[list[int]]:
+    """The mesh axes, in groups that share their slowest link: the outermost level they cross."""
+    sizes = [level.size for level in reversed(devices.levels)]
+    spans = [math.prod(sizes[:count]) for count in range(len(sizes) + 1)]
+    groups: dict[int | None, list[int]] = {}
+    for axis in range(len(mesh)):
+        holder = next((span for span in spans if span % math.prod(mesh[axis:]) == 0), None)
+        groups.setdefault(holder, []).append(axis)
+    return list(groups.values())

@@ -1,24 +1,19 @@
 """The cost model: the time and the scratch memory of an op and of a reshard."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from meshplan.schemas.graph import DType, Graph, Op, Tensor, Variant
+from meshplan.schemas.graph import Graph, Op, Tensor, Variant
 from meshplan.schemas.layout import Layout
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.collectives import Hop
-from meshplan.simulator.cost.dense import (
-    attention_of,
-    diagonal_flops,
-    is_dense,
-    matmul_of,
-    matmul_padding,
-)
+from meshplan.simulator.cost.dense import attention_of
 from meshplan.simulator.cost.fusion import Touched, touched_operands
-from meshplan.simulator.cost.layouts import Mesh, local_bytes, local_shape
-from meshplan.simulator.cost.network import link_of
+from meshplan.simulator.cost.kernels import KernelRates
+from meshplan.simulator.cost.layouts import Mesh, local_bytes
+from meshplan.simulator.cost.network import axes_by_level, link_of
 from meshplan.simulator.cost.strategies import Strategy, work_share
 
 # A bucket is full when its bytes take this many times its latency: more would gain under 5%.
@@ -26,10 +21,11 @@ BUCKET_LATENCIES = 20
 
 
 class OpPrice(NamedTuple):
-    """What one run of an op costs the busiest rank."""
+    """What one run of an op costs the busiest rank, and the kernels that its host issues."""
 
     time_s: float
     workspace_bytes: int
+    launches: int = 1
 
 
 class ReshardPrice(NamedTuple):
@@ -43,6 +39,7 @@ class ReshardPrice(NamedTuple):
     scratch_bytes: int
     latency_s: tuple[float, ...]
     payload_bytes: int
+    launches: int
 
     @property
     def total_s(self) -> float:
@@ -63,10 +60,26 @@ class Prices:
             ),
             default=0,
         )
+        own_s = self.devices.dispatch_s
+        self.dispatch_s = request.runtime.kernels.dispatch_s if own_s is None else own_s
+        self._rates = KernelRates(request)
+        queues = request.runtime.queues
+        own_axes = [[axis] for axis in range(len(self.mesh))]
+        self._sharers = own_axes if queues == "axis" else axes_by_level(self.devices, self.mesh)
+        # With one link, its queue already holds all that the stream's would.
+        self._has_stream = queues == "stream" and len(self._sharers) > 1
         self._bucketed = {"slice", *request.options.bucketed}
         self._like_ops: dict[Hashable, OpPrice] = {}
         self._is_fused = request.options.fused
         self._fusions: dict[str, dict[str, Touched]] = {}
+
+    def queues_s(self, traffic_s: Sequence[float], background_s: float) -> list[float]:
+        """The load of each queue that collectives wait in: the links, then a shared stream.
+
+        `traffic_s` is all traffic by axis, and `background_s` the part of it that does not block.
+        """
+        links_s = [sum([traffic_s[axis] for axis in axes]) for axes in self._sharers]
+        return links_s + [background_s] * self._has_stream
 
     def may_share_bucket(self, hops: Sequence[Hop]) -> bool:
         kinds = {hop.kind for hop in hops}
@@ -81,13 +94,14 @@ class Prices:
 
     def likeness(self, graph: Graph, op: Op) -> Hashable:
         """All that an op's price depends on, beside its strategy."""
-        return graph.first_alike[op.name].name, attention_of(op), self._touched(graph, op)
+        alike, row_dims = graph.first_alike[op.name].name, self._rates.row_dims(graph, op)
+        return alike, attention_of(op), self._touched(graph, op), row_dims
 
     def op(
         self, graph: Graph, op: Op, strategy: Strategy, variant: Variant | None = None
     ) -> OpPrice:
         if op.view:
-            return OpPrice(0.0, 0)
+            return OpPrice(0.0, 0, 0)
         if variant:
             return self._in_pieces(graph, op, strategy, variant)
         key = (graph.hash, self.likeness(graph, op), strategy)
@@ -101,10 +115,11 @@ class Prices:
             local_bytes(graph.tensor_by_name[names[index]], strategy[index], self.mesh)
             for index in variant.rereads
         )
-        time_s = variant.pieces * variant.kernels * self.devices.launch_s
-        time_s += variant.flops * share / rate_of(self.devices.flops_per_s, graph, op)
+        launches = variant.pieces * variant.kernels
+        time_s = launches * self.devices.launch_s
+        time_s += variant.flops * share / self._rates.of_pieces(graph, op, strategy, variant)
         time_s += self._stream_s(variant.moved_bytes * share + (variant.pieces - 1) * reread_bytes)
-        return OpPrice(time_s, math.ceil(variant.workspace_bytes * share))
+        return OpPrice(time_s, math.ceil(variant.workspace_bytes * share), launches)
 
     def _op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
         tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
@@ -117,28 +132,15 @@ class Prices:
             moved_bytes = float(sum(sizes) + sum(sizes[index] for index in op.updates))
         else:
             moved_bytes = op.moved_bytes * share
-        launch_s = self.devices.launch_s
+        launches = 1
         if (touched := self._touched(graph, op)) is not None:
             moved_bytes = min(moved_bytes, sum(compress(sizes, touched)))
-            launch_s *= any(touched[len(op.inputs) :])
-        flops = self._issued_flops(graph, op, strategy, share)
-        compute_s = flops / rate_of(self.devices.flops_per_s, graph, op)
-        shorter_s, longer_s = sorted((compute_s, self._stream_s(moved_bytes)))
+            launches = int(any(touched[len(op.inputs) :]))
+        rates = self._rates.of(graph, op, strategy, op.flops * share, touched is not None)
+        shorter_s, longer_s = sorted((rates.compute_s, moved_bytes / rates.bytes_per_s))
         busy_s = longer_s + self.devices.unhidden_share * shorter_s
-        return OpPrice(launch_s + busy_s, workspace_bytes)
-
-    def _issued_flops(self, graph: Graph, op: Op, strategy: Strategy, share: float) -> float:
-        """The FLOPs of a large matmul that would keep the busiest rank's units busy as long."""
-        flops, tile = op.flops * share, self.devices.matmul_tile
-        if attention := attention_of(op):
-            query = local_shape(graph.tensor_by_name[op.inputs[0]].shape, strategy[0], self.mesh)
-            flops += diagonal_flops(attention, query, tile)
-            return flops / self.devices.attention_efficiency
-        # A product with a vector is streamed, not tiled.
-        if tile > 1 and is_dense(graph, op) and (matmul := matmul_of(graph.rule_of(op))):
-            result = local_shape(graph.tensor_by_name[op.outputs[0]].shape, strategy[-1], self.mesh)
-            return flops * matmul_padding(matmul, result, tile)
-        return flops
+        busy_s += self._stream_s(2 * rates.copies * moved_bytes)
+        return OpPrice(launches * self.devices.launch_s + busy_s, workspace_bytes, launches)
 
     def _touched(self, graph: Graph, op: Op) -> Touched | None:
         if not self._is_fused:
@@ -154,7 +156,7 @@ class Prices:
     def reshard(self, tensor: Tensor, hops: Sequence[Hop]) -> ReshardPrice:
         """The price of a change of layout. Scratch is what its worst hop holds beside both ends."""
         local_s, wire_s, scratch_bytes = 0.0, [0.0] * len(self.mesh), 0
-        latency_s, largest, previous = [0.0] * len(self.mesh), 0, 0
+        latency_s, largest, previous, launches = [0.0] * len(self.mesh), 0, 0, 0
         for index, hop in enumerate(hops):
             is_last = index == len(hops) - 1
             if hop.kind == "slice" and not is_last and hops[index + 1].kind == "slice":
@@ -182,13 +184,16 @@ class Prices:
             latency_s[hop.axis] += rounds * (ranks - 1) * link.latency_s
             largest = max(largest, payload)
             local_s += self.devices.launch_s + self._stream_s(2 * payload * max(stagings, 1))
+            launches += 1
             held = previous + stagings * payload + (0 if is_last else after)
             previous = after
             # The other two work in the buffers that they are given.
             is_staged = hop.kind in ("all_gather", "reduce_scatter")
             library = math.ceil(self.devices.collective_workspace * payload) if is_staged else 0
             scratch_bytes = max(scratch_bytes, held + library)
-        return ReshardPrice(local_s, tuple(wire_s), scratch_bytes, tuple(latency_s), largest)
+        return ReshardPrice(
+            local_s, tuple(wire_s), scratch_bytes, tuple(latency_s), largest, launches
+        )
 
     def _padded_bytes(self, tensor: Tensor, hop: Hop) -> int:
         """An all-to-all's buffer: a piece per rank, cut by both the old and the new shard."""
@@ -200,16 +205,9 @@ class Prices:
         return size_bytes / self.devices.memory_bandwidth_bytes_per_s
 
 
-def phase_time_s(busy_s: float, traffic_s: Sequence[float]) -> float:
-    """A phase's time: that of its compute and blocking collectives, or of its busiest axis."""
-    return max([busy_s, *traffic_s])
-
-
-def rate_of(flops_per_s: Mapping[DType, float], graph: Graph, op: Op) -> float:
-    """The rate for the dtype of the op's first operand; the lowest, if that is not listed."""
-    operands = op.inputs + op.outputs
-    rate = flops_per_s.get(graph.tensor_by_name[operands[0]].dtype) if operands else None
-    return rate or min(flops_per_s.values())
+def phase_time_s(busy_s: float, queues_s: Sequence[float]) -> float:
+    """A phase's time: that of its compute and blocking collectives, or of its busiest queue."""
+    return max([busy_s, *queues_s])
 
 
 def weight_tensors(graph: Graph) -> set[str]:

@@ -4,7 +4,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Throughput
 from meshplan.simulator.cost.dense import is_dense, model_flops
-from meshplan.simulator.cost.prices import rate_of
+from meshplan.simulator.cost.kernels import rate_of, uses_tf32
 
 
 def throughput(graph: Graph, request: Request, step_time_s: float) -> Throughput | None:
@@ -17,8 +17,10 @@ def throughput(graph: Graph, request: Request, step_time_s: float) -> Throughput
     rows = next((t.shape[t.batch_dim or 0] for t in batched), None)
     tokens = next((t.elements for t in batched if len(t.shape) == 2 and "int" in t.dtype), None)
     peaks = devices.flops_per_s | devices.peak_flops_per_s
+    tf32_peak = max(peaks.get("bfloat16", 0.0) / 2, devices.tf32_flops_per_s or 0.0)
     at_peak_s = sum(
-        model_flops(op) / rate_of(peaks, graph, op)
+        model_flops(op)
+        / (tf32_peak if uses_tf32(request, graph, op) else rate_of(peaks, graph, op))
         for op in graph.ops
         if op.phase != "optimizer" and is_dense(graph, op)
     )

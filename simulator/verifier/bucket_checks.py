@@ -30,7 +30,5 @@ def check_buckets(graph: Graph, plan: Plan, machine: Machine) -> None:
         require(is_allowed, Violation.bucket_forbidden, names[0])
         marks = {machine.pinned.buckets.get(machine.pinned.base(name)) for name in names}
         require(len(marks) == 1 and False not in marks, Violation.pinned_bucket, names[0])
-        for transfer in transfers[1:]:
-            traffic_s = machine.clocks[transfer.phase].traffic_s
-            for axis, latency_s in enumerate(transfer.price.latency_s):
-                traffic_s[axis] -= latency_s
+        for target in bucket.targets[1:]:
+            machine.share_latency(target)

@@ -11,7 +11,13 @@ from meshplan.schemas.summary import MemoryKind
 from meshplan.simulator.cost import layouts
 from meshplan.simulator.cost.collectives import Hop, hop_between
 from meshplan.simulator.cost.dense import is_dense
-from meshplan.simulator.cost.prices import OpPrice, Prices, ReshardPrice, weight_tensors
+from meshplan.simulator.cost.prices import (
+    OpPrice,
+    Prices,
+    ReshardPrice,
+    phase_time_s,
+    weight_tensors,
+)
 from meshplan.simulator.cost.strategies import Strategy, allows, sharding_of
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.seeds import Redraw, redraws
@@ -36,10 +42,20 @@ class PhaseTime:
     compute_s: float = 0.0
     recompute_s: float = 0.0
     blocking_s: float = 0.0
+    background_s: float = 0.0
+    launches: int = 0
 
     @property
     def busy_s(self) -> float:
         return self.compute_s + self.recompute_s + self.blocking_s
+
+    def device_s(self, prices: Prices) -> float:
+        """The time until compute and the network are both done."""
+        return phase_time_s(self.busy_s, prices.queues_s(self.traffic_s, self.background_s))
+
+    def starved_s(self, prices: Prices) -> float:
+        """How much longer than that the host takes to issue the kernels."""
+        return max(0.0, self.launches * prices.dispatch_s - self.device_s(prices))
 
 
 @dataclass
@@ -147,6 +163,14 @@ class Machine:
     def end_phase(self) -> None:
         require(not (self.transfers or self.host.transfers), Violation.still_running, self.phase)
 
+    def share_latency(self, target: int) -> None:
+        """Refunds the latency of a finished copy that rode in another's bucket."""
+        transfer = self.finished[target]
+        clock = self.clocks[transfer.phase]
+        for axis, latency_s in enumerate(transfer.price.latency_s):
+            clock.traffic_s[axis] -= latency_s
+            clock.background_s -= latency_s * transfer.step.background
+
     def finish(self) -> None:
         for op in self.graph.ops:
             require(op.view or op.name in self.computed, Violation.never_runs, op.name)
@@ -197,6 +221,7 @@ class Machine:
         price = self._price(op, step, strategy, sources)
         if price.workspace_bytes:
             self.ledger.end_scratch(self.ledger.hold(op.name, "workspace", price.workspace_bytes))
+        self.clocks[self.phase].launches += price.launches
         if step.do == "recompute":
             self.clocks[self.phase].recompute_s += price.time_s
         else:
@@ -215,7 +240,9 @@ class Machine:
                 require(is_staged, Violation.wrong_place, source.tensor)
                 size_bytes = layouts.local_bytes(*self._value(step.inputs[slot]), self.mesh)
                 staging_s = self.host.prices.staging_s(size_bytes, slot in op.updates)
-                price = OpPrice(price.time_s + staging_s, price.workspace_bytes + size_bytes)
+                price = OpPrice(
+                    price.time_s + staging_s, price.workspace_bytes + size_bytes, price.launches
+                )
         return price
 
     def _check_turn(self, op: Op, step: Run) -> None:
@@ -335,9 +362,11 @@ class Machine:
         clock = self.clocks[self.phase]
         clock.blocking_s += price.local_s if step.background else price.total_s
         clock.traffic_s = [sum(pair) for pair in zip(clock.traffic_s, price.wire_s, strict=True)]
+        clock.launches += price.launches
         if not step.background:
             self.blocked_on = step.target
             return
+        clock.background_s += sum(price.wire_s)
         require(self.options.overlap, Violation.overlap_forbidden)
         if tensor.name not in self.weights:
             require(self.dense_left, Violation.no_work_after, tensor.name)
@@ -381,6 +410,7 @@ class Machine:
         self._inherit_origin(step.target, step.source)
         clock = self.clocks[self.phase]
         clock.blocking_s += self.host.prices.local_s(source.size_bytes + target.size_bytes)
+        clock.launches += 1
         self.host.send(source, target, clock.busy_s)
 
     def _require_on_device(self, buffer: Allocation) -> None:
@@ -412,6 +442,7 @@ class Machine:
         self.reductions.pop(buffer, None)
         if self.passes > 1:
             self.clocks[self.phase].compute_s += self.prices.accumulation_s(tensor, layout)
+            self.clocks[self.phase].launches += 1
         else:
             buffer.kind, buffer.is_protected = "gradients", True
 

@@ -8,7 +8,6 @@ from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import PHASES, Graph, PhaseName
 from meshplan.schemas.plan import Deliver, Free, Plan, Run, Step
 from meshplan.schemas.summary import HeldTensor, MemoryKind, Peak, TimeSplit
-from meshplan.simulator.cost.prices import phase_time_s
 from meshplan.simulator.verifier.arena_checks import check_arena
 from meshplan.simulator.verifier.bucket_checks import check_buckets
 from meshplan.simulator.verifier.in_flight import OtherPasses, other_passes
@@ -137,16 +136,16 @@ def _check_subject(graph: Graph, plan: Plan) -> None:
 
 
 def _time_split(machine: Machine) -> TimeSplit:
+    """A wait for the host to issue kernels counts as compute."""
     compute_s = recompute_s = communication_s = optimizer_s = 0.0
     for phase, clock in machine.clocks.items():
-        work_s = clock.compute_s + clock.recompute_s
-        total_s = phase_time_s(work_s + clock.blocking_s, clock.traffic_s)
+        device_s, starved_s = clock.device_s(machine.prices), clock.starved_s(machine.prices)
         if phase == "optimizer":
-            optimizer_s += total_s
+            optimizer_s += device_s + starved_s
         else:
-            compute_s += machine.passes * clock.compute_s
+            compute_s += machine.passes * (clock.compute_s + starved_s)
             recompute_s += machine.passes * clock.recompute_s
-            communication_s += machine.passes * (total_s - work_s)
+            communication_s += machine.passes * (device_s - (clock.compute_s + clock.recompute_s))
     return TimeSplit(
         compute_s=compute_s,
         recompute_s=recompute_s,

@@ -1,11 +1,12 @@
 """The step time, as an expression in the model's variables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshplan.solver.engines.program import Sum, total, weighted
 from meshplan.solver.model.variables import Variables
 from meshplan.solver.space.flow import BACKWARD, FORWARD, OPTIMIZER
+from meshplan.solver.space.space import Space
 
 # Times and sizes are scaled to about this many units and rounded down, so bounds stay bounds.
 RESOLUTION = 2**31
@@ -14,29 +15,34 @@ CEILING = 16 * RESOLUTION
 
 
 class _Expense(NamedTuple):
-    """Something that happens so many `times` in a phase: its busy time, and its traffic by axis."""
+    """Something that happens so many `times` in a phase: its busy time, kernels and traffic."""
 
     phase: int
     times: Sum
     busy_s: float
-    traffic_s: tuple[float, ...] = ()
+    launches: int
+    queues_s: Sequence[float] = ()
 
 
 def step_time(variables: Variables, unit_s: float) -> Sum:
     """The sum of the phases' times t, in units of `unit_s`, over all passes.
 
     t >= the time of the phase's ops, recomputes, blocking reshards and starts of offloads
-    t >= its traffic on each mesh axis, if collectives run in the background
+    t >= its traffic in each queue of collectives, if they run in the background
+    t >= the host's time to issue its kernels, if that can be the longest
     """
-    flow, program = variables.space.flow, variables.program
+    space, program = variables.space, variables.program
+    flow, prices = space.flow, space.prices
+    queues = len(prices.queues_s([0.0] * len(space.mesh), 0.0))
     expenses, times = [*_ops(variables), *_reshards(variables), *_offloads(variables)], []
     for phase in (FORWARD, BACKWARD, OPTIMIZER):
         repeat = 1 if phase == OPTIMIZER else flow.passes
         own = [expense for expense in expenses if expense.phase == phase]
         spans = [[(each.busy_s, each.times) for each in own]]
-        hides = flow.overlaps and phase != OPTIMIZER
-        for axis in range(len(variables.space.mesh)) if hides else ():
-            spans.append([(each.traffic_s[axis], each.times) for each in own if each.traffic_s])
+        for queue in range(queues) if flow.overlaps and phase != OPTIMIZER else ():
+            spans.append([(each.queues_s[queue], each.times) for each in own if each.queues_s])
+        if _may_starve(space, phase, own):
+            spans.append([(each.launches * prices.dispatch_s, each.times) for each in own])
         sums = [
             weighted(
                 [(min(CEILING, int(repeat * each_s / unit_s)), n) for each_s, n in span if each_s]
@@ -44,18 +50,34 @@ def step_time(variables: Variables, unit_s: float) -> Sum:
             for span in spans
         ]
         longest = min(max(map(program.highest, sums)), 64 * CEILING)
-        times.append(program.at_least("phase_time", sums, longest) if hides else sums[0])
+        times.append(program.at_least("phase_time", sums, longest) if len(sums) > 1 else sums[0])
     return total(times)
+
+
+def _may_starve(space: Space, phase: int, expenses: list[_Expense]) -> bool:
+    """Whether the most kernels that a phase can have take the host longer than its fastest ops."""
+    if not space.prices.dispatch_s:
+        return False
+    per_read = max((each.launches for each in expenses if each.queues_s), default=0)
+    least_s, most_launches = 0.0, 0
+    for (costs, own), count in space.op_counts.items():
+        if own == phase:
+            least_s += count * min(run.time_s for run in costs.runs)
+        if own == phase or (own, phase) == (FORWARD, BACKWARD):
+            copies = costs.read_count * per_read + len(costs.runs[0].output_bytes)
+            most_launches += count * (max(run.launches for run in costs.runs) + copies)
+    return most_launches * space.prices.dispatch_s > least_s
 
 
 def _ops(variables: Variables) -> Iterator[_Expense]:
     """Each op's time under its label: once, and r times more in backward."""
     for (costs, phase), count in variables.space.op_counts.items():
         for label, chosen in variables.label[costs.group.index].items():
-            yield _Expense(phase, chosen, count * costs.runs[label].time_s)
+            run = costs.runs[label]
+            yield _Expense(phase, chosen, count * run.time_s, count * run.launches)
     for like in variables.recomputes:
         for cost, recomputed in variables.by_cost(like.nodes[0], like.recomputed).items():
-            yield _Expense(BACKWARD, recomputed, cost.time_s)
+            yield _Expense(BACKWARD, recomputed, cost.time_s, cost.launches)
 
 
 def _reshards(variables: Variables) -> Iterator[_Expense]:
@@ -70,9 +92,11 @@ def _reshards(variables: Variables) -> Iterator[_Expense]:
                 phase, made = (BACKWARD, count) if is_late else (early[0], count * size)
                 _, price, _, least_wire_s = space.routers[buffer].route(*pair)
                 if hides:
-                    yield _Expense(phase, made, price.local_s, least_wire_s)
+                    queues_s = space.prices.queues_s(least_wire_s, sum(least_wire_s))
+                    yield _Expense(phase, made, price.local_s, price.launches, queues_s)
                 else:
-                    yield _Expense(phase, made, price.total_s, price.wire_s)
+                    queues_s = space.prices.queues_s(price.wire_s, 0.0)
+                    yield _Expense(phase, made, price.total_s, price.launches, queues_s)
 
 
 def _offloads(variables: Variables) -> Iterator[_Expense]:
@@ -81,5 +105,5 @@ def _offloads(variables: Variables) -> Iterator[_Expense]:
     for copies in variables.copies:
         if host and copies.offloaded:
             for size_bytes, count in variables.by_size(copies.buffers[0], copies.offloaded).items():
-                yield _Expense(FORWARD, count, host.local_s(size_bytes))
-                yield _Expense(BACKWARD, count, host.local_s(size_bytes))
+                yield _Expense(FORWARD, count, host.local_s(size_bytes), 1)
+                yield _Expense(BACKWARD, count, host.local_s(size_bytes), 1)

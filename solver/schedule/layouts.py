@@ -77,6 +77,7 @@ class Layouts:
         runs = [costs.runs[self.labels[costs.group.index]] for costs in space.cost_kinds]
         kind = space.cost_kind_of
         self.time_s: Floats = np.array([run.time_s for run in runs])[kind]
+        self.launches = integers(run.launches for run in runs)[kind]
         self.workspace_bytes = integers(run.workspace_bytes for run in runs)[kind]
 
         sizes = integers(size for run in runs for size in run.output_bytes)
@@ -132,6 +133,7 @@ class Layouts:
         self.copy_bytes = integers(route.size_bytes for route in routes)[of]
         self.scratch_bytes = integers(route.price.scratch_bytes for route in routes)[of]
         self.local_s: Floats = np.array([route.price.local_s for route in routes])[of]
+        self.copy_launches = integers(route.price.launches for route in routes)[of]
         per_axis = np.array([(r.price.wire_s, r.least_wire_s, r.price.latency_s) for r in routes])
         self.wire_s, self.least_wire_s, self.latency_s = per_axis.reshape(
             len(routes), 3, len(space.mesh)

@@ -79,10 +79,15 @@ class Timed:
         phases = np.where(runs.is_repeat, BACKWARD, self.space.tables.nodes.phase[runs.node])
         total_s, host = 0.0, self.space.host
         trips_s = sum(map(host.local_s, lives.size_bytes[trips.source].tolist())) if host else 0.0
+        prices, launches = self.space.prices, np.bincount(phases, layouts.launches[runs.node], 3)
+        launches += np.bincount(reshards.phase, layouts.copy_launches[reshards.copy], 3)
+        launches[:OPTIMIZER] += len(trips.source)
+        background_s = hides * wire_s.sum(axis=1)
         for phase, running_s in enumerate(np.bincount(phases, layouts.time_s[runs.node], 3)):
             within = reshards.phase == phase
             busy_s = running_s + resharding_s @ within + trips_s * (phase != OPTIMIZER)
-            once_s = phase_time_s(busy_s, within @ wire_s)
+            queues_s = prices.queues_s(within @ wire_s, within @ background_s)
+            once_s = phase_time_s(busy_s, [*queues_s, launches[phase] * prices.dispatch_s])
             total_s += once_s * (1 if phase == OPTIMIZER else self.space.flow.passes)
         return float(total_s)
 

@@ -45,6 +45,7 @@ class RunCost(NamedTuple):
     output_bytes: tuple[int, ...]
     donors: tuple[int, ...]
     pieces: int | None
+    launches: int
 
     @property
     def sliced_bytes(self) -> int:
@@ -258,16 +259,19 @@ class Space:
     def _run_cost(
         self, node: Node, strategy: Strategy, variant: Variant | None, donors: tuple[int, ...]
     ) -> RunCost:
-        time_s, workspace_bytes = 0.0, 0
+        time_s, workspace_bytes, launches = 0.0, 0, 0
         if node.op:
-            time_s, workspace_bytes = self.prices.op(self.graph, node.op, strategy, variant)
+            time_s, workspace_bytes, launches = self.prices.op(
+                self.graph, node.op, strategy, variant
+            )
         elif not node.reads[0].holds:
-            time_s = self.prices.accumulation_s(node.reads[0].tensor, strategy[0])
+            time_s, launches = self.prices.accumulation_s(node.reads[0].tensor, strategy[0]), 1
         slices = []
         outputs = strategy[len(node.reads) :]
         for read, wanted in zip(node.reads, strategy, strict=False):
             if hops := self.slices(read, wanted):
-                time_s += self.prices.reshard(read.tensor, hops).total_s
+                price = self.prices.reshard(read.tensor, hops)
+                time_s, launches = time_s + price.total_s, launches + price.launches
                 slices.append((read.slot, local_bytes(read.tensor, wanted, self.mesh)))
             if self.host and read.tensor.name in self.host_state:
                 size_bytes = local_bytes(read.tensor, wanted, self.mesh)
@@ -280,7 +284,9 @@ class Space:
             for buffer, layout in zip(node.writes, outputs, strict=True)
         )
         pieces = variant.pieces if variant else None
-        return RunCost(time_s, workspace_bytes, tuple(slices), output_bytes, donors, pieces)
+        return RunCost(
+            time_s, workspace_bytes, tuple(slices), output_bytes, donors, pieces, launches
+        )
 
     def _donors(self, node: Node) -> tuple[int, ...]:
         """The inputs that cover a whole buffer, which no other input of the op shares."""

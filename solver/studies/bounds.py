@@ -85,6 +85,7 @@ def _as_one_device(request: Request) -> Request:
     together = {
         "levels": (),
         "flops_per_s": {dtype: rate * count for dtype, rate in devices.flops_per_s.items()},
+        "tf32_flops_per_s": devices.tf32_flops_per_s and devices.tf32_flops_per_s * count,
         "memory_bandwidth_bytes_per_s": devices.memory_bandwidth_bytes_per_s * count,
     }
     options = request.options.model_copy(update={"mesh": ()})

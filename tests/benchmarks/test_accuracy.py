@@ -4,7 +4,7 @@ from benchmarks.accuracy import GIB, ROOT, TITAN_RUNS, rate_of
 from benchmarks.support.fitting import Constants, Work, fit
 from benchmarks.support.published_runs import planned
 from meshplan import Devices, Graph
-from meshplan.simulator.cost.presets import preset_devices
+from meshplan.solver import solve
 from meshplan.solver.studies.rebatch import rebatch
 from tests.solver.graphs import mlp
 
@@ -19,13 +19,13 @@ def test_a_published_run_of_llama_is_predicted_within_15_percent():
 
 
 def test_the_fit_finds_the_constants_that_made_the_times():
-    truth = Constants(h100_flops_per_s=500e12, unhidden_share=0.3)
+    truth = Constants(hopper_matmul=0.7, unhidden_share=0.3)
     works, times_s = [], []
     for width in (512, 1024, 8192):
         content = mlp(rows=2**16, width=width, hidden=width, blocks=1).model_dump()
         tensors = [tensor | {"dtype": "bfloat16"} for tensor in content["tensors"]]
         graph = Graph.parse(content | {"tensors": tensors})
-        works.append(Work(graph, planned(graph, "h100", recipe="ddp")))
-        true_plan = planned(graph, truth.applied(preset_devices("h100")), recipe="ddp")
-        times_s.append(true_plan.summary.step_time_s)
+        plan = planned(graph, "h100", recipe="ddp", runtime="llm-foundry")
+        works.append(Work(graph, plan))
+        times_s.append(solve(graph, truth.applied(plan.request)).summary.step_time_s)
     assert fit(works, times_s) == pytest.approx(truth, rel=1e-3)

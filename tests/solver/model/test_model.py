@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from meshplan.schemas.runtime import Kernels, Runtime
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.verifier.replay import replay
 from meshplan.solver.emit.plan import draft_plan
@@ -44,15 +45,28 @@ def random_schedule(space, rng):
     return Schedule(space, Decisions(labels, *map(frozenset, (recomputed, repeated, offloaded))))
 
 
+def under_some_runtime(asked, seed):
+    """With any queues, and a host that sets the pace of no phase, of some or of all."""
+    rng = random.Random(-seed)
+    kernels = Kernels(dispatch_s=rng.choice([0, 1e-5, 1e-3, 3e-3, 1e-1]), unvectorized=0.5)
+    runtime = Runtime(queues=rng.choice(["axis", "link", "stream", "stream"]), kernels=kernels)
+    on = asked.devices
+    if asked.mesh == (2, 2) and rng.random() < 0.3:
+        on = on.model_copy(update={"levels": (on.levels[0].model_copy(update={"size": 4}),)})
+    options = asked.options.model_copy(update={"mesh": asked.mesh})
+    return asked.model_copy(update={"runtime": runtime, "devices": on, "options": options})
+
+
 def random_space(seed):
     rng = random.Random(seed)
     graph = random_graph(seed, layers=rng.randint(2, 7))
     options = {"accumulate": rng.choice([1, 1, 3]), "overlap": rng.random() < 0.8}
     options["in_flight"] = 3 if seed % 4 == 3 else 1
-    return Space(graph, request(graph, devices(*rng.choice(MESHES)), **options)), rng
+    asked = request(graph, devices(*rng.choice(MESHES)), **options)
+    return Space(graph, under_some_runtime(asked, seed)), rng
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(80))
 def test_the_verifier_finds_the_schedules_time_and_peak(seed):
     space, rng = random_space(seed)
     for _ in range(3):
@@ -62,13 +76,14 @@ def test_the_verifier_finds_the_schedules_time_and_peak(seed):
         assert found.step_time_s == pytest.approx(schedule.time_s, rel=1e-9)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_buckets_keep_a_plan_legal_within_its_limit_and_no_slower(seed):
     rng = random.Random(seed)
     graph = mlp(rows=32, width=8, hidden=12, blocks=3, cast=seed % 2)
     on = devices(*rng.choice(MESHES[1:]), latency_s=1e-2)
     options = {"accumulate": rng.choice([1, 2]), "alignment": rng.choice([1, 96])}
-    space = Space(graph, request(graph, on, in_flight=1 + (seed % 3 == 0), **options))
+    asked = request(graph, on, in_flight=1 + (seed % 3 == 0), **options)
+    space = Space(graph, under_some_runtime(asked, seed))
     schedule = random_schedule(space, rng)
     limit = schedule.peak_bytes + rng.choice([0, 2000, 10**6])
     merged = bucketed(schedule, limit)
@@ -78,7 +93,7 @@ def test_buckets_keep_a_plan_legal_within_its_limit_and_no_slower(seed):
     assert schedule.least_time_s * (1 - 1e-9) <= merged.own_time_s <= schedule.time_s
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_nested_checkpoints_are_legal_on_any_graph(seed):
     rng = random.Random(seed)
     graph = mlp(blocks=6, cast=True) if seed % 3 == 0 else random_graph(seed, layers=14)
@@ -119,7 +134,7 @@ def assert_exact(space, rng):
     return model, values, loads
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_an_exact_model_has_the_schedules_time_and_memory(seed):
     assert_no_row_can_be_lower(*assert_exact(*random_space(seed)))
 

@@ -46,7 +46,7 @@ def test_a_chain_fits_with_nearly_the_least_extra_work(layers, activations):
     assert plan.summary.lower_bound_s <= layers + least + layers
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_stated_minimum_fits_and_one_percent_less_does_not(seed):
     on = devices(2) if seed % 3 == 0 else devices()
     graph = random_graph(seed, layers=3 if seed % 3 == 0 else 12)

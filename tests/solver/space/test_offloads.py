@@ -28,6 +28,7 @@ from tests.solver.model.test_model import (
     loads_of,
     random_schedule,
     replayed,
+    under_some_runtime,
 )
 from tests.solver.search.test_exhaustive import assert_equals_exhaustive_search, outcomes
 
@@ -38,7 +39,7 @@ def offloading_space(seed, blocks=4):
     own_host = host(rng.choice([1e5, 3e5, 1e7]), rng.choice([2**15, 2**40]))
     options = {"accumulate": rng.choice([1, 2]), "in_flight": rng.choice([1, 1, 2])}
     asked = request(graph, devices(*MESHES[seed % 4], host=own_host), **options)
-    return Space(graph, asked, state_share=rng.choice([0, 0.3])), rng
+    return Space(graph, under_some_runtime(asked, seed), state_share=rng.choice([0, 0.3])), rng
 
 
 def test_the_verifier_finds_the_time_and_peak_of_schedules_that_offload():

@@ -1,0 +1,69 @@
+"""A runtime: the program that will run a plan, with what it can express and its kernels' speed.
+
+Every default leaves the devices' own figures as they are.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from meshplan.schemas.document import Record
+
+OWN_RUNTIME = "meshplan"
+
+AttentionKernel = Literal["cudnn", "flash", "efficient"]
+Share = Annotated[float, Field(ge=1e-3, le=16)]
+
+
+class Kernels(Record):
+    """How fast a runtime's kernels are on one kind of device, as shares of the device's rates."""
+
+    dispatch_s: float = Field(
+        0.0,
+        ge=0,
+        le=1e6,
+        description="The host's time to issue one kernel, while the device runs earlier ones.",
+    )
+    matmul: Share = Field(1.0, description="Matmuls, as a share of flops_per_s.")
+    misaligned_matmul: float = Field(
+        1.0,
+        ge=1e-3,
+        le=1,
+        description="What is left of a matmul's rate if its rows are aligned to 2 bytes, not 16.",
+    )
+    convolution: Share = Field(1.0, description="Convolutions, as a share of flops_per_s.")
+    convolution_transposes: bool = Field(
+        False, description="A convolution copies its operands to channels-last order and back."
+    )
+    attention: dict[AttentionKernel, Share] = Field(
+        {},
+        description="The attention kernels that it has, as shares of attention_efficiency. An op "
+        "gets the first of cudnn, flash and efficient that takes its operands.",
+    )
+    softmax_width: float = Field(
+        0.0,
+        ge=0,
+        le=1e6,
+        description="Attention's softmax takes as long as this many more dims per head would.",
+    )
+    unvectorized: Share = Field(
+        1.0,
+        description="Light ops that reduce, broadcast or mix dtypes, as a share of the bandwidth.",
+    )
+    per_channel: Share = Field(
+        1.0, description="Batch norm and pooling, as a share of the bandwidth."
+    )
+
+
+class Runtime(Record):
+    """What the runtime named in the options comes to on a request's devices."""
+
+    recipes: tuple[str, ...] = Field(
+        (), max_length=64, description="The only plans that it can express; if empty, any."
+    )
+    queues: Literal["axis", "link", "stream"] = Field(
+        "axis",
+        description="Which collectives wait for each other: those on one mesh axis; those on one "
+        "level of the network; or those, and also all that run in the background.",
+    )
+    kernels: Kernels = Field(Kernels(), description="The speed of its kernels.")
