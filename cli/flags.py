@@ -27,6 +27,9 @@ DevicesFlag = Annotated[
         show_default="one h100, or cpu for a cpu graph",
     ),
 ]
+DegreesFlag = Annotated[
+    str | None, typer.Option(help="The degrees of parallelism, such as tp=4,cp=2 or ep=8,etp=1.")
+]
 MeshFlag = Annotated[
     str | None,
     typer.Option(help="Axis sizes, outermost first: 8x4.", show_default="one axis per level"),

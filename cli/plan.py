@@ -34,6 +34,7 @@ def plan(
     ],
     devices: flags.DevicesFlag = None,
     mesh: flags.MeshFlag = None,
+    degrees: flags.DegreesFlag = None,
     memory: flags.MemoryFlag = None,
     time_limit: Annotated[
         float | None, typer.Option(help="The seconds for which to solve.", show_default="60")
@@ -119,6 +120,7 @@ def plan(
         raise InputError("--compare shows what pins cost. Give them with --pins FILE.")
     options = {
         "mesh": flags.read_mesh(mesh),
+        "degrees": degrees,
         "recipe": recipe,
         "accumulate": accumulate,
         "in_flight": in_flight,

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from meshplan.schemas.degrees import Degrees, Roles
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import Count
@@ -100,6 +101,11 @@ class Options(Record):
         description="The axis sizes, outermost first; by default one axis per level of the "
         "network. Resolved, it has no axis of size 1.",
     )
+    degrees: Degrees | None = Field(
+        None,
+        description="The degrees of parallelism, such as tp=4,cp=2. They give the mesh, and each "
+        "axis a role that narrows its layouts.",
+    )
     recipe: str | None = Field(None, description="Plan exactly this recipe, such as fsdp/block.")
     objective: Literal["time", "memory"] = Field("time", description="What to minimise.")
     accumulate: int = Field(
@@ -191,3 +197,8 @@ class Request(Document):
     @property
     def may_offload(self) -> bool:
         return self.options.offload and self.devices.host is not None
+
+    @property
+    def roles(self) -> tuple[Roles, ...]:
+        """Each axis's roles; empty without degrees, when any axis may serve for anything."""
+        return self.options.degrees.roles(self.mesh) if self.options.degrees else ()

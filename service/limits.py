@@ -107,10 +107,14 @@ def most_strategies(graph: Graph) -> int:
 
 
 def check_layout_pairs(strategies: int, request: Request, limits: Limits) -> None:
-    """Refuses a mesh on which an edge would pair too many strategies of its two ops."""
+    """Refuses a mesh on which an edge would pair too many strategies of its two ops.
+
+    Axes with roles have no more to choose from than two axes without.
+    """
+    axes = min(len(request.mesh), 2) if request.roles else len(request.mesh)
     limits.require(
         "max_layout_pairs",
-        strategies ** (2 * len(request.mesh)),
+        strategies ** (2 * axes),
         "On this mesh an edge of the graph may have {} pairs of layouts",
         "Use fewer mesh axes, or fewer factors and strategies per op.",
     )

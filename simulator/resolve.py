@@ -2,6 +2,7 @@
 
 import math
 
+from meshplan.schemas.degrees import Degrees
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError
@@ -35,6 +36,10 @@ def resolve_request(
     options = options or Options()
     name = options.runtime.strip().lower()
     runtime = runtime_named(name)
+    if degrees := options.degrees:
+        if (degrees.pp or 1) * (degrees.vpp or 1) > 1:
+            raise InputError(f"The degrees {degrees} ask for a pipeline. Plan that with search.")
+        options = stage_options(options, degrees, devices)
     resolved = {
         "runtime": name,
         "mesh": _mesh(devices, options.mesh),
@@ -54,6 +59,21 @@ def resolve_request(
             "runtime": runtime.on(devices),
         }
     )
+
+
+def stage_options(options: Options, degrees: Degrees, devices: Devices) -> Options:
+    """The options for one stage on its own devices, with its mesh and the degrees within it.
+
+    Raises:
+        InputError: If the degrees fit neither the devices nor a mesh that the options give.
+    """
+    degrees = degrees.within_stage()
+    mesh = degrees.mesh(devices.count) if options.mesh is None else _mesh(devices, options.mesh)
+    if options.mesh is None and (_recipe(options.recipe) or "").startswith("hsdp/") and mesh:
+        hosts = math.gcd(mesh[0], devices.levels[0].size)
+        mesh = _mesh(devices, (hosts, mesh[0] // hosts, *mesh[1:]))
+    degrees.roles(mesh)
+    return options.model_copy(update={"mesh": mesh, "degrees": degrees})
 
 
 def resolve_job_request(asked: JobRequest) -> Request:

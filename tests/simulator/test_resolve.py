@@ -88,3 +88,16 @@ def test_a100_is_the_larger_one():
 def test_a_bad_request_is_explained(arguments, words):
     with pytest.raises(InputError, match=words):
         resolve_request(HASH, **{"devices": "h100:8"} | arguments)
+
+
+def test_degrees_give_the_mesh_and_equal_degrees_one_request() -> None:
+    def resolved(degrees: str, **options: object) -> object:
+        asked = Options.model_validate({"degrees": degrees, **options})
+        return resolve_request("0" * 64, "h100:4x8", options=asked).options
+
+    assert resolved("tp=2,cp=4") == resolved("cp=4,pp=1,tp=2,etp=2", mesh=(4, 4, 2))
+    assert resolved("tp=2", recipe="hsdp") == resolved("tp=2", recipe="hsdp", mesh=(4, 4, 2))
+    with pytest.raises(InputError, match="Plan that with search"):
+        resolved("pp=2")
+    with pytest.raises(InputError, match="Use the mesh 16x2"):
+        resolved("tp=2", mesh=(4, 8))
