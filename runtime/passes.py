@@ -12,13 +12,16 @@ backward can follow another plan than forward did, or run twice.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.program import UnmadeLogits
+from meshplan.adapters.pytorch.symbols import Numbers
+from meshplan.runtime.calls.logits import lazy_logits, made, unchanged
 from meshplan.runtime.calls.traced import Traced
 from meshplan.runtime.lowering.executable import Executable
 from meshplan.runtime.lowering.frame import Frame
@@ -31,6 +34,15 @@ class PassOwner(Protocol):
     def for_backward(self, own: "Pass", starts: set[str]) -> Executable: ...
 
     def placed(self, executable: Executable, given: list[Tensor | None]) -> list[Tensor | None]: ...
+
+
+@runtime_checkable
+class ShardsLogits(Protocol):
+    """An executable that delivers the operands of unmade logits in shards."""
+
+    def lazy_logits(
+        self, unmade: UnmadeLogits, shards: Callable[[], Mapping[str, Tensor]], numbers: Numbers
+    ) -> Tensor: ...
 
 
 class Pass:
@@ -51,6 +63,10 @@ class Pass:
         self._watched: dict[str, tuple[Tensor, int]] = {}
         self._interior: dict[str, Callable[[], Tensor | None]] = {}
         self._made = 0
+        program = executable.program
+        operands = {path for own in program.unmade.values() for path in own.operands.values()}
+        self.paths = [path for path in (*program.outputs, *program.unmade) if path not in operands]
+        """Of the outputs that the loop gets."""
 
     @property
     def keeps_tensors(self) -> bool:
@@ -68,7 +84,7 @@ class Pass:
         assert self.traced is not None
         executable, token = self.executable, None
         given = self._host.placed(executable, self.traced.given)
-        self._given = executable.local(given)
+        self._given = [own if own is None else made(own) for own in executable.local(given)]
         carried = {
             place: _Carried.apply(self, place, tensor)  # type: ignore[no-untyped-call]
             for place in executable.carried
@@ -80,7 +96,7 @@ class Pass:
         tensors = self.forward() if token is None else _Head.apply(self, token)  # type: ignore[no-untyped-call]
         if token is None:
             self.finish()
-        outputs = dict(zip(executable.program.outputs, tensors, strict=True))
+        outputs = dict(zip(self.paths, tensors, strict=True))
         for place, own in carried.items():
             for path in executable.program.differentiable - executable.carried[place]:
                 outputs[path] = _Joined.apply(outputs[path], own)  # type: ignore[no-untyped-call]
@@ -109,14 +125,16 @@ class Pass:
             for name in executable.watched_outputs
             if name in outputs
         }
-        return tuple(outputs[value.name].detach() for value in executable.program.outputs.values())
+        found = {path: outputs[v.name].detach() for path, v in executable.program.outputs.items()}
+        found |= {path: self._lazy(own, found) for path, own in executable.program.unmade.items()}
+        return tuple(found[path] for path in self.paths)
 
     def evict(self) -> None:
         """Frees what forward kept. Backward will run it again."""
         self._steps, self._watched = None, {}
 
     def receive(self, gradients: tuple[Tensor | None, ...]) -> None:
-        pairs = zip(self.executable.program.outputs, gradients, strict=True)
+        pairs = zip(self.paths, gradients, strict=True)
         received = {path: gradient for path, gradient in pairs if gradient is not None}
         self._check_backward()
         executable = self._host.for_backward(self, set(received))
@@ -150,6 +168,17 @@ class Pass:
     def finish(self) -> None:
         self.evict()
         self.traced, self._given, self._snapshots, self._frame = None, [], {}, Frame({})
+
+    def _lazy(self, unmade: UnmadeLogits, outputs: dict[str, Tensor]) -> Tensor:
+        assert self.traced is not None
+        executable, numbers = self.executable, self.traced.numbers
+        bases = {executable.program.outputs[path].base for path in unmade.operands.values()}
+        given = zip(executable.program.given, self.traced.given, strict=True)
+        frozen = {value.name: own for value, own in given if value in bases and own is not None}
+        operands = unchanged({name: outputs[p] for name, p in unmade.operands.items()}, frozen)
+        if isinstance(executable, ShardsLogits):
+            return executable.lazy_logits(unmade, operands, numbers)
+        return lazy_logits(unmade, operands, numbers, executable.device)
 
     def _forward(self, given: list[Any]) -> dict[str, Tensor]:
         assert self.traced is not None
@@ -224,7 +253,7 @@ class _Head(torch.autograd.Function):
         ctx.state = own
         ctx.set_materialize_grads(False)
         outputs, program = own.forward(), own.executable.program
-        pairs = zip(program.outputs, outputs, strict=True)
+        pairs = zip(own.paths, outputs, strict=True)
         ctx.mark_non_differentiable(*(t for p, t in pairs if p not in program.differentiable))
         return outputs
 

@@ -119,6 +119,14 @@ class Variant(Record):
         description="The operands, inputs first, that each further piece streams again in full.",
     )
     workspace_bytes: Count = Field(0, description="Scratch memory held while it runs.")
+    fixed_workspace_bytes: Count = Field(
+        0, description="Further scratch memory, which no split makes smaller."
+    )
+    exchanged_bytes: Count = Field(
+        0,
+        description="What ranks that split the op but share its first input gather from each "
+        "other, in one collective per piece. It is given for all of that input.",
+    )
 
 
 class Op(Record):

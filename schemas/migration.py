@@ -51,6 +51,7 @@ def derived_capture(plan: Plan) -> Capture:
         # CUDA's autocast has no effect on a trace without a GPU.
         portable=plan.target == "cuda" and not is_on_gpu and autocast is None,
         routes_experts=any(call.kind == "routed_matmul" for call in calls),
+        exact=all(call.kind != "chunked_loss" for call in calls),
         derived=True,
     )
 

@@ -38,6 +38,12 @@ def routed_flops(call: CallLike) -> float:
     return float(2 * sorted_left.elements * sorted_right.shape[1])
 
 
+def chunked_loss_flops(call: CallLike) -> float:
+    """A matmul for the logits, and one for each gradient but the bias's."""
+    products = 1 + sum(call.get("wanted")[:2])
+    return float(2 * products * call.get("hidden").elements * call.get("weight").shape[1])
+
+
 def convolution_flops(call: CallLike) -> float:
     is_forward = call.kind == "convolution"
     result = call.outputs[0] if is_forward else call.get("grad_output")

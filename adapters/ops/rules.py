@@ -273,6 +273,12 @@ def nll_loss(call: CallLike) -> str:
     return spell_by_name(call, inputs, [by_rank.get(call.outputs[0].rank)])
 
 
+def chunked_loss(call: CallLike) -> str:
+    """The width stays whole: a softmax cannot be taken of partial sums."""
+    results = f", , n _, {'v _' if call.get('by_class') else '_ v'}, v"
+    return pattern(results, hidden="n _", weight="_ v", bias="v", target="n")(call)
+
+
 def index_select(call: CallLike) -> str:
     """Also `index_add`, where a split of the index splits the sum."""
     source = call.get("self")

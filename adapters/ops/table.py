@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from meshplan.adapters.ops import costs, rules
-from meshplan.adapters.ops.calls import ROUTED_MATMUL, ROUTED_OUTER, CallLike
+from meshplan.adapters.ops.calls import CHUNKED_LOSS, ROUTED_MATMUL, ROUTED_OUTER, CallLike
 from meshplan.adapters.ops.rules import along, elementwise, pattern, reduction, whole
 
 
@@ -19,9 +19,10 @@ class Entry:
     linear: tuple[str, ...] = ()
     """Sets of arguments, each joined by spaces, through which a partial sum passes."""
     addend: str | None = None
-    on_shards: Literal["rescale", "mask", "route"] | None = None
-    """What a runtime must add to the kernel: a mean's divisor is that of the whole tensor, and
-    indices outside a shard of the vocabulary, or of the experts, count for nothing."""
+    on_shards: Literal["rescale", "mask", "route", "exchange"] | None = None
+    """What a runtime must add to the kernel: a mean's divisor is that of the whole tensor,
+    indices outside a shard of the vocabulary, or of the experts, count for nothing, and a softmax
+    needs the sums of the other shards."""
 
 
 def _view(rule: rules.RuleMaker) -> Entry:
@@ -163,6 +164,7 @@ _ROWS: dict[str, Entry] = {
     "col2im": Entry(pattern("... _ _ _", self="... _ _")),
     _with_backward("grid_sampler_2d grid_sampler_3d"): Entry(pattern("n *, n *", **_SAMPLER)),
     # Losses
+    CHUNKED_LOSS: Entry(rules.chunked_loss, costs.chunked_loss_flops, on_shards="exchange"),
     "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward": Entry(
         rules.nll_loss, moved_bytes=costs.scores_unread_bytes
     ),

@@ -285,6 +285,11 @@ def without_memory(shape: Any, stride: Any, dtype: torch.dtype, device: torch.de
     return tensor.set_(storage, 0, shape, stride)
 
 
+def wrapper(kind: type[Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A contiguous tensor without data, whose class serves every op in `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
 def flex_attention(*args: Any) -> tuple[Tensor, ...]:
     """The kernel that flex attention runs when it is not compiled."""
     from torch._higher_order_ops.flex_attention import sdpa_dense

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -160,6 +160,16 @@ class OpCall:
         return self
 
 
+class UnmadeLogits(NamedTuple):
+    """Logits that the model returns but the step does not make, as its loss runs in chunks."""
+
+    value: SsaValue
+    operands: dict[str, str]
+    """For `hidden`, `weight` and any `bias`, the path of the output that holds it."""
+    steps: tuple[tuple[str, Any], ...]
+    """As in `chunked_loss.py`."""
+
+
 @dataclass(eq=False)
 class TracedProgram:
     """The calls of one step, forward and backward, with what goes in and what comes out."""
@@ -185,6 +195,10 @@ class TracedProgram:
     """The last value of each given tensor that the step writes to."""
     snapshots: dict[SsaValue, SsaValue] = field(default_factory=dict)
     """The first values of those among them that a second run of forward would need."""
+    exact: bool = True
+    """Whether it must keep eager's bits when it is arranged."""
+    unmade: dict[str, UnmadeLogits] = field(default_factory=dict)
+    """By their paths, once it is arranged. They are then not among the outputs."""
 
     def with_numbers(self, convert: Convert) -> TracedProgram:
         """A copy in which every size and every argument but the tensors is converted.
@@ -222,6 +236,7 @@ class TracedProgram:
             gradients={copies[a]: copies[b] for a, b in self.gradients.items()},
             changed={copies[a]: copies[b] for a, b in self.changed.items()},
             snapshots={copies[a]: copies[b] for a, b in self.snapshots.items()},
+            unmade=dict(self.unmade),
         )
 
 

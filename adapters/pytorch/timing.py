@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from meshplan.adapters.ops.calls import CHUNKED_LOSS
 from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.program import OpCall, SsaValue, substitute
 from meshplan.adapters.pytorch.step import CapturedStep
@@ -68,10 +69,13 @@ def with_timed_ops(step: CapturedStep) -> CapturedStep:
 
 
 def _can_time(call: OpCall) -> bool:
-    """The work of a grouped matmul lies in its offsets, and a user's op may have side effects."""
+    """The work of a grouped matmul lies in its offsets, and a user's op may have side effects.
+
+    A chunked loss is priced by its variants.
+    """
     is_aten = call.op is None or call.op.namespace == "aten"
     is_kernel = not (call.view or call.impure or call.kernel is kernels.incoming_gradient)
-    return is_aten and is_kernel and call.kind != "_grouped_mm"
+    return is_aten and is_kernel and call.kind not in ("_grouped_mm", CHUNKED_LOSS)
 
 
 def _likeness(call: OpCall) -> Hashable:

@@ -23,6 +23,7 @@ from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.symbols import Slot
 from meshplan.adapters.pytorch.trace.forward import Effects, run_forward
 from meshplan.adapters.pytorch.trace.tracing import OUTPUT, Trace
+from meshplan.runtime.calls.logits import LazyLogits
 from meshplan.runtime.calls.traced import Traced
 from meshplan.schemas.errors import InputError
 
@@ -111,16 +112,15 @@ class DeferredStep:
         effects, trace = self._effects, self._trace
         returned = effects.returned
         # An object cannot become a DTensor, so the containers that hold such a one are copied.
-        others = {
-            id(effects.outputs[p]): p for p, own in outputs.items() if type(own) is not Tensor
-        }
+        sharded = {path for path, own in outputs.items() if type(own) not in (Tensor, LazyLogits)}
+        others = {id(effects.outputs[path]): path for path in sharded}
         if others:
             returned = structure.replace_tensors(
                 returned,
                 OUTPUT,
                 lambda _, own: outputs[others[id(own)]] if id(own) in others else own,
             )
-        paths = [p for p, own in outputs.items() if type(own) is Tensor or not p.startswith(OUTPUT)]
+        paths = [p for p in outputs if p not in sharded or not p.startswith(OUTPUT)]
         fakes, reals = [effects.outputs[p] for p in paths], [plain(outputs[p]) for p in paths]
         trace.recorder.materialise(fakes, reals)
         trace.outputs.update(zip(paths, reals, strict=True))

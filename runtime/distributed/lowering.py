@@ -1,6 +1,6 @@
 """Turns a plan's steps into one rank's lines of Python, collectives included."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshplan.adapters.pytorch import kernels
-from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram, rewound
+from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram, UnmadeLogits, rewound
 from meshplan.adapters.pytorch.symbols import Numbers
+from meshplan.runtime.calls.logits import lazy_logits
 from meshplan.runtime.distributed.collectives.buckets import BucketCollector
 from meshplan.runtime.distributed.collectives.mesh import RankMesh, digest
 from meshplan.runtime.distributed.collectives.resharding import Resharding, cut_out
@@ -61,6 +62,9 @@ class RankLowering(Lowering):
             for target, reduction in final_reductions(plan).items()
             if self._whole(reduction.delivered).role == "gradient"
         }
+        unmade = program.unmade.values()
+        self._operands = {program.outputs[p] for own in unmade for p in own.operands.values()}
+        """Of unmade logits. They are delivered as they lie."""
         last = (step for phase in plan.phases if phase.name == "optimizer" for step in phase.steps)
         self._standing = [
             self._standing_sum(step)
@@ -78,7 +82,7 @@ class RankLowering(Lowering):
 
     def local_call(self, call: OpCall, step: Run) -> LocalCall:
         strategy = tuple(map(self._layout, step.inputs + step.outputs))
-        return shard_call(call, step.overwrites, strategy, self.ranks.position)
+        return shard_call(call, step.overwrites, strategy, self.ranks.position, self.ranks.groups)
 
     def before_backward(self) -> list[str]:
         return [self.names.call(self._begin_backward)]
@@ -175,6 +179,8 @@ class RankLowering(Lowering):
 
     def _deliver(self, step: Deliver) -> list[str]:
         ranks, whole, layout = self.ranks, self._whole(step.value), self._layout(step.value)
+        if whole in self._operands:
+            return super()._deliver(step)
         nearest = layout if whole.role == "gradient" else self._nearest(whole, layout)
         gather = None
         if nearest != layout:
@@ -207,12 +213,46 @@ class RankExecutable(Executable):
         self.resting = {n: dtensors.layout_of(self.plan, v) for n, v in self.plan.given.items()}
         self.digest = digest(self.plan.phases)
         self.has_run = False
+        self._ranks = lowering.ranks
+        delivered = (step.value for step in self.plan.phases[0].steps if isinstance(step, Deliver))
+        self._delivered = {
+            self.plan.values[value].tensor: dtensors.layout_of(self.plan, value)
+            for value in delivered
+        }
 
     def covers(self, numbers: Numbers) -> bool:
         return all(numbers[slot] == size for slot, size in self.limits)
 
     def local(self, given: Sequence[Tensor | None]) -> list[Tensor | None]:
         return [None if tensor is None else dtensors.local_part(tensor) for tensor in given]
+
+    def lazy_logits(
+        self, unmade: UnmadeLogits, shards: Callable[[], Mapping[str, Tensor]], numbers: Numbers
+    ) -> Tensor:
+        """Each rank gets its own rows. Their first read gathers the operands, on all ranks."""
+        ranks, logits = self._ranks, unmade.value
+        position = ranks.position
+        layout: Layout = (Shard(0, 1, logits.shape[0]),) * len(position.mesh)
+        is_dealt = bool(layout) and can_rest(layout, logits.shape, position.mesh)
+        wholes = {name: self.program.outputs[path] for name, path in unmade.operands.items()}
+        layouts = {name: self._delivered[whole.name] for name, whole in wholes.items()}
+
+        def operands() -> dict[str, Tensor]:
+            own = dict(shards())
+            for name, whole in wholes.items():
+                if hops := _gathers(layouts[name]):
+                    own[name] = Resharding(whole, hops, position, ranks.groups)(own[name])
+            if is_dealt:
+                (rows,) = position.ranges(layout).values()
+                by_sample = torch.unflatten(own["hidden"], 0, (logits.shape[0], -1))
+                own["hidden"] = by_sample[rows.start : rows.stop].flatten(0, 1)
+            return own
+
+        if not is_dealt:
+            return lazy_logits(unmade, operands, numbers, self.device)
+        shape = position.shape(logits.shape, layout)
+        local = lazy_logits(unmade, operands, numbers, self.device, shape)
+        return dtensors.wrapped(ranks, local, logits, layout)
 
 
 def _seeded(

@@ -14,6 +14,7 @@ from meshplan.adapters.pytorch.record.rewrites import MEAN
 from meshplan.adapters.pytorch.routed import with_aligned_rows
 from meshplan.adapters.pytorch.symbols import Numbers
 from meshplan.runtime.distributed import split_tables
+from meshplan.runtime.distributed.collectives.groups import AxisGroup
 from meshplan.runtime.distributed.collectives.position import Position
 from meshplan.runtime.lowering.local_call import KernelCall, LocalCall
 from meshplan.schemas.errors import InputError
@@ -25,7 +26,11 @@ _RESULT_SHAPES = ("size", "input_size", "input_sizes")
 
 
 def shard_call(
-    call: OpCall, overwrites: int | None, strategy: Strategy, position: Position
+    call: OpCall,
+    overwrites: int | None,
+    strategy: Strategy,
+    position: Position,
+    groups: Sequence[AxisGroup] = (),
 ) -> LocalCall:
     """`strategy` has a layout for each input, and then for each output."""
     values = call.inputs + call.outputs
@@ -39,6 +44,8 @@ def shard_call(
     entry = entry_for(call)
     if entry and entry.on_shards == "route":
         return split_tables.on_own_experts(call, strategy, position)
+    if entry and entry.on_shards == "exchange":
+        return split_tables.on_own_classes(call, strategy, position, groups)
     if call.op is not None and call.op.namespace != "aten":
         return _checked(KernelCall(call, call.arguments, overwrites), call, outputs)
     arguments = call.arguments | _local_sizes(call, inputs, outputs)

@@ -1,4 +1,4 @@
-"""Ops whose table is split by rows: an embedding's vocabulary, and a routed matmul's experts."""
+"""Ops whose table is split by rows: an embedding's or a head's vocabulary, or the experts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,11 @@ from torch import Tensor
 from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.program import OpCall
 from meshplan.adapters.pytorch.symbols import Numbers
+from meshplan.runtime.distributed.collectives.groups import AxisGroup
 from meshplan.runtime.distributed.collectives.position import Position
 from meshplan.runtime.lowering.local_call import KernelCall, LocalCall
 from meshplan.schemas.layout import Shard
-from meshplan.simulator.cost.strategies import Strategy
+from meshplan.simulator.cost.strategies import Strategy, sharing_axes
 
 
 def masked(
@@ -96,3 +97,29 @@ def on_own_experts(call: OpCall, strategy: Strategy, position: Position) -> Loca
         return kernel([first, local.masked_fill_(elsewhere, count), second], numbers)
 
     return run
+
+
+class HeldClasses(HeldRows):
+    """A rank's part of a head's vocabulary, and the groups that hold the other parts."""
+
+    def __init__(self, count: int, cuts: dict[Shard, range], groups: Sequence[AxisGroup]) -> None:
+        super().__init__(count, cuts)
+        self._groups = groups
+
+    def joined(self, log_sums: Tensor) -> Tensor:
+        for group in self._groups:
+            every = log_sums.new_empty(group.size, len(log_sums))
+            group.all_gather(every, log_sums)
+            log_sums = every.logsumexp(0)
+        return log_sums
+
+
+def on_own_classes(
+    call: OpCall, strategy: Strategy, position: Position, groups: Sequence[AxisGroup]
+) -> LocalCall:
+    """A label counts on the rank that holds its class, so the ranks' losses add up."""
+    if not (cuts := position.ranges(strategy[1])):
+        return KernelCall(call, call.arguments)
+    sharing = [groups[axis] for axis in sharing_axes(strategy)]
+    held = HeldClasses(call.get("weight").shape[1], cuts, sharing)
+    return KernelCall(call, call.arguments | {"vocabulary": held})

@@ -14,7 +14,7 @@ from meshplan.simulator.cost.fusion import Touched, touched_operands
 from meshplan.simulator.cost.kernels import KernelRates
 from meshplan.simulator.cost.layouts import Mesh, local_bytes
 from meshplan.simulator.cost.network import axes_by_level, link_of
-from meshplan.simulator.cost.strategies import Strategy, work_share
+from meshplan.simulator.cost.strategies import Strategy, sharing_axes, work_share
 
 # A bucket is full when its bytes take this many times its latency: more would gain under 5%.
 BUCKET_LATENCIES = 20
@@ -119,7 +119,16 @@ class Prices:
         time_s = launches * self.devices.launch_s
         time_s += variant.flops * share / self._rates.of_pieces(graph, op, strategy, variant)
         time_s += self._stream_s(variant.moved_bytes * share + (variant.pieces - 1) * reread_bytes)
-        return OpPrice(time_s, math.ceil(variant.workspace_bytes * share), launches)
+        workspace_bytes = variant.workspace_bytes * share + variant.fixed_workspace_bytes
+        piece_bytes = variant.exchanged_bytes * work_share(strategy[:1], self.mesh) / variant.pieces
+        for axis in sharing_axes(strategy) if variant.exchanged_bytes else ():
+            ranks, link = self.mesh[axis], self.links[axis]
+            ring_s = (ranks - 1) * (link.latency_s + piece_bytes / link.bandwidth_bytes_per_s)
+            time_s += variant.pieces * (self.devices.launch_s + ring_s)
+            launches += variant.pieces
+            # What is gathered, a temporary like it, and a piece's rows rounded up.
+            workspace_bytes += (2 + self.devices.collective_workspace) * ranks * (piece_bytes + 8)
+        return OpPrice(time_s, math.ceil(workspace_bytes), launches)
 
     def _op(self, graph: Graph, op: Op, strategy: Strategy) -> OpPrice:
         tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]

@@ -134,6 +134,15 @@ def combine(sharding: Sharding, per_axis: tuple[AxisStrategy, ...]) -> Strategy:
     )
 
 
+def sharing_axes(strategy: Strategy) -> list[int]:
+    """The axes that split an op while their ranks share its first input."""
+    return [
+        axis
+        for axis, (first, *others) in enumerate(zip(*strategy, strict=True))
+        if first == REPLICATED and any(isinstance(placement, Shard) for placement in others)
+    ]
+
+
 def work_share(strategy: Strategy, mesh: Mesh) -> float:
     """The part of an op's work that the busiest rank does."""
     held: dict[tuple[int, Shard], int] = {}

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Graph, Op, Tensor
+from meshplan.schemas.graph import Graph, Op, Tensor, Variant
 from meshplan.schemas.rule import Rule
 
 _SIZED_FACTOR = re.compile(r"([A-Za-z]\w*):(\d+)")
@@ -101,6 +101,16 @@ class _BatchDims:
             count = len(factors.get(match[1], ()))
             return f"{match[1]}:{self._scaled(int(match[2]), count, batch)}"
 
+        def rescaled(variant: Variant) -> Variant:
+            grown = ("moved_bytes", "workspace_bytes", "exchanged_bytes")
+            fields = {name: self._scaled(getattr(variant, name), power, batch) for name in grown}
+            # Only a part of this grows, so it is never taken to shrink.
+            fields["fixed_workspace_bytes"] = self._scaled(
+                variant.fixed_workspace_bytes, power, max(batch, self._batch)
+            )
+            flops = variant.flops * batch**power / self._batch**power
+            return variant.model_copy(update={**fields, "flops": flops})
+
         return op.model_copy(
             update={
                 "flops": op.flops * batch**power / self._batch**power,
@@ -108,6 +118,7 @@ class _BatchDims:
                 "workspace_bytes": self._scaled(op.workspace_bytes, power, batch),
                 "time_s": op.time_s and op.time_s * (batch / self._batch) ** power,
                 "rule": op.rule and _SIZED_FACTOR.sub(resize, op.rule),
+                "variants": tuple(map(rescaled, op.variants)),
             }
         )
 

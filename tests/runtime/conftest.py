@@ -38,3 +38,12 @@ def without_dynamo():
 def either_way(request):
     if request.param == "deferred":
         request.getfixturevalue("without_dynamo")
+
+
+@pytest.fixture
+def two_threads():
+    """As `capture` assumes for the workspace of CPU kernels."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)

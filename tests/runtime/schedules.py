@@ -6,6 +6,8 @@ from meshplan.schemas.summary import Summary
 from meshplan.simulator.resolve import resolve_request
 from meshplan.simulator.verifier.replay import replay
 
+PIECES = 8
+
 
 def forced_plan(graph, *, recompute):
     """Reuses every buffer that it may. With `recompute`, backward makes again all that it can."""
@@ -32,7 +34,8 @@ def forced_plan(graph, *, recompute):
                 run(makers[name], "recompute")
         inputs = tuple(latest[name] for name in op.inputs)
         outputs = tuple(new_value(name, op.view) for name in op.outputs)
-        steps.append(Run(do="view" if op.view else do, op=op.name, inputs=inputs, outputs=outputs))
+        step = Run(do="view" if op.view else do, op=op.name, inputs=inputs, outputs=outputs)
+        steps.append(step.model_copy(update={"pieces": PIECES}) if op.variants else step)
 
     given = {t.name: new_value(t.name) for t in graph.tensors if t.role in GIVEN_ROLES}
     phases = {}

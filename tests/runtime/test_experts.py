@@ -54,7 +54,7 @@ def kinds_in(graph):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_routed_experts_give_eagers_bits(family):
     model, kwargs = build(family)
-    graph = meshplan.capture(model, (), kwargs)
+    graph = meshplan.capture(model, (), kwargs, exact=True)
     assert {routed.MATMUL, routed.OUTER} <= kinds_in(graph)
     assert kinds_in(graph).isdisjoint({"sort", "_grouped_mm"})
     assert_recomputed_like_eager(model, kwargs, graph)
@@ -63,13 +63,15 @@ def test_routed_experts_give_eagers_bits(family):
 def test_experts_with_tied_scores_get_the_gradients_that_forward_chose():
     model, kwargs = build("a loss for balance")
     model.model.layers[0].mlp.gate.weight.detach().zero_()
-    assert_recomputed_like_eager(model.bfloat16(), kwargs, meshplan.capture(model, (), kwargs))
+    assert_recomputed_like_eager(
+        model.bfloat16(), kwargs, meshplan.capture(model, (), kwargs, exact=True)
+    )
 
 
 def test_frozen_experts_get_no_gradient():
     model, kwargs = build("one slot")
     model.model.layers[0].mlp.experts.requires_grad_(False)
-    graph = meshplan.capture(model, (), kwargs)
+    graph = meshplan.capture(model, (), kwargs, exact=True)
     assert routed.OUTER not in kinds_in(graph)
     assert_recomputed_like_eager(model, kwargs, graph)
 
@@ -77,7 +79,9 @@ def test_frozen_experts_get_no_gradient():
 def test_a_plan_for_the_librarys_own_sort_still_applies():
     model, kwargs = build("one slot")
     invocation, _ = example_call(model, (), kwargs, None)
-    graph = capture_step(model, invocation, CaptureSettings("cpu", routes_experts=False))[0].graph
+    graph = capture_step(
+        model, invocation, CaptureSettings("cpu", routes_experts=False, exact=True)
+    )[0].graph
     assert "_grouped_mm" in kinds_in(graph)
     assert_recomputed_like_eager(model, kwargs, graph)
 

@@ -10,6 +10,8 @@ import meshplan
 from tests.adapters.pytorch import zoo
 from tests.runtime.checks import assert_same, measured_peak_bytes, observe, solved
 
+pytestmark = pytest.mark.usefixtures("two_threads", "without_dynamo")
+
 GUARDED = ("gpt2", "mixtral", "unet")
 """Dynamo takes seconds to trace a model, so it sees only these."""
 
@@ -23,19 +25,10 @@ def assert_peak_as_predicted(planned, measured, tolerance=0.02, host_bytes=0):
     assert (1 - tolerance) * summary.peak_bytes <= measured <= summary.peak_bytes + host_bytes
 
 
-@pytest.fixture(autouse=True)
-def two_threads(without_dynamo):
-    """As `capture` assumes for the workspace of CPU kernels."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.mark.parametrize("name", zoo.BUILDERS)
 def test_three_budgets_down_to_the_least(name):
     model, kwargs = zoo.build(name)
-    graph = meshplan.capture(model, (), kwargs)
+    graph = meshplan.capture(model, (), kwargs, exact=True)
     expected = observe(copy.deepcopy(model), (), kwargs)
     plain, least = solved(graph), solved(graph, objective="memory")
     halfway = solved(graph, (plain.summary.peak_bytes + least.summary.peak_bytes) // 2)

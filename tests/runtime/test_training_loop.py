@@ -178,7 +178,7 @@ def test_state_moves_between_plain_and_planned_models():
 
 def test_compile_leaves_the_plan_in_force():
     eager, kwargs = zoo.build("llama")
-    planned = forced(eager, (), kwargs, optimizer="none")
+    planned = forced(eager, (), kwargs, optimizer="none", exact=True)
     compiled = torch.compile(planned, backend="aot_eager")
     seen = {k.removeprefix("_orig_mod."): v for k, v in observe(compiled, (), kwargs).items()}
     assert_same(seen, observe(eager, (), kwargs))

@@ -10,6 +10,8 @@ import torch
 from meshplan.adapters.ops import costs, rules
 from meshplan.adapters.ops.fields import work_fields
 from meshplan.adapters.pytorch import kernels, variants
+from meshplan.adapters.pytorch.chunked_loss import chunked_loss
+from meshplan.adapters.pytorch.describe.chunks import chunk_variants
 from meshplan.adapters.pytorch.describe.optimizers import optimizer_step
 from meshplan.adapters.pytorch.describe.rules import UserRules, entry_for
 from meshplan.adapters.pytorch.describe.workspace import workspace_bytes
@@ -147,6 +149,8 @@ def _op(call: OpCall, settings: CaptureSettings) -> dict[str, Any]:
         return fields | {"view": True}
     is_update = call.kernel is kernels.write_back and inputs[0].role != "input"
     fields |= work_fields(call, entry)
+    if call.kernel is chunked_loss:
+        return fields | {"variants": chunk_variants(call, settings)}
     return fields | {
         "time_s": costs.serial_time_s(call, settings.target),
         "workspace_bytes": workspace_bytes(call, settings),

@@ -260,14 +260,18 @@ def _scattered(call: OpCall, cpu: Cpu) -> int:
 
 
 def _matmul(call: OpCall, cpu: Cpu) -> int:
-    """oneDNN multiplies halves: each thread packs a panel of either operand, and sums in floats."""
     if not _as_floats(call.outputs[0]):
         return 0
     left, right = call.inputs[-2:]
     (rows, depth), columns = left.shape[-2:], right.shape[-1] if right.rank > 1 else 1
+    return panel_bytes(rows, depth, columns, left.dtype.itemsize, cpu)
+
+
+def panel_bytes(rows: int, depth: int, columns: int, item_bytes: int, cpu: Cpu) -> int:
+    """oneDNN multiplies halves: each thread packs a panel of either operand, and sums in floats."""
     sums = _FLOAT_BYTES * min(rows, _PANEL_ROWS) * _PANEL_COLUMNS
     width = min(rows + columns, _PANEL_ROWS) + _PANEL_COLUMNS
-    panels = width * (depth + -depth % _PANEL_DEPTH) * left.dtype.itemsize
+    panels = width * (depth + -depth % _PANEL_DEPTH) * item_bytes
     return cpu.threads * (sums + panels + _PANEL_SCRATCH_BYTES)
 
 

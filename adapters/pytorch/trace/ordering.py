@@ -6,12 +6,16 @@ from dataclasses import replace
 
 from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram, substitute
+from meshplan.adapters.pytorch.trace.chunking import chunk_heads
 
 _COPIES = frozenset({"_to_copy", "copy_as", "clone"})
 
 
 def arrange(program: TracedProgram) -> None:
-    """Adds the write-backs, drops dead calls and orders the rest, in place."""
+    """Chunks the losses, adds the write-backs, drops dead calls and orders the rest, in place."""
+    if not program.exact:
+        results = (program.outputs, program.gradients, program.changed)
+        chunk_heads(program, _alive(program.calls, [v for own in results for v in own.values()]))
     calls, snapshots = _with_write_backs(program.calls, program.changed)
     outputs, gradients = list(program.outputs.values()), list(program.gradients.values())
     program.calls = _in_order(calls, outputs, gradients)

@@ -22,6 +22,7 @@ from meshplan.adapters.pytorch.record.recorder import Recorder, require_dense
 from meshplan.adapters.pytorch.record.scopes import Scopes
 from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.swapping import full_precision_ids
+from meshplan.adapters.pytorch.trace.heads import logits_among
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Role
 
@@ -138,6 +139,10 @@ class Trace:
                 self._values[path] = value if value.base.maker else self.tape.copy(value, value)
             # Tensors inside returned objects, such as a key-value cache, are not trained through.
             starts = [self.loss] if self.loss else plain or list(outputs)
+            is_scalar = (self.outputs[p].requires_grad and not self._values[p].rank for p in starts)
+            if not (self.loss or self.settings.exact) and any(is_scalar):  # as in (logits, loss)
+                logits = logits_among(self._values, self.tape.calls)
+                starts = [path for path in starts if path not in logits]
             starts = [*starts, *(path for path in outputs if path.startswith(KEPT))]
             self.starts = frozenset(path for path in starts if self.outputs[path].requires_grad)
         self.tape.phase = "backward"
@@ -160,6 +165,7 @@ class Trace:
             incoming={},
             gradients={},
             changed={v: a.value for v, a in recorder.lasting.items() if a.value is not v},
+            exact=self.settings.exact,
         )
 
     def program(self, starts: Collection[str] = ()) -> TracedProgram:

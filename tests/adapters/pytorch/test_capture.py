@@ -1,6 +1,7 @@
 import copy
 import gc
 import json
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -58,7 +59,7 @@ def test_dense_flops_equal_pytorchs_count(name):
     model, kwargs = zoo.build(name)
     with FlopCounterMode(display=False) as counter:
         model(**kwargs)["loss"].backward()
-    dense = [op for op in graph_of(name).ops if op.kind.endswith("mm") or "convolution" in op.kind]
+    dense = [op for op in graph_of(name).ops if re.search("mm$|convolution|chunked", op.kind)]
     assert sum(op.flops for op in dense) == counter.get_total_flops()
 
 
@@ -130,7 +131,7 @@ def test_tied_weights_are_one_parameter():
 
 
 def test_a_mean_loss_is_a_sum_over_a_count():
-    graph = graph_of("llama")
+    graph = graph_of("vit")
     (loss,) = ops_of(graph, "nll_loss_forward")
     (divide,) = [op for op in graph.ops if "loss" in op.outputs]
     assert (loss.rule, divide.inputs) == ("a _, a ->,", loss.outputs)

@@ -1,6 +1,7 @@
 """What a graph claims of each op, held against the real kernel."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,6 +26,12 @@ def test_layouts_views_workspace_and_reuse_are_true(name):
         if op.view or op.impure:
             continue
         results_bytes = sum(value.size_bytes for value in call.outputs)
+        for variant in op.variants[:5:4]:
+            in_pieces = replace(call, arguments=call.arguments | {"pieces": variant.pieces})
+            workspace_bytes = variant.workspace_bytes + variant.fixed_workspace_bytes
+            assert taken_bytes(in_pieces, inputs)[0] <= results_bytes + workspace_bytes, variant
+        if op.variants:
+            continue
         assert taken_bytes(call, inputs)[0] <= results_bytes + op.workspace_bytes, op.name
         for index in op.overwrites:
             donor = inputs[index].clone()

@@ -123,7 +123,7 @@ def test_a_plan_made_from_a_configuration_runs_on_the_real_model(tmp_path, preci
     assert output.logits is None
     torch.manual_seed(1)
     with torch.no_grad():
-        assert torch.equal(output.loss, planned(**kwargs).loss)
+        torch.testing.assert_close(output.loss, planned(**kwargs).loss)
 
 
 def test_a_saved_plan_runs_with_no_solver_installed(tmp_path):

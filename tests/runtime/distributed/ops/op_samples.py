@@ -85,6 +85,11 @@ SAMPLES = [
     (lambda w, i: F.embedding(i, w, padding_idx=7), (11, 6), ids(11, 5, 4)),
     (lambda w, i: F.embedding(i, w), (24, 4), ids(24, 6, 8)),
     (lambda w, i: F.embedding(i, w, scale_grad_by_freq=True), (11, 6), ids(11, 5, 4)),
+    (lambda x, w, i: F.cross_entropy(x @ w, i, ignore_index=7), MATRIX, (6, 258), ids(258, 5)),
+    (
+        lambda x, w, b, i: F.cross_entropy(F.linear(x, w, b).tanh() * 3, i * 9),
+        *(MATRIX, (258, 6), (258,), ids(258, 5)),
+    ),
     (lambda x, y, b: [torch.addmm(b, x, y, beta=2), x @ y], MATRIX, (6, 4), (4,)),
     (lambda x, y, b: [torch.baddbmm(b, x, y), x @ y], (3, 5, 6), (3, 6, 4), (5, 4)),
     (lambda x, y, b: [torch.addmv(b, x, y), x @ y, y @ y], MATRIX, (6,), (5,)),

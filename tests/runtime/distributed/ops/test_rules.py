@@ -2,11 +2,13 @@
 
 from itertools import product
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from meshplan.adapters.ops.calls import CHUNKED_LOSS
 from meshplan.adapters.ops.table import TABLE
 from meshplan.adapters.pytorch import routed
 from meshplan.runtime.distributed.collectives.position import Position, copy_order
@@ -72,6 +74,21 @@ def typical(tensor):
     return tensor.abs().mean().item() if tensor.is_floating_point() else 1
 
 
+class ReplayedGroup(NamedTuple):
+    """For ranks that run in turns. A gather is right once each has run a round before it."""
+
+    sent: dict
+    place: tuple
+    axis: int
+    size: int
+
+    def all_gather(self, pieces, own):
+        self.sent[self.place, self.axis] = own.clone()
+        for rank, piece in enumerate(pieces):
+            peer = (*self.place[: self.axis], rank, *self.place[self.axis + 1 :])
+            piece.copy_(self.sent.get((peer, self.axis), own))
+
+
 def assert_proved(call, op, inputs, outputs, meshes=MESHES):
     # Truth values have no terms, and those of an attention mask's lowest value would overflow.
     has_terms = all(t.dtype != torch.bool and not typical(t) > 1e30 for t in (*inputs, *outputs))
@@ -80,9 +97,11 @@ def assert_proved(call, op, inputs, outputs, meshes=MESHES):
     for mesh, strategy in strategies(call, op, meshes):
         if not has_terms and any(PARTIAL in layout for layout in strategy[: len(inputs)]):
             continue
-        results = {}
-        for place in shards.places(mesh):
-            run = shard_call(call, None, strategy, Position(mesh, place))
+        results, sent = {}, {}
+        rounds = 1 + len(mesh) * (call.kind == CHUNKED_LOSS)
+        for place in list(shards.places(mesh)) * rounds:
+            groups = [ReplayedGroup(sent, place, axis, size) for axis, size in enumerate(mesh)]
+            run = shard_call(call, None, strategy, Position(mesh, place), groups)
             results[place] = run(local_inputs(call, inputs, strategy, mesh, place))
         for index, (whole, layout) in enumerate(zip(outputs, strategy[len(inputs) :], strict=True)):
             sums = shards.summed({place: r[index] for place, r in results.items()}, layout)
