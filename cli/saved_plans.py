@@ -28,7 +28,9 @@ def report(
     from meshplan.report.page import report_page
 
     check_writable(output, plan_file)
-    write_file(output, report_page(Plan.load(plan_file), title))
+    plan = Plan.load(plan_file)
+    plan.refuse_pipeline("`meshplan report`")
+    write_file(output, report_page(plan, title))
     say(f"Wrote {output}.")
 
 
@@ -46,6 +48,7 @@ def timeline(
 
     check_writable(output, graph_file, plan_file)
     graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
+    plan.refuse_pipeline("`meshplan timeline`")
     try:
         write_file(output, chrome_trace(plan, lay_out(graph, plan)))
     except InvalidPlanError as error:

@@ -57,6 +57,7 @@ def apply(
             f"apply() takes a Plan, not a {type(plan).__name__}. "
             "Make one with meshplan.plan(graph, ...) or meshplan.Plan.load(path)."
         )
+    plan.refuse_pipeline("apply()")
     if inputs not in (None, "whole", "local"):
         raise InputError(f"Unknown inputs {inputs!r}. Choose from whole, local.")
     plain = original(model)

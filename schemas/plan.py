@@ -1,6 +1,7 @@
 """The plan: ordered steps on values, the same on every rank.
 
 A value is one tensor in one layout, made once. Steps name values by their index in `values`.
+A pipelined plan has no steps of its own, but a `pipeline` with such a plan for each stage.
 """
 
 import warnings
@@ -11,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from meshplan.schemas.document import Document, Record, content_hash, format_field
-from meshplan.schemas.errors import NoPlanError
+from meshplan.schemas.errors import InputError, NoPlanError
 from meshplan.schemas.graph import Capture, DType, Graph, PhaseName, Role
 from meshplan.schemas.migration import derived_capture
 from meshplan.schemas.request import Request
@@ -194,6 +195,35 @@ class Choices(Record):
     offloaded: tuple[str, ...] = Field((), description="Results that wait on the host.")
 
 
+class Stage(Record):
+    """A run of the graph's units: 0 is the embedding, then comes each block, and last the loss."""
+
+    start: int = Field(ge=0, description="Its first unit.")
+    end: int = Field(ge=1, description="The unit after its last.")
+    blocks: tuple[str, ...] = Field((), description="The scopes of its blocks.")
+    plan: int = Field(ge=0, description="Its plan, as an index into the pipeline's plans.")
+    written_for: int = Field(
+        ge=0, description="The first unit of the like stage whose names that plan uses."
+    )
+
+
+class Pipeline(Record):
+    """The stages of a pipelined plan. Its summary has their schedule."""
+
+    stages: tuple[Stage, ...] = Field(min_length=2, description="The stages, in order.")
+    plans: tuple["Plan", ...] = Field(
+        min_length=1, description="Their plans; stages that differ in names alone may share one."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any(stage.plan >= len(self.plans) for stage in self.stages):
+            raise ValueError(f"a stage names a plan beyond the {len(self.plans)} that there are.")
+        if not all(plan.summary.stage for plan in self.plans):
+            raise ValueError("the summary of each stage's plan needs the figures in 'stage'.")
+        return self
+
+
 class Plan(Document):
     """How to run one step within a memory budget: ordered steps, the same on every rank.
 
@@ -220,6 +250,9 @@ class Plan(Document):
     ordering: tuple[tuple[StepId, StepId], ...] = Field(
         (), description="Pairs of steps to keep in order, beyond what their values imply."
     )
+    pipeline: Pipeline | None = Field(
+        None, description="The stages, if it is pipelined; it then has no tensors or steps itself."
+    )
     capture: Capture | None = Field(
         None,
         description="How its graph was captured; not part of the id. If absent, it is derived on "
@@ -228,7 +261,13 @@ class Plan(Document):
 
     @model_validator(mode="after")
     def _migrate(self) -> Self:
-        if self.capture is None:
+        if (self.pipeline is None) != (self.summary.pipeline is None):
+            raise ValueError(
+                "it needs 'pipeline' both in itself and in its summary, or in neither."
+            )
+        if self.capture is None and self.pipeline:
+            self.__dict__["capture"] = self.pipeline.plans[0].capture
+        elif self.capture is None:
             self.__dict__["capture"] = derived_capture(self)  # A frozen record refuses assignment.
         return self
 
@@ -243,6 +282,11 @@ class Plan(Document):
         plan_id = self.model_copy(update={"summary": summary}).id
         return self.model_copy(update={"summary": summary.model_copy(update={"plan_id": plan_id})})
 
+    def refuse_pipeline(self, what: str) -> None:
+        """Raises `InputError` if the plan is pipelined, which `what` cannot take."""
+        if self.pipeline:
+            raise InputError(f"{what} takes no pipelined plan. Search with --degrees pp=1.")
+
     @property
     def request(self) -> Request:
         return self.summary.request
@@ -256,6 +300,7 @@ class Plan(Document):
     def id(self) -> str:
         """The SHA-256 of everything but the id itself, the solve's time and the capture."""
         exclude: dict[str, Any] = {"summary": {"plan_id", "solve_time_s"}, "capture": True}
+        exclude["pipeline"] = {"plans": {"__all__": dict(exclude)}}
         return content_hash(self.model_dump(mode="json", exclude_defaults=True, exclude=exclude))
 
     def to_bytes(self) -> bytes:

@@ -114,6 +114,11 @@ class Options(Record):
     in_flight: int = Field(
         1, ge=1, le=MOST_IN_FLIGHT, description="Forward passes that run before one backward call."
     )
+    pipelined: bool = Field(
+        False,
+        description="It is a stage of a pipeline: each pass in flight has a backward call of its "
+        "own, and accumulate counts them all.",
+    )
     inputs: Literal["whole", "local"] = Field(
         "whole", description="Whether a rank is given the whole batch or only its own rows."
     )
@@ -162,12 +167,12 @@ class Options(Record):
     @property
     def passes(self) -> int:
         """Forward and backward passes per optimizer step, for each that the graph itself has."""
-        return self.accumulate * self.in_flight
+        return self.accumulate * (1 if self.pipelined else self.in_flight)
 
     @property
     def may_hold_gradients(self) -> bool:
-        """Whether a reduction may wait for the last pass. With passes in flight it may not."""
-        return self.hold_gradients and self.in_flight == 1
+        """Whether a reduction may wait for the last pass. Not if passes share a backward call."""
+        return self.hold_gradients and (self.pipelined or self.in_flight == 1)
 
 
 class Request(Document):

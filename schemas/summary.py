@@ -4,8 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from meshplan.schemas.degrees import Degrees
 from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import PhaseName
+from meshplan.schemas.pipeline import ScheduleName
 from meshplan.schemas.request import Hash, Request
 
 MemoryKind = Literal[
@@ -41,6 +43,46 @@ class TimeSplit(Record):
     recompute_s: float = Field(description="The ops that run again.")
     communication_s: float = Field(description="The collectives that compute does not hide.")
     optimizer_s: float = Field(description="The optimizer's whole phase.")
+    bubble_s: float = Field(0.0, description="In a pipeline, what its busiest rank waits.")
+
+
+class StageFigures(Record):
+    """One pass through a stage of a pipeline, on one device and without the reserve."""
+
+    forward_s: float = Field(description="The time of one forward pass.")
+    backward_s: float = Field(description="The time of one backward pass, with its recomputes.")
+    optimizer_s: float = Field(description="The time of the optimizer's phase.")
+    standing_bytes: int = Field(description="Its parameters, gradients and optimizer state.")
+    kept_bytes: int = Field(description="What each pass in flight holds.")
+    forward_bytes: int = Field(description="The most that a pass holds during its forward.")
+    backward_bytes: int = Field(description="The most that a pass holds during its backward.")
+    optimizer_bytes: int = Field(description="The most that the optimizer's phase adds.")
+    sent_forward_bytes: int = Field(0, description="What a pass sends to the next stage.")
+    sent_backward_bytes: int = Field(0, description="What it sends to the stage before.")
+    host_standing_bytes: int = Field(0, description="The state that rests on the host.")
+    host_kept_bytes: int = Field(0, description="What each pass in flight holds on the host.")
+
+
+class RankFigures(Record):
+    """One rank of a pipeline, with all its stages, on one of its devices."""
+
+    in_flight: int = Field(description="The most passes in flight, summed over its stages.")
+    peak_bytes: int = Field(description="The most that it holds at once.")
+    host_bytes: int = Field(0, description="The most that it keeps in its host's memory.")
+    busy_s: float = Field(description="The time of its forward and backward passes.")
+    idle_s: float = Field(description="What it waits until all ranks' passes are done.")
+
+
+class PipelineFigures(Record):
+    """How a step is pipelined. Stage s runs on rank s mod the number of ranks."""
+
+    degrees: Degrees = Field(description="The degrees of parallelism.")
+    schedule: ScheduleName = Field(description="The order of the passes.")
+    micro_batches: int = Field(ge=1, description="The passes through each stage per step.")
+    blocks: tuple[int, ...] = Field(
+        (), description="Each stage's blocks; the embedding and the loss do not count."
+    )
+    ranks: tuple[RankFigures, ...] = Field((), description="The figures of each rank.")
 
 
 class Throughput(Record):
@@ -140,6 +182,12 @@ class Summary(Document):
     )
     time: TimeSplit | None = Field(None, description="What the step time is made of.")
     throughput: Throughput | None = Field(None, description="The step time as rates.")
+    pipeline: PipelineFigures | None = Field(
+        None,
+        description="For a pipeline, its schedule and ranks. `peak` is then the fullest rank's, "
+        "and `time` the busiest rank's.",
+    )
+    stage: StageFigures | None = Field(None, description="For one of its stages, one pass.")
     interrupted: bool = Field(
         False, description="The solve was cut short, so a whole one may find a better plan."
     )

@@ -25,7 +25,7 @@ class Host:
         self.transfers: dict[int, HostTransfer] = {}
         self.peak_bytes = 0
         self._held: dict[Allocation, int] = {}
-        self._held_bytes = 0
+        self.held_bytes = 0
 
     @property
     def prices(self) -> HostPrices:
@@ -38,12 +38,12 @@ class Host:
     def hold(self, buffer: Allocation, size_bytes: int, copies: int = 1) -> None:
         prices = self.prices
         self._held[buffer] = copies * prices.held_bytes(size_bytes)
-        self._held_bytes += self._held[buffer]
-        self.peak_bytes = max(self.peak_bytes, self._held_bytes)
+        self.held_bytes += self._held[buffer]
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
         require(self.peak_bytes <= prices.memory_bytes, Violation.host_full, buffer.tensor)
 
     def release(self, buffer: Allocation) -> None:
-        self._held_bytes -= self._held.pop(buffer, 0)
+        self.held_bytes -= self._held.pop(buffer, 0)
 
     def send(self, source: Allocation, target: Allocation, now_s: float) -> None:
         assert target.owner is not None

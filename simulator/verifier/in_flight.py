@@ -39,11 +39,12 @@ def other_passes(machine: Machine) -> OtherPasses:
     held, others = OtherPasses(Counter(), Counter(), Counter(), passes_end), options.in_flight - 1
     if not others:
         return held
+    sums_twice = graph.passes * options.accumulate > 1 and not options.pipelined
     for buffer in buffers[: machine.standing_count]:
         if buffer.kind == "inputs":
             held.given["inputs"] += others * buffer.size_bytes
             held.left["inputs"] += others * buffer.size_bytes
-        elif buffer.kind == "gradients" and graph.passes * options.accumulate > 1:
+        elif buffer.kind == "gradients" and sums_twice:
             held.given["gradients"] += buffer.size_bytes
     for buffer in buffers[machine.standing_count :]:
         is_left = buffer.died is None and buffer.born < passes_end

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import PHASES, Graph, PhaseName
 from meshplan.schemas.plan import Deliver, Free, Plan, Run, Step
-from meshplan.schemas.summary import HeldTensor, MemoryKind, Peak, TimeSplit
+from meshplan.schemas.summary import HeldTensor, MemoryKind, Peak, StageFigures, TimeSplit
 from meshplan.simulator.verifier.arena_checks import check_arena
 from meshplan.simulator.verifier.bucket_checks import check_buckets
 from meshplan.simulator.verifier.in_flight import OtherPasses, other_passes
 from meshplan.simulator.verifier.machine import Machine
+from meshplan.simulator.verifier.stage import stage_figures
 from meshplan.simulator.verifier.violations import Violation, require
 
 LARGEST_SHOWN = 10
@@ -29,6 +30,7 @@ class Replay(NamedTuple):
         time: What the step time is made of.
         arena_peak_bytes: The peak with every value at its offset; None without an arena.
         host_bytes: The most that a device keeps in its host's memory.
+        stage: For a stage of a pipeline, the figures of one pass.
     """
 
     step_time_s: float
@@ -38,6 +40,7 @@ class Replay(NamedTuple):
     time: TimeSplit
     arena_peak_bytes: int | None
     host_bytes: int
+    stage: StageFigures | None = None
 
 
 def verify(graph: Graph, plan: Plan) -> Replay:
@@ -85,8 +88,10 @@ def replay(graph: Graph, plan: Plan) -> Replay:
     time = _time_split(machine)
     step_time_s = time.compute_s + time.recompute_s + time.communication_s + time.optimizer_s
     peak = _peak(machine, others, memory_bytes.index(peak_bytes))
+    stage = stage_figures(machine) if machine.options.pipelined else None
+    host_bytes = machine.host.peak_bytes
     return Replay(
-        step_time_s, peak_bytes, memory_bytes, peak, time, arena_peak_bytes, machine.host.peak_bytes
+        step_time_s, peak_bytes, memory_bytes, peak, time, arena_peak_bytes, host_bytes, stage
     )
 
 

@@ -118,6 +118,14 @@ class Violation(Enum):
     backward_edge = "an ordering edge goes against the plan's order"
     missing_edge = "no ordering edge {} (steps {} and {})"
 
+    # Pipelines.
+    illegal_schedule = "the schedule cannot run: {}"
+    illegal_cut = "stage {} does not lie between two cuts that the graph allows"
+    other_stage = "the plan of stage {} is for another stage, or for other devices or options"
+    crossing_layout = "{!r} is sent in one layout and received in another"
+    tied_layout = "the tied parameter {!r} lies differently on two stages"
+    false_ranks = "the figures of the pipeline are misstated"
+
     # The budget, and the figures that the plan states.
     over_budget = "the peak of {} bytes, at {!r}, is over the budget, {}"
     arena_over_budget = "the arena makes {} bytes: too many"

@@ -96,6 +96,7 @@ class OutcomeWriter:
             host_bytes=found.host_bytes,
             peak=found.peak,
             time=found.time,
+            stage=found.stage,
             throughput=throughput(self._space.graph, request, found.step_time_s),
             **least,
         )

@@ -143,6 +143,7 @@ class Space:
             StandingTensors(tensor, port, 1)
             for tensor, port in self.standing
             if tensor.role == "gradient" and 1 < self.flow.in_flight < self.flow.passes
+            if not request.options.pipelined
         )
         self.tables = tabulate(self.flow)
         self.cost_kinds, self.cost_kind_of = number_kinds(self.costs.values())

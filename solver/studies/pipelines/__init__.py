@@ -1,0 +1,1 @@
+"""The search over degrees of parallelism, pipelines and micro-batches."""
