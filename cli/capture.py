@@ -7,7 +7,7 @@ import typer
 
 from meshplan.cli.terminal import check_writable, live_status, say
 from meshplan.schemas.errors import require_extra
-from meshplan.schemas.graph import Precision
+from meshplan.schemas.graph import OptimizerName, Precision
 from meshplan.schemas.units import format_bytes
 
 
@@ -30,7 +30,7 @@ def capture(
         Precision, typer.Option(help="bf16-mixed keeps parameters in fp32, and computes in bf16.")
     ] = "bf16-mixed",
     optimizer: Annotated[
-        Literal["adamw", "sgd", "none"],
+        OptimizerName,
         typer.Option(help="The optimizer whose state and step to count."),
     ] = "adamw",
     mode: Annotated[

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from torch import Tensor, nn
 
+from meshplan.adapters.pytorch.describe.optimizer_learning import OptimizerChoice, chosen_optimizer
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import CaptureSettings, Cpu, device_of
 from meshplan.adapters.pytorch.step import example_call
@@ -85,7 +86,7 @@ def optimize(
     server: str | None = None,
     loss_fn: LossFunction | None = None,
     rules: Mapping[Any, Any] | None = None,
-    optimizer: str = "adamw",
+    optimizer: OptimizerChoice = "adamw",
     precision: str | None = None,
     mode: str = "train",
     target: str | None = None,
@@ -127,7 +128,7 @@ def optimize(
     invocation, own_target = example_call(plain, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
     settings = CaptureSettings(
-        optimizer=optimizer,
+        optimizer=chosen_optimizer(optimizer, plain),
         precision=precision,
         loss_fn=loss_fn,
         exact=exact,

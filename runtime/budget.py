@@ -134,7 +134,9 @@ class Budget:
         if self._plans.known:
             known = self._plans.plan
             self._trained.update(
-                t.removesuffix(".exp_avg") for t in known.given if t.endswith(".exp_avg")
+                name.rpartition(".")[0]
+                for name in known.given
+                if known.tensors[name].role == "state"
             )
             shapes = {name: t.shape for name, t in known.tensors.items() if t.role == "input"}
             if self.serves_smaller and (larger := traced.enlarged(shapes)):

@@ -17,35 +17,10 @@ from meshplan.schemas.layout import parse_placement
 T = TypeVar("T")
 
 Precision = Literal["fp32", "bf16", "bf16-mixed"]
-
-
-class Capture(Record):
-    """How a graph was captured, so that its model can be traced the same way again.
-
-    It is part of neither a graph's hash nor a plan's id.
-    """
-
-    mode: Literal["train", "infer"] = Field("train", description="Whether backward was traced too.")
-    optimizer: str = Field("adamw", max_length=64, description="The optimizer: adamw, sgd or none.")
-    precision: Precision | None = Field(
-        None, description="The precision; by default the model's own dtypes."
-    )
-    autocast: str | None = Field(
-        None, max_length=64, description="The dtype of the autocast in force, such as bfloat16."
-    )
-    loss_fn: bool = Field(False, description="A loss function was given beside the model.")
-    loss_only: bool = Field(False, description="Every output but the loss was dropped.")
-    portable: bool = Field(False, description="CUDA's kernels were chosen without a GPU.")
-    routes_experts: bool = Field(True, description="Experts were traced as routed matmuls.")
-    exact: bool = Field(True, description="Only ops that keep eager's bits were used.")
-    threads: int = Field(2, ge=1, description="The CPU threads for which workspace was counted.")
-    vector_floats: int = Field(
-        16, ge=1, description="The floats in one of that CPU's vector registers."
-    )
-    derived: bool = Field(
-        False, description="Read from a plan's contents, since its graph had no such record."
-    )
-
+OptimizerName = Literal[
+    "adamw", "adamw-fused", "adamw-foreach", "adamw-8bit", "sgd", "sgd-momentum", "adafactor",
+    "muon", "none",
+]  # fmt: skip
 
 DType = Literal[
     "float64", "float32", "float16", "bfloat16", "float8", "complex64", "complex128",
@@ -67,6 +42,60 @@ PHASES: tuple[PhaseName, ...] = ("forward", "backward", "optimizer")
 MAX_BYTES = 2**56
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(ge=0, le=MAX_BYTES)]
+
+
+class State(Record):
+    """A tensor that an optimizer keeps for a parameter."""
+
+    key: Name = Field(description="Its key in the optimizer's state, such as exp_avg.")
+    shape: tuple[Count, ...] = Field(max_length=16, description="The size of each dim.")
+    dtype: DType = Field("float32", description="The type of the elements.")
+
+
+class Update(Record):
+    """What an optimizer needs to update one parameter."""
+
+    parameters: tuple[Name, ...] = Field(description="The parameters of each of which this holds.")
+    kind: Name = Field(description="The optimizer's class in lower case, or none.")
+    states: tuple[State, ...] = Field((), description="What it keeps between steps.")
+    moved_bytes: Count = Field(0, description="Its memory traffic.")
+    workspace_bytes: Count = Field(0, description="Its temporaries at their most.")
+    held_bytes: Count = Field(0, description="Its temporaries at the peak of the optimizer's step.")
+    matmul_flops: float = Field(0.0, ge=0, le=1e30, description="The FLOPs of its matmuls.")
+    matmul_dtype: DType = Field("float32", description="The type in which they compute.")
+
+
+class Capture(Record):
+    """How a graph was captured, so that its model can be traced the same way again.
+
+    It is part of neither a graph's hash nor a plan's id.
+    """
+
+    mode: Literal["train", "infer"] = Field("train", description="Whether backward was traced too.")
+    optimizer: str = Field(
+        "adamw", max_length=64, description="The optimizer's name, or its class's."
+    )
+    updates: tuple[Update, ...] = Field(
+        (), description="What was learnt of the optimizer; empty for adamw, sgd and none."
+    )
+    precision: Precision | None = Field(
+        None, description="The precision; by default the model's own dtypes."
+    )
+    autocast: str | None = Field(
+        None, max_length=64, description="The dtype of the autocast in force, such as bfloat16."
+    )
+    loss_fn: bool = Field(False, description="A loss function was given beside the model.")
+    loss_only: bool = Field(False, description="Every output but the loss was dropped.")
+    portable: bool = Field(False, description="CUDA's kernels were chosen without a GPU.")
+    routes_experts: bool = Field(True, description="Experts were traced as routed matmuls.")
+    exact: bool = Field(True, description="Only ops that keep eager's bits were used.")
+    threads: int = Field(2, ge=1, description="The CPU threads for which workspace was counted.")
+    vector_floats: int = Field(
+        16, ge=1, description="The floats in one of that CPU's vector registers."
+    )
+    derived: bool = Field(
+        False, description="Read from a plan's contents, since its graph had no such record."
+    )
 
 
 class Tensor(Record):

@@ -1,11 +1,13 @@
 """The two ways to capture: from a model, and from the name of one."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import sources
+from meshplan.adapters.pytorch.describe.optimizer_learning import OptimizerChoice, chosen_optimizer
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import capture_step, example_call, remember
@@ -20,7 +22,7 @@ def capture(
     *,
     loss_fn: LossFunction | None = None,
     rules: Mapping[Any, Any] | None = None,
-    optimizer: str = "adamw",
+    optimizer: OptimizerChoice = "adamw",
     precision: str | None = None,
     mode: str = "train",
     target: str | None = None,
@@ -42,7 +44,10 @@ def capture(
         rules: For your own ops, by op or name: a sharding rule, or a dict with any of `rule`,
             `flops`, `moved_bytes`, `workspace_bytes`, `linear`, `addends`, `random` and `impure`.
             A field that is a function is called with the shape of each tensor input.
-        optimizer: `adamw`, `sgd` (no momentum) or `none`, as PyTorch's default kernels run it.
+        optimizer: Your optimizer, a list of them, or a class or function that makes one from
+            parameters. A copy is stepped on meta tensors, to learn its state and temporaries. Or
+            a name: `adamw`, `adamw-fused`, `adamw-foreach`, `adamw-8bit`, `sgd`, `sgd-momentum`,
+            `adafactor`, `muon` (with AdamW for all but the hidden matrices) or `none`.
         precision: `fp32`, `bf16` or `bf16-mixed`. Default: the model's dtypes and any autocast,
             which follows the model's device. Batch norm stays in float32 under `bf16-mixed`.
         mode: `train` or `infer`.
@@ -61,9 +66,8 @@ def capture(
     """
     invocation, own_target = example_call(model, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
-    settings = CaptureSettings(
-        optimizer=optimizer, precision=precision, exact=exact, loss_fn=loss_fn, **choices
-    )
+    choices["optimizer"] = chosen_optimizer(optimizer, model)
+    settings = CaptureSettings(precision=precision, exact=exact, loss_fn=loss_fn, **choices)
     step, _ = capture_step(model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step
     step.warn()
@@ -90,6 +94,7 @@ def capture_source(
         optimizer=optimizer, precision=precision, exact=exact, loss_only=loss_only, **choices
     )
     example = sources.load(source, batch, seq, settings)
+    settings = replace(settings, optimizer=chosen_optimizer(optimizer, example.model))
     invocation, _ = example_call(example.model, example.args, example.kwargs, None)
     step, _ = capture_step(example.model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step

@@ -454,3 +454,29 @@ def first_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., None]
     """Registers a hook to run before all others that follow a step."""
     hooks: Any = optimizer._optimizer_step_post_hooks
     hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
+
+
+@contextmanager
+def meta_stepped_as(target: str) -> Iterator[None]:
+    """Optimizers choose for meta tensors the kernels that they would choose on the target."""
+    module = sys.modules[torch.optim.Optimizer.__module__]
+
+    def with_meta(name: str) -> AbstractContextManager[None]:
+        devices = getattr(module, name)()
+        return replaced(module, name, lambda: devices + ["meta"] * (target in devices))
+
+    with (
+        with_meta("_get_fused_kernels_supported_devices"),
+        with_meta("_get_foreach_kernels_supported_devices"),
+    ):
+        yield
+
+
+def allocator_settings() -> str:
+    """What the caching allocator was last told; nothing where PyTorch cannot say."""
+    return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Some settings that are not named go back to their defaults."""
+    torch._C._accelerator_setAllocatorSettings(settings)

@@ -1,8 +1,8 @@
 """How a step is captured."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import nn
@@ -10,17 +10,19 @@ from torch import nn
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Capture
+from meshplan.schemas.graph import Capture, OptimizerName, Tensor, Update
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
-    "optimizer": ("adamw", "sgd", "none"),
+    "optimizer": get_args(OptimizerName),
     "precision": ("fp32", "bf16", "bf16-mixed", None),
     "mode": ("train", "infer"),
     "target": ("cuda", "cpu"),
 }
 _RESTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.float32}
 _COMPUTING_DTYPES = _RESTING_DTYPES | {"bf16-mixed": torch.bfloat16}
-_RECORDED = ("mode", "optimizer", "precision", "loss_only", "routes_experts", "exact")
+_RECORDED = ("mode", "precision", "loss_only", "routes_experts", "exact")
+_DESCRIBED_OPTIMIZERS = ("adamw", "sgd", "none")
+_LONGEST_NAME = 64
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,49 @@ class Cpu:
         return cls(torch.get_num_threads(), 8 if is_avx2 else cls.vector_floats)
 
 
+class LearntOptimizer:
+    """An optimizer's updates by parameter: learnt when first needed, or read from a record."""
+
+    def __init__(
+        self,
+        name: str,
+        learn: Callable[[Sequence[Tensor], "CaptureSettings"], Sequence[Update]] | None,
+        updates: Sequence[Update] = (),
+    ) -> None:
+        self.name, self._learn = name[:_LONGEST_NAME], learn
+        self.updates = tuple(updates)
+        """The latest, with like parameters together."""
+        self._learnt_for: set[Hashable] = set()
+
+    def by_parameter(
+        self, trained: Sequence[Tensor], settings: "CaptureSettings"
+    ) -> dict[str, Update]:
+        cases = {(settings.target, t.name, t.shape, t.dtype) for t in trained}
+        if self._learn and not cases <= self._learnt_for:
+            alike: dict[Update, list[str]] = {}
+            for update in self._learn(trained, settings):
+                form = update.model_copy(update={"parameters": ()})
+                alike.setdefault(form, []).extend(update.parameters)
+            self.updates = tuple(
+                form.model_copy(update={"parameters": tuple(names)})
+                for form, names in alike.items()
+            )
+            self._learnt_for = {*cases}
+        found = {name: update for update in self.updates for name in update.parameters}
+        if missing := next((t.name for t in trained if t.name not in found), None):
+            raise InputError(
+                f"The plan does not know what {self.name} keeps for {missing!r}, which was not "
+                "trained when it was captured. Capture the model as it trains now, or use "
+                "meshplan.optimize."
+            )
+        return found
+
+
 @dataclass(frozen=True)
 class CaptureSettings:
     target: Literal["cuda", "cpu"]
     mode: Literal["train", "infer"] = "train"
-    optimizer: str = "adamw"
+    optimizer: str | LearntOptimizer = "adamw"
     precision: str | None = None
     loss_fn: LossFunction | None = None
     rules: Mapping[Any, Any] = field(default_factory=dict)
@@ -70,6 +110,9 @@ class CaptureSettings:
     ) -> Self:
         shared: dict[str, Any] = {name: getattr(record, name) for name in _RECORDED}
         shared["loss_only"] &= loss_fn is None
+        is_described = record.optimizer in _DESCRIBED_OPTIMIZERS and not record.updates
+        learnt = LearntOptimizer(record.optimizer, None, record.updates)
+        shared["optimizer"] = record.optimizer if is_described else learnt
         cpu = Cpu(record.threads, record.vector_floats)
         return cls(target, loss_fn=loss_fn, rules=rules, cpu=cpu, **shared)
 
@@ -77,7 +120,10 @@ class CaptureSettings:
         """How a step was captured on this device, under the autocast that is in force."""
         is_autocast = torch.is_autocast_enabled(device.type)
         autocast = str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+        optimizer = self.optimizer
         return Capture(
+            optimizer=optimizer if isinstance(optimizer, str) else optimizer.name,
+            updates=() if isinstance(optimizer, str) else optimizer.updates,
             **{name: getattr(self, name) for name in _RECORDED},
             **asdict(self.cpu),
             autocast=autocast if is_autocast else None,
@@ -87,7 +133,8 @@ class CaptureSettings:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if (given := getattr(self, name)) not in choices:
+            given = getattr(self, name)
+            if given not in choices and not isinstance(given, LearntOptimizer):
                 known = [choice for choice in choices if choice]
                 raise InputError(
                     f"Unknown {name} {given!r}.{suggestion(str(given), known)} "
