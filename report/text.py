@@ -12,6 +12,7 @@ from rich.text import Text
 from meshplan.report.scopes import ScopeRow, layout_names, scope_rows
 from meshplan.report.words import in_words
 from meshplan.schemas.plan import Answer, LayoutText, Plan, explain_no_plan
+from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.summary import MemoryKind, Peak, Progress, Summary, Throughput
 from meshplan.schemas.units import format_bytes, format_seconds
 
@@ -90,6 +91,10 @@ def _heading(summary: Summary, title: str) -> Text:
     parts.append(f"{format_bytes(summary.memory_budget_bytes)} per device")
     if request.options.recipe:
         parts.append(f"recipe {request.options.recipe}")
+    if request.options.runtime != OWN_RUNTIME:
+        parts.append(f"for {request.options.runtime}")
+    if request.options.tf32:
+        parts.append("TF32")
     if request.options.fused:
         parts.append("fused")
     if request.options.accumulate > 1:

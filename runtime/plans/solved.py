@@ -90,6 +90,8 @@ class SolvedPlans:
             seen |= {"accumulate": 2, "hold_gradients": False}
         if load.other_passes and load.other_passes >= self.options.get("in_flight", 1):
             seen |= {"in_flight": load.other_passes + 1}
+        if step.graph.target == "cuda" and "tf32" not in self.options:
+            seen["tf32"] = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.options = self.options | seen
         return self.options
 

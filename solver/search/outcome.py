@@ -189,6 +189,8 @@ def _search_space(space: Space, has_nested: bool) -> str:
     options = space.request.options
     if options.recipe:
         return f"The recipe {options.recipe} alone, on its fastest layouts without checkpoints."
+    if recipes := space.request.recipes:
+        return f"The recipes that {options.runtime} can run: {', '.join(recipes)}."
     order = "an order that frees memory early" if space.is_reordered else "the graph's order"
     parts = [f"Ops run in {order}"]
     if space.mesh:

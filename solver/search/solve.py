@@ -103,7 +103,7 @@ def _search(setting: "_Setting", clock: Clock) -> Outcome:
     graph, request = setting.graph, setting.request
     has_state = any(tensor.role == "state" for tensor in graph.tensors)
     options = request.options
-    if not (has_state and request.may_offload and options.deep and not options.recipe):
+    if not (has_state and request.may_offload and options.deep and not request.recipes):
         return _in_each_order(setting, clock, _Attempt())
     outcome = _in_each_order(setting, clock, _Attempt(has_fallback=True))
     is_for_memory = options.objective == "memory"
@@ -189,8 +189,8 @@ class _OrderSearch:
 
     def run(self) -> Outcome:
         options, clock = self._setting.request.options, self.clock
-        if options.recipe:
-            self._take_recipe(options.recipe)
+        if names := self._setting.request.recipes:
+            self._take_recipes(names)
             return self._writer.outcome(self.incumbent)
         self._run_stages(FIRST_STAGES, self._context(clock))
         if self.incumbent.leanest is None:
@@ -201,21 +201,29 @@ class _OrderSearch:
             self._optimise(LeastTime, clock)
         return self._writer.outcome(self.incumbent)
 
-    def _take_recipe(self, name: str) -> None:
-        """Makes one recipe the whole space."""
-        priced = tuple(recipes(self._context(self.clock)))
-        full_name = name if "/" in name else f"{name}/none"
-        recipe = next((each for each in priced if each.baseline.name == full_name), None)
-        if recipe is None:
+    def _take_recipes(self, names: tuple[str, ...]) -> None:
+        """Makes these recipes the whole space: the one asked for, or all that a runtime has."""
+        priced, request = tuple(recipes(self._context(self.clock))), self._setting.request
+        full_names = {name if "/" in name else f"{name}/none" for name in names}
+        own = [each for each in priced if each.baseline.name in full_names]
+        if not own:
+            subject = f"Recipe {names[0]!r}" if request.options.recipe else "The runtime"
+            cure = "without a recipe" if request.options.recipe else "for another runtime"
             raise InputError(
-                f"Recipe {name!r} cannot give each of its data-parallel ranks a row of this "
+                f"{subject} cannot give each of its data-parallel ranks a row of this "
                 "graph's batch, with the pins and collectives asked for. Capture a larger batch, "
-                "or plan without a recipe."
+                f"or plan {cure}."
             )
-        schedule, space = recipe.schedule, self._space
+        least_bytes = min(each.schedule.needed_bytes for each in own)
+        room_bytes = request.memory_budget_bytes * (request.options.objective == "time")
+        fitting = (
+            r.schedule for r in own if r.schedule.needed_bytes <= max(room_bytes, least_bytes)
+        )
+        schedule, space = min(fitting, key=lambda each: each.time_s), self._space
         findings: list[Finding] = [schedule]
-        if recipe.is_proved:
-            findings += [TimeBound(schedule.time_s), MemoryBound(schedule.needed_bytes)]
+        are_all_priced = request.options.recipe or not self.clock.is_up
+        if are_all_priced and all(each.is_proved for each in own):
+            findings += [TimeBound(schedule.time_s), MemoryBound(least_bytes)]
         else:
             findings += [
                 TimeBound(space.least_compute_s()),

@@ -198,6 +198,24 @@ def test_a_runtime_narrows_the_options_and_resolves_to_itself():
     assert resolve_request(graph.hash, "h100:8").may_offload
 
 
+def test_a_runtime_with_recipes_alone_gets_the_fastest_of_them_that_fits():
+    graph, on = mlp(rows=64, width=16, hidden=32, blocks=4), devices(2, 2)
+
+    def summary(memory=2**40, **options):
+        options = Options(runtime="llm-foundry", **options)
+        return solve(graph, resolve_request(graph.hash, on, memory, options=options)).summary
+
+    own = [b for b in summary().baselines if b.name in runtimes()["llm-foundry"].runtime.recipes]
+    peaks = sorted({baseline.peak_bytes for baseline in own})
+    for budget in (peaks[0], peaks[len(peaks) // 2], peaks[-1]):
+        best_s = min(b.step_time_s for b in own if b.peak_bytes <= budget)
+        found = summary(budget)
+        assert (found.status, found.step_time_s) == ("optimal", pytest.approx(best_s))
+    refusal = summary(peaks[0] - 1)
+    assert (refusal.status, refusal.min_memory_bytes) == ("infeasible", peaks[0])
+    assert summary(objective="memory").peak_bytes == peaks[0]
+
+
 def test_devices_that_name_no_architecture_keep_their_own_prices():
     graph, on = attention(), device(attention_efficiency=0.5)
     assert on_preset(graph, on) == pytest.approx(2 * FLOPS / FLOPS_PER_S)
