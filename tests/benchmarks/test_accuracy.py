@@ -1,6 +1,7 @@
 import pytest
 
 from benchmarks.accuracy import GIB, ROOT, TITAN_RUNS, rate_of
+from benchmarks.support.eager_runs import EAGER_RUNS
 from benchmarks.support.fitting import Constants, Work, fit
 from benchmarks.support.published_runs import planned
 from meshplan import Devices, Graph
@@ -29,3 +30,9 @@ def test_the_fit_finds_the_constants_that_made_the_times():
         works.append(Work(graph, plan))
         times_s.append(solve(graph, truth.applied(plan.request)).summary.step_time_s)
     assert fit(works, times_s) == pytest.approx(truth, rel=1e-3)
+
+
+@pytest.mark.parametrize("run", EAGER_RUNS[2:4], ids=lambda run: run.case)
+def test_a_measured_eager_step_is_predicted_within_20_percent(run, tmp_path):
+    summary = run.plan(run.graph(tmp_path)).summary
+    assert summary.step_time_s == pytest.approx(run.step_time_s, rel=0.2)
