@@ -59,14 +59,13 @@ class LazyLogits(Tensor):
             if op is aten._to_copy.default and _is_cast(kwargs, device):
                 dtype = kwargs["dtype"]
                 return cls.of(_Source(lambda: make().to(dtype)), shape, dtype, device)
-        plain = substitute({"args": args, **kwargs}, made, cls)
-        result = op(*plain.pop("args"), **plain)
         if torch.Tag.inplace_view in op.tags and isinstance(first, cls):
             raise InputError(
                 f"The logits of a chunked loss cannot change their shape in place, as by {op}. "
                 "Use the op that returns a view, or plan with exact=True."
             )
-        return result
+        plain = substitute({"args": args, **kwargs}, made, cls)
+        return op(*plain.pop("args"), **plain)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(made(self))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class _Rewrite:
         dtypes += [head.scores.bias.dtype] if head.scores.bias else []
         self._dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         self._by_class = "weight" in head.gradients and head.gradients["weight"][1]
+        self._hidden, self._weight = self._hidden_by_row(), self._weight_matrix()
         self._bias = self._flat(head.scores.bias)
         self._target = self._target_per_row()
 
@@ -62,15 +64,15 @@ class _Rewrite:
 
     def _chunked(self, names: Any, scale: SsaValue | None) -> list[SsaValue | None]:
         head, wanted = self._head, [name in names for name in _GRADIENTS]
-        weight_shape = head.weight.shape[:: -1 if self._by_class else 1]
-        shapes = (), (), head.hidden.shape, weight_shape, head.weight.shape[1:]
+        weight_shape = self._weight.shape[:: -1 if self._by_class else 1]
+        shapes = (), (), self._hidden.shape, weight_shape, self._weight.shape[1:]
         results = [
             self._value(shape, self._dtype) if is_wanted else None
             for shape, is_wanted in zip(shapes, [True, True, *wanted], strict=True)
         ]
         arguments = {
-            "hidden": head.hidden,
-            "weight": head.weight,
+            "hidden": self._hidden,
+            "weight": self._weight,
             "bias": self._bias,
             "target": self._target,
             "scale": scale,
@@ -82,6 +84,20 @@ class _Rewrite:
         }
         self._add(chunked_loss, arguments, *results).scope = head.matmul.scope
         return results
+
+    def _hidden_by_row(self) -> SsaValue:
+        hidden = self._head.hidden
+        *rows, width = hidden.shape
+        if hidden.rank == 2 and (hidden.is_dense or 1 == hidden.stride[1] < hidden.stride[0]):
+            return hidden
+        return self._as_rows(hidden, (rows[0] if len(rows) == 1 else math.prod(rows), width))
+
+    def _weight_matrix(self) -> SsaValue:
+        weight = self._head.weight
+        if weight.rank == 2:
+            return weight
+        matrix = replace(weight, shape=weight.shape[1:], stride=weight.stride[1:])
+        return self._add(aten.select.int, {"self": weight, "dim": 0, "index": 0}, matrix).outputs[0]
 
     def _target_per_row(self) -> SsaValue:
         """Undoes what was done to the rows. Those that were sliced away have no label."""
@@ -102,7 +118,7 @@ class _Rewrite:
                 arguments = {"self": blank, "src": target, **(move.cut or {})}
                 self._add(aten.slice_scatter.default, arguments, before)
             target = before
-        return self._reshaped(target, head.hidden.shape[:1])
+        return self._as_rows(target, self._hidden.shape[:1])
 
     def _scale(self, backward: OpCall, count: SsaValue) -> SsaValue:
         scale: SsaValue = backward.get("grad_output")
@@ -117,12 +133,14 @@ class _Rewrite:
     def _gradient(self, name: str, new: SsaValue, scale: SsaValue | None) -> None:
         self._old, is_transposed = self._head.gradients[name]
         old = self._old.outputs[0]
+        new = self._reshaped(new, self._head.hidden.shape if name == "hidden" else old.shape)
         if scale is not None:
             new = self._like(new, aten.mul.Tensor, self=new, other=scale)
         if name == "hidden" and is_transposed:
-            turned = SsaValue(new.shape[::-1], new.stride[::-1], new.dtype, new.device)
-            new = self._add(aten.t.default, {"self": new}, turned).outputs[0]
-        self._finish(self._reshaped(new, old.shape), old)
+            turned = replace(new, shape=old.shape, stride=(*new.stride[:-2], *new.stride[:-3:-1]))
+            self._add(aten.transpose.int, {"self": new, "dim0": -1, "dim1": -2}, turned)
+            new = turned
+        self._finish(new, old)
 
     def _finish(self, new: SsaValue, old: SsaValue) -> None:
         """Has a new call make the old value, for its readers."""
@@ -136,7 +154,7 @@ class _Rewrite:
         head, program = self._head, self._program
         value, own = program.outputs.pop(path), head.returned[path]
         operands: dict[str, str] = {}
-        for name, operand in zip(_GRADIENTS, (head.hidden, head.weight, own.bias), strict=True):
+        for name, operand in zip(_GRADIENTS, (self._hidden, self._weight, own.bias), strict=True):
             if operand is not None:
                 operands[name] = kept = f"{next(iter(head.returned))}/{name}"
                 if kept not in program.outputs:
@@ -159,13 +177,17 @@ class _Rewrite:
     def _flat(self, bias: SsaValue | None) -> SsaValue | None:
         return bias and self._reshaped(bias, bias.shape[-1:])
 
-    def _reshaped(self, value: SsaValue, shape: Sequence[int]) -> SsaValue:
+    def _as_rows(self, value: SsaValue, shape: Sequence[int]) -> SsaValue:
+        """No slot need hold the count of rows, so the view works it out."""
+        return self._reshaped(value, shape, [-1, *shape[1:]])
+
+    def _reshaped(self, value: SsaValue, shape: Sequence[int], size: Any = None) -> SsaValue:
         if len(shape) == value.rank < 2 or shape is value.shape:
             return value
         if not value.is_contiguous:
             layout = {"memory_format": torch.contiguous_format}
             value = self._like(value, aten.clone.default, self=value, **layout)
-        arguments = {"self": value, "size": list(shape)}
+        arguments = {"self": value, "size": size or list(shape)}
         return self._add(aten.view.default, arguments, self._value(shape, value.dtype)).outputs[0]
 
     def _like(self, like: SsaValue, kernel: Kernel, /, **arguments: Any) -> SsaValue:

@@ -20,6 +20,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 _COPIES = ("_to_copy", "clone", "copy_as")
 _PERMUTES = ("t", "transpose", "permute")
+_MATMULS = ("mm", "addmm", "bmm")
 _LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 
 
@@ -132,13 +133,15 @@ class _Matcher:
 
     def _forward(self, matmul: OpCall, loss: OpCall) -> dict[SsaValue, Path]:
         hidden, weight = matmul.inputs[-2:]
-        width, classes = weight.shape
-        _require(hidden.dtype in _FLOATS and hidden.elements and weight.is_dense)
-        _require(hidden.is_dense or (hidden.stride[1] == 1 and hidden.stride[0] >= width))
+        classes = weight.shape[-1]
+        _require(hidden.dtype in _FLOATS and hidden.elements)
+        _require(replace(weight, shape=weight.shape[-2:], stride=weight.stride[-2:]).is_dense)
+        # A batch must share one weight, as in `einsum`, or where a frozen head reads a slice.
+        _require(weight.rank == 2 or weight.shape[0] == 1 or weight.stride[0] == 0)
         bias = matmul.get("self") if matmul.kind == "addmm" else None
         if bias is not None:
             _require(bias.shape == (classes,) and matmul.get("alpha") == matmul.get("beta") == 1)
-        paths, waiting = {}, [Path(matmul.outputs[0], 1, bias)]
+        paths, waiting = {}, [Path(matmul.outputs[0], hidden.rank - 1, bias)]
         while waiting:
             path = waiting.pop()
             paths[path.value] = path
@@ -162,7 +165,7 @@ class _Matcher:
             _require(path.value not in self._results)
             for call in self._readers[path.value]:
                 met.add(call)
-                if call.kind in ("mm", "sum"):
+                if call.kind in ("mm", "bmm", "sum"):
                     name, is_transposed = _gradient_of(head, path, call)
                     _require(name not in head.gradients)
                     head.gradients[name] = call, is_transposed
@@ -173,8 +176,8 @@ class _Matcher:
 
 def _head_behind(value: SsaValue) -> OpCall | None:
     while (call := value.maker) is not None and call.inputs and call.kind not in _LOSSES:
-        if call.kind in ("mm", "addmm"):
-            width, classes = call.inputs[-1].shape
+        if call.kind in _MATMULS:
+            width, classes = call.inputs[-1].shape[-2:]
             is_wide = classes >= LEAST_CLASSES and classes >= LEAST_CLASSES_PER_WIDTH * width
             return call if is_wide else None
         value = max(call.inputs, key=lambda own: own.rank)
@@ -291,14 +294,21 @@ def _gradient_of(head: Head, path: Path, call: OpCall) -> tuple[str, bool]:
     if call.kind == "sum":
         rank = path.value.rank
         summed: Sequence[int] = [dim % rank for dim in call.get("dim") or range(rank)]
-        is_per_class = call.outputs[0].elements == head.weight.shape[1] and path.dim not in summed
+        is_per_class = call.outputs[0].elements == head.weight.shape[-1] and path.dim not in summed
         _require(head.scores.bias and is_per_class)
         return "bias", False
     is_left = call.inputs[0] is path.value
-    other, sums_classes = call.inputs[is_left], path.dim == is_left
+    other, sums_classes = call.inputs[is_left], path.dim - (path.value.rank - 2) == is_left
     is_transposed = is_left != sums_classes
     known = head.weight if sums_classes else head.hidden
-    step = 1 if is_transposed else -1
-    lies = (other.base, other.offset, other.shape[::step], other.stride[::step])
-    _require(lies == (known.base, known.offset, known.shape, known.stride))
+    _require((other.base, other.offset) == (known.base, known.offset))
+    _require(_sides(other, not is_transposed) == _sides(known, False))
+    _require(sums_classes or call.outputs[0].elements == math.prod(head.weight.shape[-2:]))
     return "hidden" if sums_classes else "weight", is_transposed
+
+
+def _sides(matrices: SsaValue, is_transposed: bool) -> list[tuple[int, int]]:
+    """The size and the stride of each dim."""
+    pairs = zip(matrices.shape, matrices.stride, strict=True)
+    *batch, rows, columns = [(size, stride * (size > 1)) for size, stride in pairs]
+    return [*batch, columns, rows] if is_transposed else [*batch, rows, columns]

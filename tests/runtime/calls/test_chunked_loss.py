@@ -102,6 +102,13 @@ MATCHED = {
     "capped": {"finish": lambda m, h: capped(m.head(h)), "bias": True},
     "scaled in place": {"finish": lambda m, h: m.head(h).mul_(0.3)},
     "weight by width": {"finish": lambda m, h: h @ m.head.weight.T.contiguous()},
+    "einsum": {"finish": lambda m, h: torch.einsum("bth,vh->btv", h, m.head.weight)},
+    "frozen on a slice": {
+        "finish": lambda m, h: m.head(h[:, 1:]),
+        "loss": lambda x, y: plain(x, y[:, 1:]),
+        "head": "frozen",
+        "bias": True,
+    },
     "sum over a count": {"loss": lambda x, y: plain(x, y, reduction="sum") / (y > 9).sum()},
     "another ignored": {"loss": lambda x, y: plain(x, y.clamp(min=0), ignore_index=0)},
     "sliced": {"loss": lambda x, y: plain(x[..., :-1, :].contiguous(), y[:, 1:])},
