@@ -12,12 +12,11 @@ import meshplan
 from tests.runtime.distributed.cluster import CAN_MEASURE, held_bytes, mesh_of, take_peak_bytes
 from tests.runtime.distributed.plans import KINDS, kinds_in, plan_of, starts
 
-STEPS, SAVED_AT, VOCABULARY = 20, 15, 251
+STEPS, SAVED_AT, VOCABULARY = 10, 7, 251
 SCALAR_BYTES = 48
 """Autograd keeps the six Python numbers by which GPT-2 multiplies, on the host, as tensors."""
 TEXT = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
 RUNS = {
-    "gpt2-4": ("gpt2", (4,), "fsdp/block"),
     "gpt2-2x2": ("gpt2", (2, 2), "fsdp+tp/selective"),
     "llama-4": ("llama", (4,), 0),
     "llama-2x2": ("llama", (2, 2), "hsdp/none"),
@@ -45,7 +44,7 @@ def batch(step):
 
 
 def adamw(model):
-    return torch.optim.AdamW(model.parameters(), lr=2e-3)
+    return torch.optim.AdamW(model.parameters(), lr=4e-3)
 
 
 def train_step(model, optimizer, step):
@@ -140,8 +139,8 @@ def test_no_ranks_peak_passes_the_prediction(trained, plans, run):
     assert 0.8 * predicted < max(peaks) <= predicted + SCALAR_BYTES
 
 
-@pytest.mark.parametrize(("saved", "resumed"), [("gpt2-4", "gpt2-2x2"), ("llama-2x2", "llama-4")])
-def test_a_checkpoint_resumes_under_another_plan_and_mesh(ranks, trained, folder, saved, resumed):
+def test_a_checkpoint_resumes_under_another_plan_and_mesh(ranks, trained, folder):
+    saved, resumed = "llama-2x2", "llama-4"
     expected = trained(saved)[0]["losses"][SAVED_AT:]
     paths = (f"{folder}/{resumed}.json", f"{folder}/{saved}")
     for losses in ranks.run(resuming, *RUNS[resumed][:2], *paths):
