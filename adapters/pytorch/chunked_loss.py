@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-SUM = 2
+_SUM = 2
 """ATen's code for that reduction of a loss."""
+_ALIGNED_ROWS = 64
+"""A GPU's fast matmuls need a block of a transposed matrix to start at an aligned address."""
 
 Steps = Sequence[Sequence[Any]]
 """What is done to each logit, in order: `mul` or `div` with a number, `tanh`, or `to` a dtype."""
@@ -87,7 +89,8 @@ def chunked_loss(
     )
     total, count = (hidden.new_zeros((), dtype=dtype) for _ in range(2))
     size, scaling = max(-(-rows // pieces), 1), Scaling.of(steps)
-    chunk = _Chunk(hidden, size, classes, dtype, scaling, max(width, shapes[1][1]))
+    longest_row = width if by_class or of_weight is None else max(width, classes)
+    chunk = _Chunk(hidden, size, classes, dtype, scaling, longest_row)
     for start in range(0, rows, size):
         own, labels = hidden[start : start + size], target[start : start + size]
         scores = chunk.scores(own, weight, bias)
@@ -100,7 +103,7 @@ def chunked_loss(
             is_absent = is_elsewhere.logical_or_(is_ignored)
         # A label that is no class stays, and is refused by the kernel as in eager code.
         labels = labels.masked_fill(is_absent, skipped := torch.iinfo(torch.int32).min)
-        terms = aten.nll_loss_forward.default(scores, labels, None, SUM, skipped)
+        terms = aten.nll_loss_forward.default(scores, labels, None, _SUM, skipped)
         total += terms[0]
         count += terms[1]
         if not any(wanted):
@@ -184,6 +187,7 @@ class _Chunk:
             return
         columns = total.shape[1]
         step = len(self._scratch) // (2 * columns)
+        step = step - step % _ALIGNED_ROWS or step
         for sums, rows in zip(torch.split(total, step), torch.split(left, step), strict=True):
             wide = self._scratch[: sums.numel()].view(sums.shape)
             narrow = self._scratch[sums.numel() :].view(left.dtype)[: sums.numel()]

@@ -236,13 +236,15 @@ class RankExecutable(Executable):
         is_dealt = bool(layout) and can_rest(layout, logits.shape, position.mesh)
         wholes = {name: self.program.outputs[path] for name, path in unmade.operands.items()}
         layouts = {name: self._delivered[whole.name] for name, whole in wholes.items()}
+        if has_own_rows := is_dealt and layouts["hidden"] == layout:
+            del wholes["hidden"]
 
         def operands() -> dict[str, Tensor]:
             own = dict(shards())
             for name, whole in wholes.items():
                 if hops := _gathers(layouts[name]):
                     own[name] = Resharding(whole, hops, position, ranks.groups)(own[name])
-            if is_dealt:
+            if is_dealt and not has_own_rows:
                 (rows,) = position.ranges(layout).values()
                 by_sample = torch.unflatten(own["hidden"], 0, (logits.shape[0], -1))
                 own["hidden"] = by_sample[rows.start : rows.stop].flatten(0, 1)

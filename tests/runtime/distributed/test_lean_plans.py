@@ -11,7 +11,7 @@ from meshplan.solver import solve
 from tests.runtime.calls.test_chunked_loss import Language, batch, capped, pieces_in, plain
 from tests.runtime.distributed.cluster import CAN_MEASURE, held_bytes, mesh_of, take_peak_bytes
 from tests.runtime.distributed.models import assert_close, own_rows, whole
-from tests.runtime.distributed.plans import random_plans
+from tests.runtime.distributed.plans import random_plans, recipe_plan
 from tests.runtime.test_offloading import HOST, Blocks
 
 CLASSES = 1001
@@ -80,10 +80,9 @@ def split_of(plan):
 @pytest.mark.parametrize(
     ("name", "split"),
     [
-        ("tied", ("rows",)),
         ("capped", ("classes",)),
         ("frozen", ("rows", "classes")),
-        ("tied", ("classes", "classes")),
+        ("tied", ("rows", "rows")),
     ],
 )
 def test_a_loss_in_chunks_on_split_rows_or_classes(name, split, ranks, saved):
@@ -93,6 +92,24 @@ def test_a_loss_in_chunks_on_split_rows_or_classes(name, split, ranks, saved):
     plans = random_plans(meshplan.capture(model, (), kwargs), mesh, range(999), inputs=inputs)
     plan = next(p for p in plans if split_of(p) == split and 1 < pieces_in(p)[0] <= 8)
     assert_trains_within(plan, name, ranks, saved)
+
+
+def backward_from_own_logits(path):
+    (model, kwargs), (eager, _), mesh = case("tied"), case("tied"), mesh_of(4)
+    model = meshplan.apply(model, meshplan.Plan.load(path), mesh=mesh)
+    output, expected = model(**{k: own_rows(t, mesh) for k, t in kwargs.items()}), eager(**kwargs)
+    assert_close(output["logits"].to_local(), own_rows(expected["logits"], mesh))
+    for own in (output, expected):
+        (own["loss"] + whole(own["logits"]).square().mean()).backward()
+    for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad)
+
+
+def test_each_rank_reads_its_own_logits_and_backward_may_start_at_them(ranks, saved):
+    model, kwargs = case("tied")
+    plan = recipe_plan(meshplan.capture(model, (), kwargs), (4,), "fsdp", inputs="local")
+    assert split_of(plan) == ("rows",)
+    ranks.run(backward_from_own_logits, saved(plan))
 
 
 @pytest.mark.parametrize("name", ["tall", "wide"])
