@@ -11,6 +11,7 @@ NAMES = (
     "this_machine",
     "peers",
     "compiled",
+    "chunked_loss",
     "host_time",
     "architectures",
     "service",
