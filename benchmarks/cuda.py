@@ -140,10 +140,10 @@ def compare(name: str, case: Case) -> None:
         except meshplan.NoPlanError as refusal:
             print(f"| | {budget / GIB:.3f} | {refusal.summary.status} | | | | |")
             continue
-        summary = planned.plan.summary
+        summary, reserve_bytes = planned.plan.summary, planned.plan.reserve_bytes
         peak, time_s, error = trainer.measure(planned, reference)
         print(
-            f"| | {budget / GIB:.3f} | {(summary.peak_bytes - devices.reserve_bytes) / GIB:.3f} "
+            f"| | {budget / GIB:.3f} | {(summary.peak_bytes - reserve_bytes) / GIB:.3f} "
             f"| {peak / GIB:.3f} | {summary.step_time_s * 1e3:.0f} | {time_s * 1e3:.0f} "
             f"| {error:.0e} |",
             flush=True,

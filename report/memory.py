@@ -70,7 +70,7 @@ def bytes_by_kind(plan: Plan, held: list[Life]) -> dict[MemoryKind, list[int]]:
     """The memory of each kind at each step. Workspace is what the others leave of the total."""
     count = len(plan.memory_bytes)
     changes = {kind: [0] * (count + 1) for kind in KINDS}
-    changes["reserve"][0] = plan.request.devices.reserve_bytes
+    changes["reserve"][0] = plan.reserve_bytes
     for life in held:
         changes[life.kind][life.first] += life.size_bytes
         changes[life.kind][life.end] -= life.size_bytes
@@ -144,7 +144,7 @@ def memory_chart(plan: Plan, held: list[Life]) -> MemoryChart:
     """Lays the chart out. Each column shows the fullest of its steps, so no peak is lost."""
     totals, series = plan.memory_bytes, bytes_by_kind(plan, held)
     count, peak_bytes = len(totals), max(totals)
-    reserve_bytes = plan.request.devices.reserve_bytes
+    reserve_bytes = plan.reserve_bytes
     hidden = reserve_bytes if 2 * reserve_bytes > peak_bytes else 0
     peak, budget = peak_bytes - hidden, plan.request.memory_budget_bytes - hidden
     shows_budget = budget <= FARTHEST_BUDGET * peak

@@ -31,6 +31,21 @@ class Host(Record):
     )
 
 
+class Allocator(Record):
+    """What a caching allocator and the device's libraries hold beside a plan's tensors."""
+
+    page_bytes: int = Field(ge=1, le=2**40, description="The unit in which it takes memory.")
+    workspace_bytes: Count = Field(
+        0, description="The matmul library's workspaces, and the last page of each pool."
+    )
+    communicator_bytes: Count = Field(
+        0, description="The communication library's buffers, for each axis of the mesh."
+    )
+    included_bytes: Count = Field(
+        0, description="The part of reserve_bytes that is for all these. A graph may need more."
+    )
+
+
 class Devices(Document):
     """A set of like devices: what one of them can do, and the network between them."""
 
@@ -80,6 +95,9 @@ class Devices(Document):
     )
     hierarchical: bool = Field(
         False, description="A collective runs a ring on each level, and not one through all ranks."
+    )
+    allocator: Allocator | None = Field(
+        None, description="The allocator; without it nothing is added to reserve_bytes."
     )
     host: Host | None = Field(None, description="The host; without it nothing is offloaded.")
     tf32_flops_per_s: Rate | None = Field(

@@ -61,6 +61,7 @@ class Update(Record):
     moved_bytes: Count = Field(0, description="Its memory traffic.")
     workspace_bytes: Count = Field(0, description="Its temporaries at their most.")
     held_bytes: Count = Field(0, description="Its temporaries at the peak of the optimizer's step.")
+    needs_state: bool = Field(False, description="Its state cannot rest on the host.")
     matmul_flops: float = Field(0.0, ge=0, le=1e30, description="The FLOPs of its matmuls.")
     matmul_dtype: DType = Field("float32", description="The type in which they compute.")
 
@@ -168,7 +169,9 @@ class Op(Record):
     phase: PhaseName = Field("forward", description="The phase in which it runs.")
     scope: str = Field("", max_length=1024, description="The module path, such as layers.3.mlp.")
     attributes: dict[str, JsonValue] = Field(
-        {}, description="Any JSON for the runtime. The cost model reads only attention's is_causal."
+        {},
+        description="Any JSON for the runtime. The planner reads attention's is_causal, and an "
+        "optimizer's needs_state, which keeps its state off the host.",
     )
 
     flops: float = Field(

@@ -271,6 +271,12 @@ class Plan(Document):
             self.__dict__["capture"] = derived_capture(self)  # A frozen record refuses assignment.
         return self
 
+    @property
+    def reserve_bytes(self) -> int:
+        """What every step holds beside its tensors: the devices' reserve, or more."""
+        by_kind = self.summary.peak.bytes_by_kind if self.summary.peak else {}
+        return by_kind.get("reserve", self.request.devices.reserve_bytes)
+
     def with_capture_of(self, graph: Graph) -> Self:
         """The plan with this graph's capture record, which graphs of one hash need not share."""
         if graph.capture is None or graph.capture == self.capture:

@@ -46,7 +46,7 @@ class Footprint:
         roles = {name: plan.tensors[name].role for name in given}
         self._parameter_bytes = {n: size for n, size in given.items() if roles[n] == "parameter"}
         self.input_bytes = sum(size for name, size in given.items() if roles[name] == "input")
-        self.resting_bytes = plan.request.devices.reserve_bytes + sum(
+        self.resting_bytes = plan.reserve_bytes + sum(
             size for name, size in given.items() if roles[name] in _RESTING_ROLES
         )
         steps = {phase.name: phase.steps for phase in plan.phases}

@@ -10,6 +10,7 @@ from meshplan.adapters.pytorch.describe.graph import LOSS
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import CapturedStep, remembered
+from meshplan.runtime.plans.allocator import prevent_fragmentation
 from meshplan.runtime.plans.footprint import Footprint, Load, over_budget
 from meshplan.runtime.plans.matching import larger_input, parameter_mismatch, replaced_module
 from meshplan.schemas.errors import InputError
@@ -35,6 +36,7 @@ class GivenPlan:
             raise InputError(f"The plan is for another model: {problem}. Plan this model again.")
         if device.type != "meta":
             self.move_to(device.type)
+        prevent_fragmentation(plan.target)
         known = remembered(model, plan.summary.graph_hash)
         if known is not None:
             loss_fn, rules = loss_fn or known.loss_fn, rules or known.rules

@@ -11,6 +11,7 @@ from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import CapturedStep
 from meshplan.client import Client
 from meshplan.runtime.plans import cache
+from meshplan.runtime.plans.allocator import prevent_fragmentation, within_reach
 from meshplan.runtime.plans.footprint import Load
 from meshplan.runtime.plans.given import carried_over, needed_bytes
 from meshplan.runtime.plans.matching import larger_input
@@ -69,7 +70,8 @@ class SolvedPlans:
         options, memory = self._options_for(step, load), self.memory
         if load.repeated_bytes is not None:
             memory = self.budget_bytes - load.repeated_bytes
-        devices = self.devices or self._default_devices(device, self.settings.target)
+        prevent_fragmentation(target := self.settings.target)
+        devices = self.devices or within_reach(self._default_devices(device, target), device)
         try:
             plan = self._obtain(
                 JobRequest.of(step.graph, devices, memory, self.time_limit_s, options), step.graph

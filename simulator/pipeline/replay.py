@@ -129,11 +129,14 @@ def _peak(
     """A rank's peak. All that its passes and its optimizer make counts as activations."""
     found, by_kind = rank_peak(table, rank, own), Counter[MemoryKind]()
     standing: tuple[MemoryKind, ...] = ("parameters", "optimizer_state")
+    reserve_bytes = table.devices.reserve_bytes
     for stage in stages[rank :: table.ranks]:
         assert stage.peak is not None
         by_kind.update({kind: stage.peak.bytes_by_kind.get(kind, 0) for kind in standing})
+        # What a stage needs beyond the devices' reserve is a part of what stands.
+        by_kind["reserve"] += stage.peak.bytes_by_kind.get("reserve", 0) - reserve_bytes
     by_kind["gradients"] = sum(stage.standing_bytes for stage in own) - by_kind.total()
-    by_kind["workspace"], by_kind["reserve"] = buffer_bytes(own), table.devices.reserve_bytes
+    by_kind.update({"workspace": buffer_bytes(own), "reserve": reserve_bytes})
     by_kind["activations"] = found.size_bytes - by_kind.total()
     within = stages[found.stage].peak
     assert within is not None

@@ -18,6 +18,7 @@ from meshplan.simulator.cost.prices import (
     phase_time_s,
     weight_tensors,
 )
+from meshplan.simulator.cost.reserve import reserve_bytes
 from meshplan.simulator.cost.strategies import Strategy, allows, sharding_of
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.seeds import Redraw, redraws
@@ -115,7 +116,7 @@ class Machine:
 
     def receive_given(self) -> None:
         """Takes in the tensors that exist before the step."""
-        self.ledger.hold("", "reserve", self.plan.request.devices.reserve_bytes)
+        self.ledger.hold("", "reserve", reserve_bytes(self.graph, self.plan.request))
         roles = GIVEN_ROLES | ({"gradient"} if self.passes > 1 else set())
         expected = {tensor.name for tensor in self.graph.tensors if tensor.role in roles}
         for name in sorted(expected ^ self.plan.given.keys()):

@@ -27,7 +27,7 @@ class MemoryRows:
         self._liveness = Liveness(variables)
         # What idle buffers hold is the same in every cut.
         self._idle: dict[Hashable, list[tuple[int, Sum]]] = {}
-        reserve = self._units(space.request.devices.reserve_bytes)
+        reserve = self._units(space.reserve_bytes)
         self._standing = self.standing(space.standing_kinds) + reserve
         self._sliced_deliveries = [
             node

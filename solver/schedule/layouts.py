@@ -21,9 +21,7 @@ class Layouts:
 
     def __init__(self, space: Space, labels: tuple[int, ...]) -> None:
         self._space, self.labels = space, labels
-        self.standing_bytes = space.request.devices.reserve_bytes + self._bytes(
-            space.standing_kinds
-        )
+        self.standing_bytes = space.reserve_bytes + self._bytes(space.standing_kinds)
         self.second_sum_bytes = self._bytes(space.second_sums)
         self._price_nodes()
         self._find_copies()

@@ -34,7 +34,8 @@ def _movable(flow: Flow, grouping: Groups) -> list[list[tuple[Tensor, Port]]]:
     """Each parameter's state of its own shape, if only the optimizer reads that, and as it lies."""
     tensors, needed_here = flow.graph.tensor_by_name, set[str | None]()
     for read in flow.reads:
-        is_plain = read.node.phase == OPTIMIZER and not read.views
+        is_needed = read.node.op and read.node.op.attributes.get("needs_state")
+        is_plain = read.node.phase == OPTIMIZER and not (read.views or is_needed)
         lies, wanted = grouping.rests[read.buffer], grouping.wants[read]
         if not (is_plain and (lies is wanted or len({*lies.layouts, *wanted.layouts}) == 1)):
             state = read.buffer.tensor

@@ -14,6 +14,7 @@ from meshplan.simulator.cost.collectives import Hop
 from meshplan.simulator.cost.host import HostPrices
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.simulator.cost.prices import Prices
+from meshplan.simulator.cost.reserve import reserve_bytes
 from meshplan.simulator.cost.routes import Router
 from meshplan.simulator.cost.strategies import Strategy
 from meshplan.solver.space.blocks import Blocks
@@ -200,10 +201,14 @@ class Space:
         return sum(map(min, self.label_times))
 
     @cached_property
+    def reserve_bytes(self) -> int:
+        return reserve_bytes(self.graph, self.request)
+
+    @cached_property
     def least_standing_bytes(self) -> int:
         """The reserve, and the parameters, state and inputs, each group at its leanest."""
         sizes = self.bytes_by_label(self.standing_kinds).values()
-        return self.request.devices.reserve_bytes + sum(min(row.values()) for row in sizes)
+        return self.reserve_bytes + sum(min(row.values()) for row in sizes)
 
     def bytes_by_label(self, tensors: list[StandingTensors]) -> dict[Group, Counter[int]]:
         """What each group's share of these tensors takes on a device, under each of its labels."""

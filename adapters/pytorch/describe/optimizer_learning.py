@@ -161,7 +161,7 @@ def _updates(
     gradients: Mapping[str, torch.Tensor],
     meter: Meter,
 ) -> list[Update]:
-    kinds = {id(p): type(each).__name__.lower() for each in optimizers for p in parameters_of(each)}
+    kinds = {id(p): type(each) for each in optimizers for p in parameters_of(each)}
     seen: set[Allocation] = set()
     states: dict[str, list[State]] = {}
     for name, parameter in parameters.items():
@@ -185,7 +185,9 @@ def _updates(
     return [
         Update(
             parameters=(name,),
-            kind=kinds.get(id(parameter), "none"),
+            kind=kind.__name__.lower() if kind else "none",
+            # Only PyTorch's own are known to give the same result one parameter at a time.
+            needs_state=not (kind and kind.step.__module__.startswith("torch.optim.")),
             states=(
                 *states[name],
                 *(State(key="other", shape=(n,), dtype="uint8") for n in [other_bytes[name]] if n),
@@ -197,6 +199,7 @@ def _updates(
             matmul_dtype=dtype_name(flops[name].most_common(1)[0][0]) if flops[name] else "float32",
         )
         for name, parameter in parameters.items()
+        for kind in [kinds.get(id(parameter))]
     ]
 
 
@@ -252,6 +255,7 @@ def _adam_8bit(trained: Sequence[Tensor], settings: CaptureSettings) -> list[Upd
             Update(
                 parameters=(parameter.name,),
                 kind="adamw8bit",
+                needs_state=True,
                 states=tuple(states),
                 moved_bytes=3 * parameter.size_bytes + 2 * state_bytes,
                 workspace_bytes=copies * FLOAT_BYTES * parameter.elements,

@@ -70,6 +70,8 @@ def _learnt_step(
         operands = [parameter, gradient, *states]
         op = _op(update.kind, parameter, operands, (0, *range(2, len(operands))), passes=0)
         op["moved_bytes"] = update.moved_bytes
+        if update.needs_state:
+            op["attributes"] = {"needs_state": True}
         if update.matmul_flops:
             token = Tensor(name=f"{parameter.name}/product", shape=(), dtype=update.matmul_dtype)
             tensors.append(token)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from meshplan.runtime.distributed.collectives.groups import AxisGroup
+from meshplan.runtime.distributed.collectives.streams import staging_for
 from meshplan.schemas.rule import Shape
 
 
@@ -30,7 +31,7 @@ def exchange(group: AxisGroup, kind: str, transfers: Sequence[ShardPair]) -> Non
         collective(transfers[0].new, transfers[0].old)
         return
     shapes = [_piece_shape(transfer, group.size) for transfer in transfers]
-    backing = transfers[0].new.new_empty(group.size, sum(map(math.prod, shapes)))
+    backing = staging_for(transfers[0].new, group.size, sum(map(math.prod, shapes)))
     if kind == "reduce_scatter":
         backing[-1].zero_()  # the padding of a short last piece is summed too
     for transfer, pieces in zip(transfers, _pieces(backing, shapes), strict=True):
@@ -41,7 +42,7 @@ def exchange(group: AxisGroup, kind: str, transfers: Sequence[ShardPair]) -> Non
     elif kind == "reduce_scatter":
         group.reduce_scatter(backing[group.rank], backing)
     else:
-        sent, backing = backing, torch.empty_like(backing)
+        sent, backing = backing, staging_for(transfers[0].new, *backing.shape)
         group.all_to_all(backing, sent)
 
     for transfer, pieces in zip(transfers, _pieces(backing, shapes), strict=True):

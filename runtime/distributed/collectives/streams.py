@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from typing import Protocol, TypeVar
 
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 
 Tensors = TypeVar("Tensors", Tensor, list[Tensor])
+_lender: ContextVar[Callable[[Tensor, tuple[int, ...]], Tensor] | None] = ContextVar(
+    "lender", default=None
+)
 
 
 class Background(Protocol[Tensors]):
@@ -32,6 +36,12 @@ class BackgroundStream(Protocol):
 @cache
 def background_stream(device: torch.device) -> BackgroundStream:
     return _CudaStream(device) if device.type == "cuda" else _Thread()
+
+
+def staging_for(target: Tensor, *shape: int) -> Tensor:
+    """An uninitialised buffer through which a collective fills this target."""
+    lend = _lender.get()
+    return lend(target, shape) if lend else target.new_empty(shape)
 
 
 class _Thread:
@@ -60,19 +70,41 @@ class _Thread:
 
 
 class _CudaStream:
+    """The allocator keeps a pool for each stream, and what one has cached no other can use.
+
+    So the last hop's staging comes from the computing stream's pool, and is held until the wait, as
+    the plan counts it. Earlier hops' would outlive what the plan counts, and stay in this stream's.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         # They belong to the computing stream, which must not reuse them before it has waited.
-        self._in_use: dict[torch.cuda.Event, tuple[object, object]] = {}
+        self._in_use: dict[torch.cuda.Event, tuple[object, ...]] = {}
 
     def start(self, reshard: Background[Tensors], source: Tensors) -> Callable[[], Tensors]:
         target = reshard.blank(source)
-        self._stream.wait_stream(self._computing())
-        with torch.cuda.stream(self._stream):
-            reshard.fill(target, source)
+        computing, lent = self._computing(), []
+        targets = target if isinstance(target, list) else [target]
+        last = {tensor.untyped_storage().data_ptr() for tensor in targets}
+
+        def lend(filled: Tensor, shape: tuple[int, ...]) -> Tensor:
+            if filled.untyped_storage().data_ptr() not in last:
+                return filled.new_empty(shape)
+            with torch.cuda.stream(computing):
+                lent.append(filled.new_empty(shape))
+            self._stream.wait_stream(computing)
+            return lent[-1]
+
+        self._stream.wait_stream(computing)
+        token = _lender.set(lend)
+        try:
+            with torch.cuda.stream(self._stream):
+                reshard.fill(target, source)
+        finally:
+            _lender.reset(token)
         done = self._stream.record_event()
-        self._in_use[done] = (target, source)
+        self._in_use[done] = (target, source, lent)
 
         def arrive() -> Tensors:
             self._computing().wait_event(done)

@@ -10,6 +10,9 @@ from torch import nn, optim
 
 import meshplan
 from meshplan.runtime.measure import peak_bytes
+from meshplan.schemas.request import Options
+from meshplan.simulator.resolve import resolve_request
+from meshplan.solver import solve
 from tests.runtime.checks import solved
 
 TOKENS = torch.arange(4)
@@ -197,6 +200,15 @@ def test_optimize_counts_the_state_of_what_is_unfrozen_later():
         tight(TOKENS)
     with pytest.raises(meshplan.InputError, match=r"what SGD keeps for 'table\.weight'"):
         meshplan.apply(model, plan)(TOKENS)
+
+
+def test_state_rests_on_the_host_only_if_the_optimizer_can_step_in_turns():
+    def host_bytes(optimizer):
+        graph = captured(Net(), optimizer, target="cuda")
+        request = resolve_request(graph.hash, "h100", None, 5, Options(objective="memory"))
+        return solve(graph, request).plan.summary.host_bytes
+
+    assert host_bytes("adamw-fused") > 0 == host_bytes(Adam8bit)
 
 
 def test_parameters_that_no_optimizer_holds_have_no_state():
