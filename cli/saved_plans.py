@@ -26,11 +26,11 @@ def report(
 ) -> None:
     """Write a plan as one HTML page. Needs neither the graph nor a solver."""
     from meshplan.report.page import report_page
+    from meshplan.simulator.timeline import schedule_of
 
     check_writable(output, plan_file)
     plan = Plan.load(plan_file)
-    plan.refuse_pipeline("`meshplan report`")
-    write_file(output, report_page(plan, title))
+    write_file(output, report_page(plan, title, schedule_of(plan)))
     say(f"Wrote {output}.")
 
 
@@ -48,7 +48,6 @@ def timeline(
 
     check_writable(output, graph_file, plan_file)
     graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
-    plan.refuse_pipeline("`meshplan timeline`")
     try:
         write_file(output, chrome_trace(plan, lay_out(graph, plan)))
     except InvalidPlanError as error:

@@ -88,9 +88,10 @@ def _add_other_passes(plan: Plan, held: list[Life], series: dict[MemoryKind, lis
         return
     lengths = Counter({phase.name: len(phase.steps) for phase in plan.phases})
     forward_end, passes_end = lengths["forward"], lengths["forward"] + lengths["backward"]
+    sums_twice = plan.phases[0].repeat > in_flight and not plan.request.options.pipelined
     during, after = Counter[MemoryKind](), Counter[MemoryKind]()
     for life in held:
-        if life.kind == "gradients" and plan.phases[0].repeat > in_flight:
+        if life.kind == "gradients" and sums_twice:
             during[life.kind] += life.size_bytes
         elif life.kind in ("inputs", "activations", "copies"):
             is_left = life.first < passes_end and life.end == count

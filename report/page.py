@@ -9,10 +9,12 @@ import jinja2
 from meshplan.report import charts
 from meshplan.report.frontier import ends, frontier_chart
 from meshplan.report.memory import STACK, lives, memory_chart
+from meshplan.report.pipelines import rank_rows, schedule_chart, stage_rows
+from meshplan.report.scopes import split_at_block
 from meshplan.report.tables import largest_at_peak, recipe_grid, scope_table, traffic_table
 from meshplan.report.words import in_words
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.plan import Plan
+from meshplan.schemas.plan import Plan, Timeline
 from meshplan.schemas.request import CHECKPOINT_RECIPES
 from meshplan.schemas.studies import Frontier
 from meshplan.schemas.units import format_bytes, format_seconds
@@ -55,9 +57,11 @@ def templates() -> jinja2.Environment:
     return environment
 
 
-def report_page(plan: Plan, title: str = "") -> bytes:
+def report_page(plan: Plan, title: str = "", timeline: Timeline | None = None) -> bytes:
+    """A pipelined plan's schedule is drawn from its `timeline`."""
     try:
-        page = templates().get_template("report.html").render(_parts(plan), title=title)
+        parts = _pipeline(plan, timeline) if plan.pipeline else {"whole": _steps(plan)}
+        page = templates().get_template("report.html").render(_heading(plan) | parts, title=title)
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
         raise InputError(
             f"The plan contradicts itself ({type(error).__name__}: {error}). "
@@ -71,21 +75,50 @@ def frontier_page(frontier: Frontier, title: str = "") -> bytes:
     return page.encode(errors="backslashreplace")
 
 
-def _parts(plan: Plan) -> dict[str, Any]:
-    held = lives(plan)
-    given = {name: plan.tensors[name] for name in plan.given}
-    inputs = [(name, info.shape) for name, info in given.items() if info.role == "input"]
+def _heading(plan: Plan) -> dict[str, Any]:
+    stages = plan.pipeline.stages if plan.pipeline else ()
+    plans = [plan.pipeline.plans[stage.plan] for stage in stages] if plan.pipeline else [plan]
+    inputs, parameters = {}, {}
+    for number, own in enumerate(plans):
+        for name, info in ((name, own.tensors[name]) for name in own.given):
+            if info.role == "input" and not name.startswith("pipeline/"):
+                inputs[name] = info.shape
+            elif info.role == "parameter":
+                # Like stages share a plan with its names. Outside the blocks, one name is a tie.
+                parameters[name, number if split_at_block(name)[0] else 0] = math.prod(info.shape)
     return {
         "plan": plan,
         "summary": plan.summary,
         "request": plan.request,
-        "parameters": sum(math.prod(t.shape) for t in given.values() if t.role == "parameter"),
-        "inputs": inputs[:INPUTS_SHOWN],
+        "parameters": sum(parameters.values()),
+        "inputs": list(inputs.items())[:INPUTS_SHOWN],
         "words": in_words(plan),
+    }
+
+
+def _steps(plan: Plan) -> dict[str, Any]:
+    held = lives(plan)
+    return {
+        "plan": plan,
         "memory": memory_chart(plan, held),
         "largest": largest_at_peak(plan, held),
         "scopes": scope_table(plan, held),
         "traffic": traffic_table(plan),
+    }
+
+
+def _pipeline(plan: Plan, timeline: Timeline | None) -> dict[str, Any]:
+    assert plan.pipeline
+    stages = stage_rows(plan)
+    return {
+        "stages": stages,
+        "ranks": rank_rows(plan, stages),
+        "schedule": timeline and schedule_chart(plan, timeline),
+        "stage_plans": [
+            _steps(own) | {"words": in_words(own), "stages": numbers}
+            for own in plan.pipeline.plans
+            if (numbers := [stage.number for stage in stages if stage.plan is own])
+        ],
     }
 
 

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import get_args
+from itertools import groupby
+from typing import TypeVar, get_args
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from meshplan.report.pipelines import StageRow, rank_rows, stage_rows
 from meshplan.report.scopes import ScopeRow, layout_names, scope_rows
 from meshplan.report.words import in_words
 from meshplan.schemas.plan import Answer, LayoutText, Plan, explain_no_plan
@@ -18,9 +20,12 @@ from meshplan.schemas.units import format_bytes, format_seconds
 
 RECIPES_SHOWN = 6
 SCOPES_SHOWN = 24
+RANKS_SHOWN = 16
+STAGES_SHOWN = 12
 TENSORS_SHOWN = 5
 BAR_CELLS = 24
 KINDS_ALWAYS_SHOWN = ("parameters", "gradients", "optimizer_state", "activations")
+Row = TypeVar("Row")
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -72,11 +77,17 @@ def _sections(answer: Answer, title: str) -> Iterator[RenderableType]:
         yield Group(plain(words.headline, "bold"), *map(plain, words.details))
     if summary.baselines:
         yield _recipes(summary)
+    if plan and plan.pipeline:
+        stages = stage_rows(plan)
+        yield from (_stages(stages), _ranks(plan, stages))
     if summary.peak:
-        yield _peak(summary.peak, "Peak" if plan else "At the least memory found, the peak is")
+        lead = "Peak" if plan else "At the least memory found, the peak is"
+        yield _peak(
+            summary.peak, lead if summary.pipeline else f"{lead} at step {summary.peak.step},"
+        )
         if not plan and summary.peak.largest:
             yield _largest(summary.peak)
-    if plan:
+    if plan and not plan.pipeline:
         yield _scopes(plan)
     if summary.warnings:
         yield Group(*(plain(f"Warning: {warning}", "yellow") for warning in summary.warnings))
@@ -86,6 +97,8 @@ def _heading(summary: Summary, title: str) -> Text:
     request = summary.request
     devices = request.devices.name or f"{request.devices.count} devices"
     parts = [f"{title or 'Graph ' + summary.graph_hash[:12]} on {devices}"]
+    if summary.pipeline:
+        parts.append(str(summary.pipeline.degrees))
     if len(request.mesh) > 1:
         parts.append("mesh " + "x".join(map(str, request.mesh)))
     parts.append(f"{format_bytes(summary.memory_budget_bytes)} per device")
@@ -114,6 +127,7 @@ def _figures(summary: Summary) -> Table:
             "compute": split.compute_s,
             "recompute": split.recompute_s,
             "exposed communication": split.communication_s,
+            "bubble": split.bubble_s,
             "optimizer": split.optimizer_s,
         }
         shares = (f"{name} {part_s / time_s:.1%}" for name, part_s in parts.items() if part_s > 0)
@@ -189,6 +203,49 @@ def _against(recipe_s: float, plan_s: float | None) -> str:
     return f"takes {abs(excess):.1%} {'longer' if excess > 0 else 'less'}"
 
 
+def _stages(stages: list[StageRow]) -> Group:
+    """Adjacent stages with one plan share a row."""
+    columns = ("Stage", "Has", "Forward", "Backward", "At rest", "Kept", "Again")
+    table = table_of(*columns, left=(0, 1))
+    runs = [list(run) for _, run in groupby(stages, lambda stage: id(stage.plan))]
+    for run in _ends_of(runs, STAGES_SHOWN, table):
+        first, own = run[0], run[0].figures
+        table.add_row(
+            f"{first.number}-{run[-1].number}" if run[1:] else str(first.number),
+            plain(first.content + ", and alike" * (len(run) > 1)),
+            *map(format_seconds, (own.forward_s, own.backward_s)),
+            *map(format_bytes, (own.standing_bytes, own.kept_bytes)),
+            f"{len(first.plan.choices.recomputed):,}",
+        )
+    legend = "Times are per micro-batch. Kept: per pass in flight. Again: ops recomputed."
+    return Group(table, Text(legend, "dim"))
+
+
+def _ranks(plan: Plan, stages: list[StageRow]) -> Table:
+    summary = plan.summary
+    table = table_of("Rank", "Stages", "In flight", "Idle", "Peak", "", left=(0, 1, 5))
+    for number, own, figures, _ in _ends_of(rank_rows(plan, stages), RANKS_SHOWN, table):
+        bar = "█" * round(BAR_CELLS * figures.peak_bytes / max(summary.peak_bytes or 0, 1))
+        table.add_row(
+            str(number),
+            ", ".join(map(str, own if len(own) < 5 else [*own[:2], "…", own[-1]])),
+            str(figures.in_flight),
+            f"{figures.idle_s / (summary.step_time_s or 1):.1%}",
+            format_bytes(figures.peak_bytes),
+            Text(bar, "cyan"),
+        )
+    return table
+
+
+def _ends_of(rows: list[Row], most: int, table: Table) -> Iterator[Row]:
+    """The first and the last rows. In between, it tells the table how many it leaves out."""
+    if len(rows) > most + 1:
+        yield from rows[: most // 2]
+        table.add_row("…", f"{len(rows) - most} more rows", style="dim")
+        rows = rows[-(most // 2) :]
+    yield from rows
+
+
 def _peak(peak: Peak, lead: str) -> Group:
     total_bytes = sum(peak.bytes_by_kind.values())
     table = table_of("Held on one device", "Size", "", left=(0, 2))
@@ -198,7 +255,7 @@ def _peak(peak: Peak, lead: str) -> Group:
             bar = "█" * round(BAR_CELLS * size_bytes / max(total_bytes, 1))
             table.add_row(kind.replace("_", " "), format_bytes(size_bytes), Text(bar, "cyan"))
     table.add_row("total", format_bytes(total_bytes), style="bold")
-    return Group(plain(f"{lead} at step {peak.step}, in {peak.phase}: {peak.at}"), table)
+    return Group(plain(f"{lead} in {peak.phase}: {peak.at}"), table)
 
 
 def _largest(peak: Peak) -> Table:

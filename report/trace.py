@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshplan.report.memory import bytes_by_kind, lives
+from meshplan.report.pipelines import rank_memory
 from meshplan.schemas.plan import Plan, Timeline
 
 _PROCESS = {"pid": 1}
 
 
 def chrome_trace(plan: Plan, timeline: Timeline) -> bytes:
-    events = [*_names(timeline), *_spans(timeline), *_memory(plan, timeline)]
+    title, memory = ("pipeline", _ranks_memory) if plan.pipeline else ("rank 0", _memory)
+    events = [*_names(title, timeline), *_spans(timeline), *memory(plan, timeline)]
     return json.dumps({"traceEvents": events}, separators=(",", ":")).encode()
 
 
@@ -20,13 +22,14 @@ def _microseconds(time_s: float) -> float:
     return round(max(time_s, 0.0) * 1e6, 3)
 
 
-def _names(timeline: Timeline) -> Iterator[dict[str, Any]]:
-    yield {"ph": "M", "name": "process_name", "args": {"name": "rank 0, predicted"}, **_PROCESS}
+def _names(title: str, timeline: Timeline) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "name": "process_name", "args": {"name": f"{title}, predicted"}, **_PROCESS}
     for number, lane in enumerate(timeline.lanes, 1):
         yield {"ph": "M", "name": "thread_name", "tid": number, "args": {"name": lane}, **_PROCESS}
 
 
 def _spans(timeline: Timeline) -> Iterator[dict[str, Any]]:
+    numbers = {lane: number for number, lane in enumerate(timeline.lanes, 1)}
     ends_us = dict.fromkeys(timeline.lanes, 0.0)
     for span in timeline.spans:
         start_us = max(_microseconds(span.start_s), ends_us[span.lane])
@@ -35,12 +38,19 @@ def _spans(timeline: Timeline) -> Iterator[dict[str, Any]]:
             "ph": "X",
             "name": span.name,
             "cat": span.category,
-            "tid": timeline.lanes.index(span.lane) + 1,
+            "tid": numbers[span.lane],
             "ts": start_us,
             "dur": round(ends_us[span.lane] - start_us, 3),
             "args": {} if span.step is None else {"step": span.step},
             **_PROCESS,
         }
+
+
+def _ranks_memory(plan: Plan, timeline: Timeline) -> Iterator[dict[str, Any]]:
+    for lane, sizes in zip(timeline.lanes, rank_memory(plan, timeline), strict=False):
+        for at_us, size in {_microseconds(at_s): size for at_s, size in sizes.items()}.items():
+            name = f"memory: {lane}"
+            yield {"ph": "C", "name": name, "ts": at_us, "args": {"bytes": size}, **_PROCESS}
 
 
 def _memory(plan: Plan, timeline: Timeline) -> Iterator[dict[str, Any]]:

@@ -33,6 +33,8 @@ class Words(NamedTuple):
 
 
 def in_words(plan: Plan) -> Words:
+    if plan.pipeline:
+        return _pipeline(plan)
     behind = parameters_behind(plan)
     uses = list(forward_uses(plan, behind))
     steps = plan.steps
@@ -41,6 +43,32 @@ def in_words(plan: Plan) -> Words:
     headline = "; ".join(filter(None, map(", ".join, (*halves, _elsewhere(plan)))))
     details = (_gathers(plan, behind), _cost_of_repeats(plan, repeats, uses))
     return Words(f"{headline[0].upper()}{headline[1:]}.", tuple(filter(None, details)))
+
+
+def _pipeline(plan: Plan) -> Words:
+    """The stage with the most blocks speaks for the layouts of all."""
+    pipeline, figures, summary = plan.pipeline, plan.summary.pipeline, plan.summary
+    assert pipeline and figures
+    stages, ranks = pipeline.stages, len(figures.ranks)
+    largest = pipeline.plans[max(stages, key=lambda stage: len(stage.blocks)).plan]
+    within = _parallelism(largest, list(forward_uses(largest, parameters_behind(largest))))
+    headline = (
+        f"A pipeline of {len(stages)} stages{f' on {ranks} ranks' * (ranks < len(stages))} runs "
+        f"{figures.micro_batches:,} micro-batches under {figures.schedule}; "
+        f"within a stage, {', '.join(within)}."
+    )
+    details = []
+    if summary.time and summary.step_time_s:
+        share = summary.time.bubble_s / summary.step_time_s
+        details.append(f"The busiest rank waits in bubbles for {share:.1%} of the step.")
+    choices = [pipeline.plans[stage.plan].choices for stage in stages]
+    for verb, count in (
+        ("recompute", sum(bool(own.recomputed) for own in choices)),
+        ("keep results on the host", sum(bool(own.offloaded) for own in choices)),
+    ):
+        if count:
+            details.append(f"Stages that {verb}: {count} of {len(stages)}.")
+    return Words(headline, tuple(details))
 
 
 def _elsewhere(plan: Plan) -> Iterator[str]:

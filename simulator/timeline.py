@@ -2,8 +2,10 @@
 
 The cost model says how long a phase takes, but not when in it a background collective runs. So
 each begins at its start or when its queues are free, and earlier if it would outlast the phase.
+A pipeline has a lane for each rank, with its passes and its bubbles.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph
@@ -18,10 +20,14 @@ from meshplan.schemas.plan import (
     Step,
     Timeline,
 )
+from meshplan.simulator.pipeline.chain import Chain
+from meshplan.simulator.pipeline.course import Course, course
+from meshplan.simulator.pipeline.replay import timetable_of, verify
+from meshplan.simulator.pipeline.stages import own_plan
 from meshplan.simulator.verifier.machine import Machine
-from meshplan.simulator.verifier.replay import verify
 
 PHASES, COMPUTE, HOST_LINK = "phases", "compute", "link to the host"
+ROUNDING = 1e-12
 
 
 class _Queued(NamedTuple):
@@ -34,6 +40,74 @@ class _Queued(NamedTuple):
 def timeline(graph: Graph, plan: Plan) -> Timeline:
     """The predicted timeline of a plan. Raises `InvalidPlanError` as `verify` does."""
     verify(graph, plan)
+    if (schedule := schedule_of(plan)) is None:
+        return _steps_in_time(graph, plan)
+    steps = sorted(_first_micro_batch(Chain(graph), plan), key=lambda pair: pair[0])
+    lanes = dict.fromkeys(span.lane for _, span in steps)
+    spans = sorted((span for _, span in steps), key=lambda span: span.start_s)
+    return Timeline((*schedule.lanes, *lanes), (*schedule.spans, *spans), ())
+
+
+def schedule_of(plan: Plan) -> Timeline | None:
+    """A pipeline's passes, bubbles and transfers, from its plan alone. Lane r is rank r's."""
+    if plan.pipeline is None:
+        return None
+    ran, spans = _course(plan), list[Span]()
+    lanes = [f"rank {rank}" for rank in range(len(ran.timed))]
+    figures = [plan.pipeline.plans[stage.plan].summary.stage for stage in plan.pipeline.stages]
+    # A plan does not say what is tied, but its step has no other part.
+    stepping_s = (plan.summary.step_time_s or 0.0) - ran.optimizer_s
+    for rank, (lane, timed) in enumerate(zip(lanes, ran.timed, strict=True)):
+        free_s = 0.0
+        for (phase, stage, micro_batch), start_s, end_s, arrives_s in timed:
+            name = f"{phase} {micro_batch}, stage {stage}"
+            spans += _unless_empty(Span(lane, "bubble", "bubble", free_s, start_s - free_s))
+            spans.append(Span(lane, name, phase, start_s, end_s - start_s))
+            spans += _unless_empty(
+                Span(f"{lane} sends", name, "transfer", end_s, arrives_s - end_s)
+            )
+            free_s = end_s
+        optimizer_s = sum(own.optimizer_s for own in figures[rank :: len(lanes)] if own)
+        for name, category, start_s, end_s in (
+            ("bubble", "bubble", free_s, ran.passes_s),
+            ("sum of tied gradients", "communication", ran.passes_s, stepping_s),
+            ("optimizer", "optimizer", stepping_s, stepping_s + optimizer_s),
+        ):
+            spans += _unless_empty(Span(lane, name, category, start_s, end_s - start_s))
+    return Timeline((*lanes, *(f"{lane} sends" for lane in lanes)), tuple(spans), ())
+
+
+def _unless_empty(span: Span) -> list[Span]:
+    return [span] if span.duration_s > ROUNDING * span.start_s else []
+
+
+def _course(plan: Plan) -> Course:
+    assert plan.pipeline is not None
+    summaries = (plan.pipeline.plans[stage.plan].summary for stage in plan.pipeline.stages)
+    return course(timetable_of(plan), [own.stage for own in summaries if own.stage])
+
+
+def _first_micro_batch(chain: Chain, plan: Plan) -> Iterator[tuple[int, Span]]:
+    """Its ops and collectives on each stage, with their rank. The others only repeat them."""
+    assert plan.pipeline is not None
+    timed = _course(plan).timed
+    for stage in range(len(plan.pipeline.stages)):
+        rank, own = stage % len(timed), _steps_in_time(*own_plan(chain, plan.pipeline, stage))
+        starts_s: dict[str, float] = {
+            each.action.phase: each.start_s for each in timed[rank] if each.action[1:] == (stage, 0)
+        }
+        within: list[Span] = []
+        for span in own.spans:  # A phase's span follows those within it.
+            if span.lane != PHASES:
+                within.append(span._replace(lane=f"rank {rank}, micro-batch 0: {span.lane}"))
+                continue
+            if (start_s := starts_s.get(span.name.partition(",")[0])) is not None:
+                for each in within:
+                    yield rank, each._replace(start_s=each.start_s - span.start_s + start_s)
+            within.clear()
+
+
+def _steps_in_time(graph: Graph, plan: Plan) -> Timeline:
     recorder = _Recorder(graph, plan)
     for phase in plan.phases:
         recorder.run(phase)

@@ -138,8 +138,10 @@ def pack_at_batch(batch: int, graph: Graph) -> PackedGraph:
 
 def write_report(title: str, content: bytes, limits: Limits) -> bytes:
     from meshplan.report.page import report_page
+    from meshplan.simulator.timeline import schedule_of
 
-    return report_page(Plan.from_bytes(content), title)
+    plan = Plan.from_bytes(content)
+    return report_page(plan, title, schedule_of(plan))
 
 
 def _submission(asked: JobRequest, limits: Limits) -> Submission:
