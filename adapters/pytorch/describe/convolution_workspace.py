@@ -18,6 +18,8 @@ _SMALL_INPUT = 20480
 _FLOAT_BYTES = 4
 _GEMM_COPIES_OF_WEIGHT = 4
 _MOST_DEPTHWISE_TAPS = 9
+_WIDEST_DIRECT_GRADIENT = 14
+"""The gradient of a wider kernel, as of an image's patches, is taken by unfolding."""
 _SCRATCH_BYTES_PER_THREAD = 14 * 1024
 _STRIDED_SCRATCH_BYTES_PER_THREAD = 48 * 1024
 
@@ -76,6 +78,8 @@ class _Convolution:
 
     def is_unusual(self) -> bool:
         """Whether oneDNN may have no direct kernel for it."""
+        if not self.is_forward and self.weight.shape[-1] > _WIDEST_DIRECT_GRADIENT:
+            return True
         is_wide_by_group = self.groups > 1 and self.taps > _MOST_DEPTHWISE_TAPS
         return (
             self.is_dilated or self.is_transposed or is_wide_by_group or self._has_ragged_groups()
