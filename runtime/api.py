@@ -43,7 +43,7 @@ def apply(
         loss_fn: That of the capture, unless this process captured this model. The planned model
             then takes the targets too, and returns the loss.
         rules: Those of the capture, likewise.
-        compile: Have Inductor fuse chains of light ops. Plan with `fused=True` for that.
+        compile: Have Inductor compile each block. Capture and plan with `fused=True` for that.
 
     Returns:
         A model of the same class with the same parameters. Under a plan from an `hf:` source, its
@@ -114,7 +114,7 @@ def optimize(
         mode: As in `capture`.
         target: As in `capture`.
         exact: As in `capture`.
-        compile: Plan with `fused=True`, and have Inductor fuse chains of light ops.
+        compile: Plan with `fused=True`, and have Inductor compile each block.
         **options: As in `plan`, such as `accumulate`, `in_flight` and `inputs`.
 
     Returns:
@@ -132,6 +132,7 @@ def optimize(
         precision=precision,
         loss_fn=loss_fn,
         exact=exact,
+        fused=compile and mesh is None,
         cpu=Cpu.in_use(),
         **choices,
     )

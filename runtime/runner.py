@@ -128,6 +128,8 @@ class ModelRunner:
             own, self.starts & own.executable.program.differentiable | starts
         )
         self._latest = executable.origin
+        assert own.traced is not None
+        self._make_room(own.traced, executable, own)
         return executable
 
     def _with_plan(self, invocation: Invocation) -> Any:
@@ -159,12 +161,21 @@ class ModelRunner:
             require_apart(traced, executable)
         _have_run.add(self.model)
         self._latest = executable.origin
+        self._make_room(traced, executable)
         own = Pass(self, traced, executable)
         outputs = own.run()
         own.watch(outputs)
         if own.traced is not None:
             self._budget.passes.add(own)
         return own, outputs
+
+    def _make_room(self, traced: Traced, executable: Executable, own: Pass | None = None) -> None:
+        if self.compiles or self.settings.fused:
+            load = self._budget.load(traced, executable, own)
+            if own and not own.keeps_tensors:
+                load = load._replace(repeated_bytes=own.executable.footprint.output_bytes)
+            undeclared_bytes = executable.footprint.undeclared_bytes(load)
+            executable.keep_within(self.plans.budget_bytes - undeclared_bytes)
 
     def _admitted(self, traced: Traced) -> Executable:
         return self._budget.known(traced) or self._budget.new(traced)

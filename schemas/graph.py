@@ -90,6 +90,7 @@ class Capture(Record):
     portable: bool = Field(False, description="CUDA's kernels were chosen without a GPU.")
     routes_experts: bool = Field(True, description="Experts were traced as routed matmuls.")
     exact: bool = Field(True, description="Only ops that keep eager's bits were used.")
+    fused: bool = Field(False, description="Elementwise ops were moved into their readers.")
     threads: int = Field(2, ge=1, description="The CPU threads for which workspace was counted.")
     vector_floats: int = Field(
         16, ge=1, description="The floats in one of that CPU's vector registers."

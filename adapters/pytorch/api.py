@@ -27,6 +27,7 @@ def capture(
     mode: str = "train",
     target: str | None = None,
     exact: bool = False,
+    fused: bool = False,
     time_ops: bool = False,
 ) -> Graph:
     """Traces one step of a model into a graph, on tensors without data.
@@ -55,6 +56,8 @@ def capture(
             model that is not on a GPU gets the kernels that CUDA would choose.
         exact: Keep eager's bits. Without it, the output head and the loss may run in chunks, and
             results may differ by rounding.
+        fused: For a step that will be compiled. Elementwise ops move into the ops that read them,
+            so results that never leave a kernel take no memory in a plan.
         time_ops: Run each distinct op alone on the target, and price it by its median time. The
             hash then differs between captures, and a timed op is never priced as fused.
 
@@ -66,7 +69,7 @@ def capture(
     """
     invocation, own_target = example_call(model, args, kwargs, loss_fn)
     choices: dict[str, Any] = {"target": target or own_target, "mode": mode, "rules": rules or {}}
-    choices["optimizer"] = chosen_optimizer(optimizer, model)
+    choices |= {"optimizer": chosen_optimizer(optimizer, model), "fused": fused}
     settings = CaptureSettings(precision=precision, exact=exact, loss_fn=loss_fn, **choices)
     step, _ = capture_step(model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step

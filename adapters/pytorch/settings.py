@@ -20,7 +20,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
 }
 _RESTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.float32}
 _COMPUTING_DTYPES = _RESTING_DTYPES | {"bf16-mixed": torch.bfloat16}
-_RECORDED = ("mode", "precision", "loss_only", "routes_experts", "exact")
+_RECORDED = ("mode", "precision", "loss_only", "routes_experts", "exact", "fused")
 _DESCRIBED_OPTIMIZERS = ("adamw", "sgd", "none")
 _LONGEST_NAME = 64
 
@@ -90,6 +90,8 @@ class CaptureSettings:
     """False traces the transformers library's own sort, as some stored plans have it."""
     exact: bool = False
     """Use only what keeps eager's bits."""
+    fused: bool = False
+    """Move elementwise ops into their readers, so that their results are not stored."""
     cpu: Cpu = field(default_factory=Cpu)
 
     @property

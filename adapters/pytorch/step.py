@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import internals, kernels
 from meshplan.adapters.pytorch.describe.graph import describe
+from meshplan.adapters.pytorch.describe.inlining import inline
 from meshplan.adapters.pytorch.describe.rules import UserRules
 from meshplan.adapters.pytorch.invocation import Binder, Invocation, LossFunction
 from meshplan.adapters.pytorch.program import SsaValue, TracedProgram
@@ -48,6 +49,8 @@ class CapturedStep:
         """Arranges and names the program. `trained` are the parameters that other steps train."""
         with internals.collector_paused():
             arrange(program)
+            if settings.fused:
+                inline(program)
             graph = describe(program, settings, type(model).__name__, trained)
         return cls(graph, program, settings)
 

@@ -1,12 +1,13 @@
 """An op's other forms: out of place for one that writes, and in place for one that does not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 
 from meshplan.adapters.pytorch import kernels
+from meshplan.adapters.pytorch.fused import Fused
 from meshplan.adapters.pytorch.internals import OpOverload, overloads, schema
 from meshplan.adapters.pytorch.program import Kernel, OpCall, SsaValue
 
@@ -43,6 +44,8 @@ def in_place(call: OpCall, index: int, elementwise: bool) -> Kernel | None:
     name, donor = call.operands[index]
     if len(call.results) != 1 or call.random or not _can_hold_result(call, donor):
         return None
+    if isinstance(call.kernel, Fused):
+        return None if call.kernel.summed else replace(call.kernel, donor=name)
     if call.kernel is kernels.assign:
         return kernels.assign_ if index == 0 else None
     if not isinstance(call.kernel, OpOverload) or call.arguments[name] is not donor:

@@ -1,1 +1,1 @@
-"""`compile=True`: chains of a plan's light ops, fused by Inductor."""
+"""`compile=True`: the blocks of a plan, compiled by Inductor."""

@@ -1,108 +1,171 @@
-"""Runs each chain of a plan's light ops as compiled code."""
+"""Runs each region of a plan as compiled code, if that code keeps the plan's peak.
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+A region whose code would not is cut in two, and so on down to its ops, which run as planned.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
+from meshplan.adapters.pytorch import kernels
+from meshplan.adapters.pytorch.fused import in_order
 from meshplan.adapters.pytorch.program import flatten
 from meshplan.adapters.pytorch.symbols import Numbers, Slot
 from meshplan.runtime.compiling import inductor
-from meshplan.runtime.compiling.chains import Chain, Chains
-from meshplan.runtime.lowering.local_call import NUMBERS, indented
-from meshplan.runtime.lowering.steps import Fuse, Lowering, listed, released, variables
+from meshplan.runtime.compiling.regions import Region, Regions
+from meshplan.runtime.lowering.local_call import NUMBERS, KernelCall, Namespace, indented
+from meshplan.runtime.lowering.steps import (
+    LIMIT,
+    Fuse,
+    Lowered,
+    Lowering,
+    listed,
+    released,
+    variables,
+)
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Run
+from meshplan.schemas.plan import Deliver, Free, Run
 from meshplan.simulator.cost.fusion import touched_operands
 
 MOST_VARIANTS = 3
-"""A chain is compiled for so many shapes and numbers. For any others its ops run one by one."""
-_Code = Callable[..., Sequence[Tensor]]
+"""A region is compiled for so many shapes and numbers. For any others its ops run one by one."""
 
 
 def fusing(lowering: Lowering, graph: Graph) -> Fuse:
     """The ops that fuse are those that the option `fused` prices so."""
-    chains = Chains(lowering, touched_operands(graph))
-    return lambda steps: [
-        line
-        for part in chains.among(steps)
-        for line in (FusedChain(part, lowering).lines if isinstance(part, Chain) else part.lines)
-    ]
+    return _Writer(lowering, graph).lines
 
 
-class FusedChain:
-    """A chain that is compiled when it first runs. Code that would not fit is not used."""
+class _Writer:
+    """Writes the lines that call the compiled regions of one plan."""
 
-    def __init__(self, chain: Chain, lowering: Lowering) -> None:
-        self._chain, self._runs = chain, _needed(chain)
-        calls = [lowering.calls[run.op] for run in self._runs]
-        self._calls = [
-            lowering.local_call(call, run.model_copy(update={"overwrites": None}))
-            for call, run in zip(calls, self._runs, strict=True)
+    def __init__(self, lowering: Lowering, graph: Graph) -> None:
+        self.lowering, self._regions = lowering, Regions(lowering, touched_operands(graph))
+        self.workspace_bytes = {op.name: op.workspace_bytes for op in graph.ops}
+        steps = [step for phase in lowering.plan.phases for step in phase.steps]
+        self._delivered = [step.value for step in steps if isinstance(step, Deliver)]
+        self._received = [
+            step.outputs[0]
+            for step in steps
+            if isinstance(step, Run) and (call := lowering.calls.get(step.op))
+            if call.kernel is kernels.incoming_gradient
         ]
-        arguments = flatten([list(call.arguments.values()) for call in calls])
-        self._slots = sorted({given.index for given in arguments if isinstance(given, Slot)})
-        made = {value for run in self._runs for value in run.outputs}
-        self._inputs = list(dict.fromkeys(v for r in self._runs for v in r.inputs if v not in made))
-        owners = [lowering.owner(value) for value in self._inputs]
-        # Memory that is read through two views cannot be written: the compiler sees two tensors.
-        self._donors = {
-            result: owners.index(donor)
-            for result, donor in chain.results.items()
-            if donor is not None and owners.count(donor) == 1
-        }
-        self._variants: dict[Hashable, _Code | None] = {}
-        self.lines = self._lines(lowering)
 
-    def code_for(self, inputs: list[Tensor], numbers: Numbers) -> _Code | None:
-        key = (*[(t.shape, t.stride()) for t in inputs], *[numbers[slot] for slot in self._slots])
-        if key not in self._variants and len(self._variants) < MOST_VARIANTS:
-            code = inductor.compiled(partial(self._function, numbers), inputs)
-            fits = code.allocated_bytes <= self._chain.room_bytes
-            self._variants[key] = code.run if fits else None
-        return self._variants.get(key)
+    @cached_property
+    def shared(self) -> set[int]:
+        """The values that the loop may hold too, and that therefore must not be written over."""
+        return {*map(self.lowering.owner, self._delivered), *self._received}
 
-    def _lines(self, lowering: Lowering) -> list[str]:
-        chain, inputs = self._chain, variables(self._inputs)
-        fused = [f"{listed(variables(chain.results))} = code({', '.join(inputs)})"]
-        fused += released(value for owner in chain.ended for value in lowering.sharing(owner))
-        for _, step, lines in chain.steps:
-            is_view = isinstance(step, Run) and step.do == "view"
-            if is_view and lowering.owner(step.inputs[0]) not in chain.ended:  # type: ignore[union-attr]
-                fused += lines
+    def lines(self, steps: Sequence[Lowered]) -> list[str]:
+        return self._lines(self._regions.among(steps), None)
+
+    def _lines(self, parts: Iterable[Region | Lowered], whole: "_Code | None") -> list[str]:
         return [
-            f"if code := {lowering.names.call(self.code_for, listed(inputs), NUMBERS)}:",
-            *indented(fused),
-            "else:",
-            *indented([line for own in chain.steps for line in own.lines]),
+            line
+            for part in parts
+            for line in (
+                self._region(part, whole) if isinstance(part, Region) else self._step(part)
+            )
         ]
 
-    def _function(self, numbers: Numbers, *inputs: Tensor) -> list[Tensor]:
-        values: dict[int, Any] = dict(zip(self._inputs, inputs, strict=True))
-        for run, call in zip(self._runs, self._calls, strict=True):
-            results = call([values[value] for value in run.inputs], numbers)
-            values.update(zip(run.outputs, results, strict=True))
-        for result, place in self._donors.items():
-            values[result] = _written_over(inputs[place], values[result])
-        return [values[result] for result in self._chain.results]
+    def _step(self, own: Lowered) -> list[str]:
+        return [line for step in [*self._regions.views_for(own.step), own] for line in step.lines]
+
+    def _region(self, region: Region, whole: "_Code | None") -> list[str]:
+        """The compiled code empties the list that it is given, and frees each input in time."""
+        lowering, code = self.lowering, _Code(region, self, whole)
+        compiled = [
+            *released(value for owner in region.spent for value in lowering.sharing(owner)),
+            f"{listed(variables(region.results))} = code(inputs)",
+        ]
+        delivered = set[int]()
+        for own in region.steps:
+            if isinstance(own.step, Deliver):
+                delivered.add(lowering.owner(own.step.value))
+                compiled += self._step(own)
+            elif isinstance(own.step, Free) and not delivered.isdisjoint(own.step.values):
+                compiled += own.lines
+        return [
+            f"inputs = {listed(variables(region.inputs))}",
+            f"if code := {lowering.names.call(code.fitting, 'inputs', NUMBERS, LIMIT)}:",
+            *indented(compiled),
+            "else:",
+            *indented(["inputs = None", *self._lines(self._regions.halves(region), code)]),
+        ]
 
 
-def _needed(chain: Chain) -> list[Run]:
-    """Leaves out the views that only later steps read, which would make like chains differ."""
-    wanted, needed = set(chain.results), []
-    for run in reversed(chain.runs):
-        if not wanted.isdisjoint(run.outputs):
-            wanted.update(run.inputs)
-            needed.append(run)
-    return needed[::-1]
+class _Code:
+    """One region's compiled code, made when it is first asked for."""
+
+    def __init__(self, region: Region, writer: _Writer, whole: "_Code | None") -> None:
+        self._region, self._writer, self._whole = region, writer, whole
+        self._variants: dict[Hashable, inductor.Compiled] = {}
+        self._is_given_up = False
+
+    def fitting(
+        self, inputs: list[Tensor], numbers: Numbers, limit_bytes: int
+    ) -> inductor.Run | None:
+        """The code for these inputs, if the device then holds no more than the limit."""
+        if self._whole and self._whole._is_given_up:
+            self._is_given_up = True
+            return None
+        key = (*[(t.shape, t.stride()) for t in inputs], *[numbers[slot] for slot in self._slots])
+        code, room_bytes = self._variants.get(key), limit_bytes - self._region.held_bytes
+        if code is None and len(self._variants) < MOST_VARIANTS:
+            function = self._function(inputs, numbers)
+            code = self._variants[key] = inductor.compiled(function, room_bytes)
+        self._is_given_up = code is None or code is inductor.FAILED
+        return code.run if code and code.peak_bytes <= room_bytes else None
+
+    @cached_property
+    def _slots(self) -> list[int]:
+        calls = (self._writer.lowering.calls[run.op] for run in self._region.runs)
+        arguments = flatten([list(call.arguments.values()) for call in calls])
+        return sorted({given.index for given in arguments if isinstance(given, Slot)})
+
+    def _function(self, inputs: list[Tensor], numbers: Numbers) -> inductor.Function:
+        """Its variables are numbered from 0, so the functions of equal blocks are equal."""
+        region, writer, lowering = self._region, self._writer, self._writer.lowering
+        names, lines, orders = _FixedNumbers(numbers), [], {}
+        places = {value: f"t{place}" for place, value in enumerate(region.inputs)}
+        parameters = ", ".join(places.values())
+        for run in region.runs:
+            call = lowering.calls[run.op]
+            local = lowering.local_call(call, run.model_copy(update={"overwrites": None}))
+            assert isinstance(local, KernelCall)
+            for value, whole in zip(run.outputs, call.outputs, strict=True):
+                places[value], orders[value] = f"t{len(places)}", whole.order
+            operands = ([places[value] for value in side] for side in (run.inputs, run.outputs))
+            lines.append(local.statement(names, *operands))
+        results = [names.call(in_order, places[v], names.text(orders[v])) for v in region.results]
+        lines.append(f"return {listed(results)}")
+        spent = set(region.spent) - writer.shared
+        return inductor.Function(
+            key=(*lines, *names.objects),
+            build=lambda: names.function(parameters, lines),
+            inputs=tuple(
+                inductor.Input.like(t, v in spent)
+                for t, v in zip(inputs, region.inputs, strict=True)
+            ),
+            workspace_bytes=max((writer.workspace_bytes[op] for op in region.matmuls), default=0),
+        )
 
 
-def _written_over(donor: Tensor, result: Tensor) -> Tensor:
-    if (donor.dtype, donor.numel()) != (result.dtype, result.numel()):
-        return result
-    if (donor.shape, donor.stride()) == (result.shape, result.stride()):
-        return donor.copy_(result)
-    if donor.is_contiguous() and result.is_contiguous():
-        return donor.copy_(result.view(donor.shape)).view(result.shape)
-    return result
+class _FixedNumbers(Namespace):
+    """Writes the numbers of one call in place of their slots."""
+
+    def __init__(self, numbers: Numbers) -> None:
+        super().__init__()
+        self._numbers = numbers
+        self.objects: list[Hashable] = []
+        """What the names stand for."""
+
+    def text(self, given: Any) -> str:
+        given = self._numbers[given.index] if isinstance(given, Slot) else given
+        if isinstance(given, float):  # its name would depend on which floats are one object
+            return f"float({repr(float(given))!r})"
+        if type(given) not in (list, tuple, bool, int):
+            self.objects.append(given)
+        return super().text(given)

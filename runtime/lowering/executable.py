@@ -13,13 +13,15 @@ from meshplan.adapters.pytorch.program import TracedProgram
 from meshplan.adapters.pytorch.symbols import Numbers, Slot
 from meshplan.runtime.lowering.frame import Frame
 from meshplan.runtime.lowering.local_call import NUMBERS
-from meshplan.runtime.lowering.steps import Fuse, Lowered, Lowering, released
+from meshplan.runtime.lowering.steps import Fuse, Lowered, Lowering, read_by, released
 from meshplan.runtime.lowering.view_folding import folded
 from meshplan.runtime.plans.footprint import Footprint, Load
-from meshplan.schemas.plan import Deliver, HostCopy, Plan, Run, Start, Step
+from meshplan.schemas.plan import Deliver, Plan, Step
 
 MOST_GROUPED_BYTES = 2**20
 """Gradients go to autograd in groups of up to this size, if the budget has room for that."""
+LEEWAY = 0.01
+"""What compiled code may take over the plan's peak, within the budget, as for a row's sum."""
 
 
 class Executable:
@@ -30,6 +32,9 @@ class Executable:
         self.origin = origin
         """The solved plan from which this one is derived."""
         self.footprint = Footprint(self.plan)
+        self._limit_bytes = int(max(self.plan.memory_bytes) * (1 + LEEWAY))
+        self.limit_bytes = self._limit_bytes
+        """What no step may pass, counted as the plan's `memory_bytes` are."""
         program = self.program
         places = {value: place for place, value in enumerate(program.given)}
         self.leaves = [places[leaf] for leaf in program.leaves]
@@ -47,7 +52,7 @@ class Executable:
             if (unreached := _unreached(program, self.sources.get(places[leaf], 0)))
         }
         """The leaves that are no parameter or input, each with the outputs that do not use it."""
-        self.is_plain = fuse is None and _is_plain(program)
+        self.is_plain = _is_plain(program)
         """Whether it calls only kernels that know nothing of autograd."""
         values = [*program.given, *(value for call in program.calls for value in call.outputs)]
         sizes = (size for value in values for size in value.shape if isinstance(size, Slot))
@@ -56,7 +61,7 @@ class Executable:
         self.order: dict[int, int] = {}
         """By the place of each leaf, how many gradients are made up to and including its own."""
         self._function = lowering.names.function(
-            f"given, {NUMBERS}, frame", self._lines(lowering, fuse)
+            f"given, {NUMBERS}, frame, executable", self._lines(lowering, fuse)
         )
         self.groups = self._groups()
 
@@ -64,10 +69,14 @@ class Executable:
         """Whether no tensor of this call is larger than it was planned."""
         return all(numbers[slot] <= limit for slot, limit in self.limits)
 
+    def keep_within(self, budget_bytes: int) -> None:
+        """Is told the budget, less what the loop holds and the plan does not count."""
+        self.limit_bytes = min(self._limit_bytes, budget_bytes)
+
     def start(
         self, given: Sequence[Tensor | None], numbers: Numbers, frame: Frame
     ) -> Iterator[None]:
-        steps: Iterator[None] = self._function(given, numbers, frame)
+        steps: Iterator[None] = self._function(given, numbers, frame, self)
         return steps
 
     def local(self, given: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -79,7 +88,7 @@ class Executable:
         steps = {phase.name: phase.steps for phase in plan.phases}
         passes: list[Step | None] = [*steps.get("forward", ()), *steps.get("backward", ())]
         done = len(steps.get("forward", ()))
-        if not fusing and not plan.request.mesh:
+        if not plan.request.mesh:
             passes = folded(passes, lowering.calls)
         lowered = [
             Lowered(n, step, lowering.lines(step) if step else []) for n, step in enumerate(passes)
@@ -87,7 +96,7 @@ class Executable:
         last_reads = {
             lowering.owner(value): number
             for number, step in enumerate(passes)
-            for value in _read_by(step)
+            for value in read_by(step)
         }
 
         def let_go(value: int, number: int) -> list[str]:
@@ -107,11 +116,10 @@ class Executable:
         lines += [line for value in outputs for line in let_go(value, done - 1)]
         lines += ["yield", *lowering.before_backward()]
         leaves = {name: place for place, name in self.gradients.items()}
-        for number, step, _ in lowered[done:]:
+        for number, step, own in lowered[done:]:
             if isinstance(step, Deliver):
-                lines += [*fuse(lowered[done : number + 1]), *let_go(step.value, number), "yield"]
+                own.extend([*let_go(step.value, number), "yield"])
                 self.order[leaves[plan.values[step.value].tensor]] = len(self.order) + 1
-                done = number + 1
         return lines + fuse(lowered[done:])
 
     def _groups(self) -> list[list[int]]:
@@ -139,17 +147,6 @@ def _unreached(program: TracedProgram, sources: int) -> set[str]:
 
 def _one_by_one(steps: Sequence[Lowered]) -> list[str]:
     return [line for step in steps for line in step.lines]
-
-
-def _read_by(step: object) -> Sequence[int]:
-    match step:
-        case Run():
-            return step.inputs
-        case Start() | HostCopy():
-            return [step.source]
-        case Deliver():
-            return [step.value]
-    return ()
 
 
 def _is_plain(program: TracedProgram) -> bool:

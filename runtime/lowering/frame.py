@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.program import rewound
+from meshplan.schemas.errors import InputError
 
 
 @dataclass
@@ -30,12 +31,26 @@ class Frame:
     @contextmanager
     def drawing(self, draw: int, generator: torch.Generator) -> Iterator[None]:
         """A draw that is made again gives the numbers that it gave before."""
-        if draw in self.draws:
+        if _is_captured(generator):
+            if draw in self.draws:
+                raise InputError(
+                    "A CUDA graph cannot draw the same random numbers twice, and this step makes a "
+                    "draw again in backward. Keep the draws, with pins such as "
+                    "{'kind': '*dropout', 'recompute': 'never'} and the same for '*attention'."
+                )
+            self.draws[draw] = None
+            yield
+        elif draw in self.draws:
             with rewound(generator, self.draws[draw]):
                 yield
         else:
             self.draws[draw] = generator.clone_state()
             yield
+
+
+def _is_captured(generator: torch.Generator) -> bool:
+    """While a CUDA graph is captured, a generator's state can be neither copied nor set."""
+    return generator.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def laid_out(

@@ -24,6 +24,13 @@ NUMBERS = "n"
 """The variable that holds the numbers of the present call."""
 
 
+@dataclass(frozen=True)
+class Source:
+    """An argument that the generated code works out as it runs."""
+
+    text: str
+
+
 class Namespace:
     def __init__(self) -> None:
         self._objects: dict[str, Any] = {}
@@ -31,6 +38,8 @@ class Namespace:
 
     def text(self, given: Any) -> str:
         """An expression for a constant, a slot, or a list of them."""
+        if isinstance(given, Source):
+            return given.text
         if isinstance(given, Slot):
             return f"{NUMBERS}[{given.index}]"
         if type(given) in (list, tuple):

@@ -3,17 +3,26 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from meshplan.adapters.pytorch import kernels
+from meshplan.adapters.pytorch.fused import Fused
 from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram, generator_of
 from meshplan.runtime.lowering.frame import laid_out
-from meshplan.runtime.lowering.local_call import NUMBERS, KernelCall, LocalCall, Namespace, indented
+from meshplan.runtime.lowering.local_call import (
+    NUMBERS,
+    KernelCall,
+    LocalCall,
+    Namespace,
+    Source,
+    indented,
+)
 from meshplan.runtime.offloading.results import offload, reload
 from meshplan.schemas.errors import InvalidPlanError
-from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Step, Wait
+from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start, Step, Wait
 
 
 class Lowered(NamedTuple):
@@ -23,7 +32,8 @@ class Lowered(NamedTuple):
 
 
 Fuse = Callable[[Sequence[Lowered]], list[str]]
-"""From adjacent steps to lines that may run several of them as one kernel."""
+"""From a phase's steps to lines that may run several of them as compiled code."""
+LIMIT = "executable.limit_bytes"
 
 
 class Lowering:
@@ -80,10 +90,20 @@ class Lowering:
         sources = self.sources.get(next(iter(call.outputs + call.inputs), None), 0)
         return not call.view and sources not in (0, every)
 
+    @cached_property
+    def _held_bytes(self) -> dict[int, int]:
+        """By each op's first result, what the plan holds while that op runs."""
+        steps = (step for phase in self.plan.phases for step in phase.steps)
+        pairs = zip(steps, self.plan.memory_bytes, strict=False)
+        return {s.outputs[0]: held for s, held in pairs if isinstance(s, Run) and s.outputs}
+
     def _run(self, step: Run) -> list[str]:
         call = self.calls[step.op]
         if step.pieces:
             call = replace(call, arguments=call.arguments | {"pieces": step.pieces})
+        if isinstance(call.kernel, Fused):
+            spare = Source(f"{LIMIT} - {self._held_bytes[step.outputs[0]]}")
+            call = replace(call, arguments=call.arguments | {"spare_bytes": spare})
         if call.kernel is kernels.incoming_gradient:
             return self._receive(call, step)
         if call.view:
@@ -142,6 +162,17 @@ class Lowering:
     def _deliver(self, step: Deliver) -> list[str]:
         name = self.names.text(self.plan.values[step.value].tensor)
         return [f"frame.delivered[{name}] = v{step.value}"]
+
+
+def read_by(step: Step | None) -> Sequence[int]:
+    match step:
+        case Run():
+            return step.inputs
+        case Start() | HostCopy():
+            return [step.source]
+        case Deliver():
+            return [step.value]
+    return ()
 
 
 def variables(values: Iterable[int]) -> list[str]:

@@ -62,6 +62,7 @@ class Footprint:
         passes, in_flight = plan.phases[0].repeat, plan.request.options.in_flight
         copies = (passes > 1) + (passes > in_flight > 1)
         declared_bytes = copies * self.gradient_bytes + (in_flight - 1) * self.kept_bytes
+        self._declared_bytes = declared_bytes
         own = [size - declared_bytes for size in plan.memory_bytes]
         self._forward_bytes = max(own[: len(forward)], default=0)
         self._new_gradients_bytes = self._added_gradients_bytes = so_far_bytes = 0
@@ -73,6 +74,12 @@ class Footprint:
 
     def standing_bytes(self, load: Load) -> int:
         return sum(self._parameter_bytes.get(name, 0) for name in load.standing)
+
+    def undeclared_bytes(self, load: Load) -> int:
+        """The most that this load adds to any of the plan's `memory_bytes`."""
+        summed_bytes = self.gradient_bytes if load.other_passes else 0
+        held_bytes = self.standing_bytes(load) + load.other_bytes + (load.repeated_bytes or 0)
+        return max(held_bytes + summed_bytes - self._declared_bytes, 0)
 
     def peak_bytes(self, load: Load) -> int:
         """Before forward, gradients that stand are not held against backward: many loops drop

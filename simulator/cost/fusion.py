@@ -10,6 +10,8 @@ from typing import NamedTuple
 from meshplan.schemas.graph import Graph, Op, PhaseName
 from meshplan.simulator.cost.dense import is_dense, matmul_of
 
+FUSED = "fused"
+"""The kind of an op that a capture has made of several light ones."""
 Touched = tuple[bool, ...]
 """For each input and then each output, whether the op reads or writes it in memory."""
 
@@ -89,6 +91,8 @@ class _Fusion:
 def _can_fuse(graph: Graph, op: Op) -> bool:
     """Whether an op is light and transparent. The optimizer is not compiled."""
     is_opaque = op.rule is None or op.time_s is not None or op.impure or op.updates
-    if is_opaque or op.phase == "optimizer" or is_dense(graph, op):
+    if is_opaque or op.variants or op.phase == "optimizer" or is_dense(graph, op):
         return False
+    if op.kind == FUSED:  # a sum of products has the rule of a matmul
+        return True
     return matmul_of(graph.rule_of(op)) is None and "attention" not in op.kind.lower()

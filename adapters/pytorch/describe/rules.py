@@ -7,6 +7,7 @@ import torch
 
 from meshplan.adapters.ops.table import ELEMENTWISE, TABLE, Entry
 from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.fused import Fused
 from meshplan.adapters.pytorch.program import OpCall
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError
@@ -72,5 +73,7 @@ def _fields(op: object, given: Any) -> dict[str, Any]:
 
 
 def entry_for(call: OpCall) -> Entry | None:
+    if isinstance(call.kernel, Fused):
+        return call.kernel.entry
     is_tagged = call.op is not None and torch.Tag.pointwise in call.op.tags
     return TABLE.get(call.kind, ELEMENTWISE if is_tagged else None)

@@ -14,6 +14,7 @@ from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.describe.convolution_workspace import cpu_convolution_bytes
 from meshplan.adapters.pytorch.describe.linalg_workspace import LINALG_KERNELS
 from meshplan.adapters.pytorch.describe.rules import entry_for
+from meshplan.adapters.pytorch.fused import Fused, inner_shape
 from meshplan.adapters.pytorch.kernels import OnCopies, backward_hook
 from meshplan.adapters.pytorch.program import GENERATOR_STATE_BYTES, OpCall, SsaValue
 from meshplan.adapters.pytorch.settings import CaptureSettings, Cpu
@@ -46,6 +47,8 @@ _NEVER_CHANNELS_LAST = (
 def workspace_bytes(call: OpCall, settings: CaptureSettings) -> int:
     if call.kind in (routed.MATMUL, routed.OUTER):
         return _SORT_INDICES * _INDEX_BYTES * int(call.get("experts").elements)
+    if isinstance(call.kernel, Fused):
+        return call.kernel.workspace_bytes(inner_shape(call)) + NUMBER_BYTES
     if call.kernel is backward_hook:  # the copies that the hook is given, and what it returns
         return 2 * sum(value.size_bytes for value in call.inputs) + NUMBER_BYTES
     if settings.target == "cuda":
