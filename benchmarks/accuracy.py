@@ -18,7 +18,7 @@ fused. The memory of `fsdp/selective` is close to theirs partly because two erro
 every matmul's result where torchtitan keeps every second, and they report reserved bytes where a
 plan counts live ones. So each run is also planned with torchtitan's own policy pinned.
 
-The eager steps are those that `benchmarks.cuda` measured on one H200, priced for meshplan's own
+The eager steps are those of `benchmarks.cuda_predictions` on one H200, priced for meshplan's own
 runtime. None is held out: all five were in view when its constants were chosen, and the host's
 time per kernel comes from BERT's and ViT's. No constant names a model, but only ResNet-50 has
 convolutions and batch norms, and only GPT-2 and BERT have misaligned matmuls.

@@ -1,106 +1,127 @@
-"""`compile=True` beside `torch.compile` with `activation_memory_budget`, both through Inductor.
+"""`compile=True` in a race with `torch.compile`: alone, with checkpointed blocks, with an
+`activation_memory_budget` of 0.5 and, on a GPU, with Liger's fused loss.
 
-    python -m benchmarks.compiled [--models gpt2 llama] [--layers 2] [--device cuda]
+    python -m benchmarks.compiled [--models llama vit] [--peers alone] [--size tiny]
 
-The method is that of `benchmarks.peers`: the peer's measured peak is meshplan's budget, and the two
-take turns. The time ratio is the median over those pairs of steps, which cancels a machine's slow
-spells. The gradient error is the largest of any parameter, relative to the norm of eager's.
+The peer's measured peak is meshplan's budget, and the two take turns. The gradient error is
+relative to the norm of eager's gradients. A first step counts from the call of `torch.compile` or
+`optimize`, less the solve, with empty caches. `benchmarks.cuda` runs this race at full size.
 """
 
 import argparse
-import statistics
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
-import torch._functorch.config
 import transformers
-from torch import Tensor, nn
 
-import meshplan
-from benchmarks.peers import CONFIGS, MIB, LanguageModelLoss, Step, step_of, times_in_turns_s
-from meshplan.runtime.measure import peak_bytes
+from benchmarks.support.race import ALONE, LIGER, MOST_RATIOS, PEERS, Race, Rules
+from benchmarks.support.race_models import MODELS, SHAPES
+from meshplan.runtime.plans.solved import devices_in_use
 from meshplan.runtime.profile.machine import profile
 
-DEPTH = {"gpt2": "n_layer", "llama": "num_hidden_layers"}
-LEAST_ROUNDS = 10
-CLOSE = 0.1
+MIB = 2**20
+STEPS = (
+    "model", "peer", "MiB", "ms", "meshplan MiB, predicted", "measured", "ms, predicted",
+    "measured", "gradient error", "time ratio", "target",
+)  # fmt: skip
+FIRST_STEPS = ("model", "torch.compile, s", "meshplan, s", "target")
+Row = tuple[str, ...]
 
 
-def measured_peak_bytes(model: nn.Module, tokens: Tensor) -> int:
-    step = step_of(model, tokens)
-    step()
-    return peak_bytes(step, [tokens, *model.parameters(), *model.buffers()])
-
-
-def gradients(model: nn.Module, tokens: Tensor) -> tuple[Tensor, ...]:
-    torch.manual_seed(1)
-    return torch.autograd.grad(model(tokens), list(model.parameters()))
-
-
-def race(peer: Step, ours: Step, most_rounds: int) -> tuple[float, float, float]:
-    """Both times and their ratio. A close race goes on, as noise could decide a short one."""
-    pairs: list[tuple[float, float]] = []
-    while True:
-        pairs += zip(*times_in_turns_s([peer, ours], LEAST_ROUNDS), strict=True)
-        ratio = statistics.median(own_s / peer_s for peer_s, own_s in pairs)
-        if len(pairs) >= most_rounds or abs(ratio - 1) > CLOSE:
-            peer_s, own_s = map(statistics.median, zip(*pairs, strict=True))
-            return peer_s, own_s, ratio
-
-
-def compare(name: str, devices: meshplan.Devices, options: argparse.Namespace) -> None:
-    torch.manual_seed(0)
-    config = CONFIGS[name] | {DEPTH[name]: options.layers}
-    model = LanguageModelLoss(config).to(options.device).train()
-    shape = (options.batch, options.seq)
-    tokens = torch.randint(config["vocab_size"], shape, device=options.device)
-    expected = gradients(model, tokens)
-    for fraction in options.fractions:
-        torch.compiler.reset()
-        with torch._functorch.config.patch(activation_memory_budget=fraction):
-            peer = torch.compile(model)
-            budget_bytes = measured_peak_bytes(peer, tokens)
-        row = f"| {name} | {fraction} | {budget_bytes / MIB:.1f} |"
-        try:
-            ours = meshplan.optimize(
-                model,
-                tokens,
-                memory=budget_bytes,
-                devices=devices,
-                optimizer="none",
-                time_limit=options.time_limit,
-                compile=True,
-            )
-        except meshplan.NoPlanError:
-            print(f"{row} | no plan | | | |", flush=True)
+def step_rows(race: Race) -> Iterator[Row]:
+    for heat in race.heats:
+        peer, ours, most = heat.peer, heat.ours, MOST_RATIOS[heat.name]
+        start = (race.name, heat.name, f"{peer.peak_bytes / MIB:.1f}")
+        if ours is None:
+            yield (*start, *[""] * 7, "no plan: MISSED")
             continue
-        own_bytes = measured_peak_bytes(ours, tokens)
-        pairs = zip(gradients(ours, tokens), expected, strict=True)
-        error = max(float((found - wanted).norm() / wanted.norm()) for found, wanted in pairs)
-        peer_s, own_s, ratio = race(step_of(peer, tokens), step_of(ours, tokens), options.rounds)
-        cells = f"{peer_s * 1e3:.0f} | {own_bytes / MIB:.1f} | {own_s * 1e3:.0f}"
-        print(f"{row} {cells} | {ratio:.2f} | {error:.0e} |", flush=True)
+        summary = ours.model.plan.summary
+        yield (
+            *start,
+            f"{peer.step_s * 1e3:.0f}",
+            *(f"{size / MIB:.1f}" for size in (summary.peak_bytes, ours.peak_bytes)),
+            *(f"{time_s * 1e3:.0f}" for time_s in (summary.step_time_s, ours.step_s)),
+            f"{heat.gradient_error:.0e}",
+            f"{heat.ratio:.3f}",
+            f"{most}: {verdict(heat.ratio <= most and ours.peak_bytes <= peer.peak_bytes)}",
+        )
+    for name, why in race.skipped.items():
+        yield (race.name, name, *[""] * 8, f"not run: {why}")
+
+
+def first_step_rows(race: Race) -> Iterator[Row]:
+    for heat in race.heats[:1]:
+        if heat.name == ALONE and heat.ours and race.rules.is_cold:
+            peer_s, own_s = heat.peer.first_step_s, heat.ours.first_step_s
+            yield (race.name, f"{peer_s:.1f}", f"{own_s:.1f}", verdict(own_s <= peer_s))
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def print_table(head: Row, rows: Iterable[Row]) -> None:
+    print()
+    for row in (head, ("---",) * len(head)):
+        print(f"| {' | '.join(row)} |")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def parser_for(description: str, **defaults: Any) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS)
+    parser.add_argument("--size", choices=SHAPES)
+    parser.add_argument("--device", choices=["cpu", "cuda"])
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--time-limit", type=float, default=5, help="Seconds per solve.")
+    parser.add_argument("--backend", default="inductor", help="That of the peers.")
+    parser.add_argument("--warm", action="store_true", help="Use the caches; time no first step.")
+    parser.set_defaults(**defaults)
+    return parser
+
+
+def rules_of(options: argparse.Namespace) -> Rules:
+    if options.device == "cpu" and options.size != "tiny":
+        devices = profile("cpu").devices
+    else:
+        devices = devices_in_use(torch.device(options.device, 0), options.device)
+    return Rules(
+        # The measured peaks leave out what the runtime reserves, so the budget does too.
+        devices.model_copy(update={"reserve_bytes": 0, "allocator": None}),
+        options.device,
+        options.size,
+        tuple(options.peers),
+        options.rounds,
+        options.time_limit,
+        options.backend,
+        is_cold=not options.warm,
+    )
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Compare compiled steps with torch.compile.")
-    parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--fractions", nargs="+", type=float, default=[1.0, 0.5, 0.2])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--seq", type=int, default=256)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=60, help="The most, in a close race.")
-    parser.add_argument("--time-limit", type=float, default=5, help="Seconds per solve.")
+    peers = [name for name in PEERS if name != LIGER]
+    parser = parser_for("Race torch.compile.", peers=peers, size="small", device="cpu")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     transformers.logging.set_verbosity_error()
-    # The measured peaks leave out what the runtime reserves, so the budget does too.
-    devices = profile(options.device).devices.model_copy(update={"reserve_bytes": 0})
-    print("| model | fraction | MiB | ms | meshplan MiB | ms | time ratio | gradient error |")
-    print("|---|---|---|---|---|---|---|---|")
-    for name in options.models:
-        compare(name, devices, options)
+    rules, first_steps = rules_of(options), list[Row]()
+
+    def rows() -> Iterator[Row]:
+        for name in options.models:
+            torch.compiler.reset()
+            race = Race(name, rules)
+            race.prepare()
+            race.time()
+            first_steps.extend(first_step_rows(race))
+            yield from step_rows(race)
+
+    print_table(STEPS, rows())
+    if first_steps:
+        print_table(FIRST_STEPS, first_steps)
 
 
 if __name__ == "__main__":

@@ -1,171 +1,204 @@
-"""Predictions against measurements for full-size models on one GPU.
+"""The race of `benchmarks.compiled` at full size on one GPU, and what only a GPU can show.
 
-    python -m benchmarks.cuda [--models gpt2 vit]
+    python -m benchmarks.cuda [--models gpt2 vit] [--device cpu --size tiny]
 
-A step is forward, backward and the optimizer. Peaks are what PyTorch allocates, so both sides
-leave out the preset's reserve. The gradient error is the norm of the difference from eager's
-gradients over the norm of those; eager's own row shows how much two eager runs differ.
+Each model also trains with AdamW under an allocator that is capped at the budget, and its step is
+replayed as a CUDA graph. To end within 8 minutes, the models compile side by side, each in its own
+process, and are then timed one at a time. On the CPU nothing is capped, and the peak is measured.
 """
 
-import argparse
-import json
+import gc
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from threading import Barrier, BrokenBarrierError
 from typing import Any, NamedTuple
 
 import torch
-import transformers as hf
+import transformers
 from torch import Tensor, nn
 
 import meshplan
+from benchmarks import compiled
+from benchmarks.compiled import MIB, Row, print_table, verdict
+from benchmarks.peers import times_in_turns_s
+from benchmarks.support.race import PEERS, Race, Rules
 from meshplan.runtime.measure import peak_bytes
 from meshplan.runtime.plans.solved import devices_in_use
 
 GIB = 2**30
-ROUNDS = 5
-TIME_LIMIT_S = 10
-LLAMA = json.loads((Path(__file__).parents[1] / "examples/models/llama-3-8b.json").read_text())
+RACE_BYTES = 18 * GIB
+"""What a race takes of the GPU, on average over the models."""
+CONTEXT_BYTES = GIB
+"""The part of a budget that is left to CUDA itself, outside the allocator."""
+PEERS_S = 200
+"""No peer starts to compile later than this."""
+TRAINING_STEPS = 5
+TRAINING = ("model", "budget, MiB", "cap", "peak", "first loss", "last", "target")
+GRAPHS = ("model", "ms as a CUDA graph", "gradient error")
 
 
-class Case(NamedTuple):
-    build: Callable[[], nn.Module]
-    batch: Callable[[], dict[str, Tensor]]
-    budgets: tuple[float, ...]
-    autocast: bool = True
-    optimizer: str = "adamw"
+class Tables(NamedTuple):
+    steps: list[Row]
+    first_steps: list[Row]
+    training: list[Row]
+    graphs: list[Row]
 
 
-def tokens(batch: int, seq: int) -> dict[str, Tensor]:
-    ids = torch.randint(30_000, (batch, seq))
-    return {"input_ids": ids, "labels": ids.clone()}
+def run(
+    name: str, rules: Rules, threads: int, turn: AbstractContextManager[Any], meeting: Barrier
+) -> Tables:
+    """No race is timed while another compiles or runs."""
+    torch.set_num_threads(threads)
+    transformers.logging.set_verbosity_error()
+    try:
+        race = Race(name, rules)
+        race.prepare()
+        training = Training(race)
+    except BaseException:
+        meeting.abort()
+        raise
+    try:
+        meeting.wait()
+    except BrokenBarrierError:
+        print(f"Another race failed, so the times of {name} may be disturbed.")
+    with turn:
+        race.time()
+        tables = Tables([*compiled.step_rows(race)], [*compiled.first_step_rows(race)], [], [])
+        race.heats.clear()
+        tables.training.append(training.row())
+        if race.is_gpu and training.model:
+            tables.graphs.append(graph_row(race, training.model))
+        race.release()
+    return tables
 
 
-def images(batch: int) -> dict[str, Tensor]:
-    return {"pixel_values": torch.randn(batch, 3, 224, 224), "labels": torch.randint(2, (batch,))}
+class Training:
+    """At the leanest peer's peak, with room for AdamW's state, its temporaries and the reserve."""
+
+    def __init__(self, race: Race) -> None:
+        self._race, kind = race, race.rules.device
+        weight_bytes = sum(parameter.nbytes for parameter in race.model.parameters())
+        step_bytes = max(min(heat.peer.peak_bytes for heat in race.heats), 3.25 * weight_bytes)
+        reserve_bytes = devices_in_use(torch.device(kind, 0), kind).reserve_bytes
+        self._budget_bytes = int(step_bytes) + 2 * weight_bytes + reserve_bytes
+        self._cap_bytes = self._budget_bytes - (CONTEXT_BYTES if race.is_gpu else 0)
+        self.model: nn.Module | None = None
+        try:
+            self.model = race.optimize(self._budget_bytes, "adamw")
+        except meshplan.NoPlanError:
+            return
+        race.step(self.model)
+        race.release()
+
+    def row(self) -> Row:
+        sizes = (f"{size / MIB:.1f}" for size in (self._budget_bytes, self._cap_bytes))
+        start = (self._race.name, *sizes)
+        if self.model is None:
+            return (*start, "", "", "", "no plan: MISSED")
+        try:
+            with capped(self._cap_bytes) if self._race.is_gpu else nullcontext():
+                used_bytes, first, last = self._train(self.model)
+        except torch.OutOfMemoryError:
+            self._race.model.zero_grad()
+            return (*start, "", "", "", "out of memory: MISSED")
+        is_met = used_bytes <= self._cap_bytes and last < first
+        return (*start, f"{used_bytes / MIB:.1f}", f"{first:.3f}", f"{last:.3f}", verdict(is_met))
+
+    def _train(self, model: nn.Module) -> tuple[int, float, float]:
+        """The peak, which on a GPU is what the allocator has reserved, and two losses."""
+        race, losses = self._race, list[Tensor]()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+        def train() -> None:
+            for _ in range(TRAINING_STEPS):
+                losses.append(race.backward(model))
+                optimizer.step()
+                optimizer.zero_grad()
+
+        used_bytes = peak_bytes(train, race.held)
+        if race.is_gpu:
+            used_bytes = torch.cuda.max_memory_reserved()
+        return used_bytes, float(losses[0]), float(losses[-1])
 
 
-def language_model(dtype: torch.dtype, **config: Any) -> nn.Module:
-    settings = hf.AutoConfig.for_model(**config, use_cache=False)
-    return hf.AutoModelForCausalLM.from_config(settings, dtype=dtype)
+@contextmanager
+def capped(cap_bytes: int) -> Iterator[None]:
+    gc.collect()
+    torch.cuda.empty_cache()
+    total_bytes = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(min(cap_bytes / total_bytes, 1.0))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-CASES = {
-    "gpt2": Case(
-        partial(language_model, torch.float32, model_type="gpt2"),
-        partial(tokens, 16, 1024),
-        (0.8, 0.6),
-    ),
-    "bert": Case(lambda: hf.BertForMaskedLM(hf.BertConfig()), partial(tokens, 32, 512), (0.8, 0.6)),
-    "vit": Case(
-        lambda: hf.ViTForImageClassification(hf.ViTConfig()), partial(images, 128), (0.7, 0.4)
-    ),
-    "resnet50": Case(
-        lambda: hf.ResNetForImageClassification(hf.ResNetConfig()), partial(images, 256), (0.7, 0.5)
-    ),
-    "llama-3-8b": Case(
-        partial(language_model, torch.bfloat16, **LLAMA),
-        partial(tokens, 1, 6144),
-        (0.8, 0.6),
-        autocast=False,
-        optimizer="sgd",
-    ),
-}
+def graph_row(race: Race, model: nn.Module) -> Row:
+    """A capture fails if the step waits for the device. The error is from the plain step."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        expected = race.gradients(model)
+    try:
+        with torch.cuda.graph(graph, stream=stream):
+            race.backward(model)
+    except (RuntimeError, meshplan.InputError) as error:
+        return (race.name, "not captured", str(error).partition("\n")[0])
 
-
-class Trainer:
-    """Its learning rate is zero, so that every step sees the same weights."""
-
-    def __init__(self, case: Case) -> None:
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            self.model, self.batch = case.build().train(), case.batch()
-        self.autocast = partial(torch.autocast, "cuda", torch.bfloat16, enabled=case.autocast)
-        kind = torch.optim.AdamW if case.optimizer == "adamw" else torch.optim.SGD
-        self.optimizer = kind(self.model.parameters(), lr=0.0)
-
-    def backward(self, model: nn.Module) -> None:
-        torch.manual_seed(1)
-        with self.autocast():
-            output = model(**self.batch)
-        output.loss.backward()
-
-    def step(self, model: nn.Module) -> None:
-        self.backward(model)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+    def replay() -> None:
+        graph.replay()
         torch.cuda.synchronize()
 
-    def gradients(self, model: nn.Module) -> Tensor:
-        """A strided sample of every gradient: all of them would not fit beside the model."""
-        self.backward(model)
-        parts = [p.grad.flatten()[::61].float().cpu() for p in self.model.parameters()]
-        self.optimizer.zero_grad()
-        return torch.cat(parts)
-
-    def measure(self, model: nn.Module, reference: Tensor) -> tuple[int, float, float]:
-        self.step(model)
-        states = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
-        held = [*self.model.parameters(), *self.model.buffers(), *self.batch.values(), *states]
-        peak = peak_bytes(partial(self.step, model), held)
-        times_s = []
-        for _ in range(ROUNDS):
-            start = time.perf_counter()
-            self.step(model)
-            times_s.append(time.perf_counter() - start)
-        error = (self.gradients(model) - reference).norm() / reference.norm()
-        return peak, statistics.median(times_s), float(error)
+    torch.manual_seed(1)
+    replay()
+    error = (race.sampled_gradients() - expected).norm() / expected.norm()
+    time_s = statistics.median(times_in_turns_s([replay], race.rules.rounds)[0])
+    race.model.zero_grad()
+    return (race.name, f"{time_s * 1e3:.0f}", f"{error:.0e}")
 
 
-def compare(name: str, case: Case) -> None:
-    trainer = Trainer(case)
-    reference = trainer.gradients(trainer.model)
-    eager_bytes, time_s, error = trainer.measure(trainer.model, reference)
-    print(f"| {name} | eager | | {eager_bytes / GIB:.3f} | | {time_s * 1e3:.0f} | {error:.0e} |")
-    devices = devices_in_use(torch.device("cuda", 0), "cuda")
-    for share in (1.0, *case.budgets):
-        budget = int(share * eager_bytes)
-        try:
-            with trainer.autocast():
-                planned = meshplan.optimize(
-                    trainer.model,
-                    (),
-                    trainer.batch,
-                    memory=budget + devices.reserve_bytes,
-                    optimizer=case.optimizer,
-                    time_limit=TIME_LIMIT_S,
-                )
-        except meshplan.NoPlanError as refusal:
-            print(f"| | {budget / GIB:.3f} | {refusal.summary.status} | | | | |")
-            continue
-        summary, reserve_bytes = planned.plan.summary, planned.plan.reserve_bytes
-        peak, time_s, error = trainer.measure(planned, reference)
-        print(
-            f"| | {budget / GIB:.3f} | {(summary.peak_bytes - reserve_bytes) / GIB:.3f} "
-            f"| {peak / GIB:.3f} | {summary.step_time_s * 1e3:.0f} | {time_s * 1e3:.0f} "
-            f"| {error:.0e} |",
-            flush=True,
-        )
+def side_by_side(names: list[str], rules: Rules, threads: int) -> list[Tables]:
+    rules = replace(rules, deadline=time.time() + PEERS_S)
+    if len(names) == 1:
+        return [run(names[0], rules, threads, nullcontext(), Barrier(1))]
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
+        shared = manager.Lock(), manager.Barrier(len(names))
+        results = [pool.submit(run, name, rules, threads, *shared) for name in names]
+        for name, result in zip(names, results, strict=True):
+            if error := result.exception():
+                print(f"The race of {name} failed: {error!r}")
+        return [result.result() for result in results if not result.exception()]
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Hold predictions against a GPU.")
-    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
-    names = parser.parse_args(arguments).models
-    if not torch.cuda.is_available():
-        print("This benchmark needs a GPU, and there is none.")
-        return
-    hf.logging.set_verbosity_error()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print(
-        "| model | budget GiB | predicted | measured | predicted ms | measured | gradient error |"
+    parser = compiled.parser_for(
+        "Race on a GPU.", peers=PEERS, size="full", device="cuda", rounds=10
     )
-    print("|---|---|---|---|---|---|---|")
-    for name in names:
-        compare(name, CASES[name])
-        torch.cuda.empty_cache()
+    parser.add_argument("--jobs", type=int, help="Models at once. Default: as many as fit the GPU.")
+    options, start = parser.parse_args(arguments), time.time()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        print("This benchmark needs a GPU, and there is none. Try --device cpu --size tiny.")
+        return
+    rules, names = compiled.rules_of(options), list(options.models)
+    is_gpu = options.device == "cuda"
+    jobs = options.jobs or (max(rules.devices.memory_bytes // RACE_BYTES, 1) if is_gpu else 1)
+    print(f"{torch.cuda.get_device_name() if is_gpu else 'CPU'}, torch {torch.__version__}")
+    results = [
+        tables
+        for first in range(0, len(names), jobs)
+        for tables in side_by_side(names[first : first + jobs], rules, options.threads)
+    ]
+    heads = (compiled.STEPS, compiled.FIRST_STEPS, TRAINING, GRAPHS)
+    for place, head in enumerate(heads):
+        if rows := [row for tables in results for row in tables[place]]:
+            print_table(head, rows)
+    print(f"\nThis took {(time.time() - start) / 60:.1f} minutes.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Eager steps that `benchmarks.cuda` measured on one H200, and meshplan's price for each."""
+"""Eager steps of `benchmarks.cuda_predictions` on one H200, and meshplan's price for each."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from meshplan.schemas.plan import Plan
 
 
 class EagerRun(NamedTuple):
-    """`case` names the model and its batch in `benchmarks.cuda`."""
+    """`case` names the model and its batch in `benchmarks.cuda_predictions`."""
 
     case: str
     title: str
@@ -40,7 +40,7 @@ def _capture(name: str) -> Graph:
     import torch
 
     import meshplan
-    from benchmarks.cuda import CASES
+    from benchmarks.cuda_predictions import CASES
 
     case = CASES[name]
     with torch.device("meta"):
