@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.invocation import Invocation
 from meshplan.adapters.pytorch.program import SsaValue
-from meshplan.runtime.distributed.collectives.mesh import RankMesh, digest
+from meshplan.runtime.distributed.collectives.mesh import RankMesh, digest, require_equal
 from meshplan.runtime.distributed.parameters import dtensors
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import Shard
@@ -18,6 +18,9 @@ from meshplan.simulator.cost.layouts import local_shape
 
 _TABLE_WIDTH = 509  # A prime, so that the rows of a batch do not line up with the table's.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WHOLE_OR_LOCAL = (
+    "Give every rank the whole batch, or pass inputs='local' and give each its own rows."
+)
 _OTHER_TENSORS = (
     "The call on {} has other tensors than that on rank 0. Call the model alike on every rank."
 )
@@ -62,7 +65,45 @@ def joined(invocation: Invocation, ranks: RankMesh) -> Invocation:
 
 def checksum(tensors: Mapping[str, Tensor]) -> int:
     """A number to exchange, which is the same on ranks whose plain tensors have the same bits."""
-    return digest([(name, _sums(tensor)) for name, tensor in _plain(tensors).items()])
+    return _Sums(tensors).digest()
+
+
+class Checksums:
+    """The checksum of each call in turn. With `lags`, after the first, that of the call before.
+
+    A GPU has that one ready, so the host need not wait for the work that it has queued.
+    """
+
+    def __init__(self, lags: bool) -> None:
+        self._lags = lags
+        self._latest: _Sums | None = None
+
+    def __call__(self, tensors: Mapping[str, Tensor]) -> int:
+        if not self._lags:
+            return checksum(tensors)
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return 0
+        own = _Sums(tensors)
+        due, self._latest = self._latest or own, own
+        return due.digest()
+
+
+class _Sums:
+    """The sums of plain tensors, on their way to the host."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        plain = _plain(tensors)
+        self._words = [
+            (name, tensor.shape, _words(tensor).to("cpu", non_blocking=True, copy=True))
+            for name, tensor in plain.items()
+        ]
+        gpus = {tensor.device for tensor in plain.values() if tensor.is_cuda}
+        self._arrivals = [torch.cuda.current_stream(device).record_event() for device in gpus]
+
+    def digest(self) -> int:
+        for arrival in self._arrivals:
+            arrival.synchronize()
+        return digest([(name, shape, words.tolist()) for name, shape, words in self._words])
 
 
 def require_replicated(
@@ -70,7 +111,7 @@ def require_replicated(
 ) -> None:
     """A plain tensor that differs between ranks would give a wrong result and no error.
 
-    `checksums` has each rank's `checksum(tensors)`. Ranks that agree exchange nothing.
+    `checksums` has each rank's, from `Checksums`. Ranks that agree exchange nothing.
     """
     if len(set(checksums)) == 1:
         return
@@ -78,18 +119,19 @@ def require_replicated(
     ranks.require_same(list(plain), _OTHER_TENSORS)
     for name, tensor in plain.items():
         ranks.require_same(
-            _sums(tensor),
-            f"The input {name!r} is not the same on {{}} as on rank 0. Give every rank the whole "
-            "batch, or pass inputs='local' and give each its own rows.",
+            checksum({name: tensor}),
+            f"The input {name!r} is not the same on {{}} as on rank 0. {_WHOLE_OR_LOCAL}",
         )
+    problem = "The inputs of the call before this one were not the same on {} as on rank 0."
+    require_equal(checksums, f"{problem} {_WHOLE_OR_LOCAL}")
 
 
 def _plain(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {n: t for n, t in tensors.items() if not (isinstance(t, DTensor) or t.is_meta)}
 
 
-def _sums(tensor: Tensor) -> int:
-    """Hashes the wrapping sums of the rows and columns of a table of the tensor's bits.
+def _words(tensor: Tensor) -> Tensor:
+    """The wrapping sums of the rows and columns of a table of the tensor's bits.
 
     They are taken on its device with no copy of a dense tensor, and show a change of order too.
     """
@@ -99,4 +141,4 @@ def _sums(tensor: Tensor) -> int:
         end = len(words) - len(words) % _TABLE_WIDTH
         table = words[:end].view(-1, _TABLE_WIDTH)
         words = torch.cat([*(table.sum(dim, dtype=words.dtype) for dim in (0, 1)), words[end:]])
-    return digest((tensor.shape, words.tolist()))
+    return words

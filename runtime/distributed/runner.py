@@ -59,6 +59,7 @@ class RankRunner(ModelRunner):
         """Of its inputs, by `id`."""
         self._is_awaited = False
         """Whether the other ranks will wait for this one at a meeting."""
+        self._checksums = batches.Checksums(lags=ranks.device.type == "cuda")
         self._held_back = HeldBack(model, ranks)
         self._sums = StandingSums(model, ranks)
         self._was_meta = any(parameter.is_meta for parameter in model.parameters())
@@ -132,7 +133,7 @@ class RankRunner(ModelRunner):
             if tensor is not None and id(tensor) not in own
         }
         facts = [number for number in traced.numbers if isinstance(number, int | float)]
-        known = self._budget.known(traced)
+        known, checksum = self._budget.known(traced), self._checksums(tensors)
         while True:
             assert known is None or isinstance(known, RankExecutable)
             seed = new_seed() if known and known.draws else 0
@@ -140,7 +141,7 @@ class RankRunner(ModelRunner):
                 (facts, len(traced.draws)),
                 known.digest if known else 0,
                 seed,
-                batches.checksum(tensors),
+                checksum,
             )
             if all(plans):
                 break

@@ -53,6 +53,8 @@ class RankMesh:
         self.background_groups = (
             self.groups if is_gpu else [_twin(mesh, axis) for axis in self.axes]
         )
+        # An exchange on a GPU would wait for all the work that is queued there.
+        self._host_groups = [_twin(mesh, axis) for axis in self.axes] if is_gpu else self.groups
         self.is_first = not any(place)
 
     def require_fit(self, request: Request) -> None:
@@ -66,8 +68,8 @@ class RankMesh:
         """For each of the numbers, every rank's. All ranks give equally many."""
         if not self.groups:
             return [[number] for number in numbers]
-        known = torch.tensor(numbers, dtype=torch.int64, device=self.device)
-        for group in reversed(self.groups):
+        known = torch.tensor(numbers, dtype=torch.int64, device=_CPU)
+        for group in reversed(self._host_groups):
             own, known = known, known.new_empty(group.size * len(known))
             group.all_gather(known, own)
         return known.view(self.size, -1).t().tolist()

@@ -265,3 +265,12 @@ def test_a_rank_that_falls_silent_is_not_awaited_for_ever():
     ):
         pass
     assert 0.2 <= time.monotonic() - began_s < 30
+
+
+def test_a_lagging_checksum_is_that_of_the_call_before_though_its_tensor_has_changed():
+    checksums, x, due = batches.Checksums(lags=True), torch.zeros(4), []
+    found = []
+    for _ in range(3):
+        due.append(batches.checksum({"x": x.add_(1)}))
+        found.append(checksums({"x": x}))
+    assert found == [due[0], due[0], due[1]]
