@@ -17,6 +17,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor, nn
 from torch._inductor.utils import fresh_cache
+from torch.utils.checkpoint import checkpoint
 
 import meshplan
 from benchmarks.peers import times_in_turns_s
@@ -174,7 +175,8 @@ class Race:
         """Each is a copy of the model that shares its tensors."""
         model: Loss = copy.deepcopy(self.model, {id(tensor): tensor for tensor in self.held})
         if name == CHECKPOINTED:
-            model.model.gradient_checkpointing_enable({"use_reentrant": False})
+            for block in next(m for m in model.modules() if isinstance(m, nn.ModuleList)):
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if name != HALF_BUDGET:
             model = LigerLoss(model.model) if name == LIGER else model
             return torch.compile(model, backend=self.rules.backend)
