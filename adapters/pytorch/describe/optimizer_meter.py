@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -92,12 +93,14 @@ class Meter(internals.TorchDispatchMode):  # type: ignore[no-untyped-call]
             weakref.finalize(storage, self._free, key).atexit = False
         return self._allocations[key]
 
-    def compile(self, function: Callable[..., Any] | None = None, **_: object) -> Any:
+    def compile(self, function: Callable[..., Any] | None = None, **options: Any) -> Any:
         """Stands for `torch.compile`: one kernel, with a float32 copy of each that it writes."""
         if function is None:
-            return self.compile
+            return partial(self.compile, **options)
 
         def fused(*args: Any, **kwargs: Any) -> Any:
+            if torch.compile != self.compile:  # a library has kept this for its real steps
+                return torch.compile(function, **options)(*args, **kwargs)
             outer, self._written = self._written, {}
             result, written, self._written = function(*args, **kwargs), self._written, outer
             lasting = [own for own in written if not own.is_freed]

@@ -67,6 +67,10 @@ def copies_of(optimizers: Sequence[Optimizer], model: nn.Module) -> Twins:
 
     def twins(parameters: Parameters) -> list[Optimizer]:
         made = _copied(originals, {id(first[n]): p for n, p in parameters.items() if n in first})
+        for name, parameter in parameters.items():
+            if name in first and first[name].dtype != parameter.dtype:  # another precision
+                for each in made:
+                    each.state.pop(parameter, None)
         made[-1].param_groups[-1]["params"] += [
             p
             for n, p in parameters.items()

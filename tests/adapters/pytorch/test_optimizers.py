@@ -183,6 +183,13 @@ def test_the_users_optimizer_is_left_untouched():
     assert state_bytes(graph) == state_bytes(captured(model, Adam8bit))
 
 
+def test_state_follows_the_precision_of_the_capture():
+    model = Net()
+    train(model, [optimizer := optim.AdamW(model.parameters())])
+    halved = captured(model, optimizer, precision="bf16")
+    assert state_bytes(halved) == sum(p.nbytes for p in model.parameters())
+
+
 def test_optimize_counts_the_state_of_what_is_unfrozen_later():
     model = Net()
     model.table.requires_grad_(False)
