@@ -12,6 +12,7 @@ NAMES = (
     "peers",
     "compiled",
     "chunked_loss",
+    "allocator",
     "host_time",
     "architectures",
     "service",
