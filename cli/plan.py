@@ -82,6 +82,9 @@ def plan(
     ] = True,
     fused: flags.FusedFlag = False,
     hold_gradients: flags.HoldGradientsFlag = True,
+    shard_state: Annotated[
+        bool, flags.runtime_flag("The runtime can shard the optimizer's state alone: ZeRO-1.")
+    ] = True,
     offload: flags.OffloadFlag = True,
     arena: Annotated[
         bool, flags.runtime_flag("The runtime owns its memory, so the budget binds the arena.")
@@ -135,6 +138,7 @@ def plan(
         "reuse": reuse,
         "fused": fused,
         "hold_gradients": hold_gradients,
+        "shard_state": shard_state,
         "offload": offload,
         "arena": arena,
         "alignment": alignment,

@@ -83,7 +83,7 @@ class Pins(Document):
 DEFAULT_TIME_LIMIT_S = 60.0
 MOST_PASSES = 2**20
 MOST_IN_FLIGHT = 2**10
-SHARDING_RECIPES = ("ddp", "zero2", "fsdp", "hsdp", "fsdp+tp")
+SHARDING_RECIPES = ("ddp", "zero1", "zero2", "fsdp", "hsdp", "fsdp+tp")
 CHECKPOINT_RECIPES = ("none", "selective", "half", "block")
 
 NetworkKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
@@ -137,6 +137,11 @@ class Options(Record):
     hold_gradients: bool = Field(
         True, description="The runtime can sum a gradient over the passes, and then reduce it once."
     )
+    shard_state: bool = Field(
+        True,
+        description="The runtime can step its own shard of a replicated parameter, and then gather "
+        "it: ZeRO-1.",
+    )
     offload: bool = Field(True, description="The runtime can keep tensors in the host's memory.")
     deep: bool = Field(
         True,
@@ -168,6 +173,10 @@ class Options(Record):
     def passes(self) -> int:
         """Forward and backward passes per optimizer step, for each that the graph itself has."""
         return self.accumulate * (1 if self.pipelined else self.in_flight)
+
+    @property
+    def may_shard_state(self) -> bool:
+        return self.shard_state and "all_gather" in self.collectives
 
     @property
     def may_hold_gradients(self) -> bool:

@@ -34,6 +34,8 @@ def resolve_request(
     if isinstance(devices, str):
         devices = preset_devices(devices)
     options = options or Options()
+    if (_recipe(options.recipe) or "").startswith("zero1/") and not options.may_shard_state:
+        raise InputError("The recipe zero1 needs shard_state and all_gather. Allow both.")
     name = options.runtime.strip().lower()
     runtime = runtime_named(name)
     if degrees := options.degrees:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 ROUTED_MATMUL, ROUTED_OUTER = "meshplan.routed_matmul", "meshplan.routed_outer"
+DISPATCH, COMBINE = "meshplan.dispatch", "meshplan.combine"
 CHUNKED_LOSS = "chunked_loss"
 
 

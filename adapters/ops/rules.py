@@ -201,6 +201,18 @@ def routed(call: CallLike) -> str:
     return spell(call, [dims(first, "m"), ("t", None), other], [result, *temporaries])
 
 
+def dispatch(call: CallLike) -> str:
+    """`dispatch` and `combine`, whose rows are one per token or one per slot."""
+    tokens, per_token = call.get("experts").shape
+    slots = (Factor("t", tokens), Factor(None, per_token))
+    given: Dims
+    given, result = (
+        ["t" if value.shape[0] == tokens else slots, "w"]
+        for value in (call.inputs[0], call.outputs[0])
+    )
+    return spell(call, [given, ("t", None)], [result])
+
+
 def convolution(call: CallLike) -> str:
     # Every shard of the input channels would make the whole gradient of the bias, not a part.
     makes_bias_gradient = call.kind == "convolution_backward" and call.results[2] is not None
@@ -214,24 +226,40 @@ def convolution(call: CallLike) -> str:
     return pattern(gradients, grad_output=result, input=source, weight=weight)(call)
 
 
-def attention(call: CallLike) -> str:
-    """Every operand starts with batch and heads. Query heads come in one group per key head."""
+def attention(call: CallLike, splits_queries: bool = False) -> str:
+    """Every operand starts with batch and heads. Query heads come in one group per key head.
+
+    A part of the queries needs all keys and values, and gives partial sums of their gradients.
+    """
+    queries = "s" if splits_queries and _merges(call) else None
     query_heads, key_heads = call.get("query").shape[1], call.get("key").shape[1]
     grouped = (Factor("kv", key_heads), Factor("g", query_heads // key_heads))
 
-    def dims(value: ValueLike) -> Dims | None:
+    def dims(value: ValueLike, is_by_query: bool) -> Dims | None:
         if value.rank < 2:
             return None
         found: list[DimFactors] = ["b", grouped if value.shape[1] == query_heads else "kv"]
-        return found + [None] * (value.rank - 2)
+        return [*found, queries if is_by_query else None, *[None] * value.rank][: value.rank]
 
     def input_dims(name: str, value: ValueLike) -> Dims | None:
         if name in ("attn_mask", "attn_bias") and value.rank < 4:
-            return [grouped, None, None] if value.rank == 3 else None
-        return dims(value)
+            return [grouped, queries, None][3 - value.rank :] if value.rank > 1 else None
+        return dims(value, name not in ("key", "value") and "philox" not in name)
 
     inputs = [input_dims(name, value) for name, value in call.operands]
-    return spell(call, inputs, [dims(value) for value in call.outputs])
+    by_query = (0, 3) if call.kind.endswith("backward") else (0, 1)
+    results = enumerate(call.results)
+    return spell(call, inputs, [dims(value, at in by_query) for at, value in results if value])
+
+
+def _merges(call: CallLike) -> bool:
+    """Whether attention can run in pieces: it draws nothing, and has a log sum for each query."""
+    length = call.get("query").shape[2]
+    log_sums = call.get("logsumexp") or call.results[1]
+    has_mask = call.get("attn_mask") or call.get("attn_bias")
+    is_square = length == call.get("key").shape[2] and not has_mask
+    has_sums = log_sums is not None and log_sums.shape[2:3] == (length,)
+    return has_sums and not call.random and (is_square or not call.get("is_causal"))
 
 
 def layer_norm(call: CallLike) -> str:

@@ -2,10 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from meshplan.adapters.ops import costs, rules
-from meshplan.adapters.ops.calls import CHUNKED_LOSS, ROUTED_MATMUL, ROUTED_OUTER, CallLike
+from meshplan.adapters.ops.calls import (
+    CHUNKED_LOSS,
+    COMBINE,
+    DISPATCH,
+    ROUTED_MATMUL,
+    ROUTED_OUTER,
+    CallLike,
+)
 from meshplan.adapters.ops.rules import along, elementwise, pattern, reduction, whole
 
 
@@ -19,10 +27,12 @@ class Entry:
     linear: tuple[str, ...] = ()
     """Sets of arguments, each joined by spaces, through which a partial sum passes."""
     addend: str | None = None
-    on_shards: Literal["rescale", "mask", "route", "exchange"] | None = None
+    on_shards: Literal["rescale", "mask", "route", "exchange", "merge"] | None = None
     """What a runtime must add to the kernel: a mean's divisor is that of the whole tensor,
-    indices outside a shard of the vocabulary, or of the experts, count for nothing, and a softmax
-    needs the sums of the other shards."""
+    indices outside a shard of the vocabulary, or of the experts, count for nothing, a softmax
+    needs the sums of the other shards, and a part of attention's queries runs in pieces."""
+    inexact_rule: rules.RuleMaker | None = None
+    """A rule with more splits, for a capture that need not keep eager's bits."""
 
 
 def _view(rule: rules.RuleMaker) -> Entry:
@@ -144,11 +154,17 @@ _ROWS: dict[str, Entry] = {
     "baddbmm": _matmul("b m n", "self", self="b m n", batch1="b m k", batch2="b k n"),
     "_grouped_mm": Entry(rules.grouped_matmul, costs.grouped_matmul_flops),
     f"{ROUTED_MATMUL} {ROUTED_OUTER}": Entry(rules.routed, costs.routed_flops, on_shards="route"),
+    f"{DISPATCH} {COMBINE}": _linear(rules.dispatch, "rows"),
     _with_backward("convolution"): Entry(rules.convolution, costs.convolution_flops, addend="bias"),
     _with_backward("""
         _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
         _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    """): Entry(rules.attention, costs.attention_flops),
+    """): Entry(
+        rules.attention,
+        costs.attention_flops,
+        on_shards="merge",
+        inexact_rule=partial(rules.attention, splits_queries=True),
+    ),
     # Normalisation
     _with_backward("native_layer_norm _fused_rms_norm"): Entry(rules.layer_norm),
     _with_backward("native_batch_norm cudnn_batch_norm"): Entry(rules.batch_norm),

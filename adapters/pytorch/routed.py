@@ -8,6 +8,10 @@ Each kernel returns its result and then its three sorted temporaries, which noth
 outputs they are counted at their true size under any split; workspace would be taken to shrink
 with the work, which the rows do not when the experts or the columns are split.
 The time of a split by experts assumes balanced routing; memory does not depend on the routing.
+
+`dispatch` and `combine` enclose the experts' work. On one rank they copy a token to its slots and
+sum them again. Under expert parallelism they also take the slots to other ranks and back, so the
+ops between them must treat each row on its own.
 """
 
 from typing import Any
@@ -15,9 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshplan.adapters.ops import calls
 from meshplan.adapters.ops.calls import ROUTED_MATMUL, ROUTED_OUTER
 
 MATMUL, OUTER = ROUTED_MATMUL, ROUTED_OUTER
+DISPATCH, COMBINE = calls.DISPATCH, calls.COMBINE
 _Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
@@ -25,6 +31,42 @@ def routed_matmul(rows: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """`rows[slot] @ weights[experts[slot]]` for each slot, with gradients."""
     product: Tensor = _RoutedMatmul.apply(rows, experts, weights)  # type: ignore[no-untyped-call]
     return product
+
+
+def dispatch(rows: Tensor, experts: Tensor, count: int) -> Tensor:
+    """A row for each slot, from one per token or per slot. `count` is the number of experts."""
+    sent: Tensor = _Dispatch.apply(rows, experts, count)  # type: ignore[no-untyped-call]
+    return sent
+
+
+def combine(rows: Tensor, experts: Tensor, count: int) -> Tensor:
+    """For each token, the sum of its slots' rows."""
+    total: Tensor = _Combine.apply(rows, experts, count)  # type: ignore[no-untyped-call]
+    return total
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, experts: Tensor, count: int) -> Any:
+        ctx.save_for_backward(experts)
+        ctx.arguments = count, bool(rows.shape[0] < experts.numel())
+        return torch.ops.meshplan.dispatch(rows, experts, count)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return torch.ops.meshplan.combine(gradient, *ctx.saved_tensors, *ctx.arguments), None, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, experts: Tensor, count: int) -> Any:
+        ctx.save_for_backward(experts)
+        ctx.count = count
+        return torch.ops.meshplan.combine(rows, experts, count, True)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return torch.ops.meshplan.dispatch(gradient, *ctx.saved_tensors, ctx.count), None, None
 
 
 class _RoutedMatmul(torch.autograd.Function):
@@ -73,6 +115,27 @@ def _outer(left: Tensor, experts: Tensor, right: Tensor, count: int) -> _Results
     return grouped_matmul(left.T, right, ends).contiguous(), left, right, order
 
 
+def _dispatch(rows: Tensor, experts: Tensor, count: int) -> Tensor:
+    result = _fake_dispatch(rows, experts, count)
+    result.view(len(rows), len(result) // max(len(rows), 1), rows.shape[1]).copy_(rows[:, None])
+    return result
+
+
+def _combine(rows: Tensor, experts: Tensor, count: int, sums_slots: bool) -> Tensor:
+    result = _fake_combine(rows, experts, count, sums_slots)
+    if not sums_slots:
+        return result.copy_(rows)
+    return torch.sum(torch.unflatten(rows, 0, experts.shape), 1, out=result)
+
+
+def _fake_dispatch(rows: Tensor, experts: Tensor, count: int) -> Tensor:
+    return rows.new_empty(experts.numel(), rows.shape[1])
+
+
+def _fake_combine(rows: Tensor, experts: Tensor, count: int, sums_slots: bool) -> Tensor:
+    return rows.new_empty(experts.shape[0] if sums_slots else rows.shape[0], rows.shape[1])
+
+
 def _sort(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The slots by expert, and where each expert's slots end. The host never waits for either."""
     chosen, order = experts.flatten().sort()  # not stable, since the library's is not
@@ -104,9 +167,9 @@ def _fake_temporaries(
     return first.new_empty(slots, first.shape[1]), second.new_empty(slots, second.shape[1]), order
 
 
-def _define(kind: str, arguments: str, kernel: Any, fake: Any) -> None:
+def _define(kind: str, arguments: str, kernel: Any, fake: Any, results: int = 4) -> None:
     name = kind.replace(".", "::")
-    torch.library.define(name, f"({arguments}) -> (Tensor, Tensor, Tensor, Tensor)")
+    torch.library.define(name, f"({arguments}) -> ({', '.join(['Tensor'] * results)})")
     torch.library.impl(name, "default", kernel)
     torch.library.register_fake(name, fake)
 
@@ -118,6 +181,9 @@ _define(
     _fake_matmul,
 )
 _define(OUTER, "Tensor left, Tensor experts, Tensor right, int count", _outer, _fake_outer)
+_SLOTS = "Tensor rows, Tensor experts, int count"
+_define(DISPATCH, _SLOTS, _dispatch, _fake_dispatch, results=1)
+_define(COMBINE, f"{_SLOTS}, bool sums_slots", _combine, _fake_combine, results=1)
 
 
 ROW_ALIGNMENT_BYTES = 16

@@ -152,7 +152,7 @@ class GuardedCalls:
             assume = dynamo.unpacked if self._assumes_unpacked else None
             stack.enter_context(patches.causal_under_dynamo(assume))
             if settings.routes_experts:
-                stack.enter_context(patches.routed_experts())
+                stack.enter_context(patches.routed_experts(settings.exact))
             if settings.loss_only:
                 stack.enter_context(patches.without_cache(self._host.model))
             if settings.mode == "infer":

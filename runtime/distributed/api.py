@@ -41,7 +41,7 @@ def applied(
         plans = GivenPlan(model, plan, loss_fn, rules, ranks.device)
     _require_same_state(model, ranks)
     distribute(model, plan, ranks)
-    return RankRunner(model, plans, ranks, inputs == "local", compiles)
+    return RankRunner(model, plans, ranks, inputs == "local", compiles).ready()
 
 
 def optimized(
@@ -72,7 +72,7 @@ def optimized(
         step.warn()
     distribute(model, plans.plan, ranks)
     plans.keep_resting_layouts()
-    return runner
+    return runner.ready()
 
 
 def _require_same_state(model: nn.Module, ranks: RankMesh) -> None:

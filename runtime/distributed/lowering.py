@@ -22,6 +22,7 @@ from meshplan.runtime.distributed.parameters.held_back import HeldBack, final_re
 from meshplan.runtime.distributed.parameters.pending import Unreduced
 from meshplan.runtime.distributed.parameters.standing_sums import StandingSum, StandingSums
 from meshplan.runtime.distributed.shard_call import shard_call
+from meshplan.runtime.distributed.token_exchange import exchanging_call
 from meshplan.runtime.lowering.executable import Executable
 from meshplan.runtime.lowering.frame import Frame
 from meshplan.runtime.lowering.local_call import LocalCall
@@ -48,6 +49,7 @@ class RankLowering(Lowering):
     ) -> None:
         super().__init__(program, plan, ranks.device)
         self.ranks, self._held_back, self._sums = ranks, held_back, sums
+        self._roles = plan.request.roles
         self._stream = background_stream(ranks.device)
         self._traced = {v.name: v for call in program.calls for v in call.inputs + call.outputs}
         self._leaves = {gradient: leaf for leaf, gradient in program.gradients.items()}
@@ -82,7 +84,10 @@ class RankLowering(Lowering):
 
     def local_call(self, call: OpCall, step: Run) -> LocalCall:
         strategy = tuple(map(self._layout, step.inputs + step.outputs))
-        return shard_call(call, step.overwrites, strategy, self.ranks.position, self.ranks.groups)
+        exchange = exchanging_call(call, strategy, self.ranks, self._roles)
+        return exchange or shard_call(
+            call, step.overwrites, strategy, self.ranks.position, self.ranks.groups
+        )
 
     def before_backward(self) -> list[str]:
         return [self.names.call(self._begin_backward)]

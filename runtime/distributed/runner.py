@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -24,6 +24,7 @@ from meshplan.runtime.distributed.lowering import PASS_SEED, RankExecutable, Ran
 from meshplan.runtime.distributed.parameters import dtensors
 from meshplan.runtime.distributed.parameters.held_back import HeldBack
 from meshplan.runtime.distributed.parameters.placing import align_replicas, warn_of_equal_shards
+from meshplan.runtime.distributed.parameters.sharded_steps import ShardedSteps
 from meshplan.runtime.distributed.parameters.standing_sums import StandingSums
 from meshplan.runtime.lowering.executable import Executable
 from meshplan.runtime.plans.footprint import Load
@@ -31,6 +32,7 @@ from meshplan.runtime.runner import ModelRunner
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import REPLICATED
 from meshplan.schemas.plan import Plan
+from meshplan.simulator.cost.parallel.experts import expert_axes
 
 OTHER_PLANS = (
     "The plan on {} is not the plan on rank 0. Plan on one rank and load that plan on all, or "
@@ -61,13 +63,20 @@ class RankRunner(ModelRunner):
         """Whether the other ranks will wait for this one at a meeting."""
         self._checksums = batches.Checksums(lags=ranks.device.type == "cuda")
         self._held_back = HeldBack(model, ranks)
-        self._sums = StandingSums(model, ranks)
+        self._steps = ShardedSteps(model, ranks)
+        self._sums = StandingSums(model, ranks, self._steps)
         self._was_meta = any(parameter.is_meta for parameter in model.parameters())
 
     def copy_for(self, model: nn.Module) -> ModelRunner:
-        return RankRunner(
-            model, copy.copy(self.plans), self._ranks, self._has_own_rows, self.compiles
-        )
+        plans = copy.copy(self.plans)
+        return RankRunner(model, plans, self._ranks, self._has_own_rows, self.compiles).ready()
+
+    def ready(self) -> Self:
+        """Once the parameters are distributed: a checkpoint may be loaded before the first pass."""
+        self._steps.follow(self.plan)
+        if axes := expert_axes(self.plan.request.roles):
+            self._ranks.group_over(axes)
+        return self
 
     def hold_back_gradients(self, is_holding: bool) -> None:
         self._held_back.is_holding = is_holding
@@ -95,6 +104,7 @@ class RankRunner(ModelRunner):
             for value, tensor in pairs
         ]
         executable.has_run = True
+        self._steps.follow(executable.origin)
         return placed
 
     def _whole_call(self, invocation: Invocation) -> Invocation:
@@ -184,6 +194,7 @@ class RankRunner(ModelRunner):
 
     def _begin(self) -> None:
         background_stream(self._ranks.device).settle()
+        self._steps.end()
         if self._was_meta and not internals.is_faking():
             if any(parameter.is_meta for parameter in self.model.parameters()):
                 raise InputError(

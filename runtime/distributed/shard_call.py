@@ -16,9 +16,11 @@ from meshplan.adapters.pytorch.symbols import Numbers
 from meshplan.runtime.distributed import split_tables
 from meshplan.runtime.distributed.collectives.groups import AxisGroup
 from meshplan.runtime.distributed.collectives.position import Position
+from meshplan.runtime.distributed.split_attention import SplitAttention
 from meshplan.runtime.lowering.local_call import KernelCall, LocalCall
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.rule import Shape
+from meshplan.simulator.cost.parallel.context import sequence_cuts
 from meshplan.simulator.cost.strategies import Strategy
 
 _RESULT_SHAPES = ("size", "input_size", "input_sizes")
@@ -46,6 +48,8 @@ def shard_call(
         return split_tables.on_own_experts(call, strategy, position)
     if entry and entry.on_shards == "exchange":
         return split_tables.on_own_classes(call, strategy, position, groups)
+    if entry and entry.on_shards == "merge" and sequence_cuts(strategy[0]):
+        return SplitAttention(call, strategy, position)
     if call.op is not None and call.op.namespace != "aten":
         return _checked(KernelCall(call, call.arguments, overwrites), call, outputs)
     arguments = call.arguments | _local_sizes(call, inputs, outputs)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph, Op, PhaseName
 from meshplan.simulator.cost.dense import is_dense, matmul_of
+from meshplan.simulator.cost.parallel.experts import COMBINE, DISPATCH
 
 FUSED = "fused"
 """The kind of an op that a capture has made of several light ones."""
@@ -91,6 +92,7 @@ class _Fusion:
 def _can_fuse(graph: Graph, op: Op) -> bool:
     """Whether an op is light and transparent. The optimizer is not compiled."""
     is_opaque = op.rule is None or op.time_s is not None or op.impure or op.updates
+    is_opaque = is_opaque or op.kind in (DISPATCH, COMBINE)
     if is_opaque or op.variants or op.phase == "optimizer" or is_dense(graph, op):
         return False
     if op.kind == FUSED:  # a sum of products has the rule of a matmul

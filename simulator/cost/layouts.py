@@ -78,6 +78,15 @@ def can_rest(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
     return True
 
 
+def nearest_resting(layout: Layout, shape: Shape, mesh: Mesh) -> Layout:
+    """The layout without those cuts that a DTensor cannot express. Outer axes keep theirs first."""
+    kept = replicated(mesh)
+    for axis, placement in enumerate(layout):
+        if can_rest(tried := (*kept[:axis], placement, *kept[axis + 1 :]), shape, mesh):
+            kept = tried
+    return kept
+
+
 def plainly(layout: Layout, shape: Shape, mesh: Mesh) -> Layout:
     """Spells an even cut of a dim's first factor as the cut of the dim that it is."""
     if not can_rest(tuple(REPLICATED if p == PARTIAL else p for p in layout), shape, mesh):

@@ -5,27 +5,45 @@ from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from meshplan.schemas.graph import Graph, Op, Tensor, Variant
+from meshplan.schemas.graph import DTYPE_BYTES, Graph, Op, Tensor, Variant
 from meshplan.schemas.layout import Layout
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.collectives import Hop
-from meshplan.simulator.cost.dense import attention_of
+from meshplan.simulator.cost.dense import Attention, attention_of, diagonal_flops
 from meshplan.simulator.cost.fusion import Touched, touched_operands
 from meshplan.simulator.cost.kernels import KernelRates
-from meshplan.simulator.cost.layouts import Mesh, local_bytes
+from meshplan.simulator.cost.layouts import Mesh, local_bytes, local_shape
 from meshplan.simulator.cost.network import axes_by_level, link_of
-from meshplan.simulator.cost.strategies import Strategy, sharing_axes, work_share
+from meshplan.simulator.cost.parallel import experts
+from meshplan.simulator.cost.parallel.context import SEQUENCE_DIM, pieces_by_rank, sequence_cuts
+from meshplan.simulator.cost.parallel.states import regathering
+from meshplan.simulator.cost.strategies import (
+    Strategy,
+    exchanging_axes,
+    sharding_of,
+    sharing_axes,
+    work_share,
+)
 
 # A bucket is full when its bytes take this many times its latency: more would gain under 5%.
 BUCKET_LATENCIES = 20
+# The kernels that run one piece of a split attention, and merge it with the others.
+MERGE_KERNELS = 6
 
 
 class OpPrice(NamedTuple):
-    """What one run of an op costs the busiest rank, and the kernels that its host issues."""
+    """What one run of an op costs the busiest rank, and the kernels that its host issues.
+
+    `wire_s` is the part of the time for which it waits for an exchange of its own.
+    """
 
     time_s: float
     workspace_bytes: int
     launches: int = 1
+    wire_s: float = 0.0
+
+    def plus(self, other: "OpPrice") -> "OpPrice":
+        return OpPrice._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
 
 
 class ReshardPrice(NamedTuple):
@@ -62,7 +80,7 @@ class Prices:
         )
         own_s = self.devices.dispatch_s
         self.dispatch_s = request.runtime.kernels.dispatch_s if own_s is None else own_s
-        self._rates = KernelRates(request)
+        self._rates, self._roles = KernelRates(request), request.roles
         queues = request.runtime.queues
         own_axes = [[axis] for axis in range(len(self.mesh))]
         self._sharers = own_axes if queues == "axis" else axes_by_level(self.devices, self.mesh)
@@ -106,8 +124,87 @@ class Prices:
             return self._in_pieces(graph, op, strategy, variant)
         key = (graph.hash, self.likeness(graph, op), strategy)
         if (price := self._like_ops.get(key)) is None:
-            price = self._like_ops[key] = self._op(graph, op, strategy)
+            price = self._op(graph, op, strategy)
+            if (attention := attention_of(op)) and sequence_cuts(strategy[0]):
+                price = self._on_own_queries(graph, op, strategy, attention, price)
+            elif op.kind in (experts.DISPATCH, experts.COMBINE, *experts.MATRICES):
+                price = self._with_exchange(graph, op, strategy, price)
+            self._like_ops[key] = price
         return price
+
+    def regathering(self, parameter: Tensor, state: Layout, resting: Layout) -> OpPrice:
+        """What ZeRO-1 adds to a step: to move a parameter's shard aside and back, and to gather."""
+        if not (hops := regathering(state, resting, parameter.shape, self.mesh)):
+            return OpPrice(0.0, 0, 0)
+        gather, size_bytes = self.reshard(parameter, hops), local_bytes(parameter, state, self.mesh)
+        moving_s = 3 * (self.devices.launch_s + self._stream_s(2 * size_bytes))
+        return OpPrice(
+            moving_s + gather.total_s, size_bytes + gather.scratch_bytes, 3 + gather.launches
+        )
+
+    def _on_own_queries(
+        self, graph: Graph, op: Op, strategy: Strategy, attention: Attention, even: OpPrice
+    ) -> OpPrice:
+        """Attention split by its queries. If it is causal, it runs in pieces that are merged."""
+        names = op.inputs + op.outputs
+        tensors = [graph.tensor_by_name[name] for name in names]
+        first = tensors[0]
+        rows, length = local_shape(first.shape, strategy[0], self.mesh), first.shape[SEQUENCE_DIM]
+        own_share = rows[SEQUENCE_DIM] / length
+        if not attention.is_causal:
+            return even._replace(workspace_bytes=math.ceil(even.workspace_bytes / own_share))
+        by_rank = pieces_by_rank(length, strategy[0], self.mesh)
+        pieces = max(by_rank, key=lambda own: sum(piece.scores for piece in own))
+        passes = sum(len(piece.queries) for piece in pieces) / rows[SEQUENCE_DIM]
+        squares = sum(len(p.queries) for p in pieces if p.is_causal) / rows[SEQUENCE_DIM]
+        work = sum(piece.scores for piece in pieces) / (own_share * length**2 / 2)
+        diagonals = (squares - 1) * diagonal_flops(attention, rows, self.devices.matmul_tile)
+        work += diagonals / (op.flops * work_share(strategy, self.mesh))
+        longest = max(len(side) for own in by_rank for piece in own for side in piece[:2]) / length
+        results = [
+            local_bytes(tensor, layout, self.mesh)
+            for tensor, layout in list(zip(tensors, strategy, strict=True))[len(op.inputs) :]
+        ]
+        # Terms are summed in float32. Backward also has the keys' terms, and copies two operands.
+        width = DTYPE_BYTES[first.dtype]
+        wide_bytes = results[0] * max(4, width) // width
+        log_sum_bytes = 8 * 4 * math.prod(rows[:-1])
+        extra_bytes = results[0] + 2 * wide_bytes * (width < 4) + log_sum_bytes
+        if op.phase == "backward":
+            extra_bytes += 2 * results[0] + math.ceil(longest * sum(results[1:3]))
+        launches = len(pieces) * MERGE_KERNELS
+        time_s = even.time_s * work + launches * self.devices.launch_s
+        time_s += self._stream_s(passes * (2 * results[0] + 2 * wide_bytes))
+        workspace_bytes = math.ceil(even.workspace_bytes * longest / own_share) + extra_bytes
+        return OpPrice(time_s, workspace_bytes, launches)
+
+    def _with_exchange(self, graph: Graph, op: Op, strategy: Strategy, local: OpPrice) -> OpPrice:
+        """A dispatch or a combine sends all its rows. A routed op only asks who has guests."""
+        is_routed = op.kind in experts.MATRICES
+        if is_routed:
+            axes = exchanging_axes(strategy, sharding_of(graph, op).matrices)
+        else:
+            axes = (
+                experts.dealing_axes(strategy[experts.CHOICES], self._roles) if self._roles else ()
+            )
+        if not axes:
+            return local
+        tensors = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
+        sizes = [local_bytes(t, at, self.mesh) for t, at in zip(tensors, strategy, strict=True)]
+        choices = tensors[experts.CHOICES].shape
+        slots = math.prod(local_shape(choices, strategy[experts.CHOICES], self.mesh))
+        mesh = experts.merged(self.mesh, axes)
+        ranks, link = mesh[1], link_of(self.devices, mesh, 1)
+        sent_bytes = 0 if is_routed else max(sizes[0], sizes[-1])
+        wire_s = (ranks - 1) * (link.latency_s + sent_bytes / ranks / link.all_to_all_bytes_per_s)
+        scratch_bytes = sent_bytes + 8 * (experts.INDEX_ARRAYS * (slots + ranks) + 2 * ranks**2)
+        if is_routed:
+            # A round takes at least a row from each rank. Its outer products are a second sum.
+            scratch_bytes += 2 * ranks * sum(sizes[-3:]) // slots
+            scratch_bytes += sizes[3] * (experts.MATRICES[op.kind] == 3)
+        time_s = local.time_s + wire_s + experts.INDEX_KERNELS * self.devices.launch_s
+        launches = local.launches + experts.INDEX_KERNELS
+        return OpPrice(time_s, local.workspace_bytes + scratch_bytes, launches, wire_s)
 
     def _in_pieces(self, graph: Graph, op: Op, strategy: Strategy, variant: Variant) -> OpPrice:
         share, names = work_share(strategy, self.mesh), op.inputs + op.outputs

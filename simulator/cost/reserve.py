@@ -9,6 +9,7 @@ graph. `benchmarks/allocator.py` holds it against a model of that allocator.
 from meshplan.schemas.devices import Allocator
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
+from meshplan.simulator.cost.parallel.experts import expert_axes
 
 MIB = 2**20
 LOST_SHARE = 1 / 6
@@ -24,7 +25,8 @@ def reserve_bytes(graph: Graph, request: Request) -> int:
     if allocator is None:
         return devices.reserve_bytes
     needed_bytes = allocator_bytes(graph, request, allocator)
-    needed_bytes += allocator.communicator_bytes * (len(request.mesh) + request.options.pipelined)
+    groups = len(request.mesh) + request.options.pipelined + (len(expert_axes(request.roles)) > 1)
+    needed_bytes += allocator.communicator_bytes * groups
     return devices.reserve_bytes + max(needed_bytes - allocator.included_bytes, 0)
 
 

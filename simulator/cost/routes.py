@@ -23,17 +23,23 @@ class Route(NamedTuple):
 
 
 class Router:
-    """Shortest paths for tensors of one shape and dtype, over the given cuts."""
+    """Shortest paths for tensors of one shape and dtype, over the given cuts for each axis."""
 
     def __init__(
-        self, prices: Prices, tensor: Tensor, shards: list[Shard], kinds: Sequence[str]
+        self,
+        prices: Prices,
+        tensor: Tensor,
+        shards: Sequence[Sequence[Shard]],
+        kinds: Sequence[str],
     ) -> None:
         self._kinds = {"slice", "mask", *kinds}
         self._has_all_kinds = self._kinds.issuperset(NETWORK_KINDS)
         self._prices, self._tensor = prices, tensor
         # One spare cut lets an all-reduce over slow links go as scatter, reduce, gather.
         spare = [Shard(dim, 1, size) for dim, size in enumerate(tensor.shape) if size > 1][:1]
-        self._placements: list[Placement] = [REPLICATED, PARTIAL, *(shards or spare)]
+        self._placements: list[list[Placement]] = [
+            [REPLICATED, PARTIAL, *(own or spare)] for own in shards
+        ]
         self._hops_from: dict[Layout, list[tuple[float, Hop]]] = {}
         self._trees: dict[Layout, dict[Layout, tuple[Hop, ...]]] = {}
         self._routes: dict[tuple[Layout, Layout], Route] = {}
@@ -77,7 +83,7 @@ class Router:
             neighbours = (
                 (*layout[:axis], placement, *layout[axis + 1 :])
                 for axis in range(len(layout))
-                for placement in self._placements
+                for placement in self._placements[axis]
             )
             hops = (hop_between(layout, after, self._prices.mesh) for after in neighbours)
             self._hops_from[layout] = [

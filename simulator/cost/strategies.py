@@ -1,5 +1,6 @@
 """The legal ways to run an op on shards, read from its rule or its table."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from meshplan.schemas.layout import (
 )
 from meshplan.schemas.rule import Operand, Rule, Shape, bind
 from meshplan.simulator.cost.layouts import Mesh, is_legal
+from meshplan.simulator.cost.parallel.experts import CHOICES, MATRICES
 
 AxisStrategy = tuple[Placement, ...]
 """Along one mesh axis, a placement per operand: the inputs, then the outputs."""
@@ -41,6 +43,8 @@ class Sharding:
     linear: tuple[tuple[int, ...], ...]
     addends: tuple[int, ...]
     table: tuple[AxisStrategy, ...]
+    matrices: int | None = None
+    """For a routed op on one row per slot, the operand that has a matrix per expert."""
 
     @property
     def whole(self) -> AxisStrategy:
@@ -80,6 +84,13 @@ class Sharding:
             for index, shard in enumerate(shards)
         )
 
+    def exchanging(self, by_rows: AxisStrategy) -> AxisStrategy | None:
+        """A routed op's split by rows, changed so that each rank also has experts of its own."""
+        if self.matrices is None or not isinstance(by_rows[CHOICES], Shard):
+            return None
+        experts = Shard(0, 1, self.shapes[self.matrices][0])
+        return (*by_rows[: self.matrices], experts, *by_rows[self.matrices + 1 :])
+
     def split_behind(self, operand: int, shard: Shard) -> Split | None:
         """The split that gives an operand this shard, if the rule has one."""
         if self.rule is None:
@@ -108,7 +119,8 @@ class Sharding:
         for operand, shard in enumerate(strategy):
             if isinstance(shard, Shard):
                 split = self.split_behind(operand, shard)
-                return split is not None and self.splitting(split) == strategy
+                plain = split and self.splitting(split)
+                return plain is not None and strategy in (plain, self.exchanging(plain))
         return False
 
 
@@ -116,12 +128,18 @@ def sharding_of(graph: Graph, op: Op) -> Sharding:
     linear = ((0,),) if op.view else op.linear
     return _sharding(
         op.rule, graph.shapes(op.inputs), graph.shapes(op.outputs), linear, op.addends,
-        op.strategies,
+        op.strategies, MATRICES.get(op.kind),
     )  # fmt: skip
 
 
 @lru_cache(maxsize=65536)
 def allows(sharding: Sharding, strategy: Strategy, mesh: Mesh) -> bool:
+    if sharding.matrices and (axes := exchanging_axes(strategy, sharding.matrices)):
+        # The ranks that exchange rows hold all the experts between them, in equal parts.
+        cuts = sum(isinstance(p, Shard) and p.dim == 0 for p in strategy[sharding.matrices])
+        ranks = math.prod(mesh[axis] for axis in axes)
+        if cuts > len(axes) or sharding.shapes[sharding.matrices][0] % ranks:
+            return False
     return all(is_legal(layout, mesh) for layout in strategy) and all(
         sharding.allows_on_axis(along_axis) for along_axis in zip(*strategy, strict=True)
     )
@@ -141,6 +159,12 @@ def sharing_axes(strategy: Strategy) -> list[int]:
         for axis, (first, *others) in enumerate(zip(*strategy, strict=True))
         if first == REPLICATED and any(isinstance(placement, Shard) for placement in others)
     ]
+
+
+def exchanging_axes(strategy: Strategy, matrices: int | None) -> tuple[int, ...]:
+    """The axes that split both a routed op's rows and its experts."""
+    pairs = zip(strategy[CHOICES], strategy[matrices], strict=True) if matrices else ()
+    return tuple(axis for axis, pair in enumerate(pairs) if all(isinstance(p, Shard) for p in pair))
 
 
 def work_share(strategy: Strategy, mesh: Mesh) -> float:
@@ -165,11 +189,16 @@ def _sharding(
     linear: tuple[tuple[int, ...], ...],
     addends: tuple[int, ...],
     rows: tuple[TableRow, ...],
+    matrices: int | None,
 ) -> Sharding:
     shapes = inputs + outputs
     table = tuple(tuple(map(parse_placement, row.inputs + row.outputs, shapes)) for row in rows)
     bound = None if rule is None else bind(rule, inputs, outputs)
-    return Sharding(shapes, len(inputs), bound, linear, addends, table)
+    is_routed = matrices and [len(shape) for shape in shapes[matrices:][:1]] == [3]
+    is_by_slot = is_routed and shapes[CHOICES][1:] == (1,)
+    return Sharding(
+        shapes, len(inputs), bound, linear, addends, table, matrices if is_by_slot else None
+    )
 
 
 def _shard_of(rule: Rule, operand: Operand, split: Split) -> Shard | None:

@@ -1,5 +1,6 @@
 """Gives each given tensor its layout and each task its strategy, as near the old as is legal."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -12,12 +13,15 @@ from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shar
 from meshplan.schemas.request import Request
 from meshplan.schemas.rule import Shape
 from meshplan.simulator.cost.layouts import Mesh, can_rest, is_legal, plainly, replicated
+from meshplan.simulator.cost.parallel.experts import CHOICES, COMBINE, DISPATCH, expert_axes
+from meshplan.simulator.cost.parallel.states import first_states
 from meshplan.simulator.cost.strategies import (
     AxisStrategy,
     Sharding,
     Strategy,
     allows,
     combine,
+    exchanging_axes,
     sharding_of,
 )
 from meshplan.simulator.pins import Pinned
@@ -34,6 +38,8 @@ def resting_layouts(
     """The layouts of the given tensors. Parameters and sums keep those that the caller holds."""
     mesh, before = request.mesh, {name: old.placed(v) for name, v in old.plan.given.items()}
     alike = {(wildcarded(name), was.shape): was.layout for name, was in before.items() if mesh}
+
+    states = first_states(graph)
 
     def layout_of(tensor: Tensor) -> Layout:
         was = before.get(tensor.name)
@@ -61,7 +67,10 @@ def resting_layouts(
                 return was.layout
             return rows
         owner = graph.tensor_by_name.get(tensor.state_of or tensor.gradient_of or "")
-        return layout_of(owner) if owner and owner.shape == tensor.shape else replicated(mesh)
+        if not owner or owner.shape != tensor.shape:
+            return replicated(mesh)
+        state = before.get(states.get(owner.name, ""))
+        return state.layout if state and state.shape == tensor.shape else layout_of(owner)
 
     roles = GIVEN_ROLES | ({"gradient"} if passes > 1 else set())
     return {tensor.name: layout_of(tensor) for tensor in graph.tensors if tensor.role in roles}
@@ -88,7 +97,10 @@ class TaskLayouts:
         self._graph, self._mesh, self._old, self._pinned = graph, mesh, old, pinned
         self.resting, self.views = resting, Views(graph, mesh)
         self.strategy: dict[Task, Strategy] = {}
-        self._made = dict(resting)
+        self._made, self._states = dict(resting), first_states(graph)
+        self._has_roles = bool(old.plan.request.roles)
+        self._exchanges = bool(expert_axes(old.plan.request.roles))
+        self._dispatched_in: dict[str, Layout] = {}
         self._resized: defaultdict[int, set[int]] = defaultdict(set)
         self._chosen: dict[StrategyChoice, Strategy] = {}
         self._redraws = redraws(graph) if mesh else []
@@ -112,6 +124,16 @@ class TaskLayouts:
             choose = self._for_op if task.op else self._for_delivery
             strategy = self.strategy[task] = choose(task, before[task])
             self._made.update(zip(task.outputs, strategy[len(task.inputs) :], strict=True))
+            if task.op and task.op.kind in (DISPATCH, COMBINE):
+                self._dispatched_in.setdefault(task.op.inputs[CHOICES], strategy[CHOICES])
+            # The optimizer steps a parameter's shard in place, so it reads that as it rests.
+            for slot in task.op.updates if task.op and task.phase == "optimizer" else ():
+                resting = self.resting[task.inputs[slot].tensor]
+                self.strategy[task] = (
+                    *self.strategy[task][:slot],
+                    resting,
+                    *self.strategy[task][slot + 1 :],
+                )
             # Seeds give the same numbers only on the same shards.
             for first, again, shared in self._redraws if task.op and task.op.random else ():
                 if first is task.op:
@@ -133,7 +155,7 @@ class TaskLayouts:
         (operand,), (tensor,) = task.inputs, self._operands(task)
         if tensor.gradient_of:
             is_summed = task.phase == "backward" and tensor.name in self.resting
-            return (self.resting[tensor.name if is_summed else tensor.gradient_of],)
+            return (self.resting[tensor.name] if is_summed else self._stepped(tensor.gradient_of),)
         if before and before[0].shape == tensor.shape:
             return (before[0].layout,)
         made = (self.views.seen(operand, placement) for placement in self._made[operand.base])
@@ -146,7 +168,11 @@ class TaskLayouts:
     def _for_op(self, task: Task, before: tuple[PlacedShape, ...]) -> Strategy:
         assert task.op is not None
         tensors, pins = self._operands(task), self._pinned.layouts
-        required = [(slot, self.resting[task.op.inputs[slot]]) for slot in task.op.updates]
+        lies = self._stepped if task.phase == "optimizer" else self.resting.__getitem__
+        required = [(slot, lies(task.op.inputs[slot])) for slot in task.op.updates]
+        if self._exchanges and task.op.kind in (DISPATCH, COMBINE):
+            earlier = self._dispatched_in.get(task.op.inputs[CHOICES])
+            required += [(CHOICES, earlier)] if earlier else []
         required += self._required.get(task.name, ())
         outputs = enumerate(task.outputs, len(task.inputs))
         required += [(slot, pins[name]) for slot, name in outputs if name in pins]
@@ -165,7 +191,11 @@ class TaskLayouts:
     def _offered(self, base: str, reader: Task) -> Layout:
         parameter = self._graph.tensor_by_name[base].gradient_of
         is_delivered = reader.phase == "optimizer"
-        return self.resting[parameter] if parameter and is_delivered else self._made[base]
+        return self._stepped(parameter) if parameter and is_delivered else self._made[base]
+
+    def _stepped(self, name: str) -> Layout:
+        """The layout in which the optimizer updates a tensor: for a parameter, its state's."""
+        return self.resting[self._states.get(name, name)]
 
     def _unchanged(self, choice: StrategyChoice) -> Strategy | None:
         """The old strategy, if no size that it cuts may have changed."""
@@ -197,16 +227,23 @@ class TaskLayouts:
         return combine(sharding, tuple(per_axis))
 
     def _candidates(self, choice: StrategyChoice, axis: int) -> Iterator[AxisStrategy | None]:
-        sharding = choice.sharding
+        sharding, old = choice.sharding, tuple(was.layout for was in choice.old)
+        had_exchange = old and axis in exchanging_axes(old, sharding.matrices)
+
+        def placing(slot: int, cut: Shard) -> Iterator[AxisStrategy | None]:
+            yield (along := sharding.placing(slot, cut))
+            if along and had_exchange:
+                yield sharding.exchanging(along)
+
         for slot, layout in choice.required:
             yield sharding.placing(slot, layout[axis])
         for slot, was in enumerate(choice.old):
             if isinstance(cut := was.layout[axis], Shard):
                 for resized in self._resizings(cut, was.shape, sharding.shapes[slot]):
-                    yield sharding.placing(slot, resized)
+                    yield from placing(slot, resized)
         for slot, offered in enumerate(choice.offered):
             if isinstance(placement := offered[axis], Shard):
-                yield sharding.placing(slot, placement)
+                yield from placing(slot, placement)
         yield sharding.whole
         yield from sharding.table
         if any(offered[axis] != REPLICATED for offered in choice.offered):
@@ -227,7 +264,14 @@ class TaskLayouts:
             if outer * size and new[dim] % (outer * size) == 0
         ]
         exact = [each for each in dividing if new[dim] // (each.outer * each.size) in rests]
-        return exact or dividing
+        if exact or not self._has_roles:
+            return exact or dividing
+        # Roles cut a sequence into parts that are no dim of their own, so one of them has changed.
+        _, size, rest = factors
+        scaled = [(new[dim] // (size * left), size, left) for left in rests]
+        scaled += [(outer, new[dim] // (outer * rest), rest) for outer in outers]
+        found = [Shard(dim, *each[:2]) for each in scaled if math.prod(each) == new[dim]]
+        return (dividing if cut.outer == 1 else []) + found or [Shard(dim, 1, new[dim])]
 
 
 def _distance(choice: StrategyChoice, axis: int, along: AxisStrategy) -> tuple[int, int, int]:

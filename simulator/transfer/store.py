@@ -32,7 +32,7 @@ class Routes:
         cuts = sorted({cut for cut in source + target if isinstance(cut, Shard)})
         key = (tensor.shape, tensor.dtype, *cuts)
         if key not in self._routers:
-            self._routers[key] = Router(self._prices, tensor, cuts, self._kinds)
+            self._routers[key] = Router(self._prices, tensor, [cuts] * len(source), self._kinds)
         if not self._routers[key].connects(source, target):
             raise InvalidPlanError(
                 f"The request's collectives cannot bring {tensor.name!r} to the layout "

@@ -11,6 +11,8 @@ from meshplan.schemas.summary import MemoryKind
 from meshplan.simulator.cost import layouts
 from meshplan.simulator.cost.collectives import Hop, hop_between
 from meshplan.simulator.cost.dense import is_dense
+from meshplan.simulator.cost.parallel import experts
+from meshplan.simulator.cost.parallel.states import first_states, last_updates, regathering
 from meshplan.simulator.cost.prices import (
     OpPrice,
     Prices,
@@ -19,7 +21,7 @@ from meshplan.simulator.cost.prices import (
     weight_tensors,
 )
 from meshplan.simulator.cost.reserve import reserve_bytes
-from meshplan.simulator.cost.strategies import Strategy, allows, sharding_of
+from meshplan.simulator.cost.strategies import Strategy, allows, exchanging_axes, sharding_of
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.seeds import Redraw, redraws
 from meshplan.simulator.verifier.host import Host
@@ -110,6 +112,9 @@ class Machine:
         self.due_versions = _versions_read(graph)
         self.decoded: dict[int, tuple[Tensor, Layout]] = {}
         self.drawn_in: dict[str, Strategy] = {}
+        self.states, self.last_updates = first_states(graph), last_updates(graph)
+        self.expert_axes = experts.expert_axes(plan.request.roles)
+        self.dispatched_in: dict[str, Layout] = {}
         self.redraws: defaultdict[str, list[Redraw]] = defaultdict(list)
         for redraw in redraws(graph) if self.mesh else ():
             self.redraws[redraw.again.name].append(redraw)
@@ -192,6 +197,11 @@ class Machine:
         require(counts_match, Violation.operand_count, op.name)
         operands = zip(step.inputs + step.outputs, op.inputs + op.outputs, strict=True)
         strategy = tuple([self._value(value, name)[1] for value, name in operands])
+        if stepped := self._stepped(op):
+            strategy = tuple(
+                self._state_layout(stepped[slot]) if slot in stepped else layout
+                for slot, layout in enumerate(strategy)
+            )
         is_allowed = allows(self.shardings[op.name], strategy, self.mesh)
         require(is_allowed, Violation.illegal_strategy, op.name)
         sources = [self.ledger.read(value) for value in step.inputs]
@@ -207,6 +217,7 @@ class Machine:
             return
         self._check_versions(op, step)
         self._check_draws(op, strategy)
+        self._check_exchange(op, strategy)
         for source in sources:
             self._use(source, by_recompute=step.do == "recompute")
         if step.overwrites is not None:
@@ -223,10 +234,26 @@ class Machine:
         if price.workspace_bytes:
             self.ledger.end_scratch(self.ledger.hold(op.name, "workspace", price.workspace_bytes))
         self.clocks[self.phase].launches += price.launches
+        self.clocks[self.phase].blocking_s += price.wire_s
         if step.do == "recompute":
-            self.clocks[self.phase].recompute_s += price.time_s
+            self.clocks[self.phase].recompute_s += price.time_s - price.wire_s
         else:
-            self.clocks[self.phase].compute_s += price.time_s
+            self.clocks[self.phase].compute_s += price.time_s - price.wire_s
+
+    def _stepped(self, op: Op) -> dict[int, str]:
+        """By slot, the parameters that an op of the optimizer updates on their state's shards."""
+        slots = op.updates if op.phase == "optimizer" else ()
+        return {slot: op.inputs[slot] for slot in slots if op.inputs[slot] in self.states}
+
+    def _check_exchange(self, op: Op, strategy: Strategy) -> None:
+        """Checks that rows come back from their experts by the way that they went."""
+        if matrices := self.shardings[op.name].matrices:
+            is_placed = set(exchanging_axes(strategy, matrices)) <= set(self.expert_axes)
+            require(is_placed, Violation.exchange_axis, op.name)
+        elif self.expert_axes and op.kind in (experts.DISPATCH, experts.COMBINE):
+            name, layout = op.inputs[experts.CHOICES], strategy[experts.CHOICES]
+            is_same = self.dispatched_in.setdefault(name, layout) == layout
+            require(is_same, Violation.exchange_layout, op.name)
 
     def _price(self, op: Op, step: Run, strategy: Strategy, sources: list[Allocation]) -> OpPrice:
         """The optimizer's ops also fetch the state that rests on the host, and put it back."""
@@ -241,9 +268,11 @@ class Machine:
                 require(is_staged, Violation.wrong_place, source.tensor)
                 size_bytes = layouts.local_bytes(*self._value(step.inputs[slot]), self.mesh)
                 staging_s = self.host.prices.staging_s(size_bytes, slot in op.updates)
-                price = OpPrice(
-                    price.time_s + staging_s, price.workspace_bytes + size_bytes, price.launches
-                )
+                price = price.plus(OpPrice(staging_s, size_bytes, 0))
+        for name in self._stepped(op).values():
+            if self.last_updates[name] == op.name:
+                ends = self._state_layout(name), self._resting(name)
+                price = price.plus(self.prices.regathering(self.graph.tensor_by_name[name], *ends))
         return price
 
     def _check_turn(self, op: Op, step: Run) -> None:
@@ -438,7 +467,7 @@ class Machine:
         if name in self.held_back:
             require(layout == self._resting(name), Violation.sum_layout, name)
         else:
-            rests = layout == self._resting(tensor.gradient_of)
+            rests = layout == self._state_layout(tensor.gradient_of)
             require(rests, Violation.delivery_layout, name)
         self.reductions.pop(buffer, None)
         if self.passes > 1:
@@ -457,7 +486,7 @@ class Machine:
             and transfer.step.source == self.plan.given[name]
         )
         require(is_of_sum, Violation.not_from_sum, name)
-        rests = layout == self._resting(tensor.gradient_of or "")
+        rests = layout == self._state_layout(tensor.gradient_of or "")
         require(rests, Violation.delivery_layout, name)
         self.held_back.remove(name)
         buffer.kind, buffer.is_protected = "gradients", True
@@ -472,15 +501,21 @@ class Machine:
         ):
             return layouts.holds_own_rows(layout, tensor, self.mesh)
         if tensor.gradient_of and self.options.may_hold_gradients:
-            pairs = zip(layout, self._resting(tensor.gradient_of), strict=True)
+            pairs = zip(layout, self._state_layout(tensor.gradient_of), strict=True)
             return all(placement in (resting, PARTIAL) for placement, resting in pairs)
         owner = tensor.state_of or tensor.gradient_of
         if owner and self.graph.tensor_by_name[owner].shape == tensor.shape:
-            return layout == self._resting(owner)
+            hops = regathering(layout, self._resting(owner), tensor.shape, self.mesh)
+            may_gather = hops == [] or (hops and self.options.may_shard_state)
+            return bool(may_gather) and layout == self._state_layout(owner)
         return layout == layouts.replicated(self.mesh)
 
     def _resting(self, name: str) -> Layout:
         return self._value(self.plan.given[name])[1]
+
+    def _state_layout(self, parameter: str) -> Layout:
+        """How its state and its reduced gradient lie: as it does itself, unless under ZeRO-1."""
+        return self._resting(self.states.get(parameter, parameter))
 
     def _make(self, value: int, kind: MemoryKind, on_host: bool = False) -> Allocation:
         tensor, layout = self._value(value)

@@ -53,6 +53,8 @@ class Violation(Enum):
     seed_layout = (
         "op {!r} draws the random numbers of {!r} again, so it must be split as that op is"
     )
+    exchange_layout = "op {!r} must split the tokens as their dispatch does"
+    exchange_axis = "op {!r} exchanges rows along an axis that is not the experts'"
     unknown_variant = "op {!r} has no variant of {} pieces"
     reuse_forbidden = "the request forbids reuse"
     view_overwrites = "the view {!r} overwrites its input"

@@ -44,6 +44,7 @@ class ShardingRecipe(NamedTuple):
     tensor_axes: Sequence[int]
     gathers_again: bool
     settings: str
+    shards_state: bool = False
 
 
 class PricedRecipe(NamedTuple):
@@ -74,6 +75,10 @@ def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> 
     # Those that differ on this mesh, likeliest to fit first.
     names = ["fsdp", "zero2", "ddp", "fsdp+tp", "hsdp"]
     names = (["ddp"], names[:4], names)[min(len(space.mesh), 2)]
+    if space.roles:
+        names = [name for name in names if name != "fsdp+tp"]
+    if space.flow.may_shard_state:
+        names.insert(2, "zero1")
     recipes, priced = _sharding_recipes(space), list[PricedRecipe]()
     for name in dict.fromkeys(filter(None, [*names, asked])):
         if priced and clock.is_up and name != asked:
@@ -146,8 +151,16 @@ def _sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:
     if space.flow.may_hold:
         ddp += ", with no_sync() around all passes but the last"
         hybrid += ", and set_requires_all_reduce(False) on all passes but the last"
+    zero1 = f"ZeroRedundancyOptimizer or Megatron's distributed optimizer on {count} ranks"
+    if degrees := space.request.options.degrees:
+        ways = f"with the degrees {degrees}, the data-parallel ranks "
+        ddp, zero1 = ways + "hold the whole model", ways + "shard the optimizer's state"
+        shard = ways + "shard the model, reshard_after_forward="
+        titan, hybrid = f"{shard}True", ways + "shard the model on all their axes but the first"
+        inner = every[1:]
     recipes = (
         ShardingRecipe("ddp", every, (), (), False, ddp),
+        ShardingRecipe("zero1", every, (), (), False, zero1, shards_state=True),
         ShardingRecipe("zero2", every, every, (), False, f"{shard}False"),
         ShardingRecipe("fsdp", every, every, (), True, f"{shard}True"),
         ShardingRecipe("hsdp", every, inner, (), True, hybrid),
@@ -160,7 +173,7 @@ def _domains(space: Space, recipe: ShardingRecipe) -> Domains | None:
     """The labels that the recipe leaves open; None if the batch is too small for it."""
     batch_atoms = space.offers.batch_atoms
     domains = tuple(_domain(space, recipe, group) for group in space.groups)
-    splits_batch = any(
+    splits_batch = space.roles or any(
         all(group.labels[domain[0]].atoms[axis] in batch_atoms for axis in recipe.data_axes)
         for group, domain in zip(space.groups, domains, strict=True)
     )
@@ -176,18 +189,24 @@ def _domain(space: Space, recipe: ShardingRecipe, group: Group) -> tuple[int, ..
         return tuple(label for label in domain if score(group.labels[label]) == best)
 
     if isinstance(leader, Tensor):
-        others = [axis for axis in range(len(space.mesh)) if axis not in recipe.parameter_axes]
+        axes = offers.state_axes(leader)
+        others = [axis for axis in axes if axis not in recipe.parameter_axes]
         domain = keep_most(lambda label: all(label.strategy[0][a] == REPLICATED for a in others))
-        domain = keep_most(lambda label: sum(p != REPLICATED for p in label.strategy[0]))
+        domain = keep_most(
+            lambda label: (label.strategy[1] != label.strategy[0]) == recipe.shards_state
+        )
+        domain = keep_most(lambda label: sum(label.strategy[0][a] != REPLICATED for a in axes))
         held = others if space.flow.may_hold else []
-        domain = keep_most(lambda label: _held_axes(label) == held)
-        if recipe.tensor_axes:
+        domain = keep_most(lambda label: [a for a in _held_axes(label) if a in axes] == held)
+        if offers.tensor_axes(leader) or (recipe.tensor_axes and not space.roles):
             return domain
         return keep_most(lambda label: -local_bytes(leader, label.strategy[0], space.mesh))
-    domain = keep_most(
-        lambda label: sum(label.atoms[a] in offers.batch_atoms for a in recipe.data_axes)
-    )
-    if isinstance(leader, Node) and leader.is_dense:
+    # Roles have already said which axes split the batch, and which the weights.
+    if not space.roles:
+        domain = keep_most(
+            lambda label: sum(label.atoms[a] in offers.batch_atoms for a in recipe.data_axes)
+        )
+    if isinstance(leader, Node) and leader.is_dense and not space.roles:
         domain = keep_most(
             lambda label: sum(label.atoms[a] in offers.parameter_atoms for a in recipe.tensor_axes)
         )

@@ -4,7 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from meshplan.schemas.plan import Plan
+from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.summary import Progress, Summary
+from meshplan.simulator.cost.parallel.experts import expert_axes
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.verifier.replay import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
@@ -201,6 +203,14 @@ def _search_space(space: Space, has_nested: bool) -> str:
         if space.blocks.part_of:
             parts.append("repeated blocks share their layouts")
         parts.append("each resharded copy is kept or made again")
+    if space.roles:
+        parts.append(
+            f"the degrees {options.degrees} hold, so that data axes cut only the batch and the "
+            "model's state, context axes the sequence, attention's heads and that state, tensor "
+            "axes the weights and between them the sequence, and expert axes the experts"
+        )
+    if space.offers.stateful:
+        parts.append("a replicated parameter's optimizer state may be sharded")
     if space.flow.may_hold:
         parts.append("each gradient is reduced in every pass or once")
     parts.append("each forward result is kept, or recomputed once just before it is read")
@@ -225,6 +235,12 @@ def _warnings(space: Space) -> tuple[str, ...]:
         warnings.append(
             f"The budget of {request.memory_budget_bytes} bytes is more than the device's "
             f"{request.devices.memory_bytes}; the plan may not fit on it."
+        )
+    if request.options.runtime != OWN_RUNTIME and expert_axes(space.roles):
+        warnings.append(
+            "Time and memory assume that each rank's experts get equally many tokens. In "
+            f"{request.options.runtime}, a rank that gets more needs more memory than planned, "
+            "unless tokens are dropped."
         )
     unruled: dict[str, list[str]] = {}
     for op in space.graph.ops if space.mesh else ():

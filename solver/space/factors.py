@@ -4,7 +4,7 @@ If one op flattens `b s` and the next calls the result `m`, then `m` has the ato
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -20,6 +20,14 @@ class Atom(NamedTuple):
     outer: int
     size: int
     identity: Hashable
+
+
+class DimCut(NamedTuple):
+    """Asks that a dim be read as [outer, rest], though no rule does so."""
+
+    tensor: Tensor
+    dim: int
+    outer: int
 
 
 class _Sets:
@@ -84,7 +92,7 @@ def _ties(sharding: Sharding) -> _Ties:
 class Factors:
     """The atoms of every extent, which is a tensor's dim or a factor that is no dim alone."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, wanted: Iterable[DimCut] = ()) -> None:
         graph, self._shardings = flow.graph, flow.shardings
         self._extents = _Sets()
         self._identities = _Sets()
@@ -107,6 +115,10 @@ class Factors:
             pass
         while any([self._exchange_cuts(part) for part in parts]):
             pass
+        # The rules' own cuts come first, so these cannot displace one.
+        if any([self._cut(find(first[t.name] + dim), outer) for t, dim, outer in wanted]):
+            while any([self._exchange_cuts(part) for part in parts]):
+                pass
         for whole, factor, before, size in parts:
             for outer, inner in self._spans(factor, size):
                 self._identities.join((whole, before * outer, inner), (factor, outer, inner))

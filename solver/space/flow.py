@@ -90,17 +90,28 @@ class Node:
     can_repeat: bool = False
 
 
+def may_shard_state(graph: Graph, request: Request) -> bool:
+    """Whether ZeRO-1 is on offer. With one pass per step, ZeRO-2 is no slower."""
+    is_asked = any(recipe.startswith("zero1/") for recipe in request.recipes)
+    return (
+        request.options.may_shard_state
+        and bool(request.mesh)
+        and (is_asked or graph.passes * request.options.passes > 1)
+    )
+
+
 class Flow:
     """Nodes in their order. A node's index is a position; `at` is where it first runs."""
 
     def __init__(self, graph: Graph, request: Request, order: Sequence[Op]) -> None:
         self.graph = graph
         self.passes = graph.passes * request.options.passes
-        self.in_flight = request.options.in_flight
+        self.in_flight, self.is_stage = request.options.in_flight, request.options.pipelined
         self.overlaps = bool(request.mesh) and request.options.overlap
         self.may_hold = (
             self.passes > 1 and bool(request.mesh) and request.options.may_hold_gradients
         )
+        self.may_shard_state = may_shard_state(graph, request)
         self.shardings, self._is_dense = graph.per_op(sharding_of), graph.per_op(is_dense)
         self.pinned = Pinned(graph, request)
         self.has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Op, Tensor, Variant
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement
-from meshplan.simulator.cost.layouts import Mesh, plainly
+from meshplan.schemas.rule import Shape
+from meshplan.simulator.cost.layouts import Mesh, nearest_resting, plainly
 from meshplan.simulator.cost.strategies import Sharding, Strategy, allows, combine
 from meshplan.simulator.seeds import Redraw, redraws
 from meshplan.solver.space.blocks import Blocks
@@ -84,6 +85,8 @@ class Groups:
         self._fixed = self._group([Label((), (None,) * len(self.mesh))], None)
         self._by_part: dict[Hashable, Assignment] = {}
         self._parameters: dict[str, Port] = {}
+        self._stating = cache(self._state_port)
+        self._updating = cache(self._update_port)
         self._redraws: defaultdict[str, list[Redraw]] = defaultdict(list)
         for redraw in redraws(flow.graph) if self.mesh else ():
             self._redraws[redraw.first.name].append(redraw)
@@ -100,6 +103,8 @@ class Groups:
             assignment = self.assignment[node] = self._assign(node)
             for read in node.reads:
                 self.wants[read] = self._reading(assignment, read.slot, self.chain[read])
+                if self.steps_parameter(read):
+                    self.wants[read] = self._updating(self.wants[read], self.rests[read.buffer])
                 for block in (
                     {None, blocks.block_of.get(node)} if node.op and not node.is_dense else ()
                 ):
@@ -108,9 +113,18 @@ class Groups:
                 self.rests[buffer] = self._writing(assignment, len(node.reads) + buffer.output)
 
     def gradient_port(self, gradient: Tensor) -> Port:
-        """How a pass delivers a gradient: as its parameter lies, or partial if it is held back."""
+        """How a pass delivers a gradient: as the state lies, or partial if it is held back."""
         assert gradient.gradient_of is not None
         return self._summing(self._parameters[gradient.gradient_of].group)
+
+    def state_port(self, parameter: str) -> Port:
+        """How a parameter's state lies, and its gradient once that is reduced."""
+        return self._stating(self._parameters[parameter].group)
+
+    def steps_parameter(self, read: Read) -> bool:
+        """Whether the optimizer updates a parameter here, on the shards of its state."""
+        is_step = read.is_update and read.node.phase == OPTIMIZER
+        return is_step and read.tensor.role == "parameter"
 
     def variants(self, node: Node) -> list[Variant | None]:
         """The node's variant under each label. One that does not lead its group has its first."""
@@ -136,7 +150,9 @@ class Groups:
                 part = self.blocks.part_of.get(first.node) if first else None
                 pin = self.flow.pinned.layouts.get(tensor.name)
                 key = (
-                    (part, first.slot, tensor.shape, pin) if first and part is not None else buffer
+                    (part, first.slot, tensor.shape, pin, tensor.name in self.offers.stateful)
+                    if first and part is not None
+                    else buffer
                 )
                 if key not in tied:
                     group = self._group(self.offers.for_parameter(tensor), tensor)
@@ -145,9 +161,10 @@ class Groups:
         tensors = self.flow.graph.tensor_by_name
         for buffer in self.flow.given:
             tensor = buffer.tensor
-            owner = tensor.state_of or tensor.name
-            if owner in self._parameters and tensors[owner].shape == tensor.shape:
-                self.rests[buffer] = self._parameters[owner]
+            if tensor.role == "parameter":
+                self.rests[buffer] = self._parameters[tensor.name]
+            elif tensor.state_of and tensors[tensor.state_of].shape == tensor.shape:
+                self.rests[buffer] = self.state_port(tensor.state_of)
             else:
                 layout = self.offers.for_input(tensor, local_inputs and tensor.role == "input")
                 self.rests[buffer] = self._port(self._fixed, (layout,))
@@ -168,9 +185,10 @@ class Groups:
             read = node.reads[0]
             if parameter := read.tensor.gradient_of:
                 if node.phase == OPTIMIZER:
-                    return self._adding(self._parameters[parameter])
+                    return self._adding(self.state_port(parameter))
                 return self._adding(self.gradient_port(read.tensor))
-            return self._delivering(self.rests[read.buffer], self.chain[read])
+            shape = read.tensor.shape if self._is_shown(read) else None
+            return self._delivering(self.rests[read.buffer], self.chain[read], shape, self.mesh)
         if node.op.name in self._redrawing:
             return self._redrawing[node.op.name]
         if node.op.name in self._redraws:
@@ -185,6 +203,14 @@ class Groups:
         if part is not None:
             self._by_part[part] = assignment
         return assignment
+
+    def _is_shown(self, output: Read) -> bool:
+        """Whether an output must become a DTensor, which the stripes of a sequence cannot.
+
+        The operands of a loss in chunks only stand for its logits, and are kept as they lie.
+        """
+        readers = (read.node.op for read in output.buffer.reads)
+        return self.offers.has_roles and not any(op and op.variants for op in readers)
 
     def _as_first_draw(self, node: Node, op: Op) -> Assignment:
         """Assigns a random op together with those that read its seeds, which it alone leads."""
@@ -242,7 +268,9 @@ class Groups:
             return None
         if op.updates:
             read = max((node.reads[slot] for slot in op.updates), key=lambda r: r.tensor.elements)
-            return self._following(sharding, read.slot, self.rests[read.buffer], (), True)
+            is_step = self.steps_parameter(read)
+            port = self.state_port(read.tensor.name) if is_step else self.rests[read.buffer]
+            return self._following(sharding, read.slot, port, (), True)
         if node.is_dense or not _may_follow(sharding):
             return None
         for read, port in self._operands_to_follow(node, sharding):
@@ -265,8 +293,12 @@ class Groups:
                 as_written, self._light_reads.get((read.buffer, block), ())
             ):
                 # Where to resolve a partial sum is a real choice, unless there is one operand.
-                if len(port.group.labels) > 1 and (len(node.reads) == 1 or not port.may_be_partial):
+                if self._leads(port.group) and (len(node.reads) == 1 or not port.may_be_partial):
                     yield read, port
+
+    def _leads(self, group: Group) -> bool:
+        """A group with one label is not worth following, unless the axes' roles chose that one."""
+        return len(group.labels) > 1 or (self.offers.has_roles and group is not self._fixed)
 
     def _follow(
         self, sharding: Sharding, slot: int, port: Port, chain: ViewChain, is_forced: bool
@@ -290,6 +322,24 @@ class Groups:
 
     def _sum_port(self, group: Group) -> Port:
         return self._port(group, tuple(label.strategy[-1] for label in group.labels))
+
+    def _state_port(self, group: Group) -> Port:
+        return self._port(group, tuple(label.strategy[1] for label in group.labels))
+
+    def _update_port(self, wanted: Port, parameter: Port) -> Port:
+        """An op that runs as the state lies takes the parameter as it rests. No other can."""
+        if wanted.group is not parameter.group:
+            return wanted
+        trios = zip(
+            wanted.layouts, self._stating(wanted.group).layouts, parameter.layouts, strict=True
+        )
+        return self._port(
+            wanted.group,
+            tuple(
+                rest if own == state else state if own == rest else own
+                for own, state, rest in trios
+            ),
+        )
 
     def _write_port(self, assignment: Assignment, operand: int) -> Port:
         return self._port(assignment.group, tuple(s[operand] for s in assignment.strategies))
@@ -330,12 +380,16 @@ def _through(chain: ViewChain, placement: Placement) -> Placement | None:
     return placement
 
 
-def _delivery(port: Port, chain: ViewChain) -> Assignment:
-    """A tensor is delivered as it lies, except that partial sums are resolved."""
+def _delivery(port: Port, chain: ViewChain, shown: Shape | None, mesh: Mesh) -> Assignment:
+    """A tensor is delivered as it lies, except that partial sums are resolved.
+
+    One that is `shown`, of that shape, also loses the cuts that a DTensor cannot express.
+    """
     strategies = []
     for layout in port.layouts:
         placements = (_through(chain, placement) for placement in layout)
-        strategies.append((tuple(p if p and p != PARTIAL else REPLICATED for p in placements),))
+        cuts = tuple(p if p and p != PARTIAL else REPLICATED for p in placements)
+        strategies.append((cuts if shown is None else nearest_resting(cuts, shown, mesh),))
     return Assignment(port.group, tuple(strategies))
 
 

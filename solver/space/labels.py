@@ -1,14 +1,24 @@
 """Which layouts are on offer to an op or a parameter that decides for itself."""
 
 import math
-from collections.abc import Hashable, Iterator
-from itertools import product
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import product, starmap
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Op, Tensor, Variant
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shard
-from meshplan.simulator.cost.layouts import Mesh, can_rest, is_legal, plainly, replicated
+from meshplan.simulator.cost.dense import attention_of
+from meshplan.simulator.cost.layouts import (
+    Mesh,
+    can_rest,
+    is_legal,
+    local_bytes,
+    plainly,
+    replicated,
+)
+from meshplan.simulator.cost.parallel.context import SEQUENCE_DIM
+from meshplan.simulator.cost.parallel.states import first_states, regathering
 from meshplan.simulator.cost.strategies import (
     AxisStrategy,
     Sharding,
@@ -32,54 +42,94 @@ class Label(NamedTuple):
     variant: Variant | None = None
 
 
+class Way(NamedTuple):
+    """An op's strategy along one axis, and the identity of the atom that it cuts, if any."""
+
+    strategy: AxisStrategy
+    atom: Hashable | None
+
+
+Dims = tuple[int | None, ...]
+"""For each mesh axis, the dim that it cuts, if any."""
+
+
 class Offers:
     """The labels of ops and parameters, and the atoms that are worth cutting."""
+
+    has_roles = False
 
     def __init__(self, flow: Flow, mesh: Mesh) -> None:
         self._shardings, self.mesh = flow.shardings, mesh
         self._pinned, self._may_hold = flow.pinned.layouts, flow.may_hold
         self._trained = {tensor.gradient_of for tensor in flow.graph.tensors}
+        self.stateful = first_states(flow.graph) if flow.may_shard_state else {}
         self.batch_atoms: set[Hashable] = set()
         self.parameter_atoms: set[Hashable] = set()
         self.useful: set[Hashable] = set()
-        if not mesh:
-            return
+        self._is_batch_short = False
+        if mesh:
+            self._find_atoms(flow)
+
+    def state_axes(self, parameter: Tensor) -> list[int]:
+        """The axes that may shard a parameter, its gradient and its state to save room."""
+        return list(range(len(self.mesh)))
+
+    def tensor_axes(self, parameter: Tensor) -> list[int]:
+        """The axes that are there to split its matmuls."""
+        return []
+
+    def _find_atoms(self, flow: Flow) -> None:
         self.factors = Factors(flow)
+        self._find_given_atoms(flow)
+        self._find_useful_atoms(flow)
+
+    def _find_given_atoms(self, flow: Flow) -> None:
         inputs = [t for t in flow.graph.tensors if t.role == "input" and t.shape]
         for tensor in [t for t in inputs if t.batch_dim is not None] or inputs:
             atoms = self.factors.of_dim(tensor, tensor.batch_dim or 0)
             self.batch_atoms.update(atom.identity for atom in atoms)
+            self._is_batch_short |= tensor.shape[tensor.batch_dim or 0] % math.prod(self.mesh) > 0
         for tensor in flow.graph.tensors:
             for dim in range(len(tensor.shape) if tensor.role == "parameter" else 0):
                 self.parameter_atoms.update(a.identity for a in self.factors.of_dim(tensor, dim))
+
+    def _find_useful_atoms(self, flow: Flow) -> None:
         self.useful |= self.batch_atoms
-        dense = [node.op for node in flow.nodes if node.op and node.is_dense]
+        dense, ranks = [n.op for n in flow.nodes if n.op and n.is_dense], self._useful_ranks()
         heavy_flops = HEAVY_SHARE * max((op.flops for op in dense), default=0.0)
         for op in dense:
             if op.flops >= heavy_flops:
                 for factor, size in self._shardings[op.name].factors.items():
-                    atoms = self.factors.of_factor(op, factor, size)
-                    self.useful.update(atom.identity for atom in self._leading(atoms))
+                    atoms = self._cuttable(op, factor, size)
+                    self.useful.update(atom.identity for atom in self._leading(atoms, ranks))
+
+    def _useful_ranks(self) -> Mesh:
+        """The sizes of the axes that may cut any factor."""
+        return self.mesh
+
+    def _cuttable(self, op: Op, factor: str, size: int) -> list[Atom]:
+        """A factor's atoms. Attention cuts its queries only where the batch cannot do as much."""
+        rule = self._shardings[op.name].rule
+        is_queries = rule and attention_of(op) and (factor,) in rule.inputs[0][SEQUENCE_DIM:][:1]
+        is_withheld = is_queries and not self._is_batch_short
+        return [] if is_withheld else self.factors.of_factor(op, factor, size)
 
     def for_op(self, node: Node, op: Op) -> list[Label]:
         sharding = self._shardings[op.name]
-        along_axis: dict[AxisStrategy, Hashable | None] = {sharding.whole: None}
-        if self.mesh:
-            along_axis |= dict(self._splits(node, op, sharding))
-            along_axis |= dict.fromkeys((*sharding.partials, *sharding.table))
         pins = {
             operand: layout
             for operand, name in enumerate(op.outputs, len(op.inputs))
             if (layout := self._pinned.get(name))
         }
-        labels = self._combinations(sharding, along_axis, pins)
+        labels = self._legal(sharding, self._ways(node, op, sharding), pins)
         if not labels:
-            asked = (
+            asked = [
                 sharding.placing(operand, p) for operand, layout in pins.items() for p in layout
-            )
-            labels = self._combinations(
-                sharding, along_axis | dict.fromkeys(filter(None, asked)), pins
-            )
+            ]
+            ways = dict(self._axis_ways(node, op, sharding, self.mesh))
+            ways |= dict.fromkeys(filter(None, asked))
+            every = product(starmap(Way, ways.items()), repeat=len(self.mesh))
+            labels = self._legal(sharding, every, pins)
         if not labels:
             raise InputError(
                 f"The rule of op {op.name!r}, {op.rule!r}, cannot give its result the pinned "
@@ -87,40 +137,79 @@ class Offers:
             )
         return [label._replace(variant=v) for label in labels for v in op.variants] or labels
 
-    def _combinations(
-        self, sharding: Sharding, along_axis: dict[AxisStrategy, Hashable], pins: dict[int, Layout]
+    def _ways(self, node: Node, op: Op, sharding: Sharding) -> Iterator[Sequence[Way]]:
+        """The candidates, each with a way for every axis."""
+        return product(self._axis_ways(node, op, sharding, self.mesh), repeat=len(self.mesh))
+
+    def _axis_ways(self, node: Node, op: Op, sharding: Sharding, ranks: Mesh) -> list[Way]:
+        """The ways along an axis of any of these sizes."""
+        ways: dict[AxisStrategy, Hashable | None] = {sharding.whole: None}
+        if ranks:
+            ways |= dict(self._splits(node, op, sharding, ranks))
+            ways |= dict.fromkeys((*sharding.partials, *sharding.table))
+        return list(starmap(Way, ways.items()))
+
+    def _legal(
+        self, sharding: Sharding, candidates: Iterable[Sequence[Way]], pins: dict[int, Layout]
     ) -> list[Label]:
-        labels = []
-        for per_axis in product(along_axis, repeat=len(self.mesh)):
-            strategy = combine(sharding, per_axis)
+        labels: dict[Strategy, Label] = {}
+        for ways in candidates:
+            strategy = combine(sharding, tuple([way.strategy for way in ways]))
             if allows(sharding, strategy, self.mesh) and all(
                 plainly(strategy[operand], sharding.shapes[operand], self.mesh) == layout
                 for operand, layout in pins.items()
             ):
-                labels.append(Label(strategy, tuple(along_axis[s] for s in per_axis)))
-        return labels
+                labels.setdefault(strategy, Label(strategy, tuple([way.atom for way in ways])))
+        return list(labels.values())
 
     def for_parameter(self, tensor: Tensor) -> list[Label]:
-        """Every way to give each axis a dim, or none.
+        """Each label has three layouts: the parameter's, its state's, and its gradient's sum's.
 
-        Where gradients may be held back, a second layout is that of the gradient's standing sum.
+        The state differs under ZeRO-1, and the sum where its reduction is held back.
         """
+        every = product([None, *range(len(tensor.shape))], repeat=len(self.mesh))
+        layouts = self._restable(tensor, self._parameter_dims(tensor))
+        atoms, is_held = (None,) * len(self.mesh), self._may_hold and tensor.name in self._trained
+        return [
+            Label((layout, state, summed), atoms)
+            for layout in layouts or self._restable(tensor, every)
+            for state in (layout, *self._sharded_state(tensor, layout))
+            for summed in (self._sums(tensor, layout, state) if is_held else [state])
+            if is_legal(summed, self.mesh)
+        ]
+
+    def _parameter_dims(self, tensor: Tensor) -> Iterator[Dims]:
+        """Every way to give each axis a dim, or none."""
+        return product([None, *range(len(tensor.shape))], repeat=len(self.mesh))
+
+    def _restable(self, tensor: Tensor, candidates: Iterable[Dims]) -> list[Layout]:
         layouts = []
-        for dims in product([None, *range(len(tensor.shape))], repeat=len(self.mesh)):
+        for dims in candidates:
             layout = self._resting(tensor, dims)
             plain = plainly(layout, tensor.shape, self.mesh)
             is_allowed = self._pinned.get(tensor.name, plain) == plain
             if is_allowed and can_rest(layout, tensor.shape, self.mesh):
                 layouts.append(layout)
-        atoms = (None,) * len(self.mesh)
-        if not (self._may_hold and tensor.name in self._trained):
-            return [Label((layout,), atoms) for layout in layouts]
-        return [
-            Label((layout, summed), atoms)
-            for layout in layouts
-            for summed in product(*((placement, PARTIAL) for placement in layout))
-            if is_legal(summed, self.mesh)
-        ]
+        return layouts
+
+    def _sharded_state(self, tensor: Tensor, layout: Layout) -> list[Layout]:
+        """ZeRO-1's layout, if any: where no state axis cuts the parameter, all cut its state."""
+        axes = self.state_axes(tensor) if tensor.name in self.stateful else []
+        if not axes or any(layout[axis] != REPLICATED for axis in axes):
+            return []
+        own = [placement.dim if isinstance(placement, Shard) else None for placement in layout]
+        states = (
+            self._resting(tensor, tuple(dim if a in axes else cut for a, cut in enumerate(own)))
+            for dim in range(len(tensor.shape))
+        )
+        legal = [state for state in states if regathering(state, layout, tensor.shape, self.mesh)]
+        return sorted(legal, key=lambda state: local_bytes(tensor, state, self.mesh))[:1]
+
+    def _sums(self, tensor: Tensor, layout: Layout, state: Layout) -> Iterator[Layout]:
+        """The layouts in which a gradient may be summed over the passes."""
+        if state != layout:
+            return iter((state, tuple[Placement, ...](PARTIAL for _ in state)))
+        return product(*((placement, PARTIAL) for placement in layout))
 
     def for_input(self, tensor: Tensor, is_local: bool) -> Layout:
         if not is_local or tensor.batch_dim is None:
@@ -134,7 +223,7 @@ class Offers:
             )
         return layout
 
-    def _resting(self, tensor: Tensor, dims: tuple[int | None, ...]) -> Layout:
+    def _resting(self, tensor: Tensor, dims: Dims) -> Layout:
         """Names each cut by the dim's first atom where that is the same cut, as ops will."""
         layout: list[Placement] = []
         for dim in dims:
@@ -148,35 +237,35 @@ class Offers:
         return tuple(layout)
 
     def _splits(
-        self, node: Node, op: Op, sharding: Sharding
+        self, node: Node, op: Op, sharding: Sharding, ranks: Mesh
     ) -> Iterator[tuple[AxisStrategy, Hashable]]:
         useful: list[tuple[str, Atom]] = []
         leading: list[tuple[str, Atom]] = []
         for factor, size in sharding.factors.items():
-            atoms = self.factors.of_factor(op, factor, size)
-            useful += [(factor, a) for a in atoms if a.identity in self.useful and self._fits(a)]
-            leading += [(factor, atom) for atom in self._leading(atoms)]
+            atoms = self._cuttable(op, factor, size)
+            useful += [(factor, a) for a in atoms if a.identity in self.useful and _fits(a, ranks)]
+            leading += [(factor, atom) for atom in self._leading(atoms, ranks)]
         # A light op gains nothing from a cut that no heavy op can take.
         is_light = not node.is_dense and not _contracts(sharding)
         for factor, atom in useful if is_light and useful else useful + leading:
             yield sharding.splitting(Split(factor, atom.outer, atom.size)), atom.identity
 
-    def _leading(self, atoms: list[Atom]) -> list[Atom]:
+    def _leading(self, atoms: list[Atom], ranks: Mesh) -> list[Atom]:
         """The outermost atoms that the axes can cut; or the whole factor, if they can cut none."""
+        if not atoms:
+            return []
         chosen: list[Atom] = []
-        for ranks in self.mesh:
-            chosen += [atom for atom in atoms if is_legal(_cut(atom), (ranks,))][:1]
-            chosen += [atom for atom in atoms if atom.size % ranks == 0][:1]
-        is_short_batch = atoms[0].identity in self.batch_atoms and (
-            atoms[0].size % math.prod(self.mesh)
-        )
-        if is_short_batch:
+        for count in ranks:
+            chosen += [atom for atom in atoms if is_legal(_cut(atom), (count,))][:1]
+            chosen += [atom for atom in atoms if atom.size % count == 0][:1]
+        if atoms[0].identity in self.batch_atoms and atoms[0].size % math.prod(ranks):
             chosen += atoms[1:2]
         whole = Atom(1, math.prod(atom.size for atom in atoms), tuple(atoms))
         return list(dict.fromkeys(chosen)) or [whole]
 
-    def _fits(self, atom: Atom) -> bool:
-        return any(is_legal(_cut(atom), (ranks,)) for ranks in self.mesh)
+
+def _fits(atom: Atom, ranks: Mesh) -> bool:
+    return any(is_legal(_cut(atom), (count,)) for count in ranks)
 
 
 def _cut(atom: Atom) -> Layout:

@@ -4,25 +4,27 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple, Self
 
 from meshplan.schemas.graph import Graph, Op, Tensor, Variant
-from meshplan.schemas.layout import Layout, Shard
+from meshplan.schemas.layout import Layout, Placement, Shard
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.collectives import Hop
 from meshplan.simulator.cost.host import HostPrices
 from meshplan.simulator.cost.layouts import local_bytes
+from meshplan.simulator.cost.parallel.states import last_updates
 from meshplan.simulator.cost.prices import Prices
 from meshplan.simulator.cost.reserve import reserve_bytes
 from meshplan.simulator.cost.routes import Router
 from meshplan.simulator.cost.strategies import Strategy
 from meshplan.solver.space.blocks import Blocks
-from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
+from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read, may_shard_state
 from meshplan.solver.space.groups import Group, Groups, Port, passage
 from meshplan.solver.space.labels import Offers
 from meshplan.solver.space.offloads import Offloads
 from meshplan.solver.space.resting_state import state_on_host
+from meshplan.solver.space.roles import RoleOffers
 from meshplan.solver.space.tables import number_kinds, tabulate
 
 Copy = tuple[Buffer, Layout]
@@ -111,7 +113,11 @@ class Space:
         self.flow = Flow(graph, request, order or graph.ordered_ops)
         self.is_reordered = order is not None
         self.blocks = Blocks(self.flow, ties_blocks)
-        self.offers = Offers(self.flow, self.mesh)
+        roles = self.roles = request.roles
+        self.offers = (
+            RoleOffers(self.flow, self.mesh, roles) if roles else Offers(self.flow, self.mesh)
+        )
+        self._last_updates = last_updates(graph) if self.flow.may_shard_state else {}
         self.grouping = Groups(
             self.flow, self.blocks, self.offers, local_inputs=request.options.inputs == "local"
         )
@@ -157,7 +163,8 @@ class Space:
 
     def serving(self, request: Request) -> Self | None:
         """This space under another request, if that differs only in its budget and its effort."""
-        if _terms_of(request) != _terms_of(self.request):
+        has_same_offers = may_shard_state(self.graph, request) == self.flow.may_shard_state
+        if not has_same_offers or _terms_of(request) != _terms_of(self.request):
             return None
         other = copy(self)
         other.request = request
@@ -250,13 +257,38 @@ class Space:
             for read in (node.reads if self.host_state else ())
             if read.tensor.name in self.host_state
         )
-        key = (assignment, donors, staged, kind, *map(self.grouping.chain.__getitem__, node.reads))
+        gathered = tuple(
+            (read.slot, self.rests[read.buffer])
+            for read in (node.reads if op and self._last_updates else ())
+            if op
+            and self.grouping.steps_parameter(read)
+            and self._last_updates[read.tensor.name] == op.name
+        )
+        chains = map(self.grouping.chain.__getitem__, node.reads)
+        key = (assignment, donors, staged, gathered, kind, *chains)
         if key not in self._like_costs:
             ways = list(zip(assignment.strategies, self.grouping.variants(node), strict=True))
             runs = tuple(self._run_cost(node, *way, donors) for way in ways)
+            for slot, port in gathered:
+                runs = self._with_gather(runs, node.reads[slot].tensor, port)
             least_s = min(self.prices.op(self.graph, op, *way).time_s for way in ways) if op else 0
             self._like_costs[key] = Costs(assignment.group, runs, len(node.reads), least_s)
         return self._like_costs[key]
+
+    def _with_gather(
+        self, runs: Sequence[RunCost], parameter: Tensor, port: Port
+    ) -> tuple[RunCost, ...]:
+        """Under ZeRO-1, the op that updates a parameter last also gathers it."""
+        states = self.grouping.state_port(parameter.name).layouts
+        gathers = map(partial(self.prices.regathering, parameter), states, port.layouts)
+        return tuple(
+            run._replace(
+                time_s=run.time_s + gather.time_s,
+                workspace_bytes=run.workspace_bytes + gather.workspace_bytes,
+                launches=run.launches + gather.launches,
+            )
+            for run, gather in zip(runs, gathers, strict=True)
+        )
 
     def _least_bytes(self, buffer: Buffer) -> int:
         assert buffer.writer is not None
@@ -267,17 +299,16 @@ class Space:
     ) -> RunCost:
         time_s, workspace_bytes, launches = 0.0, 0, 0
         if node.op:
-            time_s, workspace_bytes, launches = self.prices.op(
-                self.graph, node.op, strategy, variant
-            )
+            price = self.prices.op(self.graph, node.op, strategy, variant)
+            time_s, workspace_bytes, launches = price.time_s, price.workspace_bytes, price.launches
         elif not node.reads[0].holds:
             time_s, launches = self.prices.accumulation_s(node.reads[0].tensor, strategy[0]), 1
         slices = []
         outputs = strategy[len(node.reads) :]
         for read, wanted in zip(node.reads, strategy, strict=False):
             if hops := self.slices(read, wanted):
-                price = self.prices.reshard(read.tensor, hops)
-                time_s, launches = time_s + price.total_s, launches + price.launches
+                cut = self.prices.reshard(read.tensor, hops)
+                time_s, launches = time_s + cut.total_s, launches + cut.launches
                 slices.append((read.slot, local_bytes(read.tensor, wanted, self.mesh)))
             if self.host and read.tensor.name in self.host_state:
                 size_bytes = local_bytes(read.tensor, wanted, self.mesh)
@@ -314,15 +345,21 @@ class Space:
         ports = tuple(dict.fromkeys([self.rests[buffer], *(self.wants[r] for r in buffer.reads)]))
         key = (tensor.shape, tensor.dtype, ports)
         if key not in self._like_routers:
-            placements = {p for port in ports for layout in port.layouts for p in layout}
-            shards = sorted(p for p in placements if isinstance(p, Shard))
-            wider = (tensor.shape, tensor.dtype, tuple(shards))
+            layouts = {layout for port in ports for layout in port.layouts}
+            shards = [_shards(along) for along in zip(*layouts, strict=True)]
+            if not self.roles:  # A route may then pass through any cut on any axis.
+                shards = [_shards(p for layout in layouts for p in layout)] * len(self.mesh)
+            wider = (tensor.shape, tensor.dtype, *shards)
             if wider not in self._like_routers:
                 self._like_routers[wider] = Router(
                     self.prices, tensor, shards, self.request.options.collectives
                 )
             self._like_routers[key] = self._like_routers[wider]
         return self._like_routers[key]
+
+
+def _shards(placements: Iterable[Placement]) -> tuple[Shard, ...]:
+    return tuple(sorted({p for p in placements if isinstance(p, Shard)}))
 
 
 def _terms_of(request: Request) -> object:

@@ -164,6 +164,9 @@ def _more_devices(request: Request) -> _Changes:
     is_default = request.mesh == tuple(level.size for level in devices.levels if level.size > 1)
     keeps_axes = not is_default or any(pin.layout for pin in options.pins)
     inner = math.prod(request.mesh[1:]) if keeps_axes else 1
+    if degrees := options.degrees:
+        tp, cp, ep, etp = (n or 1 for n in (degrees.tp, degrees.cp, degrees.ep, degrees.etp))
+        inner = math.lcm(tp * cp, etp * ep)
     counts = _larger_counts(devices, inner)
     doubled = (devices.count << times for times in range(1, MOST_GROWTH.bit_length()))
 
@@ -171,7 +174,9 @@ def _more_devices(request: Request) -> _Changes:
         grown = _grown(devices, counts[place])
         mesh = tuple(level.size for level in grown.levels if level.size > 1)
         words = grown.name
-        if keeps_axes:
+        if degrees:
+            mesh = degrees.mesh(grown.count)
+        elif keeps_axes:
             mesh = (grown.count // inner, *request.mesh[1:])
             words += f", mesh {'x'.join(map(str, mesh))}"
         asked = with_options(request, mesh=mesh).model_copy(update={"devices": grown})

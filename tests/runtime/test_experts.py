@@ -60,6 +60,16 @@ def test_routed_experts_give_eagers_bits(family):
     assert_recomputed_like_eager(model, kwargs, graph)
 
 
+@pytest.mark.filterwarnings("error:No rule covers")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dispatched_experts_differ_from_eager_by_rounding(family):
+    model, kwargs = build(family)
+    graph = meshplan.capture(model, (), kwargs)
+    assert {routed.DISPATCH, routed.COMBINE} <= kinds_in(graph)
+    planned = meshplan.apply(copy.deepcopy(model), forced_plan(graph, recompute=True))
+    assert_same(observe(planned, (), kwargs), observe(model, (), kwargs), atol=1e-6)
+
+
 def test_experts_with_tied_scores_get_the_gradients_that_forward_chose():
     model, kwargs = build("a loss for balance")
     model.model.layers[0].mlp.gate.weight.detach().zero_()

@@ -143,7 +143,7 @@ def _op(call: OpCall, settings: CaptureSettings) -> dict[str, Any]:
         "phase": call.phase,
         "scope": call.scope,
         "attributes": _attributes(call),
-        "rule": entry and entry.rule(call),
+        "rule": entry and ((not settings.exact and entry.inexact_rule) or entry.rule)(call),
     }
     if call.view:
         return fields | {"view": True}

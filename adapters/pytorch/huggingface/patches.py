@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import internals
-from meshplan.adapters.pytorch.routed import routed_matmul
+from meshplan.adapters.pytorch.routed import combine, dispatch, routed_matmul
 
 
 @contextmanager
@@ -71,23 +71,25 @@ _GROUPED = {"grouped_mm": "grouped_mm_experts_forward", "auto": "auto_experts_fo
 
 
 @contextmanager
-def routed_experts() -> Iterator[None]:
+def routed_experts(is_exact: bool) -> Iterator[None]:
     """Traces experts as routed matmuls, with every tensor between two ops in the tokens' order.
 
-    The library sorts the whole batch by expert once, which no rule can split.
+    The library sorts the whole batch by expert once, which no rule can split. Unless eager's bits
+    must be kept, the matmuls lie between a dispatch and a combine, as expert parallelism needs.
     """
     library = sys.modules.get("transformers.integrations.moe")
     table: Any = getattr(library, "ALL_EXPERTS_FUNCTIONS", {})
     with ExitStack() as stack:
         for name, function in _GROUPED.items():
             if name in table and table[name] is getattr(library, function, None):
-                table[name] = partial(_forward, table[name])
+                table[name] = partial(_forward, table[name], is_exact)
                 stack.callback(table.__delitem__, name)  # uncovers the stock one
         yield
 
 
 def _forward(
     stock: Callable[..., Tensor],
+    is_exact: bool,
     module: Any,
     hidden_states: Tensor,
     top_k_index: Tensor,
@@ -97,15 +99,36 @@ def _forward(
     if getattr(module, "_is_expert_parallel", False):  # some of its slots choose no expert
         return stock(module, hidden_states, top_k_index, top_k_weights)
     experts = top_k_index.reshape(hidden_states.shape[0], -1)
-    if getattr(module, "has_gate", True):
-        inner = module._apply_gate(_project(module, "gate_up_proj", hidden_states, experts))
-    else:
-        inner = module.act_fn(_project(module, "up_proj", hidden_states, experts))
-    rows = _project(module, "down_proj", inner, experts)
-    if getattr(module, "has_post_expert_norm", False):
-        rows = module._apply_post_expert_norm(rows, experts.flatten())
+    if not is_exact:
+        return _dispatched(module, hidden_states, experts, top_k_weights).to(hidden_states.dtype)
+    rows: Tensor = _down(module, _up(module, hidden_states, experts), experts)
     weighted = rows.view(*experts.shape, -1) * top_k_weights.reshape(*experts.shape, 1)
     return weighted.sum(dim=1).to(rows.dtype).to(hidden_states.dtype)
+
+
+def _dispatched(module: Any, tokens: Tensor, experts: Tensor, scores: Tensor) -> Tensor:
+    """The scores travel with the rows, so backward needs nothing that came back from an expert."""
+    count, dtype = module.down_proj.shape[0], module.down_proj.dtype
+    chosen = dispatch(experts.reshape(-1, 1), experts, count)
+    inner = _up(module, dispatch(tokens.to(dtype), experts, count), chosen)
+    scores = dispatch(scores.reshape(-1, 1).to(dtype), experts, count)
+    is_linear = not (module.has_bias or getattr(module, "has_post_expert_norm", False))
+    if is_linear and inner.shape[1] < tokens.shape[1]:
+        return combine(_down(module, inner * scores, chosen), experts, count)
+    return combine(_down(module, inner, chosen) * scores, experts, count)
+
+
+def _up(module: Any, rows: Tensor, experts: Tensor) -> Any:
+    if getattr(module, "has_gate", True):
+        return module._apply_gate(_project(module, "gate_up_proj", rows, experts))
+    return module.act_fn(_project(module, "up_proj", rows, experts))
+
+
+def _down(module: Any, inner: Tensor, experts: Tensor) -> Any:
+    rows = _project(module, "down_proj", inner, experts)
+    if getattr(module, "has_post_expert_norm", False):
+        return module._apply_post_expert_norm(rows, experts.flatten())
+    return rows
 
 
 def _project(module: Any, name: str, rows: Tensor, experts: Tensor) -> Tensor:

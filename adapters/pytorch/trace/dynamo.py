@@ -41,7 +41,7 @@ _SETTINGS = {
 }
 _LISTS_ATTRIBUTES = hasattr(variables.dicts, "DunderDictVariable")
 _serial_numbers = itertools.count()
-torch.compiler.allow_in_graph(routed.routed_matmul)  # type: ignore[no-untyped-call]
+torch.compiler.allow_in_graph([routed.routed_matmul, routed.dispatch, routed.combine])  # type: ignore[no-untyped-call]
 
 
 class UntraceableError(Exception):

@@ -76,7 +76,7 @@ def _call(trace: Trace, model: nn.Module, forward: Any, invocation: Invocation) 
         stack.enter_context(patches.unpacked_positions(known))
         stack.enter_context(internals.fakes_shown_as(recorder.evaluated))
         if settings.routes_experts:
-            stack.enter_context(patches.routed_experts())
+            stack.enter_context(patches.routed_experts(settings.exact))
         if settings.loss_only:
             stack.enter_context(patches.without_cache(model))
         # Libraries skip their checks of an argument's data if it is a fake. Those in containers

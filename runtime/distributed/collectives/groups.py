@@ -3,12 +3,15 @@
 Each returns once its result can be used: on a GPU, by later work on the current stream.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Sizes = tuple[list[int] | None, list[int] | None]
+"""Of an all-to-all: the bytes from each rank, and those to each."""
 
 
 class AxisGroup:
@@ -28,8 +31,17 @@ class AxisGroup:
     def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(_numbers(tensor), group=self.process_group)
 
-    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
-        dist.all_to_all_single(_bytes(received), _bytes(sent), group=self.process_group)
+    def all_to_all(self, received: Tensor, sent: Tensor, sizes: Sizes = (None, None)) -> None:
+        """The pieces are equal unless their sizes are given."""
+        dist.all_to_all_single(_bytes(received), _bytes(sent), *sizes, group=self.process_group)
+
+    def swap_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """An all-to-all of a matrix, with so many rows to and from each rank."""
+        result = rows.new_empty(sum(received), rows.shape[1])
+        row_bytes = rows.shape[1] * rows.element_size()
+        sizes = [count * row_bytes for count in received], [count * row_bytes for count in sent]
+        self.all_to_all(result, rows, sizes)
+        return result
 
     def broadcast(self, tensor: Tensor, sender: int) -> None:
         dist.broadcast(_bytes(tensor), group=self.process_group, group_src=sender)
@@ -57,9 +69,9 @@ class GlooGroup(AxisGroup):
         with _lent(_numbers(tensor)) as (alias,):
             dist.all_reduce(alias, group=self.process_group)
 
-    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+    def all_to_all(self, received: Tensor, sent: Tensor, sizes: Sizes = (None, None)) -> None:
         with _lent(_bytes(received), _bytes(sent)) as (inbox, outbox):
-            dist.all_to_all_single(inbox, outbox, group=self.process_group)
+            dist.all_to_all_single(inbox, outbox, *sizes, group=self.process_group)
 
     def broadcast(self, tensor: Tensor, sender: int) -> None:
         with _lent(_bytes(tensor)) as (alias,):

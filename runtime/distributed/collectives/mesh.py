@@ -19,7 +19,8 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
 
 _CPU = torch.device("cpu")
-_twins: WeakKeyDictionary[dist.ProcessGroup, AxisGroup] = WeakKeyDictionary()
+_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], AxisGroup]] = WeakKeyDictionary()
+"""The groups that were made here, under the mesh's own group along their first axis."""
 
 
 class RankMesh:
@@ -51,10 +52,12 @@ class RankMesh:
         ]
         # A thread's collectives would fall between the user's own in no fixed order.
         self.background_groups = (
-            self.groups if is_gpu else [_twin(mesh, axis) for axis in self.axes]
+            self.groups if is_gpu else [_new_group(mesh, [axis]) for axis in self.axes]
         )
         # An exchange on a GPU would wait for all the work that is queued there.
-        self._host_groups = [_twin(mesh, axis) for axis in self.axes] if is_gpu else self.groups
+        self._host_groups = (
+            [_new_group(mesh, [axis]) for axis in self.axes] if is_gpu else self.groups
+        )
         self.is_first = not any(place)
 
     def require_fit(self, request: Request) -> None:
@@ -63,6 +66,12 @@ class RankMesh:
                 f"The plan is for a mesh of {_show(request.mesh)}, but mesh= is "
                 f"{_show(self.mesh.shape)}. Give a mesh of that shape, or plan for this one."
             )
+
+    def group_over(self, axes: Sequence[int]) -> AxisGroup:
+        """One group of the ranks along these axes. All ranks must first ask for it together."""
+        if len(axes) == 1:
+            return self.groups[axes[0]]
+        return _new_group(self.mesh, [self.axes[axis] for axis in axes], self.device.type == "cuda")
 
     def exchange(self, *numbers: int) -> list[list[int]]:
         """For each of the numbers, every rank's. All ranks give equally many."""
@@ -126,18 +135,24 @@ class RankMesh:
         return InputError(f"On rank {rank}: {message}")
 
 
-def _twin(mesh: DeviceMesh, axis: int) -> AxisGroup:
-    """A second group of the ranks along an axis, made once."""
-    group = mesh.get_group(axis)
-    if group not in _twins:
-        members = dist.get_process_group_ranks(group)
+def _new_group(mesh: DeviceMesh, dims: Sequence[int], is_gpu: bool = False) -> AxisGroup:
+    """A group of the ranks along these dims, over gloo unless `is_gpu`. It is made once."""
+    own = [mesh.get_group(dim) for dim in dims]
+    last = list(range(-len(dims), 0))
+    lines = mesh.mesh.movedim(list(dims), last).flatten(last[0])
+    lines = lines.reshape(-1, lines.shape[-1])
+    if (lines.diff() < 0).any():
+        raise InputError(f"The mesh is {mesh.mesh.tolist()}. List its ranks in rising order.")
+    members = next(line for line in lines.tolist() if dist.get_rank() in line)
+    made = _made.setdefault(own[0], {})
+    if tuple(members) not in made:
+        backend = dist.get_backend(own[0]) if is_gpu else "gloo"
         if mesh.size() == dist.get_world_size():
-            lines = mesh.mesh.movedim(axis, -1).reshape(-1, len(members)).tolist()
-            twin, _ = dist.new_subgroups_by_enumeration(lines, backend="gloo")  # type: ignore[no-untyped-call]
+            group, _ = dist.new_subgroups_by_enumeration(lines.tolist(), backend=backend)  # type: ignore[no-untyped-call]
         else:
-            twin = dist.new_group(members, backend="gloo", use_local_synchronization=True)
-        _twins[group] = GlooGroup(twin)
-    return _twins[group]
+            group = dist.new_group(members, backend=backend, use_local_synchronization=True)
+        made[tuple(members)] = (AxisGroup if is_gpu else GlooGroup)(group)
+    return made[tuple(members)]
 
 
 def digest(fact: object) -> int:

@@ -18,6 +18,7 @@ from meshplan.runtime.distributed.collectives.mesh import RankMesh
 from meshplan.runtime.distributed.collectives.resharding import Resharding
 from meshplan.runtime.distributed.parameters import dtensors
 from meshplan.runtime.distributed.parameters.pending import PendingGradient
+from meshplan.runtime.distributed.parameters.sharded_steps import ShardedSteps
 from meshplan.schemas.layout import PARTIAL, Layout
 
 
@@ -30,10 +31,10 @@ class StandingSum(NamedTuple):
 
 
 class StandingSums:
-    def __init__(self, model: nn.Module, ranks: RankMesh) -> None:
+    def __init__(self, model: nn.Module, ranks: RankMesh, steps: ShardedSteps) -> None:
         self.ends_step: bool | None = None
         """Whether the next pass is its step's last, if the user has said so."""
-        self._model, self._ranks = model, ranks
+        self._model, self._ranks, self._steps = model, ranks, steps
         self._sums: list[StandingSum] = []
         self._passes = 0
         hook = register_optimizer_step_pre_hook(partial(_before_step, weakref.ref(self)))
@@ -80,12 +81,14 @@ class StandingSums:
             if _is_unreduced(parameter) and (wanted is None or id(parameter) in wanted):
                 assert isinstance(parameter, DTensor)
                 marked.append(PendingGradient.of(parameter))
-                marked[-1].finish = partial(_reduced, self._ranks, own, parameter.placements)
+                placements = self._steps.gradient_placements(own.parameter, parameter)
+                marked[-1].finish = partial(_reduced, self._ranks, own, placements)
         return marked
 
     def _rests_as_planned(self, parameter: Tensor, own: StandingSum) -> bool:
         assert isinstance(parameter, DTensor)
-        return parameter.placements == dtensors.placements(self._ranks, own.reduced_layout)
+        placements = self._steps.gradient_placements(own.parameter, parameter)
+        return placements == dtensors.placements(self._ranks, own.reduced_layout)
 
     def _as_term(self, gradient: DTensor, own: StandingSum) -> DTensor:
         """A reduced gradient, as `zero_grad(set_to_none=False)` leaves, goes to the first rank."""

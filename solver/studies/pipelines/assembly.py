@@ -63,15 +63,22 @@ def _travelling(tensor: Tensor, rows: int, mesh: Mesh, roles: list[AxisRole]) ->
     if dim is None:
         yield from ["R"] * len(mesh)
         return
-    within = tensor.shape[dim] // rows
-    left = {"batch": rows, "sequence": within}
-    cuts = {"batch": f"S{dim}:1x{rows}", "sequence": f"S{dim}:{rows}x{within}"}
-    others = [at for at in range(len(tensor.shape) - 1) if at != dim]
-    if within == 1 and others:
+    at, outer, length = dim, rows, tensor.shape[dim] // rows
+    others = [other for other in range(len(tensor.shape) - 1) if other != dim]
+    if length == 1 and others:
         at = max(others, key=tensor.shape.__getitem__)
-        left["sequence"], cuts["sequence"] = tensor.shape[at], f"S{at}"
+        outer, length = 1, tensor.shape[at]
+    # The context's ranks take the tokens in turn, as they do within a stage.
+    turn = math.prod(ranks for ranks, role in zip(mesh, roles, strict=True) if role == "context")
+    turn = turn if length % turn == 0 else 1
+    left = {"data": rows, "context": turn, "tensor": length // turn}
+    cuts = {
+        "data": f"S{dim}:1x{rows}",
+        "context": f"S{at}:{outer * length // turn}x{turn}",
+        "tensor": f"S{at}:{outer}x{length // turn}",
+    }
     for ranks, role in zip(mesh, roles, strict=True):
-        factor = "batch" if role == "data" else "sequence"
+        factor = "tensor" if role == "context" and turn == 1 else role
         is_even = left[factor] % ranks == 0
         left[factor] //= ranks if is_even else 1
         yield cuts[factor] if is_even else "R"

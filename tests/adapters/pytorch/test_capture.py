@@ -95,7 +95,7 @@ def test_the_cuda_target_fuses_attention_and_dropout():
 def test_grouped_queries_split_by_key_head_or_within_a_group():
     graph = graph_of("llama", "cuda", "bf16-mixed")
     backward = ops_of(graph, "attention_backward")[0]
-    assert backward.rule.endswith("-> a (b c:2) _ _, a b _ _, a b _ _")
+    assert backward.rule.endswith("-> a (b c:2) d _, a b _ _, a b _ _")
     assert graph.tensor_by_name[backward.outputs[1]].shape[1] == 2
 
 

@@ -74,7 +74,13 @@ def assert_close(found, expected):
     torch.testing.assert_close(whole(found), expected, rtol=1e-4, atol=2e-5)
 
 
+def has_sharded_state(plan, name):
+    """Under ZeRO-1 a gradient lies as the state does, and not as the parameter."""
+    values = (plan.given[name], plan.given.get(f"{name}.exp_avg", plan.given[name]))
+    return len({plan.values[value].layout for value in values}) > 1
+
+
 def assert_same_gradients(model, eager):
     for (name, ours), theirs in zip(model.named_parameters(), eager.parameters(), strict=True):
-        assert ours.grad.placements == ours.placements, name
+        assert ours.grad.placements == ours.placements or has_sharded_state(model.plan, name), name
         assert_close(ours.grad, theirs.grad)

@@ -67,7 +67,8 @@ def test_one_pass_has_no_such_choice():
             len(g.labels) for g in Space(graph, request(graph, devices(2, 2), **options)).groups
         ]
 
-    assert labels() == labels(accumulate=2, hold_gradients=False) != labels(accumulate=2)
+    assert labels() == labels(accumulate=2, hold_gradients=False, shard_state=False)
+    assert labels() != labels(accumulate=2, shard_state=False)
 
 
 def never_reduced(plan):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshplan.adapters.pytorch.internals import overloads, schema
-from meshplan.adapters.pytorch.routed import routed_matmul
+from meshplan.adapters.pytorch.routed import combine, dispatch, routed_matmul
 from meshplan.adapters.pytorch.structure import tensors_in
 from tests.adapters.pytorch.stepping import real_calls
 
@@ -142,6 +142,8 @@ SAMPLES = [
     (torch._grouped_mm, (8, 12), (2, 12, 8), torch.tensor([3, 8]).int()),
     (routed_matmul, (5, 6), ids(6, 5, 3), (6, 6, 4)),
     (lambda x, i, w: routed_matmul(x, i, w.mT), (12, 6), ids(3, 6, 2), (5, 4, 6)),
+    *((lambda x, i: combine(dispatch(x, i, 4), i, 4), (n, 4), ids(4, 6, 2)) for n in (6, 12)),
+    (lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True), *[(1, 1, 12, 8)] * 2),
 ]  # fmt: skip
 
 
