@@ -87,11 +87,13 @@ def rank_rows(plan: Plan, stages: list[StageRow]) -> list[RankRow]:
     rows = []
     for number, figures in enumerate(plan.summary.pipeline.ranks):
         own = [stage for stage in stages if stage.rank == number]
-        by_kind = Counter({"reserve": plan.request.devices.reserve_bytes})
+        shared_bytes = plan.request.devices.reserve_bytes
+        more_bytes = sum(stage.plan.reserve_bytes - shared_bytes for stage in own)
+        by_kind = Counter({"reserve": shared_bytes + more_bytes})
         for peak in filter(None, (stage.plan.summary.peak for stage in own)):
             resting = ("parameters", "optimizer_state")
             by_kind.update({k: size for k, size in peak.bytes_by_kind.items() if k in resting})
-        standing_bytes = by_kind["reserve"] + sum(stage.figures.standing_bytes for stage in own)
+        standing_bytes = shared_bytes + sum(stage.figures.standing_bytes for stage in own)
         by_kind["gradients"] = standing_bytes - by_kind.total()
         by_kind["activations"] = figures.peak_bytes - standing_bytes
         rows.append(RankRow(number, [stage.number for stage in own], figures, +by_kind))

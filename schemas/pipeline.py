@@ -69,6 +69,19 @@ def most_in_flight(
     return micro_batches * per_rank
 
 
+def most_waiting(
+    schedule: ScheduleName, ranks: int, stages: int, micro_batches: int, rank: int
+) -> int:
+    """A bound on the transfers that a rank has begun to receive before their passes begin.
+
+    With several stages on a rank, PyTorch receives each as soon as it is sent. Between the last
+    rank and the first, up to a round of them wait for their turn.
+    """
+    size = _round(ranks, micro_batches) if schedule == "interleaved-1f1b" else micro_batches
+    is_at_the_turn = schedule in LOOPED_SCHEDULES and rank in (0, ranks - 1)
+    return max(2, stages // ranks // 2 + 1) + (size - 2) * is_at_the_turn
+
+
 def actions(
     schedule: ScheduleName, ranks: int, stages: int, micro_batches: int, rank: int
 ) -> list[Action]:

@@ -12,7 +12,13 @@ from typing import NamedTuple
 
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.graph import PhaseName
-from meshplan.schemas.pipeline import Action, ScheduleName, actions, in_flight_by_stage
+from meshplan.schemas.pipeline import (
+    Action,
+    ScheduleName,
+    actions,
+    in_flight_by_stage,
+    most_waiting,
+)
 from meshplan.schemas.summary import RankFigures, StageFigures
 from meshplan.simulator.pipeline.placement import transfer_s
 
@@ -120,15 +126,17 @@ def tie_s(table: Timetable, tie: Tie) -> float:
     return 2 * (len(holders) - 1) * step_s
 
 
-def buffer_bytes(own: Sequence[StageFigures]) -> int:
-    """What a rank holds for transfers: in each direction, one that arrives and one that leaves."""
-    return 4 * max(max(stage.sent_forward_bytes, stage.sent_backward_bytes) for stage in own)
+def buffer_bytes(table: Timetable, rank: int, own: Sequence[StageFigures]) -> int:
+    """What a rank holds for transfers: those that wait, and one that leaves in each direction."""
+    count = most_waiting(*table[1:], rank) + 2
+    return count * max(max(stage.sent_forward_bytes, stage.sent_backward_bytes) for stage in own)
 
 
 def rank_peak(table: Timetable, rank: int, own: Sequence[StageFigures]) -> RankPeak:
     """Follows what a rank holds through its actions. `own` has the figures of its stages."""
     figures = dict(zip(table.stages_of(rank), own, strict=True))
-    held = table.devices.reserve_bytes + buffer_bytes(own) + sum(s.standing_bytes for s in own)
+    held = table.devices.reserve_bytes + buffer_bytes(table, rank, own)
+    held += sum(stage.standing_bytes for stage in own)
     stepping_bytes = held + sum(stage.optimizer_bytes for stage in own)
     peak, live = RankPeak(stepping_bytes, rank, "optimizer", Counter()), Counter[int]()
     for phase, at, _ in table.actions(rank):

@@ -69,10 +69,10 @@ def verify_pipeline(chain: Chain, plan: Plan) -> PipelineReplay:
     require(is_its_graph, Violation.other_graph, request.graph_hash[:12], graph.hash[:12])
     require(plan.target == graph.target, Violation.other_target, graph.target)
     table = timetable_of(plan)
-    _check_cuts(chain, pipeline.stages)
+    check_cuts(chain, pipeline.stages)
     parts_of = cache(lambda start, end: stage_parts(chain, start, end))
     _verify_stages(chain, pipeline, request, table, parts_of)
-    _check_crossings(pipeline, parts_of)
+    check_crossings(pipeline, parts_of)
     ties = _ties(chain, pipeline, parts_of)
     found = figures_of(table, [pipeline.plans[s.plan].summary for s in pipeline.stages], ties)
     host = request.devices.host
@@ -136,7 +136,7 @@ def _peak(
         # What a stage needs beyond the devices' reserve is a part of what stands.
         by_kind["reserve"] += stage.peak.bytes_by_kind.get("reserve", 0) - reserve_bytes
     by_kind["gradients"] = sum(stage.standing_bytes for stage in own) - by_kind.total()
-    by_kind.update({"workspace": buffer_bytes(own), "reserve": reserve_bytes})
+    by_kind.update({"workspace": buffer_bytes(table, rank, own), "reserve": reserve_bytes})
     by_kind["activations"] = found.size_bytes - by_kind.total()
     within = stages[found.stage].peak
     assert within is not None
@@ -147,7 +147,7 @@ def _peak(
 PartsOf = Callable[[int, int], StageParts]
 
 
-def _check_cuts(chain: Chain, stages: Sequence[Stage]) -> None:
+def check_cuts(chain: Chain, stages: Sequence[Stage]) -> None:
     ends, reached = {0, *chain.cuts, len(chain)}, 0
     for index, stage in enumerate(stages):
         is_next = reached == stage.start < stage.end
@@ -200,7 +200,7 @@ def _is_close(true: StageFigures | None, stated: StageFigures | None) -> bool:
     return all(math.isclose(a, b, rel_tol=TIME_TOLERANCE) for (_, a), (_, b) in pairs)
 
 
-def _check_crossings(pipeline: Pipeline, parts_of: PartsOf) -> None:
+def check_crossings(pipeline: Pipeline, parts_of: PartsOf) -> None:
     @cache
     def layouts(index: int) -> dict[str, Hashable]:
         plan = pipeline.plans[index]

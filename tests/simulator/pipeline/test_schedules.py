@@ -2,12 +2,15 @@
 
 import random
 from collections import Counter
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
+from torch.distributed import pipelining
 from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
 from meshplan import InputError
-from meshplan.schemas.pipeline import most_in_flight, objection, schedule_named
+from meshplan.schemas.pipeline import most_in_flight, most_waiting, objection, schedule_named
 from meshplan.schemas.summary import StageFigures
 from meshplan.simulator.pipeline.course import Timetable, course, rank_figures
 from meshplan.simulator.pipeline.placement import devices_of_rank, transfer_s
@@ -83,6 +86,21 @@ def test_passes_in_flight_idle_time_and_peaks_are_those_of_pytorchs_own_schedule
         assert found.in_flight == most_in_flight(*table[1:], rank) == max(counts)
         assert found.idle_s == passes_s - sum(ticks[phase, at] for phase, at, _ in own)
         assert found.peak_bytes == max(sizes)
+
+
+@pytest.mark.parametrize("name", ["Interleaved1F1B", "LoopedBFS"])
+def test_room_is_left_for_every_transfer_that_pytorch_receives_early(name):
+    for ranks, per_rank, micro_batches in product((2, 3, 8), (2, 5), (2, 6, 12)):
+        count = ranks * per_rank
+        stage = SimpleNamespace(num_stages=count, group_size=ranks, group_rank=0, submod=None)
+        schedule = getattr(pipelining, f"Schedule{name}")([stage] * per_rank, micro_batches)
+        for rank, ops in schedule.pipeline_order_with_comms.items():
+            waiting, room = 0, most_waiting(schedule_named(name), ranks, count, micro_batches, rank)
+            for kind, at in ((op.computation_type.value, op.stage_index) for op in ops):
+                waiting += kind.startswith("RECV")
+                if kind in ("F", "B"):
+                    waiting -= at != (0 if kind == "F" else count - 1)
+                    assert waiting <= room
 
 
 def test_what_pytorch_refuses_is_refused():
