@@ -132,7 +132,8 @@ def optimize(
         precision=precision,
         loss_fn=loss_fn,
         exact=exact,
-        fused=compile and mesh is None,
+        # A fused op passes no partial sum on, and hides the ops that a pin may name.
+        fused=compile and mesh is None and not options.get("pins"),
         cpu=Cpu.in_use(),
         **choices,
     )

@@ -334,16 +334,6 @@ def compiler_fakes() -> Iterator[fake_tensor.FakeTensorMode]:
         yield mode
 
 
-@contextmanager
-def generated_code() -> Iterator[list[str]]:
-    """The source of each module that Inductor generates, or finds in its cache."""
-    from torch._inductor.graph import GraphLowering
-
-    sources: list[str] = []
-    with replaced(GraphLowering, "save_output_code", sources.append):
-        yield sources
-
-
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

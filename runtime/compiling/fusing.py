@@ -101,8 +101,9 @@ class _Code:
 
     def __init__(self, region: Region, writer: _Writer, whole: "_Code | None") -> None:
         self._region, self._writer, self._whole = region, writer, whole
-        self._variants: dict[Hashable, inductor.Compiled] = {}
+        self._variants: dict[tuple[Hashable, Hashable], inductor.Compiled] = {}
         self._is_given_up = False
+        """Whether the present call runs all of its ops one by one."""
 
     def fitting(
         self, inputs: list[Tensor], numbers: Numbers, limit_bytes: int
@@ -111,12 +112,15 @@ class _Code:
         if self._whole and self._whole._is_given_up:
             self._is_given_up = True
             return None
-        key = (*[(t.shape, t.stride()) for t in inputs], *[numbers[slot] for slot in self._slots])
+        layouts = tuple([(tensor.shape, tensor.stride()) for tensor in inputs])
+        key = layouts, tuple([numbers[slot] for slot in self._slots])
         code, room_bytes = self._variants.get(key), limit_bytes - self._region.held_bytes
         if code is None and len(self._variants) < MOST_VARIANTS:
             function = self._function(inputs, numbers)
             code = self._variants[key] = inductor.compiled(function, room_bytes)
-        self._is_given_up = code is None or code is inductor.FAILED
+        # If only a number keeps changing, the halves that do not read it are still compiled.
+        is_new = code is None and all(layouts != known for known, _ in self._variants)
+        self._is_given_up = is_new or code is inductor.FAILED
         return code.run if code and code.peak_bytes <= room_bytes else None
 
     @cached_property

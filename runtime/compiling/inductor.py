@@ -21,6 +21,7 @@ _OPTIONS = {
     "size_asserts": False,  # the code is chosen by its inputs' sizes and strides
     "memory_planning": False,  # its pools are not in the account
     "graph_partition": False,  # nor are the buffers of subgraphs
+    "triton.mix_order_reduction": False,  # nor is the result of such a sum
     "triton.cudagraphs": False,
     "max_autotune": False,  # it tries kernels on tensors that no plan has counted
     "max_autotune_gemm": False,
@@ -127,7 +128,7 @@ def _built(function: Function) -> Any:
     with (
         internals.compiler_fakes() as mode,
         V.set_fake_mode(mode),
-        config.patch(_OPTIONS),
+        config.patch({name: own for name, own in _OPTIONS.items() if hasattr(config, name)}),
         settings.patch(cache_key_tag=settings.cache_key_tag + tag),
         internals.replaced(graph, "get_donated_idxs", lambda: spent),
     ):

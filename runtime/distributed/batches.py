@@ -81,7 +81,7 @@ class Checksums:
     def __call__(self, tensors: Mapping[str, Tensor]) -> int:
         if not self._lags:
             return checksum(tensors)
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
             return 0
         own = _Sums(tensors)
         due, self._latest = self._latest or own, own

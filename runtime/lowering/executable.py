@@ -32,7 +32,7 @@ class Executable:
         self.origin = origin
         """The solved plan from which this one is derived."""
         self.footprint = Footprint(self.plan)
-        self._limit_bytes = int(max(self.plan.memory_bytes) * (1 + LEEWAY))
+        self._limit_bytes = int(max(self.plan.memory_bytes) * (1 + LEEWAY if fuse else 1))
         self.limit_bytes = self._limit_bytes
         """What no step may pass, counted as the plan's `memory_bytes` are."""
         program = self.program
