@@ -35,6 +35,10 @@ def apply(
 ) -> Model:
     """Makes a model run under a plan, which serves every call that is no larger than its own.
 
+    Under a pipelined plan, one call takes the whole step's batch and runs all its micro-batches,
+    forward and backward. It returns their loss on every rank, and `loss.backward()` then puts the
+    gradients in `.grad`. A rank holds only its own stages' parameters.
+
     Args:
         model: The model that was captured, or one like it.
         plan: From `meshplan.plan` or `Plan.load`.
@@ -46,8 +50,8 @@ def apply(
         compile: Have Inductor compile each block. Capture and plan with `fused=True` for that.
 
     Returns:
-        A model of the same class with the same parameters. Under a plan from an `hf:` source, its
-        outputs besides the loss are None.
+        A model of the same class with the same parameters. Under a plan from an `hf:` source, or a
+        pipelined one, its outputs besides the loss are None.
 
     Raises:
         InputError: The plan is for another model, target or mesh. A later call raises it if that
@@ -58,7 +62,6 @@ def apply(
             f"apply() takes a Plan, not a {type(plan).__name__}. "
             "Make one with meshplan.plan(graph, ...) or meshplan.Plan.load(path)."
         )
-    plan.refuse_pipeline("apply()")
     if inputs not in (None, "whole", "local"):
         raise InputError(f"Unknown inputs {inputs!r}. Choose from whole, local.")
     plain = original(model)
@@ -69,9 +72,12 @@ def apply(
         return cast(Model, planned_model(ModelRunner(plain, plans, compile)))
     from meshplan.runtime.distributed import api as distributed  # DTensor is slow to import
 
-    inputs = inputs or plan.request.options.inputs
-    runner = distributed.applied(plain, plan, mesh, inputs, loss_fn, rules, compile)
-    return cast(Model, planned_model(runner))
+    given = plain, plan, mesh, inputs or plan.request.options.inputs, loss_fn, rules, compile
+    if plan.pipeline is None:
+        return cast(Model, planned_model(distributed.applied(*given)))
+    from meshplan.runtime.pipelines import api as pipelines
+
+    return cast(Model, planned_model(pipelines.applied(*given)))
 
 
 def optimize(

@@ -31,7 +31,7 @@ from meshplan.runtime.plans.footprint import Load
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan
 
-_have_run: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+have_run: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The models of which some plan has run."""
 
 
@@ -159,7 +159,7 @@ class ModelRunner:
             raise _RehearsedError
         if executable.written:
             require_apart(traced, executable)
-        _have_run.add(self.model)
+        have_run.add(self.model)
         self._latest = executable.origin
         self._make_room(traced, executable)
         own = Pass(self, traced, executable)
@@ -221,7 +221,7 @@ class ModelRunner:
 
 def _check_use(reference: weakref.ref[ModelRunner], optimizer: Optimizer, *_: object) -> None:
     """Until its first pass, tells a loop that trains the planned model around its plan."""
-    if (runner := reference()) is None or runner.model in _have_run or not runner.is_in_use:
+    if (runner := reference()) is None or runner.model in have_run or not runner.is_in_use:
         return
     # Distributed checkpoints make an optimizer's state by a step at a rate of 0.
     stepped = {id(p) for own in optimizer.param_groups if own.get("lr", 1) for p in own["params"]}

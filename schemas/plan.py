@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from meshplan.schemas.document import Document, Record, content_hash, format_field
-from meshplan.schemas.errors import InputError, NoPlanError
+from meshplan.schemas.errors import NoPlanError
 from meshplan.schemas.graph import Capture, DType, Graph, PhaseName, Role
 from meshplan.schemas.migration import derived_capture
 from meshplan.schemas.request import Request
@@ -287,11 +287,6 @@ class Plan(Document):
         """The plan under another summary, which is given the id that follows from it."""
         plan_id = self.model_copy(update={"summary": summary}).id
         return self.model_copy(update={"summary": summary.model_copy(update={"plan_id": plan_id})})
-
-    def refuse_pipeline(self, what: str) -> None:
-        """Raises `InputError` if the plan is pipelined, which `what` cannot take."""
-        if self.pipeline:
-            raise InputError(f"{what} takes no pipelined plan. Search with --degrees pp=1.")
 
     @property
     def request(self) -> Request:

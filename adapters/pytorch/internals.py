@@ -285,9 +285,11 @@ def without_memory(shape: Any, stride: Any, dtype: torch.dtype, device: torch.de
     return tensor.set_(storage, 0, shape, stride)
 
 
-def wrapper(kind: type[Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A contiguous tensor without data, whose class serves every op in `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+def wrapper(
+    kind: type[Tensor], shape: Any, dtype: torch.dtype, device: torch.device, stride: Any = None
+) -> Tensor:
+    """A tensor without data, whose class serves every op in `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, stride, dtype=dtype, device=device)
 
 
 def flex_attention(*args: Any) -> tuple[Tensor, ...]:
@@ -470,3 +472,27 @@ def allocator_settings() -> str:
 def set_allocator_settings(settings: str) -> None:
     """Some settings that are not named go back to their defaults."""
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+class ScheduledStage:
+    """What the schedules of `torch.distributed.pipelining` ask of a stage besides its passes and
+    its transfers. This one has no shapes to infer, no buffers to make and no FSDP to drive."""
+
+    submod = None
+    p2p_per_edge = False
+
+    def __init__(self, index: int, count: int, group: Any, device: torch.device) -> None:
+        self.stage_index, self.num_stages, self.device = index, count, device
+        self.is_first, self.is_last = index == 0, index == count - 1
+        self._parent_group, self.group_rank, self.group_size = group, group.rank(), group.size()
+        self.stage_index_to_group_rank = {stage: stage % group.size() for stage in range(count)}
+        self.args_recv_info: dict[int, Any] = {0: ()}
+        self.act_send_info: dict[int, Any] = {}
+
+    def _nothing(self, *args: object, **kwargs: object) -> list[Any]:
+        return []
+
+    _prepare_forward_infra = _prepare_backward_infra = _get_init_p2p_neighbors_ops = _nothing
+    _clear_unlaunched_fwd_recv = _clear_unlaunched_bwd_recv = release_fwd_send_outputs = _nothing
+    perform_reduce_grad = start_gradient_reduction = wait_for_gradient_reduction = _nothing
+    clear_runtime_states = scale_grads = _nothing

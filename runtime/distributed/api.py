@@ -39,7 +39,7 @@ def applied(
     with ranks.together():
         ranks.require_fit(plan.request)
         plans = GivenPlan(model, plan, loss_fn, rules, ranks.device)
-    _require_same_state(model, ranks)
+    require_same_state(model, ranks)
     distribute(model, plan, ranks)
     return RankRunner(model, plans, ranks, inputs == "local", compiles).ready()
 
@@ -55,7 +55,7 @@ def optimized(
     ranks = RankMesh(mesh)
     if target not in (None, ranks.device.type):
         raise InputError(f"The mesh is on {ranks.device.type!r}, not {target!r}. Drop target=.")
-    _require_same_state(model, ranks)
+    require_same_state(model, ranks)
     options = asked.options | {"mesh": tuple(ranks.mesh.shape)}
     plans = SharedPlans(
         replace(asked.settings, target=default_target(ranks.device)),
@@ -75,7 +75,7 @@ def optimized(
     return runner.ready()
 
 
-def _require_same_state(model: nn.Module, ranks: RankMesh) -> None:
+def require_same_state(model: nn.Module, ranks: RankMesh) -> None:
     tensors = (*model.named_parameters(), *model.named_buffers())
     forms = [(name, t.shape, t.dtype, t.is_meta, t.requires_grad, type(t)) for name, t in tensors]
     ranks.require_same(forms, _OTHER_STATE)

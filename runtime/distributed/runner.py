@@ -38,11 +38,11 @@ OTHER_PLANS = (
     "The plan on {} is not the plan on rank 0. Plan on one rank and load that plan on all, or "
     "use meshplan.optimize, which does so."
 )
-_OTHER_CALLS = (
+OTHER_CALLS = (
     "The call on {} differs from that on rank 0 in its inputs' shapes, its other arguments or the "
     "model's mode. Call the model alike on every rank, and pad the batches to one length."
 )
-_OTHER_STEPS = (
+OTHER_STEPS = (
     "The model's step is not the same on {} as on rank 0. Build the same model, in the same mode, "
     "on every rank, and seed alike any generator of Python or NumPy from which it draws."
 )
@@ -88,7 +88,7 @@ class RankRunner(ModelRunner):
         with self._ranks.together():
             step, _ = capture_step(self.model, whole, self.settings, self._forward)
             self._require_dtypes(step)
-        self._ranks.require_same(_outline(step.program), _OTHER_STEPS)
+        self._ranks.require_same(_outline(step.program), OTHER_STEPS)
         with self._ranks.together():
             self.plans.solved(step, Load(), self._ranks.device)
         return step
@@ -156,7 +156,7 @@ class RankRunner(ModelRunner):
             if all(plans):
                 break
             self._is_awaited = False
-            self._ranks.require_same(_outline(traced.program()), _OTHER_STEPS)
+            self._ranks.require_same(_outline(traced.program()), OTHER_STEPS)
             with self._ranks.together():
                 known = self._budget.new(traced)
         self._is_awaited = False
@@ -176,8 +176,8 @@ class RankRunner(ModelRunner):
         if any(failed):
             with self._ranks.together():
                 pass
-        require_equal(calls, _OTHER_CALLS)
-        require_equal(facts, _OTHER_STEPS)
+        require_equal(calls, OTHER_CALLS)
+        require_equal(facts, OTHER_STEPS)
         self._is_awaited = was_awaited
         return rest
 

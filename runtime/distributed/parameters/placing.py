@@ -41,6 +41,8 @@ def distribute(model: nn.Module, plan: Plan, ranks: RankMesh) -> None:
     ranks.require_same([_extras(old, optimizers) for old in model.parameters()], _OTHER_EXTRAS)
     hooked = hooks.hooked_anywhere(list(model.parameters()), ranks)
     for (name, identity), is_hooked in zip(parameters.items(), hooked, strict=True):
+        if name not in plan.given:  # another stage of a pipeline holds it
+            continue
         table, key = places[identity][0]
         old, layout = table[key], dtensors.layout_of(plan, plan.given[name])
         new = _parameter(old, layout, ranks)

@@ -30,6 +30,7 @@ _PRELOADED = (
     "torch.distributed.checkpoint.state_dict",
     "meshplan.runtime.api",
     "meshplan.runtime.distributed.api",
+    "meshplan.runtime.pipelines.api",
 )
 
 
