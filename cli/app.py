@@ -8,12 +8,13 @@ import typer
 
 import meshplan
 from meshplan.cli.capture import capture
+from meshplan.cli.frontier import frontier
 from meshplan.cli.listings import jobs, plans
 from meshplan.cli.operator import backup, restore, serve, tokens, worker
 from meshplan.cli.plan import plan
 from meshplan.cli.profile import profile
 from meshplan.cli.saved_plans import report, timeline, verify
-from meshplan.cli.studies import frontier, search
+from meshplan.cli.search import search
 from meshplan.cli.terminal import ExitStatus, complain, say
 from meshplan.schemas.errors import MeshplanError
 

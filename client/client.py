@@ -138,8 +138,7 @@ class Client:
         while not (search := self.search_setups(turn)).ended:
             if on_update:
                 on_update(search)
-            jobs = tuple(setup.job_id for setup in search.setups if setup.job_id)
-            turn = asked.model_copy(update={"graph": asked.graph_hash, "jobs": jobs})
+            turn = asked.model_copy(update={"graph": asked.graph_hash, "jobs": search.jobs})
             solving = next(setup for setup in search.setups if setup.state == "solving")
             self.get_job(solving.job_id or "", wait_s=SEARCH_WAIT_S)
         summary = search.best.summary if search.best else None
@@ -153,7 +152,7 @@ class Client:
     def search_setups(self, asked: SetupRequest) -> SetupSearch:
         """Takes one turn of a search: starts the set-ups that are due, and says how all stand.
 
-        Until the reply has `ended`, ask again with every set-up's `job_id` in `asked.jobs`.
+        Until the reply has `ended`, ask again with its `jobs` in `asked.jobs`.
         """
         return self._service.call(SetupSearch, "POST", "/v1/setups", self._by_hash(asked))
 

@@ -19,34 +19,44 @@ _UNSOLVED = {
 
 def render_setups(search: SetupSearch) -> RenderableType:
     """The solved set-ups, best first, and how many were left out for each reason."""
-    columns = ("Mesh", "Rows per pass", "Passes", "Step time", "Gap", "Peak", "")
+    columns = ("Set-up", "Rows per pass", "Passes", "Step time", "Gap", "Peak", "")
     table, best = table_of(*columns, left=(0, 6)), search.best
     notes = []
     for setup in search.setups:
         if setup.state in ("solved", "failed"):
-            mesh = "x".join(map(str, setup.mesh)) or "1"
-            cells = (mesh, f"{setup.batch:,}", f"{setup.accumulate:,}")
+            cells = (_name(setup), f"{setup.batch:,}", f"{setup.accumulate:,}")
             style = "bold green" if setup is best else None
-            table.add_row(*cells, *_outcome(setup, best), style=style)
+            table.add_row(*cells, *_outcome(setup), style=style)
         if setup.error:
             notes.append(f"Failed: {setup.error}")
     counts = Counter[str](setup.state for setup in search.setups)
     notes += [f"Set-ups that {why}: {counts[s]}." for s, why in _UNSOLVED.items() if counts[s]]
+    if search.unlisted:
+        notes.append(f"Less likely set-ups, which are not listed: {search.unlisted:,}.")
+    if search.gap is not None and search.lower_bound_s:
+        least = format_seconds(search.lower_bound_s)
+        notes.append(f"No set-up takes less than {least}: a gap of {search.gap:.1%} over them all.")
     heading = plain(f"Set-ups for {search.global_batch:,} rows per step, predicted", "bold")
     tables = [table] if table.row_count else []
     return Group(heading, *tables, *(plain(note, "dim") for note in dict.fromkeys(notes)))
 
 
-def _outcome(setup: Setup, best: Setup | None) -> tuple[str, ...]:
+def _name(setup: Setup) -> str:
+    """Its degrees above 1, and its schedule; or its mesh, if the axes have no roles."""
+    if not (setup.schedule or setup.estimate_s):
+        return "mesh " + ("x".join(map(str, setup.mesh)) or "1")
+    degrees = {"dp": setup.batch // setup.micro_batch} | setup.degrees.model_dump()
+    named = [f"{name}={degree}" for name, degree in degrees.items() if degree > 1 and name != "etp"]
+    named += [f"etp={degrees['etp']}"] * (degrees["etp"] != degrees["tp"])
+    return " ".join([*named, *filter(None, [setup.schedule])]) or "one device"
+
+
+def _outcome(setup: Setup) -> tuple[str, ...]:
     summary, time_s = setup.summary, setup.step_time_s
-    if summary is None:
-        return "", "", "", "failed"
-    if time_s is None:
-        return "", "", "", "does not fit" if summary.status == "infeasible" else "no plan in time"
-    best_s = best and best.step_time_s
-    verdict = f"takes {time_s / best_s - 1:.1%} longer" if best_s and setup is not best else "best"
+    if summary is None or time_s is None:
+        return "", "", "", setup.verdict
     gap, peak = f"{summary.gap or 0:.2%}", format_bytes(summary.peak_bytes or 0)
-    return format_seconds(time_s), gap, peak, verdict + " (cut short)" * summary.interrupted
+    return format_seconds(time_s), gap, peak, setup.verdict + " (cut short)" * summary.interrupted
 
 
 _NAMES: dict[RemedyKind, str] = {

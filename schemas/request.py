@@ -119,6 +119,13 @@ class Options(Record):
         description="It is a stage of a pipeline: each pass in flight has a backward call of its "
         "own, and accumulate counts them all.",
     )
+    like_stages: int = Field(
+        1,
+        ge=1,
+        le=MOST_IN_FLIGHT,
+        description="If pipelined, the budget is for the state of so many like stages on each "
+        "device, and in_flight counts the passes of them all.",
+    )
     inputs: Literal["whole", "local"] = Field(
         "whole", description="Whether a rank is given the whole batch or only its own rows."
     )
@@ -168,6 +175,11 @@ class Options(Record):
         description="Ends the search by a count of work, in units of about a core's second. "
         "If the time limit does not come first, one seed always gives one plan.",
     )
+
+    @property
+    def state_copies(self) -> int:
+        """How often a device holds the graph's parameters, gradients and optimizer state."""
+        return self.like_stages if self.pipelined else 1
 
     @property
     def passes(self) -> int:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from meshplan.schemas.document import Record
+from meshplan.schemas.pipeline import SCHEDULES, ScheduleName
 
 OWN_RUNTIME = "meshplan"
 
@@ -55,6 +56,19 @@ class Kernels(Record):
     )
 
 
+class SetupLimits(Record):
+    """The set-ups that a runtime can express, to which a search keeps."""
+
+    degrees: tuple[Literal["tp", "pp", "vpp", "cp", "ep", "etp"], ...] = Field(
+        ("tp", "pp", "vpp", "cp", "ep", "etp"),
+        description="The degrees that may pass 1; without etp, that one equals tp.",
+    )
+    schedules: tuple[ScheduleName, ...] = Field(SCHEDULES, description="Its pipeline schedules.")
+    cuts: Literal["any", "ends", "even"] = Field(
+        "any", description="Which stages may differ in their blocks: any, the two ends, or none."
+    )
+
+
 class Runtime(Record):
     """What the runtime named in the options comes to on a request's devices."""
 
@@ -66,4 +80,5 @@ class Runtime(Record):
         description="Which collectives wait for each other: those on one mesh axis; those on one "
         "level of the network; or those, and also all that run in the background.",
     )
+    setups: SetupLimits = Field(SetupLimits(), description="The set-ups that it can express.")
     kernels: Kernels = Field(Kernels(), description="The speed of its kernels.")

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from meshplan.schemas.degrees import Degrees
 from meshplan.schemas.document import Document, Record, format_field
+from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
+from meshplan.schemas.pipeline import ScheduleName, schedule_named
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Hash, Request
 from meshplan.schemas.summary import Baseline, Summary
@@ -70,26 +73,48 @@ class Frontier(Document):
 
 DEFAULT_MAX_SOLVES = 8
 MOST_SETUPS = 1024
+# A set-up of a pipeline takes a solve for each distinct stage, and some for other budgets.
+JOBS_PER_SETUP, MOST_JOBS = 12, 4096
 
 SetupState = Literal["waiting", "solving", "solved", "failed", "slower", "too_large", "untried"]
 
 
 class SetupRequest(JobRequest):
-    """Asks for the fastest mesh and batch per pass. The time limit is that of each solve."""
+    """Asks for the fastest set-up. `options.degrees` fixes the degrees that it names.
+
+    The time limit is that of each solve. Without one, a search by degrees gives each solve 2 to
+    30 s, by its size, and ends after about 90 s of them, unless `max_solves` is raised.
+    """
 
     format: Literal["meshplan.setup-request/1"] = format_field("meshplan.setup-request/1")  # type: ignore[assignment]
     global_batch: int = Field(ge=1, le=2**30, description="The rows per optimizer step.")
     max_solves: int = Field(
         DEFAULT_MAX_SOLVES, ge=1, le=MOST_SETUPS, description="The most set-ups to solve."
     )
-    jobs: tuple[Annotated[str, Field(pattern="^[0-9a-f]{32}$")], ...] = Field(
-        (), max_length=MOST_SETUPS, description="To go on: every `job_id` of the last reply."
+    micro_batch: int | None = Field(
+        None, ge=1, le=2**30, description="Fixes the rows per data-parallel rank and pass."
     )
+    schedule: ScheduleName | None = Field(
+        None, description="Tries only pipelines of this schedule."
+    )
+    jobs: tuple[Annotated[str, Field(pattern="^[0-9a-f]{32}$")], ...] = Field(
+        (), max_length=MOST_JOBS, description="To go on: the `jobs` of the last reply."
+    )
+
+    @field_validator("schedule", mode="before")
+    @classmethod
+    def _name_schedule(cls, value: object) -> object:
+        try:
+            return schedule_named(value) if isinstance(value, str) else value
+        except InputError as error:
+            raise ValueError(str(error)) from None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.options.accumulate != 1:
             raise ValueError("the search chooses accumulate itself. Leave that option out.")
+        if self.options.pipelined:
+            raise ValueError("the search makes the stages itself. Leave pipelined out.")
         if self.options.objective != "time":
             raise ValueError("the search is for the least time. Leave the objective out.")
         return self
@@ -101,16 +126,29 @@ class Setup(Record):
     mesh: tuple[int, ...] = Field(description="The axis sizes, outermost first.")
     batch: int = Field(description="The rows per pass, over all devices.")
     accumulate: int = Field(description="The backward calls per optimizer step.")
+    degrees: Degrees = Field(
+        Degrees(),
+        description="The degrees of parallelism. On a mesh whose axes have no roles, tp counts the "
+        "devices that share a row.",
+    )
+    schedule: ScheduleName | None = Field(None, description="The schedule, if it is a pipeline.")
+    micro_batch: int = Field(1, description="The rows per data-parallel rank and pass.")
     bound_s: float = Field(description="No plan of this set-up takes less. Known before solving.")
+    estimate_s: float | None = Field(None, description="The guess by which it took its turn.")
     state: SetupState = Field(
         description="How far it got. Without a solve it is `slower` than the best by its bound, "
         "`too_large` for the budget, or `untried` for want of solves."
     )
-    job_id: str | None = Field(None, description="Its job, on a service.")
+    job_id: str | None = Field(
+        None, description="On a service, its job; for a pipeline, an open one."
+    )
     summary: Summary | None = Field(
-        None, description="The outcome once solved, with or without a plan."
+        None,
+        description="The outcome once solved, with or without a plan. Of the pipelines, only the "
+        "best is written as a plan and has an id.",
     )
     error: str | None = Field(None, description="The cause, if it failed.")
+    verdict: str = Field("", description="Why it lost, in words.")
 
     @property
     def step_time_s(self) -> float | None:
@@ -124,8 +162,17 @@ class SetupSearch(Document):
     global_batch: int = Field(description="The rows per optimizer step.")
     ended: bool = Field(description="No solve is under way or still to come.")
     setups: tuple[Setup, ...] = Field(
-        description="Those with a plan, fastest first; then the others, by their bounds."
+        description="Those with a plan, fastest first; then the others, the likeliest first."
     )
+    unlisted: int = Field(0, description="How many less likely ones are left out of `setups`.")
+    lower_bound_s: float | None = Field(None, description="No set-up, listed or not, takes less.")
+    gap: float | None = Field(None, description="1 - lower_bound_s / the best step time.")
+    jobs: tuple[str, ...] = Field((), description="On a service, the jobs of all its solves.")
+
+    def with_best(self, summary: Summary) -> Self:
+        """The search with the summary of the best set-up's plan, once that is written."""
+        best = self.setups[0].model_copy(update={"summary": summary})
+        return self.model_copy(update={"setups": (best, *self.setups[1:])})
 
     @property
     def best(self) -> Setup | None:

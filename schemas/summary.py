@@ -47,7 +47,7 @@ class TimeSplit(Record):
 
 
 class StageFigures(Record):
-    """One pass through a stage of a pipeline, on one device and without the reserve."""
+    """One pass through a stage of a pipeline, on one device."""
 
     forward_s: float = Field(description="The time of one forward pass.")
     backward_s: float = Field(description="The time of one backward pass, with its recomputes.")
@@ -59,6 +59,7 @@ class StageFigures(Record):
     optimizer_bytes: int = Field(description="The most that the optimizer's phase adds.")
     sent_forward_bytes: int = Field(0, description="What a pass sends to the next stage.")
     sent_backward_bytes: int = Field(0, description="What it sends to the stage before.")
+    reserve_bytes: int = Field(0, description="What it needs beyond the devices' reserve.")
     host_standing_bytes: int = Field(0, description="The state that rests on the host.")
     host_kept_bytes: int = Field(0, description="What each pass in flight holds on the host.")
 

@@ -28,6 +28,14 @@ def parse_bytes(size: str | int | float) -> int:
     return size_bytes
 
 
+def parse_length(length: str | int) -> int:
+    """Reads a number of tokens, in which `8k` is 8,192."""
+    match = re.fullmatch("([0-9]{1,9})(k?)", str(length).strip().lower())
+    if not match or not int(match[1]):
+        raise InputError(f"{length!r} is no length. Write a count from 1, as in 4096 or 8k.")
+    return int(match[1]) * (1024 if match[2] else 1)
+
+
 def format_bytes(size_bytes: int, *, round_up: bool = False) -> str:
     """Writes a size in binary units; with `round_up`, as a budget in which it fits."""
     power = min(max(size_bytes.bit_length() - 1, 0) // 10, len(_BINARY_UNITS) - 1)

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from meshplan.cli import planner
-from meshplan.solver.process import supervisor
+from meshplan.solver.process import pool, supervisor
 
 
 @pytest.fixture(scope="module")
@@ -13,4 +13,6 @@ def warm_solver():
     with supervisor.SolverProcess() as solver, pytest.MonkeyPatch.context() as patch:
         for module in (planner, supervisor):
             patch.setattr(module, "SolverProcess", lambda: contextlib.nullcontext(solver))
+        # A pool's lanes each need a process of their own.
+        assert pool.SolverProcess is type(solver)
         yield

@@ -1,10 +1,10 @@
 """Plans on disk, so that a restarted job does not solve again."""
 
-import os
 import tempfile
 import warnings
 from pathlib import Path
 
+from meshplan.adapters.captures import cache_folder
 from meshplan.schemas.document import content_hash
 from meshplan.schemas.errors import InputError, InvalidPlanError
 from meshplan.schemas.graph import Graph
@@ -12,12 +12,6 @@ from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
 from meshplan.simulator import verify
 from meshplan.solver import PLANNER_VERSION
-
-
-def folder() -> Path:
-    if own := os.environ.get("MESHPLAN_CACHE_DIR"):
-        return Path(own)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshplan"
 
 
 def find(graph: Graph, request: Request) -> Plan | None:
@@ -51,4 +45,4 @@ def _key(request: Request) -> str:
 
 
 def _path(request: Request) -> Path:
-    return folder() / "plans" / f"{_key(request)}.json.gz"
+    return cache_folder() / "plans" / f"{_key(request)}.json.gz"

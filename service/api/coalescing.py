@@ -35,10 +35,13 @@ class Memo(Generic[K, V]):
 
     async def get(self, key: K, work: Callable[[], Awaitable[V]]) -> V:
         result = self._results.pop(key, None) or await self._flights.run(key, work)
+        self.put(key, result)
+        return result
+
+    def put(self, key: K, result: V) -> None:
         self._results[key] = result
         if len(self._results) > self._size:
             self._results.popitem(last=False)
-        return result
 
 
 class Batcher(Generic[K, V]):

@@ -15,21 +15,31 @@ from anyio.to_thread import run_sync
 from meshplan.schemas.errors import InputError, MeshplanError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job
+from meshplan.schemas.plan import Plan
+from meshplan.schemas.request import Options, Request
+from meshplan.schemas.summary import Summary
 from meshplan.service.api.bodies import Bodies
 from meshplan.service.api.coalescing import Memo
 from meshplan.service.db.cache import cache_key
 from meshplan.service.db.store import Store
 from meshplan.service.db.tables import PackedGraph
-from meshplan.service.jobs.intake import Submission, pack_at_batch, read_stored_graph
+from meshplan.service.jobs.intake import (
+    Rewritten,
+    Submission,
+    pack_parts,
+    pack_pipeline,
+    read_stored_graph,
+)
 from meshplan.service.jobs.lifecycle import Jobs, document
 from meshplan.service.jobs.liveness import count_workers
 from meshplan.service.limits import Limits, check_request
-from meshplan.service.problems import unknown_graph
+from meshplan.service.problems import ProblemError, unknown_graph
+from meshplan.solver.studies.pipelines.study import Winner
 from meshplan.solver.studies.study import JobCancelledError, Study, StudyAttempt, Trial
 
 T = TypeVar("T")
 
-REMEMBERED_READS = 128
+REMEMBERED_READS, REMEMBERED_PARTS = 32, 256
 
 
 class Studies:
@@ -41,18 +51,14 @@ class Studies:
         self._engine, self._limits = engine, limits
         self._bodies, self._store, self._jobs = bodies, store, jobs
         self._reads: Memo[Hashable, Any] = Memo(REMEMBERED_READS)
+        self._parts: Memo[Hashable, Rewritten | InputError] = Memo(REMEMBERED_PARTS)
 
     async def from_graph(
         self, project: str, graph_hash: str, key: Hashable, make: Callable[[Graph], T]
     ) -> T:
         """Calls `make` on a stored graph in another process, and remembers the result by `key`."""
 
-        async def read() -> T:
-            if (content := await run_sync(self._store.graph, project, graph_hash)) is None:
-                raise unknown_graph(graph_hash)
-            reader = partial(read_stored_graph, make)
-            return await self._bodies.read_stored(project, reader, content)
-
+        read = partial(self._read, project, graph_hash, make)
         made: T = await self._reads.get((project, graph_hash, key), read)
         return made
 
@@ -68,10 +74,35 @@ class Studies:
                 attempts += begun
             elif sum(attempt.is_open for attempt in attempts) < workers:
                 # One at a time, since a job may come from the cache and rule the next ones out.
-                attempts.append(await self._begin(project, due[0], priority))
+                attempts.append(await self._begin(project, due, priority, study.remembers_unknown))
             else:
                 break
         return attempts
+
+    async def store_pipeline(self, project: str, winner: Winner) -> Summary:
+        """Writes a search's best pipeline as a plan, and stores that with its graph."""
+
+        async def write() -> tuple[PackedGraph, Plan]:
+            names = filter(None, dict.fromkeys(winner.plan_ids))
+            stages = [await run_sync(self._store.plan, project, name) for name in names]
+            if None in stages:
+                raise ProblemError("not-found", "A stage's plan has expired. Search again.")
+            make = partial(pack_pipeline, winner, list(filter(None, stages)))
+            graph, content = await self._read(project, winner.summary.graph_hash, make)
+            return graph, await run_sync(Plan.from_bytes, content)
+
+        graph, plan = await self._reads.get(
+            (project, winner.summary.to_bytes(), *winner[1:]), write
+        )
+        await run_sync(self._store.add_graph, project, graph)
+        await run_sync(self._store.add_plan, project, plan)
+        summary: Summary = plan.summary
+        return summary
+
+    async def _read(self, project: str, graph_hash: str, make: Callable[[Graph], T]) -> T:
+        if (content := await run_sync(self._store.graph, project, graph_hash)) is None:
+            raise unknown_graph(graph_hash)
+        return await self._bodies.read_stored(project, partial(read_stored_graph, make), content)
 
     def _named(self, project: str, job_ids: Sequence[str]) -> dict[str, Job]:
         rows = self._jobs.with_ids([(project, job_id) for job_id in job_ids])
@@ -82,17 +113,22 @@ class Studies:
     ) -> list[StudyAttempt]:
         """The attempts of the trials that have a job among those named, which are taken out."""
         # Comparing the options first spares rewriting the graph for trials that have no job.
-        options = {job.request.options for job in named.values()}
+        options = {_unpinned(job.request) for job in named.values()}
         found = []
-        for trial in (trial for trial in due if trial.request.options in options):
+        for trial in (trial for trial in due if _unpinned(trial.request) in options):
             with contextlib.suppress(InputError):
-                if job := named.pop((await self._submission(project, trial)).key, None):
+                if job := named.pop((await self._submission(project, trial, due)).key, None):
                     found.append(_attempt(trial, job))
         return found
 
-    async def _begin(self, project: str, trial: Trial, priority: int) -> StudyAttempt:
+    async def _begin(
+        self, project: str, due: list[Trial], priority: int, remembers_unknown: bool
+    ) -> StudyAttempt:
+        trial = due[0]
         try:
-            asked = await self._submission(project, trial, priority)
+            asked = (await self._submission(project, trial, due))._replace(priority=priority)
+            if remembers_unknown and (job := await run_sync(self._jobs.unanswered, project, asked)):
+                return _attempt(trial, job)
             if asked.graph:
                 await run_sync(self._store.add_graph, project, asked.graph)
             row, _ = await run_sync(self._jobs.submit, project, asked)
@@ -100,15 +136,34 @@ class Studies:
             return StudyAttempt(trial, error=error)
         return _attempt(trial, document(row))
 
-    async def _submission(self, project: str, trial: Trial, priority: int = 0) -> Submission:
+    async def _submission(self, project: str, trial: Trial, due: list[Trial]) -> Submission:
         request = trial.request
         check_request(request, self._limits)
-        graph: PackedGraph | None = None
-        if trial.batch is not None:
-            rewrite = partial(pack_at_batch, trial.batch)
-            graph = await self.from_graph(project, request.graph_hash, trial.batch, rewrite)
-            request = request.model_copy(update={"graph_hash": graph.hash})
-        return Submission(request, cache_key(request), priority, graph)
+        if trial.batch is None:
+            return Submission(request, cache_key(request))
+        graph, ends = await self._rewritten(project, trial, due)
+        request = trial.request_for(graph.hash, ends)
+        return Submission(request, cache_key(request), graph=graph)
+
+    async def _rewritten(self, project: str, trial: Trial, due: list[Trial]) -> Rewritten:
+        """A trial's graph. Stages are small, so all that are due are cut in one read."""
+        graph_hash, own = trial.request.graph_hash, (trial.batch, trial.units)
+
+        async def read() -> Rewritten | InputError:
+            parts = dict.fromkeys([own, *((each.batch, each.units) for each in due if each.units)])
+            packed = await self._read(project, graph_hash, partial(pack_parts, list(parts)))
+            for part, each in packed.items():
+                self._parts.put((project, graph_hash, part), each)
+            return packed[own]
+
+        found = await self._parts.get((project, graph_hash, own), read)
+        if isinstance(found, InputError):
+            raise InputError(str(found))
+        return found
+
+
+def _unpinned(request: Request) -> Options:
+    return request.options.model_copy(update={"pins": ()})
 
 
 def _attempt(trial: Trial, job: Job) -> StudyAttempt:

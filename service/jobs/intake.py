@@ -10,7 +10,7 @@ import gzip
 import io
 import json
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -24,7 +24,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
-from meshplan.schemas.studies import FrontierRequest, SetupRequest
+from meshplan.schemas.studies import JOBS_PER_SETUP, FrontierRequest, SetupRequest
 from meshplan.service.db.cache import cache_key
 from meshplan.service.db.tables import PackedGraph
 from meshplan.service.jobs.screening import screen
@@ -32,7 +32,8 @@ from meshplan.service.limits import Limits, check_graph_content, check_request, 
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import PATIENT_THRESHOLDS
 from meshplan.solver.studies.frontier import first_request
-from meshplan.solver.studies.rebatch import rebatch
+from meshplan.solver.studies.pipelines.study import Winner
+from meshplan.solver.studies.rewriting import Ends, Rewriter
 
 LONGEST_TITLE = 120
 T = TypeVar("T")
@@ -46,6 +47,17 @@ class Submission(NamedTuple):
     key: str
     priority: int = 0
     graph: PackedGraph | None = None
+
+
+Part = tuple[int | None, tuple[int, int] | None]
+"""The batch and the units of a trial's graph."""
+
+
+class Rewritten(NamedTuple):
+    """The graph of a trial; for a stage, with what that shares with others."""
+
+    graph: PackedGraph
+    ends: Ends | None
 
 
 class SetupTurn(NamedTuple):
@@ -120,10 +132,12 @@ def read_submission(body: bytes, limits: Limits) -> Submission:
 def read_setup_turn(body: bytes, limits: Limits) -> SetupTurn:
     with _whole_characters():
         asked = SetupRequest.parse(_decode_request(body, limits))
-        solves = max(asked.max_solves, len(asked.jobs))
+        solves = max(asked.max_solves, len(asked.jobs) // JOBS_PER_SETUP)
         limits.require("max_search_solves", solves, "The search asks for {} solves", "Allow fewer.")
         search = asked.model_copy(update={"graph": asked.graph_hash, "jobs": ()})
-        return SetupTurn(search, asked.jobs, _submission(asked, limits).graph)
+        whole = asked.options.model_copy(update={"degrees": None})
+        checked = _submission(asked.model_copy(update={"options": whole}), limits)
+        return SetupTurn(search, asked.jobs, checked.graph)
 
 
 def read_stored_graph(make: Callable[[Graph], T], content: bytes, limits: Limits) -> T:
@@ -132,8 +146,25 @@ def read_stored_graph(make: Callable[[Graph], T], content: bytes, limits: Limits
     return make(Graph.parse(decoded))
 
 
-def pack_at_batch(batch: int, graph: Graph) -> PackedGraph:
-    return pack(rebatch(graph, batch))
+def pack_parts(parts: Sequence[Part], graph: Graph) -> dict[Part, Rewritten | InputError]:
+    """Rewrites a graph for several trials, since reading it takes longer than that does."""
+    rewriter, packed = Rewriter(graph), dict[Part, Rewritten | InputError]()
+    for part in parts:
+        try:
+            changed, ends = rewriter.rewritten(*part)
+            packed[part] = Rewritten(pack(changed), ends)
+        except InputError as error:
+            packed[part] = error
+    return packed
+
+
+def pack_pipeline(
+    winner: Winner, stages: Sequence[bytes], graph: Graph
+) -> tuple[PackedGraph, bytes]:
+    """The graph of a search's best pipeline, and its verified plan, from the stages' plans."""
+    plans = {plan.summary.plan_id: plan for plan in map(Plan.from_bytes, stages)}
+    found = winner.assemble(graph, plans)
+    return pack(found.graph), found.plan.to_bytes()
 
 
 def write_report(title: str, content: bytes, limits: Limits) -> bytes:

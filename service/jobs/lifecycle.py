@@ -69,6 +69,14 @@ class Jobs:
             found[row.project, row.cache_key].append(row)
         return found
 
+    def unanswered(self, project: str, asked: Submission) -> Job | None:
+        """A job that had as long for this request, and found neither a plan nor a proof."""
+        same = {"cache_key": asked.key, "time_limit_s": asked.request.time_limit_s}
+        query = jobs.select().filter_by(project=project, state="succeeded", **same)
+        with self._engine.connect() as connection:
+            found = map(document, filter(_is_sound, connection.execute(query).all()))
+        return next((job for job in found if job.summary and job.summary.status == "unknown"), None)
+
     def get(self, project: str, job_id: str) -> Job | None:
         return next(map(document, self.with_ids([(project, job_id)]).values()), None)
 

@@ -111,9 +111,12 @@ class Chain:
         graph, block_of = self.graph, cache(_block_of)
         numbers = {scope: unit for unit, scope in enumerate(self.scopes) if scope}
         units_of_scope: defaultdict[str, set[int]] = defaultdict(set)
+        forward_readers: defaultdict[str, set[int]] = defaultdict(set)
         for op in graph.ops:
             if op.name in self.unit_of:
                 units_of_scope[op.scope].add(self.unit_of[op.name])
+                for root in (root for name in op.inputs for root in self.roots(name)):
+                    forward_readers[root].add(self.unit_of[op.name])
         for op in (op for op in graph.ordered_ops if op.phase == "backward"):
             if op.view and not self._delivers(op):
                 self._share(op)
@@ -128,7 +131,9 @@ class Chain:
             elif len(known) == 1 and op.scope:
                 unit = min(known)
             else:
-                unit = max(saved, default=highest)
+                owners = (graph.tensor_by_name[name].gradient_of or "" for name in op.outputs)
+                readers = [unit for owner in owners for unit in forward_readers[owner]]
+                unit = max(saved + readers, default=highest) if above else highest
             self.unit_of[op.name] = min(max([unit, *saved]), highest)
 
     def _share(self, op: Op) -> None:

@@ -22,6 +22,9 @@ from meshplan.schemas.pipeline import (
 from meshplan.schemas.summary import RankFigures, StageFigures
 from meshplan.simulator.pipeline.placement import transfer_s
 
+# Two rounds fill an interleaved pipeline, and a third shows all that it will hold.
+SHORT_ROUNDS = 3
+
 
 class Timetable(NamedTuple):
     """A schedule on its devices."""
@@ -34,6 +37,13 @@ class Timetable(NamedTuple):
 
     def actions(self, rank: int) -> Sequence[Action]:
         return _actions(*self[1:], rank)
+
+    def shortened(self) -> "Timetable":
+        """With fewer micro-batches, where more would only repeat what its ranks do and hold."""
+        rounds = self.micro_batches // self.ranks
+        if rounds <= SHORT_ROUNDS or self.schedule in ("gpipe", "looped-bfs"):
+            return self
+        return self._replace(micro_batches=SHORT_ROUNDS * (self.micro_batches // rounds))
 
     def stages_of(self, rank: int) -> range:
         return range(rank, self.stages, self.ranks)
@@ -132,11 +142,19 @@ def buffer_bytes(table: Timetable, rank: int, own: Sequence[StageFigures]) -> in
     return count * max(max(stage.sent_forward_bytes, stage.sent_backward_bytes) for stage in own)
 
 
+def rank_reserve_bytes(table: Timetable, own: Sequence[StageFigures]) -> int:
+    """A rank's stages share one allocator, and their communicators."""
+    return table.devices.reserve_bytes + max(stage.reserve_bytes for stage in own)
+
+
 def rank_peak(table: Timetable, rank: int, own: Sequence[StageFigures]) -> RankPeak:
     """Follows what a rank holds through its actions. `own` has the figures of its stages."""
     figures = dict(zip(table.stages_of(rank), own, strict=True))
-    held = table.devices.reserve_bytes + buffer_bytes(table, rank, own)
-    held += sum(stage.standing_bytes for stage in own)
+    held = (
+        rank_reserve_bytes(table, own)
+        + buffer_bytes(table, rank, own)
+        + sum(s.standing_bytes for s in own)
+    )
     stepping_bytes = held + sum(stage.optimizer_bytes for stage in own)
     peak, live = RankPeak(stepping_bytes, rank, "optimizer", Counter()), Counter[int]()
     for phase, at, _ in table.actions(rank):

@@ -5,19 +5,16 @@ import math
 from meshplan.schemas.devices import Devices
 
 
-def devices_of_rank(devices: Devices, ranks: int, stages_per_rank: int = 1) -> Devices:
-    """The devices of one pipeline rank, with one stage's share of each host."""
+def devices_of_rank(devices: Devices, ranks: int) -> Devices:
+    """The devices of one pipeline rank."""
     left, levels = devices.count // ranks, []
     for at, level in reversed(list(enumerate(devices.levels))):
         size = math.gcd(left, level.size) if at else left
         left //= size
         if size > 1:
             levels.append(level.model_copy(update={"size": size}))
-    host = devices.host
-    if host:
-        host = host.model_copy(update={"memory_bytes": host.memory_bytes // stages_per_rank})
     name = devices.name.partition(":")[0]
-    return devices.model_copy(update={"name": name, "levels": tuple(levels[::-1]), "host": host})
+    return devices.model_copy(update={"name": name, "levels": tuple(levels[::-1])})
 
 
 def transfer_s(devices: Devices, ranks: int, source: int, target: int, size_bytes: int) -> float:

@@ -22,6 +22,7 @@ from meshplan.simulator.pipeline.course import (
     course,
     rank_figures,
     rank_peak,
+    rank_reserve_bytes,
 )
 from meshplan.simulator.pipeline.placement import devices_of_rank
 from meshplan.simulator.pipeline.stages import RECEIVE, SEND, StageParts, stage_graph, stage_parts
@@ -31,7 +32,16 @@ from meshplan.simulator.verifier.violations import Violation, require
 
 # What a stage's request need not share with that of the whole.
 OWN_FIELDS = {"graph_hash", "devices", "memory_budget_bytes", "time_limit_s", "options"}
-OWN_OPTIONS = {"mesh", "degrees", "in_flight", "pipelined", "pins", "recipe", "work_limit"}
+OWN_OPTIONS = {
+    "mesh",
+    "degrees",
+    "in_flight",
+    "pipelined",
+    "like_stages",
+    "pins",
+    "recipe",
+    "work_limit",
+}
 
 
 class PipelineReplay(NamedTuple):
@@ -129,14 +139,16 @@ def _peak(
     """A rank's peak. All that its passes and its optimizer make counts as activations."""
     found, by_kind = rank_peak(table, rank, own), Counter[MemoryKind]()
     standing: tuple[MemoryKind, ...] = ("parameters", "optimizer_state")
-    reserve_bytes = table.devices.reserve_bytes
     for stage in stages[rank :: table.ranks]:
-        assert stage.peak is not None
-        by_kind.update({kind: stage.peak.bytes_by_kind.get(kind, 0) for kind in standing})
-        # What a stage needs beyond the devices' reserve is a part of what stands.
-        by_kind["reserve"] += stage.peak.bytes_by_kind.get("reserve", 0) - reserve_bytes
+        held, copies = (
+            stage.peak.bytes_by_kind if stage.peak else {},
+            stage.request.options.state_copies,
+        )
+        by_kind.update({kind: held.get(kind, 0) // copies for kind in standing})
     by_kind["gradients"] = sum(stage.standing_bytes for stage in own) - by_kind.total()
-    by_kind.update({"workspace": buffer_bytes(table, rank, own), "reserve": reserve_bytes})
+    by_kind.update(
+        {"workspace": buffer_bytes(table, rank, own), "reserve": rank_reserve_bytes(table, own)}
+    )
     by_kind["activations"] = found.size_bytes - by_kind.total()
     within = stages[found.stage].peak
     assert within is not None
@@ -170,7 +182,7 @@ def _verify_stages(
         return parts_of(start, end).likeness(chain.graph)
 
     graph_of = cache(lambda start, end: stage_graph(chain, start, end))
-    devices = devices_of_rank(whole.devices, table.ranks, table.stages // table.ranks)
+    devices = devices_of_rank(whole.devices, table.ranks)
     verified: set[tuple[int, tuple[int, int]]] = set()
     for index, stage in enumerate(pipeline.stages):
         plan = pipeline.plans[stage.plan]

@@ -31,13 +31,14 @@ def other_passes(machine: Machine) -> OtherPasses:
     """Counts each other pass's inputs, what its forward leaves alive, and what it never frees.
 
     Autograd sums the gradients of one backward call apart from those of earlier calls, so with
-    several calls per step every sum stands twice.
+    several calls per step every sum stands twice. A stage of a pipeline may also stand for others
+    on its device, which have its state again.
     """
     graph, options, buffers = machine.graph, machine.options, machine.ledger.buffers
     lengths = Counter({phase.name: len(phase.steps) for phase in machine.plan.phases})
     forward_end, passes_end = lengths["forward"], lengths["forward"] + lengths["backward"]
     held, others = OtherPasses(Counter(), Counter(), Counter(), passes_end), options.in_flight - 1
-    if not others:
+    if not others and options.state_copies == 1:
         return held
     sums_twice = graph.passes * options.accumulate > 1 and not options.pipelined
     for buffer in buffers[: machine.standing_count]:
@@ -46,6 +47,9 @@ def other_passes(machine: Machine) -> OtherPasses:
             held.left["inputs"] += others * buffer.size_bytes
         elif buffer.kind == "gradients" and sums_twice:
             held.given["gradients"] += buffer.size_bytes
+        elif buffer.kind != "reserve" and options.state_copies > 1:
+            held.given[buffer.kind] += (options.state_copies - 1) * buffer.size_bytes
+            held.left[buffer.kind] += (options.state_copies - 1) * buffer.size_bytes
     for buffer in buffers[machine.standing_count :]:
         is_left = buffer.died is None and buffer.born < passes_end
         is_kept = buffer.born < forward_end <= buffer.released_by

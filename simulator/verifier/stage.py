@@ -14,6 +14,7 @@ def stage_figures(machine: Machine) -> StageFigures:
     forward_end, passes_end = lengths["forward"], lengths["forward"] + lengths["backward"]
     input_bytes = sum(b.size_bytes for b in buffers[:count] if b.kind == "inputs")
     outside_bytes = sum(b.size_bytes for b in buffers[:count]) - input_bytes
+    reserve_bytes = sum(b.size_bytes for b in buffers[:count] if b.kind == "reserve")
     kept = [
         buffer
         for buffer in buffers[count:]
@@ -31,7 +32,8 @@ def stage_figures(machine: Machine) -> StageFigures:
         forward_s=phase_s.get("forward", 0.0),
         backward_s=phase_s.get("backward", 0.0),
         optimizer_s=phase_s.get("optimizer", 0.0),
-        standing_bytes=outside_bytes - plan.request.devices.reserve_bytes,
+        standing_bytes=outside_bytes - reserve_bytes,
+        reserve_bytes=reserve_bytes - plan.request.devices.reserve_bytes,
         kept_bytes=input_bytes + sum(buffer.size_bytes for buffer in kept),
         forward_bytes=max(own[:forward_end], default=0),
         backward_bytes=max(own[forward_end:passes_end], default=0),

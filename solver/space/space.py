@@ -132,8 +132,9 @@ class Space:
         self.costs = {node: self._costs(node) for node in self.flow.nodes}
         self.routers = {buffer: self._router(buffer) for buffer in self.buffers}
         self.standing = self._standing()
+        copies = request.options.state_copies
         self.standing_kinds = _alike(
-            StandingTensors(tensor, port, self.flow.in_flight if tensor.role == "input" else 1)
+            StandingTensors(tensor, port, self.flow.in_flight if tensor.role == "input" else copies)
             for tensor, port in self.standing
             if tensor.name not in self.host_state
         )

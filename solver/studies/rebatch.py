@@ -8,11 +8,13 @@ its result unexplained, and a parameter with a row per sample.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph, Op, Tensor, Variant
 from meshplan.schemas.rule import Rule
+from meshplan.simulator.pipeline.stages import Resizing
 
 _SIZED_FACTOR = re.compile(r"([A-Za-z]\w*):(\d+)")
 _CURE = "Capture the model at each batch that you want to plan."
@@ -31,7 +33,7 @@ def batch_of(graph: Graph) -> int:
     return sizes.pop()
 
 
-def rebatch(graph: Graph, batch: int) -> Graph:
+def rebatch(graph: Graph, batch: int, dims: "BatchDims | None" = None) -> Graph:
     """The graph with `batch` rows per pass. Raises `RebatchError` if its rules lose the batch.
 
     FLOPs, traffic, workspace and measured times scale with the batch. Attributes are not touched.
@@ -41,11 +43,7 @@ def rebatch(graph: Graph, batch: int) -> Graph:
         return graph
     if batch < 1:
         raise RebatchError(f"A batch has at least 1 row, not {batch}.")
-    if old < 2:
-        raise RebatchError(
-            "A batch of 1 cannot be told from other dims of size 1. Capture a batch of 2 or more."
-        )
-    dims = _BatchDims(graph, old)
+    dims = dims or BatchDims(graph)
     title, is_named = re.subn(rf", {old}( x \d+)$", rf", {batch}\1", graph.title)
     fields = {
         "title": title if is_named else f"{title}, batch {batch}".removeprefix(", "),
@@ -63,11 +61,16 @@ class _Dim(NamedTuple):
     at: int
 
 
-class _BatchDims:
+class BatchDims:
     """Where the batch lies in each dim and factor, as the product of what is outside it."""
 
-    def __init__(self, graph: Graph, batch: int) -> None:
-        self._graph, self._batch = graph, batch
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._batch = graph, batch_of(graph)
+        if self._batch < 2:
+            raise RebatchError(
+                "A batch of 1 cannot be told from other dims of size 1. Capture a batch of 2 or "
+                "more."
+            )
         self._in_dim: defaultdict[_Dim, set[int]] = defaultdict(set)
         self._in_factor: defaultdict[str, dict[str, set[int]]] = defaultdict(dict)
         for tensor in graph.tensors:
@@ -79,6 +82,9 @@ class _BatchDims:
             sweep.reverse()
         for op, rule in sweep:
             self._check_untied(op, rule)
+
+    def at(self, batch: int) -> Resizing:
+        return Resizing(partial(self.resized, batch=batch), partial(self.rescaled, batch=batch))
 
     def resized(self, tensor: Tensor, batch: int) -> Tensor:
         counts = [len(self._marks(_Dim(tensor.name, at))) for at in range(len(tensor.shape))]

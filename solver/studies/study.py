@@ -1,7 +1,8 @@
-"""What a study is, and the driver that runs one a solve at a time."""
+"""What a study is, and the driver that runs one in this process."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Generic, NamedTuple, TypeVar
 
 from meshplan.schemas.errors import InputError, MeshplanError
@@ -10,7 +11,7 @@ from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
 from meshplan.solver.process.supervisor import SolverError
-from meshplan.solver.studies.rebatch import rebatch
+from meshplan.solver.studies.rewriting import Ends, Rewriter
 
 R = TypeVar("R")
 
@@ -26,6 +27,15 @@ class Trial(NamedTuple):
     """The driver rewrites the graph for this batch, and puts that graph's hash in the request."""
     warm_start: str | None = None
     """The id of an earlier plan to start from. A service finds its own."""
+    units: tuple[int, int] | None = None
+    """The driver cuts out the stage with these units, and pins what it shares with others."""
+    key: Hashable = None
+    """By this the study knows the trial again."""
+
+    def request_for(self, graph_hash: str, ends: Ends | None) -> Request:
+        """The request for the rewritten graph."""
+        request = with_options(self.request, pins=ends.pins(self.request)) if ends else self.request
+        return request.model_copy(update={"graph_hash": graph_hash})
 
 
 class StudyAttempt(NamedTuple):
@@ -50,6 +60,9 @@ class Study(ABC, Generic[R]):
 
     A study holds no graph and never changes, so any process of a service can take its next turn.
     """
+
+    remembers_unknown = False
+    """Whether an earlier job that found no plan in its time answers for an equal trial."""
 
     @abstractmethod
     def due(self, attempts: Sequence[StudyAttempt]) -> list[Trial]:
@@ -80,28 +93,48 @@ class StudyRun(NamedTuple):
 
 def run_study(
     study: Study[R],
-    graph: Graph,
+    graph: Graph | Rewriter,
     solve: SolveFunction,
     should_stop: Callable[[], bool] = lambda: False,
+    lanes: int = 1,
 ) -> StudyRun:
-    """Solves one trial after another, until none is due or `should_stop` says so."""
+    """Solves the trials, up to `lanes` at a time, until none is due or `should_stop` says so."""
+    rewriter = graph if isinstance(graph, Rewriter) else Rewriter(graph)
     attempts: list[StudyAttempt] = []
     plans: dict[str | None, GraphAndPlan] = {}
-    while not should_stop() and (due := study.due(attempts)):
-        trial = due[0]
-        start = plans[trial.warm_start].plan if trial.warm_start else None
+
+    def attempt(trial: Trial, start: Plan | None) -> tuple[StudyAttempt, GraphAndPlan | None]:
         try:
-            changed = graph if trial.batch is None else rebatch(graph, trial.batch)
-            request = trial.request.model_copy(update={"graph_hash": changed.hash})
-            answer = solve(changed, request, start)
+            changed, ends = rewriter.rewritten(trial.batch, trial.units)
+            answer = solve(changed, trial.request_for(changed.hash, ends), start)
         except (InputError, SolverError) as error:  # A pin or a recipe may suit only some trials.
-            attempts.append(StudyAttempt(trial, error=error))
-            continue
-        attempts.append(StudyAttempt(trial, answer.summary))
-        if answer.plan:
-            plans[answer.summary.plan_id] = GraphAndPlan(changed, answer.plan)
+            return StudyAttempt(trial, error=error), None
+        return StudyAttempt(trial, answer.summary), answer.plan and GraphAndPlan(
+            changed, answer.plan
+        )
+
+    def end(at: int, ended: StudyAttempt, found: GraphAndPlan | None) -> None:
+        attempts[at] = ended
+        if found:
+            plans[found.plan.summary.plan_id] = found
         for plan_id in plans.keys() - study.plans_to_keep(attempts):
             del plans[plan_id]
+
+    running: dict[Future[tuple[StudyAttempt, GraphAndPlan | None]], int] = {}
+    threads = ThreadPoolExecutor(lanes)
+    try:
+        while (due := [] if should_stop() else study.due(attempts)) or running:
+            for trial in due[: lanes - len(running)]:
+                start = plans[trial.warm_start].plan if trial.warm_start else None
+                attempts.append(StudyAttempt(trial))
+                if lanes == 1:  # A solve on this thread may take signals.
+                    end(-1, *attempt(trial, start))
+                else:
+                    running[threads.submit(attempt, trial, start)] = len(attempts) - 1
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                end(running.pop(future), *future.result())
+    finally:
+        threads.shutdown(wait=False)
     return StudyRun(attempts, plans)
 
 

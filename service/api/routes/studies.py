@@ -11,7 +11,8 @@ from meshplan.service.api.bodies import documented_body
 from meshplan.service.api.state import Project, Service
 from meshplan.service.jobs.intake import read_frontier_turn, read_setup_turn
 from meshplan.solver.studies.frontier import FrontierStudy
-from meshplan.solver.studies.setups import SetupStudy
+from meshplan.solver.studies.pipelines.study import DegreeStudy
+from meshplan.solver.studies.setups import setup_study
 
 router = APIRouter(prefix="/v1", tags=["searches"])
 
@@ -26,14 +27,17 @@ router = APIRouter(prefix="/v1", tags=["searches"])
 async def search_setups(
     request: Request, response: Response, service: Service, project: Project
 ) -> SetupSearch:
-    """Tries meshes and batches per pass for a global batch, each as an ordinary job."""
+    """Tries set-ups for a global batch. Each solve, of a step or a stage, is an ordinary job."""
     asked, jobs, graph = await service.bodies.read(request, project, read_setup_turn)
     if graph:
         await run_sync(service.store.add_graph, project, graph)
-    make = partial(SetupStudy, asked=asked)
+    make = partial(setup_study, asked=asked)
     study = await service.studies.from_graph(project, asked.graph_hash, asked.to_bytes(), make)
-    search = study.result(await service.studies.advance(project, study, jobs, asked.priority))
+    attempts = await service.studies.advance(project, study, jobs, asked.priority)
+    search = await run_sync(study.result, attempts)
     if search.ended:
+        if isinstance(study, DegreeStudy) and (winner := await run_sync(study.winner, attempts)):
+            search = search.with_best(await service.studies.store_pipeline(project, winner))
         response.status_code = HTTPStatus.OK
     return search
 

@@ -1,109 +1,62 @@
 """The request of one stage, and the pipelined plan that the stages' plans make together."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from meshplan.schemas.degrees import AxisRole, Degrees
-from meshplan.schemas.graph import Graph, Tensor
+from meshplan.schemas.degrees import Degrees
+from meshplan.schemas.graph import Tensor
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Pipeline, Plan, Stage
-from meshplan.schemas.request import Pin, Request
+from meshplan.schemas.request import Request
 from meshplan.schemas.summary import PipelineFigures, Summary
-from meshplan.simulator.cost.layouts import Mesh, can_rest, local_bytes
+from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.pipeline.chain import Chain
 from meshplan.simulator.pipeline.course import Tie, Timetable
 from meshplan.simulator.pipeline.placement import devices_of_rank
 from meshplan.simulator.pipeline.replay import figures_of, verify_pipeline
-from meshplan.simulator.pipeline.stages import RECEIVE, SEND, batch_dim_of
+from meshplan.simulator.resolve import stage_options
+from meshplan.solver.engines import OPTIMAL_GAP
+from meshplan.solver.studies.rewriting import tied_layout
+from meshplan.solver.studies.study import with_options
 
 Cuts = tuple[int, ...]
 """The first unit of each stage, and then the number of units."""
 
-REPLICATING_RECIPES = ("ddp", "zero1")
+SEARCH_SPACE = (
+    "This set-up, with the cuts that were tried. Where a rank has several stages, each keeps to "
+    "its share of the memory. Within a stage: "
+)
+
+
+def unpipelined_request(whole: Request, degrees: Degrees, passes: int) -> Request:
+    """The request of a step without a pipeline, or of one stage on its own devices."""
+    options = stage_options(whole.options.model_copy(update={"mesh": None}), degrees, whole.devices)
+    return whole.model_copy(update={"options": options.model_copy(update={"accumulate": passes})})
 
 
 def stage_request(
-    whole: Request, degrees: Degrees, micro_batches: int, in_flight: int, budget_bytes: int
+    whole: Request,
+    degrees: Degrees,
+    micro_batches: int,
+    in_flight: int,
+    budget_bytes: int,
+    like_stages: int = 1,
 ) -> Request:
     """The request of a stage, still without its graph's hash and the pins that need that graph."""
-    devices = devices_of_rank(whole.devices, degrees.pp or 1, degrees.vpp or 1)
-    changes = {"accumulate": micro_batches, "in_flight": in_flight, "pipelined": True}
-    options = whole.options.model_copy(update=changes | {"mesh": degrees.mesh(devices.count)})
-    return whole.model_copy(
-        update={"devices": devices, "memory_budget_bytes": budget_bytes, "options": options}
-    )
+    devices = devices_of_rank(whole.devices, degrees.pp or 1)
+    own = whole.model_copy(update={"devices": devices, "memory_budget_bytes": budget_bytes})
+    own = unpipelined_request(own, degrees, micro_batches)
+    return with_options(own, in_flight=in_flight, pipelined=True, like_stages=like_stages)
 
 
-def shared_pins(
-    stage: Graph, tied: Sequence[str], rows: int, request: Request, degrees: Degrees
-) -> tuple[Pin, ...]:
-    """Fixes the layouts on which stages must agree: of what they send, and of tied parameters."""
-    mesh, tensors = request.mesh, stage.tensor_by_name
-    if not mesh:
-        return ()
-    roles = [role.dense for role in degrees.roles(mesh)]
-    pins = [
-        Pin(op=op.name, layout=tuple(_travelling(tensors[op.outputs[0]], rows, mesh, roles)))
-        for op in stage.ops
-        if op.kind in (SEND, RECEIVE)
-    ]
-    pins += [
-        Pin(tensor=name, layout=tied_layout(tensors[name], request, degrees))
-        for name in tied
-        if name in tensors
-    ]
-    return tuple(pins)
-
-
-def _travelling(tensor: Tensor, rows: int, mesh: Mesh, roles: list[AxisRole]) -> Iterator[str]:
-    """Data axes cut the batch, and the others the sequence, so that no byte is sent twice."""
-    dim = batch_dim_of(tensor, rows)
-    if dim is None:
-        yield from ["R"] * len(mesh)
-        return
-    at, outer, length = dim, rows, tensor.shape[dim] // rows
-    others = [other for other in range(len(tensor.shape) - 1) if other != dim]
-    if length == 1 and others:
-        at = max(others, key=tensor.shape.__getitem__)
-        outer, length = 1, tensor.shape[at]
-    # The context's ranks take the tokens in turn, as they do within a stage.
-    turn = math.prod(ranks for ranks, role in zip(mesh, roles, strict=True) if role == "context")
-    turn = turn if length % turn == 0 else 1
-    left = {"data": rows, "context": turn, "tensor": length // turn}
-    cuts = {
-        "data": f"S{dim}:1x{rows}",
-        "context": f"S{at}:{outer * length // turn}x{turn}",
-        "tensor": f"S{at}:{outer}x{length // turn}",
-    }
-    for ranks, role in zip(mesh, roles, strict=True):
-        factor = "tensor" if role == "context" and turn == 1 else role
-        is_even = left[factor] % ranks == 0
-        left[factor] //= ranks if is_even else 1
-        yield cuts[factor] if is_even else "R"
-
-
-def tied_layout(parameter: Tensor, request: Request, degrees: Degrees) -> tuple[str, ...]:
-    """Cut along its rows on every axis that the recipe allows, as far as they go round."""
-    mesh, sharding = request.mesh, (request.options.recipe or "").partition("/")[0]
-    layout = ["R"] * len(mesh)
-    for axis, role in reversed(list(enumerate(degrees.roles(mesh) if parameter.shape else ()))):
-        if role.dense == "tensor" or sharding not in REPLICATING_RECIPES:
-            tried = (*layout[:axis], "S0", *layout[axis + 1 :])
-            if can_rest(parse_layout(tried, parameter.shape), parameter.shape, mesh):
-                layout[axis] = "S0"
-    return tuple(layout)
-
-
-def ties_of(
-    tied: Mapping[Tensor, set[int]], cuts: Cuts, request: Request, degrees: Degrees
-) -> list[Tie]:
+def ties_of(tied: Mapping[Tensor, set[int]], cuts: Cuts, request: Request) -> list[Tie]:
     """The stages that hold each tied parameter, which comes with the units that read it."""
     ties = []
     for parameter, units in tied.items():
         stages = [at for at, ends in enumerate(pairwise(cuts)) if units & set(range(*ends))]
-        layout = parse_layout(tied_layout(parameter, request, degrees), parameter.shape)
+        layout = parse_layout(tied_layout(parameter, request), parameter.shape)
         ties.append(Tie(tuple(stages), local_bytes(parameter, layout, request.mesh)))
     return ties
 
@@ -124,8 +77,7 @@ def pipeline_summary(
     """The summary of a pipeline with a plan of these summaries on each stage, without a bound."""
     found, ranks = figures_of(table, stages, ties)
     own = stages[0].request
-    changes = {"mesh": (table.ranks, *own.mesh), "accumulate": own.options.accumulate}
-    request = whole.model_copy(update={"options": whole.options.model_copy(update=changes)})
+    request = _request_of(whole, table.ranks, own)
     blocks = [min(end, cuts[-1] - 1) - max(start, 1) for start, end in pairwise(cuts)]
     distinct = {stage.plan_id: stage for stage in stages}.values()
     return Summary(
@@ -146,10 +98,39 @@ def pipeline_summary(
             ranks=ranks,
         ),
         interrupted=any(stage.interrupted for stage in distinct),
+        search_space=SEARCH_SPACE + stages[0].search_space,
         warnings=tuple(dict.fromkeys(warning for stage in distinct for warning in stage.warnings)),
         solve_time_s=math.fsum(stage.solve_time_s for stage in distinct),
         planner_version=stages[0].planner_version,
     )
+
+
+def with_bound(summary: Summary, bound_s: float) -> Summary:
+    """Stages that lend each other memory may beat the bound for their shares, which then yields."""
+    time_s = summary.step_time_s or 0.0
+    bound_s = min(bound_s, time_s)
+    gap = 1 - bound_s / time_s if time_s else 0.0
+    status = "optimal" if gap <= OPTIMAL_GAP else "feasible"
+    return summary.model_copy(update={"lower_bound_s": bound_s, "gap": gap, "status": status})
+
+
+def pipeline_refusal(whole: Request, degrees: Degrees, stage: Summary) -> Summary:
+    """The summary of a pipeline that has no plan, from that of the stage that is in its way."""
+    return Summary(
+        graph_hash=whole.graph_hash,
+        request=_request_of(whole, degrees.pp or 1, stage.request),
+        status=stage.status,
+        memory_budget_bytes=whole.memory_budget_bytes,
+        min_memory_bytes=stage.min_memory_bytes,
+        peak=stage.peak,
+        search_space=SEARCH_SPACE + stage.search_space,
+        warnings=stage.warnings,
+        planner_version=stage.planner_version,
+    )
+
+
+def _request_of(whole: Request, ranks: int, stage: Request) -> Request:
+    return with_options(whole, mesh=(ranks, *stage.mesh), accumulate=stage.options.accumulate)
 
 
 def pipeline_plan(

@@ -93,6 +93,35 @@ def test_a_search_on_the_service_gives_a_plan_with_its_graph(server):
     assert meshplan.verify(found.graph, found.plan).step_time_s == best.step_time_s
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_pipelines_stages_are_jobs_and_its_plan_is_stored_and_found_again(server):
+    graph = mlp(rows=8, width=64, hidden=64, blocks=7, optimizer=False)
+    asked = {
+        "global_batch": 32,
+        "micro_batch": 8,
+        "degrees": "pp=2,vpp=1,tp=1",
+        "server": server.url,
+    }
+    found = meshplan.search(graph, "h100:4", **asked)
+    assert (found.search.best.schedule, len(found.plan.pipeline.stages)) == ("1f1b", 2)
+    assert meshplan.verify(found.graph, found.plan).step_time_s == found.search.best.step_time_s
+    assert meshplan.search(graph, "h100:4", **asked).search == found.search
+    with meshplan.Client(server.url) as client:
+        assert {job.id for job in client.list_jobs()} >= set(found.search.jobs)
+        assert client.get_plan(found.plan.id).pipeline == found.plan.pipeline
+
+
+def test_a_stage_that_found_no_plan_in_time_is_not_solved_again(inside):
+    api, graph = inside(), mlp(rows=8, width=64, hidden=64, blocks=7, optimizer=False)
+    fields = {"graph": graph.model_dump(mode="json"), "options": {"degrees": "pp=2,vpp=1,tp=1"}}
+    for _ in range(3):
+        reply = turn(api, micro_batch=8, **fields)
+        for job in jobs_in(api, reply):
+            api.desk.finish(job, "unknown")
+    assert (reply.status_code, len(reply.json()["jobs"])) == (200, 2)
+    assert reply.json()["setups"][0]["verdict"] == "no plan was found that fits"
+
+
 def test_a_frontier_is_a_series_of_jobs(inside):
     api = inside()
     body = {"graph": GRAPH.model_dump(mode="json"), "devices": "h100:4", "solves": 4}

@@ -124,7 +124,7 @@ def test_a_pipeline_that_misstates_something_is_refused(path, value, code):
 
 def test_stages_that_disagree_on_a_layout_are_refused(monkeypatch):
     layouts = iter([("S0",)] * 2 + [("R",)] * 2)
-    target = "meshplan.solver.studies.pipelines.assembly._travelling"
+    target = "meshplan.solver.studies.rewriting.Ends._travelling"
     monkeypatch.setattr(target, lambda *_: next(layouts))
     with pytest.raises(InvalidPlanError, match="sent in one layout"):
         pipelined(GRAPH, devices(4), "pp=2", "gpipe", 2, work_limit=0.1)

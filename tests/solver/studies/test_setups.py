@@ -8,8 +8,9 @@ from meshplan.simulator.cost.presets import preset_devices
 from meshplan.solver import solve
 from meshplan.solver.space.space import Space
 from meshplan.solver.studies.bounds import bounds
+from meshplan.solver.studies.meshes import meshes_of
 from meshplan.solver.studies.rebatch import rebatch
-from meshplan.solver.studies.setups import SetupStudy, meshes_of, search_setups
+from meshplan.solver.studies.setups import search_setups, setup_study
 from tests.solver.graphs import devices, mlp, random_graph, request
 from tests.solver.model.test_model import random_schedule, replayed
 
@@ -58,7 +59,7 @@ def test_inner_axes_line_up_with_the_hosts(text, meshes):
 
 def test_the_search_finds_the_best_of_all_set_ups_and_solves_fewer():
     asked = asking(256, memory=24_000, recipe="ddp")
-    study, every = SetupStudy(GRAPH, asked), {}
+    study, every = setup_study(GRAPH, asked), {}
     for setup in (setup for setup in study.setups if setup.batch > 1):
         graph = rebatch(GRAPH, setup.batch)
         alone = study.trial(setup).request.model_copy(update={"graph_hash": graph.hash})

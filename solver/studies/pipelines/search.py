@@ -1,0 +1,321 @@
+"""The search over degrees, pipelines and micro-batches.
+
+Every set-up has an estimate and a bound without a solve. One block is solved for the likeliest
+shapes, which corrects their estimates. Then the best set-ups are solved, a few at a time, and the
+winner is polished. One whose bound cannot beat the best plan is skipped.
+"""
+
+import bisect
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from meshplan.schemas.errors import MeshplanError
+from meshplan.schemas.request import MOST_IN_FLIGHT, MOST_PASSES, Request
+from meshplan.schemas.studies import DEFAULT_MAX_SOLVES, JOBS_PER_SETUP, MOST_JOBS, SetupRequest
+from meshplan.schemas.summary import Summary
+from meshplan.solver.studies.pipelines import assembly
+from meshplan.solver.studies.pipelines.assembly import Cuts
+from meshplan.solver.studies.pipelines.candidates import Candidate, Shape, candidates
+from meshplan.solver.studies.pipelines.cuts import offered_cuts
+from meshplan.solver.studies.pipelines.estimates import Estimates, Load
+from meshplan.solver.studies.pipelines.outline import Costs, Outline
+from meshplan.solver.studies.pipelines.sharing import Shared, Sharing
+from meshplan.solver.studies.pipelines.solves import Demand, Solves, Waiting, side_by_side
+from meshplan.solver.studies.study import StudyAttempt, Trial, with_options
+
+# Without a time limit, the seconds of all solves together: after which no more probes begin, within
+# which the set-ups are to end, and within which even unlikely set-ups are worth a try.
+PROBING_S, SOLVING_S, CHEAP_S = 30.0, 85.0, 10.0
+# Without a time limit, a solve has so many seconds, and so many more for each op, up to a most.
+LEAST_SOLVE_S, SOLVE_S_PER_OP, MOST_SOLVE_S = 2.0, 1.5e-3, 25.0
+# A stage's seconds are counted as work, which load does not change, and may take this much longer.
+SLOWEST_WORK = 3
+# A pipeline has about so many stages that differ: the first, the last, and those between.
+USUAL_KINDS = 3
+# A probe has up to so many blocks, and this share of a stage's seconds.
+PROBED_BLOCKS, PROBE_SHARE = 3, 0.5
+PROBES_AT_ONCE, MOST_PROBES, SETUPS_AT_ONCE = 4, 20, 2
+# A shape is probed, and a set-up solved, if its estimate is within this share of the best.
+PROBING_MARGIN, SOLVING_MARGIN = 0.05, 0.1
+# So many set-ups beyond those wanted have their cuts worked out, in case these rank them higher.
+MOST_CUT = 64
+UNFIT_FACTOR = 2
+POLISHED_LEVELS = 4
+
+
+class Ranked(NamedTuple):
+    estimate_s: float
+    candidate: Candidate
+
+
+class Result(NamedTuple):
+    """How the solves of a set-up ended. A pipeline with a plan has its cuts and their stages."""
+
+    summary: Summary | None
+    error: MeshplanError | None = None
+    cuts: Cuts = ()
+    stages: tuple[Summary, ...] = ()
+
+    @property
+    def time_s(self) -> float:
+        time_s = self.summary and self.summary.step_time_s
+        return math.inf if time_s is None else time_s
+
+
+@dataclass
+class Course:
+    """How far the search has come with the solves so far."""
+
+    solves: Solves
+    factors: dict[Shape, float] = field(default_factory=dict)
+    unfit: dict[Shape, float] = field(default_factory=dict)
+    results: dict[Candidate, Result] = field(default_factory=dict)
+    waiting: Sequence[Demand] = ()
+
+    @property
+    def best_s(self) -> float:
+        return min((result.time_s for result in self.results.values()), default=math.inf)
+
+
+class DegreeSearch:
+    """Decides which solves come next. Its caches hold only what follows from their keys."""
+
+    def __init__(self, outline: Outline, request: Request, asked: SetupRequest) -> None:
+        self.outline, self.request, self.asked = outline, request, asked
+        self.estimates = estimates = Estimates(outline, request)
+        self.candidates = candidates(outline, request, asked)
+        self._rough_s = {
+            each: estimates.rough_s(each)
+            for each in self.candidates
+            if not estimates.is_too_large(each)
+        }
+        self._is_thorough = asked.time_limit_s is not None or asked.max_solves > DEFAULT_MAX_SOLVES
+        self._most_jobs = min(MOST_JOBS, JOBS_PER_SETUP * max(asked.max_solves, DEFAULT_MAX_SOLVES))
+        self._corrected: dict[tuple[object, ...], dict[Candidate, float]] = {}
+        self._cuts: dict[Candidate, list[tuple[float, Cuts]]] = {}
+        self._sharings: dict[tuple[Candidate, Cuts], Sharing] = {}
+        self._summaries: dict[tuple[object, ...], Summary] = {}
+
+    def course(self, attempts: Sequence[StudyAttempt]) -> Course:
+        course = Course(Solves(attempts))
+        try:
+            if len(self._rough_s) > (self.asked.max_solves if self._is_thorough else 1):
+                self._probe(course)
+            self._solve(course)
+        except Waiting as pause:
+            course.waiting = list({demand.key: demand for demand in pause.demands}.values())
+        return course
+
+    def trial(self, demand: Demand) -> Trial:
+        candidate, outline = demand.candidate, self.outline
+        degrees, passes = candidate.degrees, candidate.shape.micro_batches
+        pieces = demand.pieces or (0, len(outline))
+        if demand.pieces:
+            passes = MOST_PASSES if demand.purpose == "pass" else passes
+            request = assembly.stage_request(self.request, degrees, passes, *demand[2:5])
+        else:
+            request = assembly.unpipelined_request(self.request, degrees, passes)
+        if self.asked.time_limit_s is None:
+            limit_s = self._limit_s(outline.ops_in(*pieces)) * (
+                PROBE_SHARE if demand.purpose == "probe" else 1
+            )
+            if demand.pieces and request.options.work_limit is None:
+                request, limit_s = with_options(request, work_limit=limit_s), SLOWEST_WORK * limit_s
+            request = request.model_copy(update={"time_limit_s": limit_s})
+        units = demand.pieces and (outline.units[pieces[0]], outline.units[pieces[1]])
+        return Trial(request, candidate.shape.rows, units=units, key=demand.key)
+
+    def rough_estimates(self, course: Course) -> dict[Candidate, float]:
+        """For each set-up that may fit, its estimate before any choice of cuts; the least first."""
+        key = (*course.factors.items(), None, *course.unfit.items())
+        if key not in self._corrected:
+            factor = self._factors(course)
+            found = {each: rough_s * factor(each) for each, rough_s in self._rough_s.items()}
+            self._corrected[key] = dict(sorted(found.items(), key=lambda pair: pair[1]))
+        return self._corrected[key]
+
+    def _factors(self, course: Course) -> Callable[[Candidate], float]:
+        """What probes say of an estimate: that of its shape, of like degrees, or else of any."""
+        factors, unfit = course.factors, course.unfit
+        near = {
+            shape[:4]: factors[shape] for shape in sorted(factors, key=factors.__getitem__)[::-1]
+        }
+        usual = statistics.median_low(near.values() or [1.0])
+
+        def factor(candidate: Candidate) -> float:
+            shape = candidate.shape
+            if shape in unfit and self.estimates.in_flight(candidate, 0) >= unfit[shape]:
+                return UNFIT_FACTOR * usual
+            return factors.get(shape) or near.get(shape[:4], usual)
+
+        return factor
+
+    def _ranked(self, course: Course, count: int) -> list[Ranked]:
+        """The best by their estimates with cuts, which are worked out only as far as needed."""
+        rough, ranked = self.rough_estimates(course), list[Ranked]()
+        for candidate, estimate_s in islice(rough.items(), count + MOST_CUT):
+            if len(ranked) >= count and ranked[count - 1].estimate_s <= estimate_s:
+                break
+            if cuts := self._offered(candidate):
+                factor = estimate_s / (self._rough_s[candidate] or 1.0)
+                bisect.insort(ranked, Ranked(cuts[0][0] * factor, candidate), key=_time_of)
+        return ranked
+
+    def _offered(self, candidate: Candidate) -> list[tuple[float, Cuts]]:
+        if candidate not in self._cuts:
+            self._cuts[candidate] = offered_cuts(self.estimates, candidate)
+        return self._cuts[candidate]
+
+    def _probe(self, course: Course) -> None:
+        probes = 0
+        while len(self.outline) > 2 and probes < MOST_PROBES:
+            ranked = self._ranked(course, MOST_PROBES)
+            known = [time_s for time_s, each in ranked if each.shape in course.factors]
+            limit_s = min(known, default=math.inf) * (1 + PROBING_MARGIN)
+            shapes: dict[Shape, Candidate] = {}
+            for time_s, each in ranked:
+                is_new = self.estimates.in_flight(each, 0) < course.unfit.get(each.shape, math.inf)
+                if time_s <= limit_s and is_new and each.shape not in course.factors:
+                    shapes.setdefault(each.shape, each)
+            # Degrees that no probe has had come first, since they say most about the others.
+            firsts = {shape[:4]: each for shape, each in reversed(shapes.items())}.values()
+            due = sorted(shapes.values(), key=lambda each: each not in firsts)[:PROBES_AT_ONCE]
+            if not due or not self._has_time(course, PROBING_S):
+                return
+            guesses = list(map(self._block_of, due))
+            attempts = course.solves.of([demand for demand, _ in guesses])
+            probes += len(due)
+            for candidate, (_, guess), attempt in zip(due, guesses, attempts, strict=True):
+                shape, found = candidate.shape, attempt.summary and attempt.summary.stage
+                if found:
+                    passes = candidate.rounds
+                    found_s = passes * (found.forward_s + found.backward_s) + found.optimizer_s
+                    course.factors[shape] = found_s / (passes * guess.pass_s + guess.optimizer_s)
+                else:
+                    is_for_room = attempt.summary is not None
+                    course.unfit[shape] = self.estimates.in_flight(candidate, 0) * is_for_room
+
+    def _block_of(self, candidate: Candidate) -> tuple[Demand, Load]:
+        """The solve of a few blocks for a first rank of such stages, and the guess it tests."""
+        estimates, outline, shape = self.estimates, self.outline, candidate.shape
+        start, in_flight = outline.typical, estimates.in_flight(candidate, 0)
+        most = min(PROBED_BLOCKS, max(1, round((len(outline) - 2) / candidate.stages)))
+        kinds = outline.kinds[start : start + most]
+        pieces = start, start + len(list(takewhile(kinds[0].__eq__, kinds)))
+        own = outline.costs(*pieces)
+        count = outline.costs(0, len(outline)).row_s / (own.row_s or 1.0) / candidate.pp
+        copies = max(1, int(min(count + 0.5, MOST_IN_FLIGHT / in_flight)))
+        room_bytes = estimates.room_bytes * min(1.0, copies / (count or 1.0))
+        budget_bytes = max(1, self.request.devices.reserve_bytes + int(room_bytes))
+        passes = min(math.ceil(copies * in_flight), MOST_IN_FLIGHT)
+        total = Costs(*[figure * count for figure in own])
+        guess = estimates.part_of(shape, estimates.load(shape, total, in_flight, count), own, total)
+        return Demand(candidate, pieces, passes, budget_bytes, copies, "probe"), guess
+
+    def _solve(self, course: Course) -> None:
+        ranked, results = self._ranked(course, 2 * self.asked.max_solves), course.results
+        while due := self._next(course, ranked):
+            settle = partial(self._settle, course, best_s=course.best_s, polishes=self._is_thorough)
+            side_by_side(settle, due)
+        if not self._is_thorough and course.best_s < math.inf:
+            best = min(results, key=lambda each: results[each].time_s)
+            self._settle(course, best, course.best_s, polishes=True)
+
+    def _next(self, course: Course, ranked: list[Ranked]) -> list[Candidate]:
+        """The likeliest set-ups for which there is time. Of two, one is a pipeline if it can be."""
+        results, best_s = course.results, course.best_s
+        hoped = [time_s for time_s, each in ranked if results.get(each, _OPEN).time_s < math.inf]
+        limit_s = math.inf
+        if hoped and not self._has_time(course, CHEAP_S):
+            limit_s = hoped[0] * (1 + SOLVING_MARGIN)
+        left = [
+            each
+            for time_s, each in ranked
+            if each not in results and time_s <= limit_s and self.estimates.bound_s(each) < best_s
+        ]
+        if left and not results:
+            rivals = (each for each in left if (each.pp > 1) != (left[0].pp > 1))
+            left = list(dict.fromkeys([left[0], *islice(rivals, 1), *left]))
+        due, planned_s = list[Candidate](), 0.0
+        for each in left if not self._is_full(course) else ():
+            cost_s = min(each.stages, USUAL_KINDS) * self._limit_s(self.outline.ops // each.stages)
+            if self._has_time(course, SOLVING_S - planned_s - cost_s) or not (hoped or due):
+                due.append(each)
+                planned_s += cost_s
+        return due[: min(SETUPS_AT_ONCE, self.asked.max_solves - len(results))]
+
+    def _limit_s(self, ops: int) -> float:
+        return round(min(MOST_SOLVE_S, LEAST_SOLVE_S + SOLVE_S_PER_OP * ops), 1)
+
+    def _has_time(self, course: Course, until_s: float) -> bool:
+        return self._is_thorough or course.solves.spent_s < until_s
+
+    def _is_full(self, course: Course) -> bool:
+        """Whether two more set-ups and a polish might take more jobs than a search may have."""
+        return len(course.solves.used) + 3 * JOBS_PER_SETUP > self._most_jobs and bool(
+            course.results
+        )
+
+    def _settle(self, course: Course, candidate: Candidate, best_s: float, polishes: bool) -> None:
+        """Solves a set-up with each of its cuts that may beat both `best_s` and the others."""
+        if candidate.pp == 1:
+            (attempt,) = course.solves.of([Demand(candidate)])
+            course.results[candidate] = Result(attempt.summary, attempt.error)
+            return
+        found, bounds = list[Result](), list[float]()
+        for _, cuts in self._offered(candidate):
+            bounds.append(self.estimates.bound_s(candidate, cuts))
+            if found and bounds[-1] >= min(best_s, *(result.time_s for result in found)):
+                continue
+            levels = POLISHED_LEVELS * (1 + self._is_thorough) * polishes
+            shared = self._sharing(candidate, cuts).solve(course.solves, levels)
+            found.append(self._result(candidate, cuts, shared))
+            if found[-1].stages:
+                # A solve for the pass has the optimizer in its bound, which takes less than a step.
+                excess_s = candidate.pp * found[-1].time_s / MOST_PASSES
+                bounds[-1] = max(bounds[-1], shared.bound_s - excess_s)
+            elif _is_impossible(found[-1]):
+                bounds[-1] = math.inf
+        best = min(found, key=lambda result: (result.time_s, _is_impossible(result)))
+        if best.summary and best.stages:
+            best = best._replace(summary=assembly.with_bound(best.summary, min(bounds)))
+        course.results[candidate] = best
+
+    def _sharing(self, candidate: Candidate, cuts: Cuts) -> Sharing:
+        if (candidate, cuts) not in self._sharings:
+            self._sharings[candidate, cuts] = Sharing(self.estimates, candidate, cuts)
+        return self._sharings[candidate, cuts]
+
+    def _result(self, candidate: Candidate, cuts: Cuts, shared: Shared) -> Result:
+        request, outline, stages = self.request, self.outline, shared.stages
+        if shared.refusal:
+            return Result(assembly.pipeline_refusal(request, candidate.degrees, shared.refusal))
+        if not stages:
+            return Result(None, shared.error)
+        key = (candidate, cuts, *(stage.plan_id for stage in stages))
+        if key not in self._summaries:
+            units = tuple(outline.units[cut] for cut in cuts)
+            ties = assembly.ties_of(outline.tied, units, stages[0].request)
+            table = candidate.timetable(request)
+            summary = assembly.pipeline_summary(
+                request, table, candidate.degrees, units, stages, ties
+            )
+            rates = outline.throughput(self.asked.global_batch, summary.step_time_s or 0.0)
+            self._summaries[key] = summary.model_copy(update={"throughput": rates})
+        return Result(self._summaries[key], None, cuts, stages)
+
+
+_OPEN = Result(None)
+
+
+def _time_of(ranked: Ranked) -> float:
+    return ranked.estimate_s
+
+
+def _is_impossible(result: Result) -> bool:
+    return bool(result.summary and result.summary.status == "infeasible")

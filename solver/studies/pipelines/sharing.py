@@ -1,0 +1,274 @@
+"""Solves the stages of one pipeline, which share the memory of their ranks.
+
+A stage's plan is legal with any number of passes in flight, so like stages draw on one menu of
+plans. The first is solved for the stage that has least room. If a rank is then over its budget,
+its stages are solved again for less; and to polish, stages with more room get plans of their own.
+"""
+
+import math
+from collections.abc import Hashable, Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+from meshplan.schemas.errors import MeshplanError
+from meshplan.schemas.pipeline import in_flight_by_stage, most_waiting
+from meshplan.schemas.request import MOST_IN_FLIGHT, MOST_PASSES
+from meshplan.schemas.summary import StageFigures, Summary
+from meshplan.simulator.pipeline.course import rank_peak
+from meshplan.solver.studies.pipelines.assembly import Cuts
+from meshplan.solver.studies.pipelines.candidates import Candidate
+from meshplan.solver.studies.pipelines.estimates import Estimates
+from meshplan.solver.studies.pipelines.solves import Demand, Solves
+
+MOST_REPAIRS = 3
+# A repair asks for this much more than the excess, and a polish takes this share of the slack.
+OVERSHOOT, UNDERSHOOT = 1.1, 0.98
+# Like stages get plans for loads between their extremes only if those differ by this much in time.
+WORTHWHILE_GAIN = 0.003
+# A stage whose share is a little over one in so many is solved as one of so many.
+ROUNDING = 0.25
+
+Kind = tuple[int, int]
+"""The earliest pieces that are like a stage's."""
+
+
+class Shared(NamedTuple):
+    """The summary of each stage's plan and a bound on the step; or else why there is none."""
+
+    stages: tuple[Summary, ...] = ()
+    bound_s: float = 0.0
+    refusal: Summary | None = None
+    error: MeshplanError | None = None
+
+
+class _Solved(NamedTuple):
+    demand: Demand
+    summary: Summary
+
+
+class Sharing:
+    """The stages of one set-up with given cuts. It remembers only what follows from its inputs."""
+
+    def __init__(self, estimates: Estimates, candidate: Candidate, cuts: Cuts) -> None:
+        self._estimates, self._candidate, self._cuts = estimates, candidate, cuts
+        self._table = table = candidate.timetable(estimates.request).shortened()
+        self.kinds = [estimates.outline.first_alike(*ends) for ends in pairwise(cuts)]
+        self._most = [in_flight_by_stage(table.actions(rank)) for rank in range(table.ranks)]
+        self._in_flight = list(map(self._passes_of, range(table.stages)))
+        needs = [
+            1 + load.standing_bytes + passes * load.kept_bytes
+            for load, passes in zip(estimates.stages(candidate, cuts), self._in_flight, strict=True)
+        ]
+        # An estimate is too rough to hold a small stage to less than an equal share.
+        self._shares = [
+            max(need / sum(needs[at % table.ranks :: table.ranks]), 1 / candidate.vpp)
+            for at, need in enumerate(needs)
+        ]
+        self._first = [self._first_demand(at) for at in range(table.stages)]
+        self._choices: dict[Hashable, tuple[list[Summary], int]] = {}
+
+    def solve(self, solves: Solves, levels: int = 0) -> Shared:
+        """With `levels`, like stages get plans for up to so many of their loads."""
+        menus: dict[Kind, list[_Solved]] = {kind: [] for kind in self.kinds}
+        due = [self._first[stages[0]] for stages in self._by_kind()]
+        for _ in range(1 + MOST_REPAIRS):
+            if error := self._add(solves, due, menus):
+                return Shared(error=error)
+            if not (due := self._repairs(menus)):
+                break
+        if refusal := self._refusal(menus):
+            return Shared(refusal=refusal)
+        passes = self._polish(solves, menus, levels) if levels else []
+        chosen = [self._choose(rank, menus)[0] for rank in range(self._table.ranks)]
+        stages = tuple(stage for lap in zip(*chosen, strict=True) for stage in lap)
+        return Shared(stages, self._bound_s(menus, passes))
+
+    def _passes_of(self, at: int) -> float:
+        """A stage's passes in flight; for like stages of one rank, their average."""
+        most = self._most[at % self._table.ranks]
+        alike = [count for stage, count in most.items() if self.kinds[stage] == self.kinds[at]]
+        return sum(alike) / len(alike)
+
+    def _first_demand(self, at: int) -> Demand:
+        """The stage is solved as if its rank had so many like it that its share came about."""
+        estimates, shape, share = self._estimates, self._candidate.shape, self._shares[at]
+        own = self._table.stages_of(at % self._table.ranks)
+        ends = (cut for stage in own for cut in self._cuts[stage : stage + 2])
+        buffers = most_waiting(*self._table[1:], at % self._table.ranks) + 2
+        sent_bytes = max(estimates.sent_bytes(shape, cut) for cut in ends)
+        room_bytes = estimates.room_bytes - buffers * sent_bytes
+        copies = max(1, int(min(1 / share + ROUNDING, MOST_IN_FLIGHT / self._in_flight[at])))
+        in_flight = min(math.ceil(copies * self._in_flight[at]), MOST_IN_FLIGHT)
+        budget_bytes = estimates.request.devices.reserve_bytes
+        budget_bytes += round(room_bytes * min(1.0, copies * share))
+        return Demand(self._candidate, self.kinds[at], in_flight, max(1, budget_bytes), copies)
+
+    def _by_kind(self) -> list[list[int]]:
+        """Like stages, each list from the one with the least room for each pass in flight."""
+
+        def room(at: int) -> float:
+            return self._shares[at] / self._in_flight[at]
+
+        ordered = sorted(range(len(self.kinds)), key=room)
+        return [[at for at in ordered if self.kinds[at] == k] for k in dict.fromkeys(self.kinds)]
+
+    def _add(
+        self, solves: Solves, due: Iterable[Demand], menus: dict[Kind, list[_Solved]]
+    ) -> MeshplanError | None:
+        known = {solved.demand for menu in menus.values() for solved in menu}
+        new = [demand for demand in dict.fromkeys(due) if demand not in known]
+        attempts = solves.of(new)
+        for demand, attempt in zip(new, attempts, strict=True):
+            if attempt.summary and demand.pieces:
+                menus[demand.pieces].append(_Solved(demand, attempt.summary))
+        return next((attempt.error for attempt in attempts if attempt.error), None)
+
+    def _repairs(self, menus: dict[Kind, list[_Solved]]) -> list[Demand]:
+        """More room for a stage without a plan; or else less for those of the fullest rank."""
+        due, whole_bytes = [], self._estimates.request.memory_budget_bytes
+        for menu in menus.values():
+            demand, last = menu[-1]
+            if last.stage is None and self._candidate.vpp > 1:
+                # It borrows from its rank's other stages: first their share, and then more.
+                if (least_bytes := last.min_memory_bytes) and least_bytes <= whole_bytes:
+                    due.append(demand._replace(budget_bytes=least_bytes))
+                elif not _plans(menu) and demand.copies > 1:
+                    in_flight = math.ceil(demand.in_flight * (demand.copies // 2) / demand.copies)
+                    due.append(demand._replace(copies=demand.copies // 2, in_flight=in_flight))
+        if due or not all(map(_plans, menus.values())):
+            return due
+        rank = min(range(self._table.ranks), key=lambda rank: self._choose(rank, menus)[1])
+        if self._choose(rank, menus)[1] >= 0:
+            return []
+        return list(
+            {d.pieces: d for d in self._retuned(self._table.stages_of(rank), menus)}.values()
+        )
+
+    def _retuned(self, stages: Iterable[int], menus: dict[Kind, list[_Solved]]) -> list[Demand]:
+        """For each stage, the peak of the plan that it has, and its share of its rank's slack."""
+        due, ranks = [], self._table.ranks
+        for at in stages:
+            chosen, slack_bytes = self._choose(at % ranks, menus)
+            own, first = _figures(chosen[at // ranks]), self._first[at]
+            pass_bytes = max(own.forward_bytes, own.backward_bytes)
+            pass_bytes += (first.in_flight - 1) * own.kept_bytes
+            size_bytes = first.copies * own.standing_bytes + max(pass_bytes, own.optimizer_bytes)
+            size_bytes += self._estimates.request.devices.reserve_bytes + own.reserve_bytes
+            factor = OVERSHOOT if slack_bytes < 0 else UNDERSHOOT
+            size_bytes += math.floor(factor * slack_bytes * first.copies * self._shares[at])
+            size_bytes = min(size_bytes, self._estimates.request.memory_budget_bytes)
+            due.append(first._replace(budget_bytes=max(1, size_bytes)))
+        return due
+
+    def _polish(
+        self, solves: Solves, menus: dict[Kind, list[_Solved]], levels: int
+    ) -> list[_Solved]:
+        """Solves for the stages with the least and the most room, and then for some between.
+
+        Returns the solve that bounds a pass through the commonest stage, and so the bubble.
+        """
+
+        def demands(stages: list[int]) -> list[Demand]:
+            if self._candidate.vpp == 1:
+                return [self._first[at] for at in stages]
+            pairs = zip(self._retuned(stages, menus), stages, strict=True)
+            return [max(own, self._first[at], key=lambda d: d.budget_bytes) for own, at in pairs]
+
+        by_kind = self._by_kind()
+        ends = demands([at for stages in by_kind for at in (stages[0], stages[-1])])
+        early = max(([at for at in own if at < self._table.ranks - 1] for own in by_kind), key=len)
+        passes = [self._first[early[-1]]._replace(purpose="pass")]
+        attempt = solves.of(passes + ends)[0]
+        self._add(solves, ends, menus)
+        between = []
+        for stages in by_kind:
+            times = [plan.step_time_s or 0.0 for plan in _plans(menus[self.kinds[stages[0]]])]
+            loads = list({at % self._table.ranks: at for at in stages}.values())
+            if min(times) < (1 - WORTHWHILE_GAIN) * max(times) or levels >= len(self.kinds):
+                between += {
+                    loads[n * (len(loads) - 1) // (levels - 1)] for n in range(1, levels - 1)
+                } - {loads[0], loads[-1]}
+        self._add(solves, demands(sorted(between)), menus)
+        return [_Solved(passes[0], attempt.summary)] if attempt.summary else []
+
+    def _choose(self, rank: int, menus: dict[Kind, list[_Solved]]) -> tuple[list[Summary], int]:
+        """The plans of a rank's stages, and its slack: the leanest, then faster ones that fit."""
+        plans = [_plans(menus[self.kinds[at]]) for at in self._table.stages_of(rank)]
+        key = (rank, *(plan.plan_id for own in plans for plan in own))
+        if key not in self._choices:
+            chosen = [own[0] for own in plans]
+            if self._slack_bytes(rank, chosen) < 0:
+                chosen = [min(own, key=lambda plan: self._weight(rank, plan)) for own in plans]
+                for at, own in reversed(list(enumerate(plans))):
+                    for plan in own[: own.index(chosen[at])]:
+                        if self._slack_bytes(rank, [*chosen[:at], plan, *chosen[at + 1 :]]) >= 0:
+                            chosen[at] = plan
+                            break
+            self._choices[key] = chosen, self._slack_bytes(rank, chosen)
+        return self._choices[key]
+
+    def _weight(self, rank: int, plan: Summary) -> tuple[bool, int]:
+        """How little room a rank would have with this plan on all its stages."""
+        alike = [plan] * self._candidate.vpp
+        size_bytes = rank_peak(self._table, rank, list(map(_figures, alike))).size_bytes
+        return self._host_slack_bytes(rank, alike) < 0, size_bytes
+
+    def _slack_bytes(self, rank: int, plans: list[Summary]) -> int:
+        size_bytes = rank_peak(self._table, rank, list(map(_figures, plans))).size_bytes
+        slack_bytes = self._estimates.request.memory_budget_bytes - size_bytes
+        host_bytes = self._host_slack_bytes(rank, plans)
+        return slack_bytes if host_bytes >= 0 else min(slack_bytes, -1)
+
+    def _host_slack_bytes(self, rank: int, plans: list[Summary]) -> int:
+        host, most = self._estimates.request.devices.host, self._most[rank]
+        return (host.memory_bytes if host else 0) - sum(
+            own.host_standing_bytes + most[at] * own.host_kept_bytes
+            for at, own in zip(self._table.stages_of(rank), map(_figures, plans), strict=True)
+        )
+
+    def _refusal(self, menus: dict[Kind, list[_Solved]]) -> Summary | None:
+        """The summary of a stage without a plan, or of one on a rank that is over its budget."""
+        whole_bytes = self._estimates.request.memory_budget_bytes
+        for menu in menus.values():
+            if not _plans(menu):
+                demand, last = menu[-1]
+                least_bytes = last.min_memory_bytes or 0
+                is_alone = self._candidate.vpp == 1
+                extra_bytes = (whole_bytes - demand.budget_bytes) * is_alone
+                least = least_bytes + extra_bytes if least_bytes and is_alone else None
+                status = last.status if is_alone else "unknown"
+                return last.model_copy(update={"status": status, "min_memory_bytes": least})
+        chosen, slack_bytes = min(
+            (self._choose(rank, menus) for rank in range(self._table.ranks)), key=lambda c: c[1]
+        )
+        if slack_bytes >= 0:
+            return None
+        changes = {"status": "unknown", "min_memory_bytes": whole_bytes - slack_bytes}
+        return chosen[0].model_copy(update=changes)
+
+    def _bound_s(self, menus: dict[Kind, list[_Solved]], passes: list[_Solved]) -> float:
+        """As `Estimates.bound_s`, with the bounds of solves that had at least a stage's room."""
+        estimates, shape, table = self._estimates, self._candidate.shape, self._table
+        costs = [estimates.outline.costs(*ends) for ends in pairwise(self._cuts)]
+        least_s = [estimates.least_pass_s(shape, own) for own in costs]
+        own_s = [shape.micro_batches * pass_s for pass_s in least_s]
+        for at, room in enumerate(self._first):
+            for demand, summary in menus[self.kinds[at]]:
+                if demand.is_as_roomy(room):
+                    own_s[at] = max(own_s[at], summary.lower_bound_s or 0.0)
+            for demand, summary in passes:
+                if demand.pieces == room.pieces and demand.is_as_roomy(room):
+                    least_s[at] = max(least_s[at], (summary.lower_bound_s or 0.0) / MOST_PASSES)
+        ranks = table.ranks
+        return max(sum(least_s[:rank]) + sum(own_s[rank::ranks]) for rank in range(ranks))
+
+
+def _plans(menu: list[_Solved]) -> list[Summary]:
+    """The fastest first."""
+    found = {solved.summary.plan_id: solved.summary for solved in menu if solved.summary.stage}
+    return sorted(found.values(), key=lambda plan: plan.step_time_s or 0.0)
+
+
+def _figures(plan: Summary) -> StageFigures:
+    assert plan.stage is not None
+    return plan.stage

@@ -1,0 +1,80 @@
+"""The solves that a search has had, and those that it waits for.
+
+A study keeps no state, so the search is written as if every solve answered at once, and is run
+from its start in each turn. A solve that has not ended raises `Waiting`.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+from meshplan.solver.studies.pipelines.candidates import Candidate
+from meshplan.solver.studies.study import StudyAttempt
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Demand(NamedTuple):
+    """One solve: of these pieces, within a set-up. Without pieces, of the whole step.
+
+    The budget is for `copies` such stages, with `in_flight` passes among them. A solve for
+    the `pass` has so many passes that its bound is one on the time of a pass alone.
+    """
+
+    candidate: Candidate
+    pieces: tuple[int, int] | None = None
+    in_flight: int = 1
+    budget_bytes: int = 0
+    copies: int = 1
+    purpose: Literal["plan", "probe", "pass"] = "plan"
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for demands that one solve serves, whatever their schedules."""
+        return self.candidate[:2], *self[1:]
+
+    def is_as_roomy(self, other: "Demand") -> bool:
+        """Whether every plan that suits the other suits this one."""
+        is_lighter = self.in_flight <= other.in_flight and self.copies <= other.copies
+        return is_lighter and self.budget_bytes >= other.budget_bytes
+
+
+class Waiting(Exception):
+    """The search cannot go on until these solves have ended."""
+
+    def __init__(self, demands: Sequence[Demand]) -> None:
+        self.demands = demands
+
+
+class Solves:
+    """The attempts so far. `used` has those that this run of the search has come to."""
+
+    def __init__(self, attempts: Iterable[StudyAttempt]) -> None:
+        self.attempts = {attempt.trial.key: attempt for attempt in attempts}
+        self.used: dict[Hashable, StudyAttempt] = {}
+
+    def of(self, demands: Sequence[Demand]) -> list[StudyAttempt]:
+        """The ended attempts of demands that may be solved side by side."""
+        found = [self.attempts.get(demand.key) for demand in demands]
+        pairs = list(zip(demands, found, strict=True))
+        if waiting := [demand for demand, attempt in pairs if not attempt or attempt.is_open]:
+            raise Waiting(waiting)
+        self.used |= {demand.key: attempt for demand, attempt in pairs if attempt}
+        return [attempt for attempt in found if attempt]
+
+    @property
+    def spent_s(self) -> float:
+        return sum(a.summary.solve_time_s for a in self.used.values() if a.summary)
+
+
+def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Does the work on each item, and waits for the solves of all of them together."""
+    results, waiting = [], list[Demand]()
+    for item in items:
+        try:
+            results.append(work(item))
+        except Waiting as pause:
+            waiting += pause.demands
+    if waiting:
+        raise Waiting(waiting)
+    return results
