@@ -102,6 +102,12 @@ class Fused:
             self._fill(result.narrow(*where), piece, most_elements)
 
 
+def is_quicker_alone(call: CallLike, target: str) -> bool:
+    """oneDNN's exact GELU takes a fraction of the time of the one that Inductor writes."""
+    is_gelu = call.kind in ("gelu", "gelu_backward") and call.get("approximate") == "none"
+    return is_gelu and target == "cpu"
+
+
 def in_order(result: Tensor, order: Sequence[int]) -> Tensor:
     """The result as it lay when it was traced, since later steps take views of it."""
     packed = result.permute(list(order)).contiguous()

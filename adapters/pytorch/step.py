@@ -50,7 +50,7 @@ class CapturedStep:
         with internals.collector_paused():
             arrange(program)
             if settings.fused:
-                inline(program)
+                inline(program, settings.target)
             graph = describe(program, settings, type(model).__name__, trained)
         return cls(graph, program, settings)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from meshplan.adapters.pytorch import kernels
-from meshplan.adapters.pytorch.fused import Fused
+from meshplan.adapters.pytorch.fused import Fused, is_quicker_alone
 from meshplan.adapters.pytorch.program import OpCall
 from meshplan.runtime.lowering.local_call import KernelCall
 from meshplan.runtime.lowering.steps import Lowered, Lowering, read_by
@@ -95,6 +95,8 @@ class Regions:
     def _is_traceable(self, run: Run) -> bool:
         lowering, call = self._lowering, self._lowering.calls[run.op]
         if call.may_draw or call.impure or _is_opaque(call) or lowering.is_conditional(call):
+            return False
+        if is_quicker_alone(call, lowering.plan.target):
             return False
         values = call.inputs + call.outputs
         is_real = all(

@@ -14,7 +14,7 @@ from meshplan.adapters.ops import rules
 from meshplan.adapters.ops.table import ELEMENTWISE
 from meshplan.adapters.pytorch import kernels
 from meshplan.adapters.pytorch.describe.rules import entry_for
-from meshplan.adapters.pytorch.fused import Fused, InnerOp
+from meshplan.adapters.pytorch.fused import Fused, InnerOp, is_quicker_alone
 from meshplan.adapters.pytorch.internals import OpOverload
 from meshplan.adapters.pytorch.program import Kernel, OpCall, SsaValue, TracedProgram
 
@@ -26,9 +26,9 @@ SMALL_SHARE = 1 / 8
 _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
 
 
-def inline(program: TracedProgram) -> None:
+def inline(program: TracedProgram, target: str) -> None:
     """Changes an arranged program in place."""
-    inner = _inner_calls(program)
+    inner = _inner_calls(program, target)
     program.calls = [
         _fused([*parts, call]) if (parts := _parts(call, inner)) else call
         for call in program.calls
@@ -36,7 +36,7 @@ def inline(program: TracedProgram) -> None:
     ]
 
 
-def _inner_calls(program: TracedProgram) -> dict[SsaValue, list[OpCall]]:
+def _inner_calls(program: TracedProgram, target: str) -> dict[SsaValue, list[OpCall]]:
     """For each result that is not stored, the calls that make it from stored ones, in order."""
     readers: defaultdict[SsaValue, list[OpCall]] = defaultdict(list)
     places = {call: place for place, call in enumerate(program.calls)}
@@ -54,6 +54,8 @@ def _inner_calls(program: TracedProgram) -> dict[SsaValue, list[OpCall]]:
             continue
         value, parts = call.outputs[0], [*_parts(call, inner), call]
         if value in handed_over or len(parts) >= MOST_INNER_OPS:
+            continue
+        if any(is_quicker_alone(own, target) for own in [call, *readers[value]]):
             continue
         if not all(_can_compute(reader, value) for reader in readers[value]):
             continue
