@@ -28,7 +28,7 @@ from meshplan.schemas.errors import InputError
 aten = torch.ops.aten
 _POWERS = {"mul_": 1, "div_": -1}
 _ON_LISTS = {f"_foreach_{name}": name for name in ("norm", "zero_", *_POWERS)}
-_hidden = WeakIdKeyDictionary()
+_hidden: Any = WeakIdKeyDictionary()
 """The gradient of each absent parameter, during an optimizer's step."""
 
 

@@ -101,7 +101,7 @@ class Holdings:
 
     def fetching(self, model: nn.Module, has_own_rows: bool) -> Gathering:
         holders = {p: self.ranks_of[name][0] for name, p in model.named_parameters()}
-        return _Fetching(has_own_rows, self._mesh, WeakIdKeyDictionary(holders))  # type: ignore[no-untyped-call]
+        return _Fetching(has_own_rows, self._mesh, WeakIdKeyDictionary(holders))
 
 
 class _Fetching(Gathering):

@@ -7,10 +7,11 @@ ops, and in how their sizes and numbers change with twice the rows.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshplan.adapters.pytorch.program import OpCall, SsaValue, TracedProgram
 from meshplan.adapters.pytorch.record.rewrites import MEAN, SUM
+from meshplan.adapters.pytorch.symbols import Slot
 from meshplan.schemas.errors import InputError
 
 _COUNTING = ("nll_loss_forward", "nll_loss2d_forward", "chunked_loss")
@@ -22,16 +23,18 @@ _LINEAR = ("add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat")
 
 class Weighting(NamedTuple):
     is_sum: bool = False
-    count: SsaValue | None = None
-    """What a micro-batch's loss is divided by, and weighted with."""
+    divisor: SsaValue | None = None
+    """The count by which a micro-batch's loss is divided, and weighted."""
     is_exact: bool = True
+    factors: tuple[Any, ...] = ()
+    """The slots of the loss's plain factors. Another number in one may be the count of rows."""
 
 
 class _Term(NamedTuple):
     """An addend that depends on the batch, and grows as its rows to the power `degree`."""
 
     degree: int = 0
-    count: SsaValue | None = None
+    divisor: SsaValue | None = None
     total: SsaValue | None = None
     """The sum over the rows of which it is a multiple."""
     is_exact: bool = True
@@ -47,22 +50,24 @@ def weighting(program: TracedProgram, doubled: Callable[[], TracedProgram]) -> W
     if loss.maker and loss.maker.kind == "div" and len(loss.maker.inputs) == 2:
         total, count = map(_source, loss.maker.inputs)
         if _is_count(count) and total.maker is count.maker:
-            return Weighting(count=count)
+            return Weighting(divisor=count)
     twin = doubled()
-    addends = _Growth(program, twin).terms(loss, twin.outputs[twin.loss or ""])
+    growth = _Growth(program, twin)
+    addends = growth.terms(loss, twin.outputs[twin.loss or ""])
     terms = [term for term in addends if term is not _CONSTANT]
     degrees = {0 if term is _CONSTANT else term.degree for term in addends}
     is_exact = all(term.is_exact for term in terms)
     if degrees == {1}:
-        return Weighting(is_sum=True, is_exact=is_exact)
+        return Weighting(True, None, is_exact, tuple(growth.factors))
     if degrees != {0}:
         raise InputError(
             "A pipeline adds up or averages the losses of its micro-batches, and this loss is "
             "neither a sum over the rows nor a mean: its terms grow differently with the batch. "
             "Make every term a mean, or every term a sum."
         )
-    counts = list(dict.fromkeys(term.count for term in terms))
-    return Weighting(False, next(filter(None, counts), None), is_exact and len(counts) < 2)
+    counts = list(dict.fromkeys(term.divisor for term in terms))
+    count_of_first = next(filter(None, counts), None)
+    return Weighting(False, count_of_first, is_exact and len(counts) < 2, tuple(growth.factors))
 
 
 class _Growth:
@@ -73,6 +78,7 @@ class _Growth:
         inputs = (value for value in program.given if value.role == "input")
         self._batched = {value for value in inputs if shapes.get(value.name) != value.shape}
         self._learnt = set(program.leaves)
+        self.factors: list[Slot] = []
         for call in (call for call in program.calls if call.phase == "forward"):
             for reached in (self._batched, self._learnt):
                 if not reached.isdisjoint(call.inputs):
@@ -110,6 +116,7 @@ class _Growth:
         sign, operands = -1 if call.kind == "div" else 1, (call.get("other"), twin.get("other"))
         first = self.terms(call.inputs[0], twin.inputs[0])
         if not isinstance(operands[0], SsaValue):
+            self.factors += [operands[0]] * isinstance(operands[0], Slot)
             ratio = abs(operands[1] / operands[0]) if all(operands) else 1.0
             change = sign * round(math.log2(ratio))
             return [term and term._replace(degree=term.degree + change) for term in first]

@@ -34,7 +34,7 @@ class PipelineMesh:
         if len(ranks) == self.size:
             return self.group
         group = self._group(self._devices[list(ranks)].t())
-        return group and type(self.group)(group)
+        return None if group is None else type(self.group)(group)
 
     def _stage_mesh(self) -> DeviceMesh:
         mesh, axes = self.whole.mesh, self.whole.axes[1:]

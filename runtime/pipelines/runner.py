@@ -22,6 +22,7 @@ from meshplan.adapters.pytorch.trace.dynamo import MISS
 from meshplan.adapters.pytorch.trace.tracing import OUTPUT, find_loss
 from meshplan.runtime.budget import PROGRAMS_KEPT, VARIANTS_KEPT, Plans
 from meshplan.runtime.calls.deferred import DeferredStep
+from meshplan.runtime.calls.guarded import TraceQuota
 from meshplan.runtime.calls.traced import Traced
 from meshplan.runtime.distributed import batches
 from meshplan.runtime.distributed.collectives.mesh import RankMesh, digest, require_equal
@@ -72,6 +73,7 @@ class PipelineRunner(ModelRunner):
         self._schedule = Schedule(self._table, mesh)
         self._gradients = Gradients(model, holdings, mesh)
         self._steps: OrderedDict[Hashable, list[PipelinedStep]] = OrderedDict()
+        self._quota = TraceQuota()
         self._traced: list[MicroBatch] = []
         """The present call's micro-batches so far."""
         self._doubled: Callable[[], Invocation] | None = None
@@ -213,8 +215,12 @@ class PipelineRunner(ModelRunner):
         self._steps.move_to_end(traced.key)
         if len(self._steps) > PROGRAMS_KEPT:
             self._steps.popitem(last=False)
-        if found := next((step for step in known if step.covers(traced.numbers)), None):
+        fitting = [step for step in known if step.covers(traced.numbers)]
+        if found := next((step for step in fitting if step.has_factors_of(traced.numbers)), None):
             return found
+        # A factor that keeps changing, such as a count of tokens, is not looked into for ever.
+        if fitting and not self._quota.take():
+            return fitting[0]
         step = CapturedStep.of(traced.program(), self.settings, self.model, self._with_state())
         self._require_dtypes(step)
         own = self._trace_doubled, self.plan, self.model, self._mesh, self.compiles

@@ -60,17 +60,17 @@ class PipelinedStep:
         if not ends <= {name for op in last.ops if op.kind != RECEIVE for name in op.outputs}:
             raise InputError("The loss is made before the last stage. Plan with fewer stages.")
         self.weighting = weighting(program, doubled)
-        counter = self.weighting.count and self.weighting.count.maker
+        counter = self.weighting.divisor and self.weighting.divisor.maker
         if counter and all(op.name != counter.name for op in last.ops):
-            self.weighting = self.weighting._replace(count=None, is_exact=False)
+            self.weighting = self.weighting._replace(divisor=None, is_exact=False)
         if not self.weighting.is_exact and mesh.whole.is_first:
-            how = "weighted by their counts" if self.weighting.count else "averaged"
+            how = "weighted by their counts" if self.weighting.divisor else "averaged"
             warnings.warn(_INEXACT.format("summed" if self.weighting.is_sum else how), stacklevel=2)
 
         self.codes: dict[int, StageCode] = {}
         stages = {n: Stage(*own_plan(chain, pipeline, n)) for n in table.stages_of(mesh.rank)}
         for number, stage in stages.items():
-            count = self.weighting.count if number == table.stages - 1 else None
+            count = self.weighting.divisor if number == table.stages - 1 else None
             self.codes[number] = StageCode(program, stage, count, model, mesh.stage, compiles)
         self.parameters = {
             t.name
@@ -95,6 +95,9 @@ class PipelinedStep:
 
     def covers(self, numbers: Numbers) -> bool:
         return all(numbers[slot] == size for slot, size in self._sizes.items())
+
+    def has_factors_of(self, numbers: Numbers) -> bool:
+        return all(numbers[slot.index] == slot for slot in self.weighting.factors)
 
 
 def _figures(stage: Stage) -> StageFigures:

@@ -16,7 +16,7 @@ from tests.runtime.distributed.models import whole
 from tests.runtime.distributed.plans import recipe_plan
 from tests.simulator.pipeline.plans import pipelined
 
-STEPS, SAVED_AT, MICRO_BATCHES, ROWS, LENGTH = 10, 8, 4, 2, 64
+STEPS, SAVED_AT, MICRO_BATCHES, ROWS, LENGTH = 10, 8, 3, 2, 64
 RUNS = {
     "gpipe": ("pp=2", "fsdp/block"),
     "1f1b": ("pp=2", "zero1/none"),
@@ -153,7 +153,7 @@ def test_a_checkpoint_passes_from_a_pipeline_to_a_plan_without_one_and_on_to_ano
     ranks, trained, folder
 ):
     trained("1f1b"), trained("interleaved-1f1b")
-    flat = recipe_plan(meshplan.capture(build(), (), batch(0)), (4,), "fsdp/none")
+    flat = recipe_plan(meshplan.capture(build(), (), batch(0)), (2, 2), "fsdp/none")
     flat.save(folder / "flat.json")
     for plan, source, *target in (
         ("flat", "1f1b", f"{folder}/flat"),
