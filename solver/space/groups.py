@@ -260,7 +260,7 @@ class Groups:
 
     def _as_follower(self, node: Node, op: Op) -> Assignment | None:
         sharding = self.flow.shardings[op.name]
-        if op.variants:
+        if op.variants or self.offers.must_lead(op):
             return None
         if not self.mesh:
             return self._following(sharding, 0, self._port(self._fixed, ((),)), (), True)

@@ -78,6 +78,10 @@ class Offers:
         """The axes that are there to split its matmuls."""
         return []
 
+    def must_lead(self, op: Op) -> bool:
+        """Whether an op decides for itself even where it could follow an operand."""
+        return False
+
     def _find_atoms(self, flow: Flow) -> None:
         self.factors = Factors(flow)
         self._find_given_atoms(flow)

@@ -15,13 +15,20 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Op, Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement
 from meshplan.simulator.cost.dense import attention_of
-from meshplan.simulator.cost.layouts import Mesh
+from meshplan.simulator.cost.layouts import Mesh, plainly
 from meshplan.simulator.cost.parallel.context import SEQUENCE_DIM
-from meshplan.simulator.cost.parallel.experts import COMBINE, DISPATCH, MATRICES, dispatched_ops
+from meshplan.simulator.cost.parallel.experts import (
+    CHOICES,
+    COMBINE,
+    DISPATCH,
+    MATRICES,
+    dispatched_ops,
+)
+from meshplan.simulator.cost.prices import weight_tensors
 from meshplan.simulator.cost.strategies import Sharding, Split
 from meshplan.solver.space.factors import Atom, DimCut, Factors
 from meshplan.solver.space.flow import Flow, Node
-from meshplan.solver.space.labels import Dims, Offers, Way
+from meshplan.solver.space.labels import Dims, Label, Offers, Way
 
 _HEADS_DIM = 1
 Ways = dict[int, Way]
@@ -80,8 +87,12 @@ class RoleOffers(Offers):
             return [(tensors[op.inputs[0]], SEQUENCE_DIM) for op in self._attentions]
         rows = {t.shape[t.batch_dim] for t in self._graph.tensors if t.batch_dim is not None}
         by_length: defaultdict[int, list[tuple[Tensor, int]]] = defaultdict(list)
-        for tensor in self._graph.tensors:
-            if len(tensor.shape) == 3 and tensor.shape[0] in rows and tensor.role == "activation":
+        weights, forward = (
+            weight_tensors(self._graph),
+            (op for op in self._graph.ops if op.phase == "forward"),
+        )
+        for tensor in (tensors[name] for op in forward for name in op.outputs):
+            if len(tensor.shape) == 3 and tensor.shape[0] in rows and tensor.name not in weights:
                 by_length[tensor.shape[1]].append((tensor, 1))
         return max(by_length.values(), key=len, default=[])
 
@@ -139,71 +150,98 @@ class RoleOffers(Offers):
         atoms = self.factors.of_dim(parameter, 0) if parameter.shape else []
         return any(atom.identity in self._experts for atom in atoms)
 
+    def must_lead(self, op: Op) -> bool:
+        return self._has_expert_axes and op.kind in (DISPATCH, COMBINE)
+
+    def for_op(self, node: Node, op: Op) -> list[Label]:
+        """All dispatches and combines take one split of the tokens, the finest that is legal."""
+        if not self.must_lead(op):
+            return super().for_op(node, op)
+        sharding, every = self._shardings[op.name], range(len(self.mesh))
+        whole = Way(sharding.whole, None)
+        ways = next(iter(self._by_tokens(op, every)), dict.fromkeys(every, whole))
+        coarser = (
+            [ways[axis] if axis < count else whole for axis in every]
+            for count in range(len(every), -1, -1)
+        )
+        label = self._legal(sharding, coarser, {})[0]
+        result = plainly(label.strategy[-1], sharding.shapes[-1], self.mesh)
+        if self._pinned.get(op.outputs[0], result) != result:
+            raise InputError(
+                f"With expert parallelism, op {op.name!r} splits the tokens as the degrees say. "
+                "Remove the pin on its layout."
+            )
+        return [label]
+
     def _ways(self, node: Node, op: Op, sharding: Sharding) -> Iterator[Sequence[Way]]:
-        is_of_experts = op.name in self._expert_ops
-        atoms = [
-            (factor, atom)
-            for factor, size in sharding.factors.items()
-            for atom in self.factors.of_factor(op, factor, size)
-        ]
-
-        def by_tokens(axes: list[int]) -> list[Ways]:
-            """Each axis cuts the part of the tokens that it cuts in the dense layers."""
-            owns = [self._tokens[self._roles[axis].dense] for axis in axes]
-            splits = [[each for each in atoms if each[1].identity in own] for own in owns]
-            return [
-                {
-                    axis: self._token_way(sharding, axis, own[min(nth, len(own) - 1)])
-                    if own
-                    else Way(sharding.whole, None)
-                    for axis, own in zip(axes, splits, strict=True)
-                }
-                for nth in range(max(map(len, splits), default=0))
-            ]
-
-        def alike(axes: list[int], ways: Sequence[Way]) -> list[Ways]:
-            return [dict.fromkeys(axes, way) for way in ways]
-
-        if self._has_expert_axes and op.kind in (DISPATCH, COMBINE):
-            every = list(range(len(self.mesh)))
-            choices = [by_tokens(every)[:1] or alike(every, [Way(sharding.whole, None)])]
-        else:
-            groups = [("data", "expert")] if is_of_experts else [("data",), ("context",)]
-            choices, unused = [], []
-            for axes in filter(None, (self._axes(is_of_experts, *roles) for roles in groups)):
-                own = by_tokens(axes)
-                if attention_of(op) and self._roles[axes[0]].dense == "context":
-                    own += alike(axes, self._head_ways(sharding, atoms))
-                choices += [own] if own else []
-                unused += [] if own else axes
-            shared = [(factor, atom) for factor, atom in atoms if atom.identity in self._experts]
-            if shared and (axes := [a for a in self._axes(True, "expert") if a in unused]):
-                choices.append(alike(axes, [_cutting(sharding, *shared[0])]))
-                unused = [axis for axis in unused if axis not in axes]
-            if unused:
-                choices.append(alike(unused, self._free_ways(node, op, sharding, unused)))
-            if axes := self._axes(is_of_experts, "tensor"):
-                free = self._free_ways(node, op, sharding, axes)
-                weights = [way for way in free if way.atom in self.parameter_atoms]
-                is_forced = node.is_dense and weights
-                choices.append(
-                    alike(axes, weights) if is_forced else alike(axes, free) + by_tokens(axes)
-                )
-        for chosen in product(*choices):
+        for chosen in product(*self._choices(node, op, sharding)):
             ways = {axis: way for own in chosen for axis, way in own.items()}
             yield [ways[axis] for axis in range(len(self.mesh))]
 
-    def _token_way(self, sharding: Sharding, axis: int, cut: tuple[str, Atom]) -> Way:
-        strategy, identity = _cutting(sharding, *cut)
-        if self._roles[axis].experts == "expert":
-            strategy = sharding.exchanging(strategy) or strategy
-        return Way(strategy, identity)
+    def _choices(self, node: Node, op: Op, sharding: Sharding) -> Iterator[list[Ways]]:
+        """For each set of axes that choose together, what it may choose."""
+        is_of_experts, idle = op.name in self._expert_ops, list[int]()
+        groups = [("data", "expert")] if is_of_experts else [("data",), ("context",)]
+        for axes in filter(None, (self._axes(is_of_experts, *roles) for roles in groups)):
+            own = self._by_tokens(op, axes)
+            if attention_of(op) and self._roles[axes[0]].dense == "context":
+                own += _alike(axes, self._by_heads(op))
+            yield from [own] if own else []
+            idle += [] if own else axes
+        by_experts = [cut for cut in self._cuts(op) if cut[1].identity in self._experts]
+        if by_experts and (axes := [axis for axis in self._axes(True, "expert") if axis in idle]):
+            yield _alike(axes, [_cutting(sharding, *by_experts[0])])
+            idle = [axis for axis in idle if axis not in axes]
+        if idle:
+            yield _alike(idle, self._free_ways(node, op, sharding, idle))
+        if axes := self._axes(is_of_experts, "tensor"):
+            free = self._free_ways(node, op, sharding, axes)
+            weights = [way for way in free if way.atom in self.parameter_atoms]
+            is_forced = node.is_dense and weights
+            yield (
+                _alike(axes, weights)
+                if is_forced
+                else _alike(axes, free) + self._by_tokens(op, axes)
+            )
 
-    def _head_ways(self, sharding: Sharding, atoms: list[tuple[str, Atom]]) -> list[Way]:
+    def _cuts(self, op: Op) -> list[tuple[str, Atom]]:
+        factors = self._shardings[op.name].factors.items()
+        return [
+            (name, atom)
+            for name, size in factors
+            for atom in self.factors.of_factor(op, name, size)
+        ]
+
+    def _by_tokens(self, op: Op, axes: Sequence[int]) -> list[Ways]:
+        """Each axis cuts the part of the tokens that it cuts in the dense layers.
+
+        There are several ways where an op has the tokens twice, as attention's scores do.
+        """
+        sharding, cuts = self._shardings[op.name], self._cuts(op)
+        if sharding.rule and op.kind in (DISPATCH, COMBINE, *MATRICES):
+            cuts = [cut for cut in cuts if (cut[0],) in sharding.rule.inputs[CHOICES]]
+        ways: dict[int, list[Way]] = {}
+        for axis in axes:
+            tokens, shares = (
+                self._tokens[self._roles[axis].dense],
+                self._roles[axis].experts == "expert",
+            )
+            own = [_cutting(sharding, *cut) for cut in cuts if cut[1].identity in tokens]
+            ways[axis] = [
+                Way((shares and sharding.exchanging(strategy)) or strategy, atom)
+                for strategy, atom in own
+            ]
+        whole = [Way(sharding.whole, None)]
+        return [
+            {axis: (own[: nth + 1] or whole)[-1] for axis, own in ways.items()}
+            for nth in range(max(map(len, ways.values()), default=0))
+        ]
+
+    def _by_heads(self, op: Op) -> list[Way]:
         """Attention may trade its part of the sequence for a part of the heads."""
         return [
-            _cutting(sharding, factor, atom)
-            for factor, atom in atoms
+            _cutting(self._shardings[op.name], factor, atom)
+            for factor, atom in self._cuts(op)
             if not self._is_token(atom) and atom.size % self._ranks["context"] == 0
         ]
 
@@ -255,6 +293,10 @@ class RoleOffers(Offers):
                 for axis in axes if is_held else ():
                     summed[axis] = PARTIAL
             yield tuple(summed)
+
+
+def _alike(axes: Sequence[int], ways: Sequence[Way]) -> list[Ways]:
+    return [dict.fromkeys(axes, way) for way in ways]
 
 
 def _cutting(sharding: Sharding, factor: str, atom: Atom) -> Way:

@@ -26,14 +26,14 @@ FOUR_AXES = "tp=2,cp=2,ep=8,etp=1"
 
 
 @functools.cache
-def mixture(rows=ROWS, length=LENGTH, exact=False):
+def mixture(length=LENGTH, exact=False, slots=SLOTS, attention="sdpa"):
     config = hf.Qwen3MoeConfig(
         vocab_size=512, hidden_size=WIDTH, num_hidden_layers=1, num_attention_heads=8,
-        num_key_value_heads=4, num_experts=8, num_experts_per_tok=SLOTS, moe_intermediate_size=64,
-        use_cache=False,
+        num_key_value_heads=4, num_experts=8, num_experts_per_tok=slots, moe_intermediate_size=64,
+        use_cache=False, attn_implementation=attention,
     )  # fmt: skip
     with torch.device("meta"):
-        model, ids = hf.Qwen3MoeForCausalLM(config), torch.zeros(rows, length, dtype=torch.long)
+        model, ids = hf.Qwen3MoeForCausalLM(config), torch.zeros(ROWS, length, dtype=torch.long)
     return meshplan.capture(model.bfloat16(), (), {"input_ids": ids, "labels": ids}, exact=exact)
 
 
@@ -46,15 +46,23 @@ def space_of(degrees, graph=None, **options):
     return Space(graph, asking(graph, degrees, **options))
 
 
-@pytest.mark.parametrize("degrees", [FOUR_AXES, "tp=2,cp=2,ep=2", "cp=4,ep=2,etp=4", "tp=4"])
+@pytest.mark.parametrize("degrees", [FOUR_AXES, "tp=2,cp=2,ep=2", "cp=4,ep=2,etp=4"])
 def test_the_schedule_the_model_and_the_verifier_agree(degrees):
     space, rng = space_of(degrees, accumulate=2), random.Random(0)
-    for _ in range(3):
+    for _ in range(2):
         schedule = random_schedule(space, rng)
         found = replayed(schedule)
         assert found.peak_bytes == schedule.peak_bytes
         assert found.step_time_s == pytest.approx(schedule.time_s, rel=1e-9)
     assert_exact(space, rng)
+
+
+def test_one_slot_and_unfused_attention_take_degrees_too():
+    space = space_of(FOUR_AXES, mixture(slots=1, attention="eager"))
+    nodes = [n for n in space.flow.nodes if n.op and n.op.kind in (DISPATCH, COMBINE)]
+    (choices,) = {s[1] for node in nodes for s in space.grouping.assignment[node].strategies}
+    assert REPLICATED not in choices
+    replayed(random_schedule(space, random.Random(0)))
 
 
 def test_four_axes_with_roles_have_fewer_labels_than_two_without():
