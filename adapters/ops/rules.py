@@ -49,6 +49,12 @@ def along(*arguments: str, last: int = 0) -> RuleMaker:
     return rule
 
 
+def unslice(call: CallLike) -> str:
+    """The backward of a slice. Under Dynamo `x[:, i]` has one for `:` too, which only copies."""
+    is_copy = call.inputs[0].shape == call.outputs[0].shape
+    return elementwise(call) if is_copy else along("dim")(call)
+
+
 def pad(call: CallLike) -> str:
     amounts = call.get("pad") or call.get("padding")
     return _passing(call, [-1 - place // 2 for place, amount in enumerate(amounts) if amount])

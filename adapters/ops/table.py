@@ -1,7 +1,7 @@
 """What is known of each op. A new op is one name, or one line, in `_ROWS`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -123,7 +123,7 @@ _ROWS: dict[str, Entry] = {
     "_thnn_fused_gru_cell _thnn_fused_gru_cell_backward": Entry(whole),
     "flip roll": _linear(along("dims"), "self"),
     "tril triu": Entry(along(last=2)),
-    "slice_backward": _linear(along("dim"), "grad_output"),
+    "slice_backward": replace(_linear(along("dim"), "grad_output"), inexact_rule=rules.unslice),
     "select_backward": _linear(rules.select, "grad_output"),
     "assign": _linear(along("dim"), "base source"),
     "slice_scatter": _linear(along("dim"), "self src"),

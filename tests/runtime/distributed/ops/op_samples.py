@@ -140,6 +140,7 @@ SAMPLES = [
     (lambda x, total: [x * total.clone(), total.add_(x.detach())], MATRIX, torch.ones(MATRIX)),
     (lambda x: torch.empty_strided((5, 6), (1, 5)).bool().any() | True, MATRIX),
     (torch._grouped_mm, (8, 12), (2, 12, 8), torch.tensor([3, 8]).int()),
+    (lambda x: aten.slice(x, 0, 0, 99), MATRIX),
     (routed_matmul, (5, 6), ids(6, 5, 3), (6, 6, 4)),
     (lambda x, i, w: routed_matmul(x, i, w.mT), (12, 6), ids(3, 6, 2), (5, 4, 6)),
     *((lambda x, i: combine(dispatch(x, i, 4), i, 4), (n, 4), ids(4, 6, 2)) for n in (6, 12)),
