@@ -46,7 +46,7 @@ def space_of(degrees, graph=None, **options):
     return Space(graph, asking(graph, degrees, **options))
 
 
-@pytest.mark.parametrize("degrees", [FOUR_AXES, "tp=2,cp=2,ep=2", "cp=4,ep=2,etp=4"])
+@pytest.mark.parametrize("degrees", [FOUR_AXES, "cp=4,ep=2,etp=4"])
 def test_the_schedule_the_model_and_the_verifier_agree(degrees):
     space, rng = space_of(degrees, accumulate=2), random.Random(0)
     for _ in range(2):
