@@ -92,7 +92,8 @@ class _Fusion:
 def _can_fuse(graph: Graph, op: Op) -> bool:
     """Whether an op is light and transparent. The optimizer is not compiled."""
     is_opaque = op.rule is None or op.time_s is not None or op.impure or op.updates
-    is_opaque = is_opaque or op.kind in (DISPATCH, COMBINE)
+    if op.kind in (DISPATCH, COMBINE):  # they may exchange rows with other ranks
+        return False
     if is_opaque or op.variants or op.phase == "optimizer" or is_dense(graph, op):
         return False
     if op.kind == FUSED:  # a sum of products has the rule of a matmul
