@@ -19,6 +19,7 @@ NAMES = (
     "faults",
     "fuzz",
     "cuda",
+    "cuda_predictions",
 )
 
 

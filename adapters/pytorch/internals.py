@@ -496,3 +496,17 @@ class ScheduledStage:
     _clear_unlaunched_fwd_recv = _clear_unlaunched_bwd_recv = release_fwd_send_outputs = _nothing
     perform_reduce_grad = start_gradient_reduction = wait_for_gradient_reduction = _nothing
     clear_runtime_states = scale_grads = _nothing
+
+
+def watch_loaded_state(hook: Callable[[Tensor, str, Tensor], None]) -> None:
+    """Has `load_state_dict` show each tensor of state once it is cast."""
+    cast = torch.optim.Optimizer._process_value_according_to_param_policy
+
+    def watched(
+        parameter: Tensor, value: Tensor, number: int, groups: Any, key: Any = None
+    ) -> Tensor:
+        value = cast(parameter, value, number, groups, key)
+        hook(parameter, key, value)
+        return value
+
+    torch.optim.Optimizer._process_value_according_to_param_policy = staticmethod(watched)  # type: ignore[method-assign,assignment]

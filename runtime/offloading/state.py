@@ -44,6 +44,13 @@ def rest_state_on_host(model: nn.Module, plan: Plan) -> None:
 @cache
 def _watch_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    internals.watch_loaded_state(_after_loading)
+
+
+def _after_loading(parameter: Tensor, key: str, value: Tensor) -> None:
+    """A checkpoint's state leaves the device tensor by tensor, since all of it would not fit."""
+    if parameter in _resting:
+        _put_away(parameter, {key: value})
 
 
 def _before_step(
@@ -108,12 +115,15 @@ def _moving(parameter: Tensor, state: dict[str, Any]) -> list[Tensor]:
 def _fetch(parameter: Tensor, state: dict[str, Any]) -> None:
     for tensor in _moving(parameter, state):
         if place := _places.get(tensor):
-            storage = place.storage.to(place.device, non_blocking=True, copy=True)
+            storage = place.storage.to(parameter.device, non_blocking=True, copy=True)
             tensor.data = place.seen_in(storage)
+        else:  # A copy of a DTensor's resting shard is on the host too.
+            tensor.data = tensor.to(parameter.device)
 
 
 def _put_away(parameter: Tensor, state: dict[str, Any]) -> None:
     for tensor in _moving(parameter, state):
-        place = _places[tensor] = _places.get(tensor) or Offloaded.room_for(tensor)
-        place.storage.copy_(bytes_of(tensor), non_blocking=True)
+        known = _places.get(tensor)
+        place = _places[tensor] = known or Offloaded.room_for(tensor)
+        place.storage.copy_(bytes_of(tensor), non_blocking=bool(known))
         tensor.data = place.seen_in(place.storage)

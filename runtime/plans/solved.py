@@ -1,6 +1,5 @@
 """The plans of `optimize`: from an earlier plan, the disk, the service or the solver."""
 
-import os
 import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -14,6 +13,7 @@ from meshplan.runtime.plans import cache
 from meshplan.runtime.plans.allocator import prevent_fragmentation, within_reach
 from meshplan.runtime.plans.footprint import Load
 from meshplan.runtime.plans.given import carried_over, needed_bytes
+from meshplan.runtime.plans.host_memory import host_memory_bytes
 from meshplan.runtime.plans.matching import larger_input
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError, InvalidPlanError, NoPlanError
@@ -160,7 +160,6 @@ def devices_in_use(device: torch.device, target: str, count: str = "1") -> Devic
     devices = preset_devices(f"{name or _DEFAULT_GPU}:{count}")
     host = devices.host
     if host:
-        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        share_bytes = int(HOST_MEMORY_SHARE * host_bytes / torch.cuda.device_count())
+        share_bytes = int(HOST_MEMORY_SHARE * host_memory_bytes() / torch.cuda.device_count())
         host = host.model_copy(update={"memory_bytes": share_bytes})
     return devices.model_copy(update={"memory_bytes": properties.total_memory, "host": host})

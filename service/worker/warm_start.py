@@ -41,6 +41,7 @@ def _restated(old: Summary, new: Summary) -> Summary:
         old.lower_bound_s if budget_bytes <= old.memory_budget_bytes else 0,
     ]
     bound_s = max((bound for bound in bounds if bound and bound <= time_s), default=0.0)
+    is_optimal = new.status == "optimal" and (new.lower_bound_s or 0.0) <= time_s
     baselines = new.baselines or tuple(
         baseline.model_copy(update={"fits": baseline.peak_bytes <= budget_bytes})
         for baseline in old.baselines
@@ -49,7 +50,7 @@ def _restated(old: Summary, new: Summary) -> Summary:
         update={
             "request": new.request,
             "memory_budget_bytes": budget_bytes,
-            "status": "optimal" if new.status == "optimal" else "feasible",
+            "status": "optimal" if is_optimal else "feasible",
             "lower_bound_s": bound_s,
             "gap": 1 - bound_s / time_s if time_s else 0.0,
             "baselines": baselines,

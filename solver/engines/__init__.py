@@ -11,3 +11,5 @@ OPTIMAL_GAP = 1e-4
 
 PROVED_MEMORY_GAP = 0.01
 """A least memory this close to its bound counts as proved."""
+STATE_STEPS = 8
+"""The optimizer's state goes to the host in so many steps."""

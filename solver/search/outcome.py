@@ -159,6 +159,14 @@ def better(first: Outcome, second: Outcome) -> Outcome:
 
 def with_fallback(first: Outcome, fallback: Outcome) -> Outcome:
     """The better of two outcomes, of which the second has more of the state on the host."""
+    if fallback.plan and first.summary.status == "unknown":
+        doubt = (
+            "A faster plan with less of the optimizer's state on the host may exist. "
+            "Raise the time limit to look for it."
+        )
+        update = {"status": "feasible", "warnings": (*fallback.summary.warnings, doubt)}
+        plan = fallback.plan.with_summary(fallback.summary.model_copy(update=update))
+        return Outcome(plan.summary, plan)
     if first.plan or fallback.plan:
         return better(first, fallback)
     # State on the host only lowers the peak, so the first search left the minimum to this one.

@@ -17,7 +17,7 @@ from meshplan.schemas.summary import Progress, Summary
 from meshplan.schemas.units import format_bytes
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.emit.plan import choices_of
-from meshplan.solver.engines import MOST_TOTAL_BYTES
+from meshplan.solver.engines import MOST_TOTAL_BYTES, STATE_STEPS
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.heuristics.recipes import PricedRecipe
 from meshplan.solver.schedule.events import MOST_NODES
@@ -35,8 +35,6 @@ from meshplan.solver.space.analyses import Analyses
 
 # In units of work: laying out a schedule, and each of its runs.
 WORK_PER_SCHEDULE, WORK_PER_RUN = 1e-3, 2e-6
-# The optimizer's state goes to the host in so many steps.
-STATE_STEPS = 8
 
 log = logging.getLogger(__name__)
 

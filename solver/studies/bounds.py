@@ -5,6 +5,7 @@ from typing import NamedTuple
 from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.prices import Prices
+from meshplan.solver.engines import STATE_STEPS
 
 
 class SetupBounds(NamedTuple):
@@ -41,11 +42,29 @@ def bounds(graph: Graph, request: Request) -> SetupBounds:
         for op in ops
         if op.phase == "forward"
     ]
-    pass_s += _least_recompute_s(kept, room_bytes / request.options.in_flight)
     optimizer_s = sum(time_s[op.name] for op in ops if op.phase == "optimizer")
+    host, in_flight = (
+        request.devices.host if request.may_offload else None,
+        request.options.in_flight,
+    )
+
+    def step_s(room_bytes: float) -> float:
+        again_s = _least_recompute_s(kept, room_bytes / in_flight)
+        if host:  # A pass that is any faster has less time than this for a copy out and back.
+            sent_bytes = count * host.bandwidth_bytes_per_s * (pass_s + again_s) / 2
+            again_s = _least_recompute_s(kept, room_bytes / in_flight + sent_bytes)
+        return passes * (pass_s + again_s) + optimizer_s
+
+    least_s = step_s(room_bytes)
+    if host and request.options.deep and not request.recipes:
+        state_bytes = sum(tensor.size_bytes for tensor in graph.tensors if tensor.role == "state")
+        resting_bytes = min(state_bytes, count * host.memory_bytes)
+        staging_s = resting_bytes / STATE_STEPS / count / host.bandwidth_bytes_per_s
+        least_s = min(least_s, step_s(room_bytes + resting_bytes) + staging_s)
+        standing_bytes -= resting_bytes
     busiest_bytes = max([gradient_bytes, *(_operand_bytes(graph, op, base) for op in in_passes)])
     peak_bytes = reserve_bytes + (standing_bytes + busiest_bytes) / count
-    return SetupBounds(passes * pass_s + optimizer_s, peak_bytes)
+    return SetupBounds(least_s, peak_bytes)
 
 
 class _Kept(NamedTuple):

@@ -14,6 +14,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.studies import DEFAULT_SOLVE_S, Frontier, FrontierRequest, Point
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.resolve import resolve_request
+from meshplan.simulator.verifier.replay import TIME_TOLERANCE
 from meshplan.solver.studies.study import (
     JobCancelledError,
     Study,
@@ -157,7 +158,9 @@ def _bound_s(point: Point, done: Sequence[Summary]) -> float | None:
         for summary in done
         if summary.lower_bound_s and point.memory_budget_bytes <= _bounded_bytes(summary)
     ]
-    return min(max(bounds), point.step_time_s) if bounds else None
+    # One above the point is for a space with another share of the state on the host.
+    held = (bound for bound in bounds if bound <= point.step_time_s * (1 + TIME_TOLERANCE))
+    return min(max(held, default=0.0), point.step_time_s) or None
 
 
 def _bounded_bytes(summary: Summary) -> int:

@@ -9,6 +9,7 @@ from torch import nn
 
 import meshplan
 from meshplan.runtime.measure import peak_bytes
+from meshplan.runtime.plans.host_memory import host_memory_bytes
 from meshplan.schemas.devices import Host
 from meshplan.simulator.cost.presets import preset_devices
 from tests.runtime.checks import assert_same, observe
@@ -115,3 +116,27 @@ def test_an_optimizer_that_may_need_all_parameters_at_once_is_refused(state_on_h
     planned, _, x = state_on_host
     with pytest.raises(meshplan.InputError, match="LBFGS is not known"):
         torch.optim.LBFGS(planned.parameters()).step(lambda: planned(x))
+
+
+def test_loaded_state_goes_to_the_host_at_once(state_on_host):
+    planned, eager, x = state_on_host
+    eager(x).backward()
+    (stepped := torch.optim.AdamW(eager.parameters())).step()
+    optimizer = torch.optim.AdamW(planned.parameters())
+    tracemalloc.start()
+    optimizer.load_state_dict(copy.deepcopy(stepped.state_dict()))
+    host_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert host_bytes == pytest.approx(planned.plan.summary.host_bytes, rel=0.1)
+    assert_same(optimizer.state_dict()["state"], stepped.state_dict()["state"])
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/job/task", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_control_group_limits_the_hosts_memory(tmp_path, line, file):
+    for name, text in (("proc/self/cgroup", line), (f"sys/fs/cgroup/{file}", "4096\n")):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert host_memory_bytes(tmp_path) == 4096
