@@ -19,16 +19,17 @@ _UNSOLVED = {
 
 def render_setups(search: SetupSearch) -> RenderableType:
     """The solved set-ups, best first, and how many were left out for each reason."""
-    columns = ("Set-up", "Rows per pass", "Passes", "Step time", "Gap", "Peak", "")
-    table, best = table_of(*columns, left=(0, 6)), search.best
+    columns = ("", "Set-up", "Rows per pass", "Passes", "Step time", "Gap", "Peak")
+    table, best = table_of(*columns, left=(1,)), search.best
     notes = []
-    for setup in search.setups:
-        if setup.state in ("solved", "failed"):
-            cells = (_name(setup), f"{setup.batch:,}", f"{setup.accumulate:,}")
-            style = "bold green" if setup is best else None
-            table.add_row(*cells, *_outcome(setup), style=style)
+    tried = (setup for setup in search.setups if setup.state in ("solved", "failed"))
+    for place, setup in enumerate(tried, 1):
+        cells = (str(place), _name(setup), f"{setup.batch:,}", f"{setup.accumulate:,}")
+        table.add_row(*cells, *_outcome(setup), style="bold green" if setup is best else None)
         if setup.error:
             notes.append(f"Failed: {setup.error}")
+        elif setup is not best:
+            notes.append(f"Set-up {place}: {setup.verdict}.")
     counts = Counter[str](setup.state for setup in search.setups)
     notes += [f"Set-ups that {why}: {counts[s]}." for s, why in _UNSOLVED.items() if counts[s]]
     if search.unlisted:
@@ -54,9 +55,9 @@ def _name(setup: Setup) -> str:
 def _outcome(setup: Setup) -> tuple[str, ...]:
     summary, time_s = setup.summary, setup.step_time_s
     if summary is None or time_s is None:
-        return "", "", "", setup.verdict
+        return setup.state if summary is None else "no plan", "", ""
     gap, peak = f"{summary.gap or 0:.2%}", format_bytes(summary.peak_bytes or 0)
-    return format_seconds(time_s), gap, peak, setup.verdict + " (cut short)" * summary.interrupted
+    return format_seconds(time_s) + " (cut short)" * summary.interrupted, gap, peak
 
 
 _NAMES: dict[RemedyKind, str] = {

@@ -109,9 +109,8 @@ def run_study(
             answer = solve(changed, trial.request_for(changed.hash, ends), start)
         except (InputError, SolverError) as error:  # A pin or a recipe may suit only some trials.
             return StudyAttempt(trial, error=error), None
-        return StudyAttempt(trial, answer.summary), answer.plan and GraphAndPlan(
-            changed, answer.plan
-        )
+        found = GraphAndPlan(changed, answer.plan) if answer.plan else None
+        return StudyAttempt(trial, answer.summary), found
 
     def end(at: int, ended: StudyAttempt, found: GraphAndPlan | None) -> None:
         attempts[at] = ended

@@ -31,6 +31,8 @@ from meshplan.solver.studies.study import StudyAttempt, Trial, with_options
 # Without a time limit, the seconds of all solves together: after which no more probes begin, within
 # which the set-ups are to end, and within which even unlikely set-ups are worth a try.
 PROBING_S, SOLVING_S, CHEAP_S = 30.0, 85.0, 10.0
+# A pipeline among others is given up if its stages have taken this long and do not fit yet.
+REPAIRING_S = 40.0
 # Without a time limit, a solve has so many seconds, and so many more for each op, up to a most.
 LEAST_SOLVE_S, SOLVE_S_PER_OP, MOST_SOLVE_S = 2.0, 1.5e-3, 25.0
 # A stage's seconds are counted as work, which load does not change, and may take this much longer.
@@ -63,7 +65,7 @@ class Result(NamedTuple):
 
     @property
     def time_s(self) -> float:
-        time_s = self.summary and self.summary.step_time_s
+        time_s = self.summary.step_time_s if self.summary else None
         return math.inf if time_s is None else time_s
 
 
@@ -120,12 +122,13 @@ class DegreeSearch:
             request = assembly.stage_request(self.request, degrees, passes, *demand[2:5])
         else:
             request = assembly.unpipelined_request(self.request, degrees, passes)
-        if self.asked.time_limit_s is None:
+        if self.asked.time_limit_s is None or demand.purpose == "probe":
             limit_s = self._limit_s(outline.ops_in(*pieces)) * (
                 PROBE_SHARE if demand.purpose == "probe" else 1
             )
             if demand.pieces and request.options.work_limit is None:
                 request, limit_s = with_options(request, work_limit=limit_s), SLOWEST_WORK * limit_s
+            limit_s = min(limit_s, self.asked.time_limit_s or math.inf)
             request = request.model_copy(update={"time_limit_s": limit_s})
         units = demand.pieces and (outline.units[pieces[0]], outline.units[pieces[1]])
         return Trial(request, candidate.shape.rows, units=units, key=demand.key)
@@ -268,12 +271,14 @@ class DegreeSearch:
             course.results[candidate] = Result(attempt.summary, attempt.error)
             return
         found, bounds = list[Result](), list[float]()
+        is_one_of_many = len(self._rough_s) > 1 and not self._is_thorough
+        repairing_s = REPAIRING_S if is_one_of_many else math.inf
         for _, cuts in self._offered(candidate):
             bounds.append(self.estimates.bound_s(candidate, cuts))
             if found and bounds[-1] >= min(best_s, *(result.time_s for result in found)):
                 continue
             levels = POLISHED_LEVELS * (1 + self._is_thorough) * polishes
-            shared = self._sharing(candidate, cuts).solve(course.solves, levels)
+            shared = self._sharing(candidate, cuts).solve(course.solves, levels, repairing_s)
             found.append(self._result(candidate, cuts, shared))
             if found[-1].stages:
                 # A solve for the pass has the optimizer in its bound, which takes less than a step.

@@ -67,14 +67,18 @@ class Sharing:
         self._first = [self._first_demand(at) for at in range(table.stages)]
         self._choices: dict[Hashable, tuple[list[Summary], int]] = {}
 
-    def solve(self, solves: Solves, levels: int = 0) -> Shared:
-        """With `levels`, like stages get plans for up to so many of their loads."""
+    def solve(self, solves: Solves, levels: int, repairing_s: float) -> Shared:
+        """With `levels`, like stages get plans for up to so many of their loads.
+
+        No repair begins once the solves have taken `repairing_s`.
+        """
         menus: dict[Kind, list[_Solved]] = {kind: [] for kind in self.kinds}
         due = [self._first[stages[0]] for stages in self._by_kind()]
         for _ in range(1 + MOST_REPAIRS):
             if error := self._add(solves, due, menus):
                 return Shared(error=error)
-            if not (due := self._repairs(menus)):
+            spent_s = sum(each.summary.solve_time_s for menu in menus.values() for each in menu)
+            if spent_s > repairing_s or not (due := self._repairs(menus)):
                 break
         if refusal := self._refusal(menus):
             return Shared(refusal=refusal)
@@ -180,7 +184,7 @@ class Sharing:
         passes = [self._first[early[-1]]._replace(purpose="pass")]
         attempt = solves.of(passes + ends)[0]
         self._add(solves, ends, menus)
-        between = []
+        between: list[int] = []
         for stages in by_kind:
             times = [plan.step_time_s or 0.0 for plan in _plans(menus[self.kinds[stages[0]]])]
             loads = list({at % self._table.ranks: at for at in stages}.values())
