@@ -119,10 +119,12 @@ class Reader:
             case ["meshplan", *arguments] if ONLY_PARSED.search(line):
                 check_options(arguments)
             case ["meshplan", *arguments]:
-                self._monkeypatch.setattr(sys, "argv", words)
+                status = re.search(r"# exits with (\d)", line)
+                # A refusal takes a proof, for which half a second can be too short.
+                patience = ["--time-limit", "60", "--what-fits", "0"] if status else []
+                self._monkeypatch.setattr(sys, "argv", words + patience)
                 with pytest.raises(SystemExit) as end:
                     main()
-                status = re.search(r"# exits with (\d)", line)
                 assert end.value.code == (int(status[1]) if status else 0), line
             case ["python", "-m", module, *arguments]:
                 check_script(module.replace(".", "/"), arguments)
