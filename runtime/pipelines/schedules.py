@@ -77,7 +77,7 @@ class Schedule:
         self._stages = [_Stage(number, table.stages, mesh) for number in table.stages_of(mesh.rank)]
         own = self._stages if table.schedule in LOOPED_SCHEDULES else self._stages[0]
         self._schedule = _CLASSES[table.schedule](
-            own, table.micro_batches, loss_fn=lambda *_: None, scale_grads=False
+            own, table.micro_batches, loss_fn=lambda _, target: target, scale_grads=False
         )
 
 
