@@ -53,7 +53,7 @@ DimFlag = Annotated[
 ]
 ServerFlag = Annotated[str | None, typer.Option(help="Solve on the service at this URL.")]
 RuntimeFlag = Annotated[
-    str, runtime_flag("What will run the plan: meshplan, or another such as llm-foundry.")
+    str, runtime_flag("What will run the plan: meshplan, megatron, torchtitan or llm-foundry.")
 ]
 Tf32Flag = Annotated[bool, runtime_flag("Matmuls in float32 may use TF32.")]
 FusedFlag = Annotated[bool, runtime_flag("The runtime fuses light ops, as torch.compile does.")]

@@ -33,6 +33,7 @@ from meshplan.schemas.studies import (
     SetupRequest,
     SetupSearch,
 )
+from meshplan.simulator.restated import restated
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.process.pool import SolverPool
 from meshplan.solver.studies.setups import search_setups
@@ -148,7 +149,7 @@ def search(
     added = {"global_batch": global_batch, "max_solves": max_solves}
     added_if_given = {"micro_batch": micro_batch, "schedule": schedule}
     with patient_collector():
-        graph = _read_model(model, dim, capture)
+        graph = restated(_read_model(model, dim, capture), runtime or OWN_RUNTIME)
         job = JobRequest.of(graph, flags.read_devices(devices, graph), memory, time_limit, options)
         asked = SetupRequest.around(job, **added, **added_if_given)
         found = _search_here(graph, asked) if server is None else _search_on(server, asked)

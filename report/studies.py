@@ -49,7 +49,7 @@ def _name(setup: Setup) -> str:
     degrees = {"dp": setup.batch // setup.micro_batch} | setup.degrees.model_dump()
     named = [f"{name}={degree}" for name, degree in degrees.items() if degree > 1 and name != "etp"]
     named += [f"etp={degrees['etp']}"] * (degrees["etp"] != degrees["tp"])
-    return " ".join([*named, *filter(None, [setup.schedule])]) or "one device"
+    return " ".join([*named, *filter(None, [setup.schedule, setup.recipe])]) or "one device"
 
 
 def _outcome(setup: Setup) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ OWN_RUNTIME = "meshplan"
 
 AttentionKernel = Literal["cudnn", "flash", "efficient"]
 Share = Annotated[float, Field(ge=1e-3, le=16)]
+Hidden = Annotated[float, Field(ge=0, le=1)]
 
 
 class Kernels(Record):
@@ -54,6 +55,35 @@ class Kernels(Record):
     per_channel: Share = Field(
         1.0, description="Batch norm and pooling, as a share of the bandwidth."
     )
+    sums_in_matmul: bool = Field(
+        False, description="The matmul that makes a gradient also adds it to the standing sum."
+    )
+
+
+class Traffic(Record):
+    """How a runtime moves data between devices. A hidden share runs beside other work."""
+
+    hidden_tensor: Hidden = Field(
+        0.0, description="Of the passes' blocking traffic between tensor-parallel ranks."
+    )
+    hidden_context: Hidden = Field(0.0, description="Of that between context-parallel ranks.")
+    hidden_expert: Hidden = Field(0.0, description="Of the tokens' way to their experts and back.")
+    hidden_state: Hidden = Field(
+        0.0, description="Of the reductions and gathers that come once per optimizer step."
+    )
+    is_staged: bool = Field(
+        True,
+        description="A collective's data is copied through a buffer. Otherwise it works in "
+        "place, and the state of all weights lies in one buffer.",
+    )
+    keeps_gathered: bool = Field(
+        True, description="A gathered activation is kept for backward, and not gathered again."
+    )
+    dispatches_by_host: bool = Field(
+        False,
+        description="A token goes once to each host, or within a host to each rank, that has "
+        "any of its experts.",
+    )
 
 
 class SetupLimits(Record):
@@ -64,6 +94,10 @@ class SetupLimits(Record):
         description="The degrees that may pass 1; without etp, that one equals tp.",
     )
     schedules: tuple[ScheduleName, ...] = Field(SCHEDULES, description="Its pipeline schedules.")
+    shards_stages: bool = Field(
+        True,
+        description="A pipeline's stages may shard their weights over the data-parallel ranks.",
+    )
     cuts: Literal["any", "ends", "even"] = Field(
         "any", description="Which stages may differ in their blocks: any, the two ends, or none."
     )
@@ -82,3 +116,15 @@ class Runtime(Record):
     )
     setups: SetupLimits = Field(SetupLimits(), description="The set-ups that it can express.")
     kernels: Kernels = Field(Kernels(), description="The speed of its kernels.")
+    traffic: Traffic = Field(Traffic(), description="How it moves data between devices.")
+    has_own_layers: bool = Field(
+        False,
+        description="It builds the model from fused layers of its own, in half precision with "
+        "float32 master weights. A search restates the graph so.",
+    )
+    chunks_loss: bool = Field(True, description="With its own layers, it has a loss in chunks.")
+    selective: Literal["light", "activations", "alternate"] = Field(
+        "light",
+        description="What its selective checkpointing repeats: all light ops; those whose operands "
+        "are kept anyway, such as norms; or all light ops and every second matmul.",
+    )

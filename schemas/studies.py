@@ -133,6 +133,7 @@ class Setup(Record):
     )
     schedule: ScheduleName | None = Field(None, description="The schedule, if it is a pipeline.")
     micro_batch: int = Field(1, description="The rows per data-parallel rank and pass.")
+    recipe: str | None = Field(None, description="Its recipe, where only recipes may be planned.")
     bound_s: float = Field(description="No plan of this set-up takes less. Known before solving.")
     estimate_s: float | None = Field(None, description="The guess by which it took its turn.")
     state: SetupState = Field(

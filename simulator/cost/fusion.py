@@ -47,7 +47,7 @@ class _Fusion:
             self._writer.update(dict.fromkeys(op.outputs, op))
             stages = (ready[name] for name in bases if name in ready)
             depth = max((s.depth for s in stages if s.phase == op.phase), default=0)
-            if _can_fuse(graph, op):
+            if can_fuse(graph, op):
                 self._stage[op.name] = FusionGroup(op.phase, depth)
                 self._fusing.append(op)
             else:
@@ -89,7 +89,7 @@ class _Fusion:
         )
 
 
-def _can_fuse(graph: Graph, op: Op) -> bool:
+def can_fuse(graph: Graph, op: Op) -> bool:
     """Whether an op is light and transparent. The optimizer is not compiled."""
     is_opaque = op.rule is None or op.time_s is not None or op.impure or op.updates
     if op.kind in (DISPATCH, COMBINE):  # they may exchange rows with other ranks

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from meshplan.schemas.graph import DTYPE_BYTES, Graph, Op, Tensor, Variant
+from meshplan.schemas.graph import DTYPE_BYTES, PHASES, Graph, Op, Tensor, Variant
 from meshplan.schemas.layout import Layout
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.collectives import Hop
@@ -90,6 +90,25 @@ class Prices:
         self._like_ops: dict[Hashable, OpPrice] = {}
         self._is_fused = request.options.fused
         self._fusions: dict[str, dict[str, Touched]] = {}
+        self._sums_in_matmul = request.runtime.kernels.sums_in_matmul
+        self._traffic = traffic = request.runtime.traffic
+        by_role = {"tensor": traffic.hidden_tensor, "context": traffic.hidden_context}
+        none = [0.0] * len(self.mesh)
+        in_passes = [by_role.get(role.dense, 0.0) for role in self._roles] or none
+        in_step = [traffic.hidden_state] * len(self.mesh)
+        # By phase and axis, the share of a blocking collective's bytes that other work hides.
+        self.hidden = [in_passes, in_passes, in_step] if request.options.overlap else [none] * 3
+        # By phase, the share of its latency that it pays: none, if all state lies in one buffer.
+        self.waited = [1.0, 1.0, float(traffic.is_staged)]
+
+    def blocking(self, price: ReshardPrice, phase: int) -> ReshardPrice:
+        """What is left of a reshard's price if it blocks in the phase of this number."""
+        axes = zip(price.wire_s, price.latency_s, self.hidden[phase], strict=True)
+        wire_s = [
+            own_s - share * (own_s - latency_s) - (1 - self.waited[phase]) * latency_s
+            for own_s, latency_s, share in axes
+        ]
+        return price._replace(wire_s=tuple(wire_s))
 
     def queues_s(self, traffic_s: Sequence[float], background_s: float) -> list[float]:
         """The load of each queue that collectives wait in: the links, then a shared stream.
@@ -137,6 +156,9 @@ class Prices:
         if not (hops := regathering(state, resting, parameter.shape, self.mesh)):
             return OpPrice(0.0, 0, 0)
         gather, size_bytes = self.reshard(parameter, hops), local_bytes(parameter, state, self.mesh)
+        gather = self.blocking(gather, PHASES.index("optimizer"))
+        if not self._traffic.is_staged:
+            return OpPrice(gather.total_s, gather.scratch_bytes, gather.launches)
         moving_s = 3 * (self.devices.launch_s + self._stream_s(2 * size_bytes))
         return OpPrice(
             moving_s + gather.total_s, size_bytes + gather.scratch_bytes, 3 + gather.launches
@@ -196,7 +218,10 @@ class Prices:
         mesh = experts.merged(self.mesh, axes)
         ranks, link = mesh[1], link_of(self.devices, mesh, 1)
         sent_bytes = 0 if is_routed else max(sizes[0], sizes[-1])
-        wire_s = (ranks - 1) * (link.latency_s + sent_bytes / ranks / link.all_to_all_bytes_per_s)
+        piece_bytes = sent_bytes / ranks * (1 - self._traffic.hidden_expert)
+        if self._traffic.dispatches_by_host:
+            piece_bytes *= experts.distinct_share(mesh, self.devices.levels[-1].size, choices[-1])
+        wire_s = (ranks - 1) * (link.latency_s + piece_bytes / link.all_to_all_bytes_per_s)
         scratch_bytes = sent_bytes + 8 * (experts.INDEX_ARRAYS * (slots + ranks) + 2 * ranks**2)
         if is_routed:
             # A round takes at least a row from each rank. Its outer products are a second sum.
@@ -257,7 +282,10 @@ class Prices:
 
     def accumulation_s(self, gradient: Tensor, layout: Layout) -> float:
         """The time to add one pass's gradient to the standing sum."""
-        return self.devices.launch_s + self._stream_s(3 * local_bytes(gradient, layout, self.mesh))
+        size_bytes = local_bytes(gradient, layout, self.mesh)
+        if self._sums_in_matmul:
+            return self.devices.unhidden_share * self._stream_s(size_bytes)
+        return self.devices.launch_s + self._stream_s(3 * size_bytes)
 
     def reshard(self, tensor: Tensor, hops: Sequence[Hop]) -> ReshardPrice:
         """The price of a change of layout. Scratch is what its worst hop holds beside both ends."""
@@ -289,7 +317,10 @@ class Prices:
             wire_s[hop.axis] += rounds * (ranks - 1) * ring_step_s
             latency_s[hop.axis] += rounds * (ranks - 1) * link.latency_s
             largest = max(largest, payload)
-            local_s += self.devices.launch_s + self._stream_s(2 * payload * max(stagings, 1))
+            copies = max(stagings, 1)
+            if rounds and not is_direct and not self._traffic.is_staged:
+                copies = stagings = 0
+            local_s += self.devices.launch_s + self._stream_s(2 * payload * copies)
             launches += 1
             held = previous + stagings * payload + (0 if is_last else after)
             previous = after

@@ -39,7 +39,8 @@ class RuntimePreset(Record):
                 f"The runtime {options.runtime} cannot run the recipe {options.recipe}. "
                 f"Choose one of {', '.join(recipes)}, or another runtime."
             )
-        return options.model_copy(update=dict.fromkeys(self.lacks, False))
+        fused = options.fused or self.runtime.has_own_layers
+        return options.model_copy(update=dict.fromkeys(self.lacks, False) | {"fused": fused})
 
 
 @cache

@@ -10,7 +10,7 @@ no unit: each stage that needs them runs them itself.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph, Op
@@ -70,7 +70,7 @@ class Chain:
         return [each for each in self.crossings if each.low < cut <= each.high]
 
     def _place_forward(self) -> None:
-        graph, block_of = self.graph, cache(_block_of)
+        graph = self.graph
         ops = [op for op in graph.ordered_ops if op.phase == "forward"]
         changing = {
             op.inputs[slot] for op in graph.ops if op.phase != "optimizer" for slot in op.updates
@@ -108,7 +108,7 @@ class Chain:
 
     def _place_backward(self) -> None:
         """By the scope's forward ops; failing that, by its operands. Gradients only flow down."""
-        graph, block_of = self.graph, cache(_block_of)
+        graph = self.graph
         numbers = {scope: unit for unit, scope in enumerate(self.scopes) if scope}
         units_of_scope: defaultdict[str, set[int]] = defaultdict(set)
         forward_readers: defaultdict[str, set[int]] = defaultdict(set)
@@ -251,6 +251,8 @@ class Chain:
         return tuple(sorted((crossed[True] & crossed[False]) - self._uncut))
 
 
-def _block_of(scope: str) -> str:
+@lru_cache(maxsize=2**14)
+def block_of(scope: str) -> str:
+    """The numbered scope that holds this one; empty if there is none."""
     match = _BLOCK.match(scope)
     return match[0] if match else ""

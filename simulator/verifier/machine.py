@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role, Tensor
+from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph, Op, PhaseName, Role, Tensor
 from meshplan.schemas.layout import PARTIAL, Layout, parse_layout
 from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start, Step, Wait
 from meshplan.schemas.request import NETWORK_KINDS
@@ -383,6 +383,8 @@ class Machine:
         target = self._make(step.target, "copies")
         self._inherit_origin(step.target, step.source)
         price = self.prices.reshard(tensor, hops)
+        if not step.background:
+            price = self.prices.blocking(price, PHASES.index(self.phase))
         scratch = self.ledger.hold(tensor.name, "workspace", price.scratch_bytes)
         target.is_arriving = True
         source.transfers += 1

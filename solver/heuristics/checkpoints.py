@@ -1,9 +1,13 @@
 """Greedy choices of what is recomputed: by block, from the start, and in shrinking segments."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import accumulate
 
+from meshplan.schemas.layout import REPLICATED, Layout, Shard
+from meshplan.simulator.cost.dense import attention_of
+from meshplan.simulator.cost.parallel.experts import COMBINE, DISPATCH
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.schedule import Schedule
@@ -25,10 +29,31 @@ def checkpointed(space: Space) -> dict[str, set[Node]]:
     nodes = interior(blocks)
     return {
         "none": set(),
-        "selective": {node for node in nodes if not node.is_dense},
+        "selective": nodes - _spared(space, blocks, nodes),
         "half": {node for node in nodes if numbers[blocks[node]] % 2 == 0},
         "block": nodes,
     }
+
+
+def _spared(space: Space, blocks: Mapping[Node, Hashable], nodes: set[Node]) -> set[Node]:
+    """The ops whose results the runtime's selective checkpointing keeps."""
+    policy, spared = space.request.runtime.selective, {node for node in nodes if node.is_dense}
+    if policy == "light":
+        return spared
+    matmuls = Counter[Hashable]()
+    for node, block in blocks.items():
+        if node.op and node.op.kind in (DISPATCH, COMBINE):
+            spared.add(node)
+        elif policy == "activations":
+            sources = (read.buffer for read in node.reads)
+            made = (b for b in sources if b.writer and not any(r.is_late for r in b.reads))
+            if any(buffer.writer in spared or buffer.writer not in nodes for buffer in made):
+                spared.add(node)
+        elif node.is_dense and node.op and not attention_of(node.op):
+            matmuls[block] += 1
+            if matmuls[block] % 2 == 0:
+                spared.discard(node)
+    return spared
 
 
 def interior(regions: Mapping[Node, Hashable]) -> set[Node]:
@@ -55,9 +80,20 @@ def decide(space: Space, layouts: Layouts, nodes: Iterable[Node], gathers_again:
             gathers_again if read.buffer.is_weight else {read.node, read.buffer.writer} & recomputed
         )
     }
+    if not space.request.runtime.traffic.keeps_gathered:
+        repeated.update(
+            (buffer, layout)
+            for buffer, layout in layouts.made_early
+            if not buffer.is_weight and _gathers(layouts.rest(buffer), layout)
+        )
     if gathers_again:
         recomputed.update(node for node in space.flow.repeatable if node.is_weight)
     return Decisions(layouts.labels, frozenset(recomputed), frozenset(repeated))
+
+
+def _gathers(source: Layout, target: Layout) -> bool:
+    pairs = zip(source, target, strict=True)
+    return any(isinstance(before, Shard) and after == REPLICATED for before, after in pairs)
 
 
 def earliest_checkpointed(

@@ -79,6 +79,9 @@ def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> 
         names = [name for name in names if name != "fsdp+tp"]
     if space.flow.may_shard_state:
         names.insert(2, "zero1")
+    if space.request.runtime.has_own_layers:  # What it cannot run is no baseline for it.
+        own = {recipe.partition("/")[0] for recipe in space.request.recipes}
+        names = [name for name in names if name in own] or names
     recipes, priced = _sharding_recipes(space), list[PricedRecipe]()
     for name in dict.fromkeys(filter(None, [*names, asked])):
         if priced and clock.is_up and name != asked:

@@ -95,6 +95,7 @@ def _reshards(variables: Variables) -> Iterator[_Expense]:
                     queues_s = space.prices.queues_s(least_wire_s, sum(least_wire_s))
                     yield _Expense(phase, made, price.local_s, price.launches, queues_s)
                 else:
+                    price = space.prices.blocking(price, phase)
                     queues_s = space.prices.queues_s(price.wire_s, 0.0)
                     yield _Expense(phase, made, price.total_s, price.launches, queues_s)
 

@@ -71,6 +71,10 @@ class Timed:
     def _time(self, are_buckets_full: bool) -> float:
         layouts, (runs, _, lives, reshards, trips, buckets) = self.layouts, self.events
         hides, wire_s = reshards.is_background, layouts.wire_s[reshards.copy]
+        prices, latency_s = self.space.prices, layouts.latency_s[reshards.copy]
+        saved_s = np.array(prices.hidden)[reshards.phase] * (wire_s - latency_s)
+        saved_s += (1 - np.array(prices.waited))[reshards.phase, None] * latency_s
+        wire_s -= saved_s * ~hides[:, None]
         resharding_s = layouts.local_s[reshards.copy] + np.where(hides, 0.0, wire_s.sum(axis=1))
         if are_buckets_full:
             wire_s[hides] = layouts.least_wire_s[reshards.copy[hides]]
@@ -79,7 +83,7 @@ class Timed:
         phases = np.where(runs.is_repeat, BACKWARD, self.space.tables.nodes.phase[runs.node])
         total_s, host = 0.0, self.space.host
         trips_s = sum(map(host.local_s, lives.size_bytes[trips.source].tolist())) if host else 0.0
-        prices, launches = self.space.prices, np.bincount(phases, layouts.launches[runs.node], 3)
+        launches = np.bincount(phases, layouts.launches[runs.node], 3)
         launches += np.bincount(reshards.phase, layouts.copy_launches[reshards.copy], 3)
         launches[:OPTIMIZER] += len(trips.source)
         background_s = hides * wire_s.sum(axis=1)

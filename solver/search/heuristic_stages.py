@@ -121,5 +121,7 @@ def _goal_bytes(context: StageContext) -> int:
 
 def _layout_effort(context: StageContext) -> Effort:
     tuning, clock = context.parameters, context.clock
+    if context.space.request.runtime.has_own_layers:  # No later stage would improve its layouts.
+        return context.effort(clock)
     amount = min(tuning.recipe_share * clock.left, tuning.most_recipe_s)
     return context.effort(clock.lasting(max(amount, tuning.least_recipe_s)))

@@ -8,6 +8,7 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
+from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import DEFAULT_MAX_SOLVES, SetupAnswer, SetupRequest
 from meshplan.schemas.units import parse_length
 
@@ -101,9 +102,12 @@ def search(
         MissingExtraError: If there is no `server`, and the `solver` extra is not installed.
         ServiceError: If the service cannot be reached, or refuses a call.
     """
+    from meshplan.simulator.restated import restated
+
     if isinstance(graph, str) and is_source(graph):
         graph = graph_to_search(graph, **{n: options.pop(n) for n in CAPTURE_FLAGS if n in options})
-    job = JobRequest.of(_as_graph(graph, "search"), devices, memory, time_limit, options)
+    graph = restated(_as_graph(graph, "search"), options.get("runtime") or OWN_RUNTIME)
+    job = JobRequest.of(graph, devices, memory, time_limit, options)
     fixed = {"micro_batch": micro_batch, "schedule": schedule}
     asked = SetupRequest.around(job, global_batch=global_batch, max_solves=max_solves, **fixed)
     if server is not None:
@@ -117,7 +121,7 @@ def search(
     from meshplan.solver.studies.setups import search_setups
 
     with SolverPool() as pool, patient_collector():
-        return search_setups(_as_graph(graph, "search"), asked, pool.solve, lanes=pool.lanes)
+        return search_setups(graph, asked, pool.solve, lanes=pool.lanes)
 
 
 def graph_to_search(source: str, **flags: Any) -> Graph:

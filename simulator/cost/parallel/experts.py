@@ -45,6 +45,13 @@ def merged(mesh: Mesh, axes: Sequence[int]) -> Mesh:
     return math.prod(mesh) // (ranks * inner), ranks, inner
 
 
+def distinct_share(mesh: Mesh, per_host: int, choices: int) -> float:
+    """Of a token's choices on a `merged` mesh, the share that is the first for its host or rank."""
+    hosts = min(mesh[1], math.ceil(mesh[1] * mesh[2] / per_host))
+    places = hosts if hosts > 1 else mesh[1]
+    return places * (1 - (1 - 1 / places) ** choices) / choices
+
+
 def dispatched_ops(graph: Graph) -> set[str]:
     """The ops of the experts: each dispatch, and all that follows from it up to a combine."""
     tensors, ops = set[str](), set[str]()

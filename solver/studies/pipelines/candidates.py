@@ -1,7 +1,7 @@
 """The set-ups that the devices, the global batch and the runtime allow."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshplan.schemas.degrees import Degrees
@@ -11,6 +11,7 @@ from meshplan.schemas.request import MOST_IN_FLIGHT, MOST_PASSES, Request
 from meshplan.schemas.studies import SetupRequest
 from meshplan.simulator.pipeline.course import Timetable
 from meshplan.solver.studies.pipelines.outline import Outline
+from meshplan.solver.studies.rewriting import REPLICATING_RECIPES
 
 # A micro-batch is tried only if it is at most this share of the one before it.
 BATCH_SPACING = 0.8
@@ -31,6 +32,8 @@ class Shape(NamedTuple):
     dp: int
     micro_batch: int
     micro_batches: int
+    recipe: str | None = None
+    """Where only recipes may be planned, the one that all stages share."""
 
     @property
     def rows(self) -> int:
@@ -111,7 +114,22 @@ class _Listing:
             depths = list(self._depths(pp))
             for shape in self._shapes(count // pp) if depths else ():
                 for vpp in depths:
-                    yield from self._scheduled(shape, pp, vpp)
+                    for each in self._scheduled(shape, pp, vpp):
+                        for recipe in self._recipes(shape, pp):
+                            yield each._replace(shape=shape._replace(recipe=recipe))
+
+    def _recipes(self, shape: Shape, pp: int) -> Sequence[str | None]:
+        """Those of a runtime that has only recipes, without the ones that others always beat."""
+        recipes = self._request.recipes
+        if len(recipes) < 2:
+            return recipes or [None]
+        shardings = dict.fromkeys(recipe.partition("/")[0] for recipe in recipes)
+        spared = {"ddp"} if "zero1" in shardings else set()
+        if pp > 1 and not self._limits.shards_stages:
+            spared |= shardings.keys() - REPLICATING_RECIPES
+        useful = [name for name in shardings if name not in spared] or list(shardings)
+        useful = useful[:1] if shape.dp * shape.cp == 1 else useful
+        return [recipe for recipe in recipes if recipe.partition("/")[0] in useful]
 
     def _degrees(self, name: str, devices: int, usual: list[int]) -> list[int]:
         if (degree := getattr(self._named, name)) is None:

@@ -24,7 +24,8 @@ FORWARD_SHARE = 1 / 3
 # In the largest weight: what is gathered and reduced at one time, and what of that nothing hides.
 PASSING_WEIGHTS, EXPOSED_SHARE = 3, 0.5
 # The share of the kept bytes that checkpoints around whole blocks give up.
-CHECKPOINTED = {"none": 0.0, "selective": 0.6, "half": 0.48, "block": 0.96}
+CHECKPOINTED = {"none": 0.0, "half": 0.48, "block": 0.96}
+SELECTED = {"light": 0.6, "activations": 0.3, "alternate": 0.6}
 # What is too large by its estimate comes last, in the order of its excess.
 OVERSIZE_PENALTY = 100.0
 
@@ -56,11 +57,8 @@ class Estimates:
         self.room_bytes = request.memory_budget_bytes - request.devices.reserve_bytes
         self._whole = outline.costs(0, len(outline))
         self._rates: dict[Shape, _Rates] = {}
-        recipes = [recipe.partition("/") for recipe in request.recipes]
-        self._replicates = {name in REPLICATING_RECIPES for name, _, _ in recipes} or {True, False}
-        self._shards_state = {name for name, _, _ in recipes} != {"ddp"}
-        self._shards_state &= request.options.may_shard_state
-        self._droppable = sorted({CHECKPOINTED.get(policy, 0.0) for _, _, policy in recipes})
+        self._traffic = request.runtime.traffic
+        self._droppable = CHECKPOINTED | {"selective": SELECTED[request.runtime.selective]}
 
     def is_too_large(self, candidate: Candidate) -> bool:
         """Whether the model's state cannot fit, though it were shared evenly by all devices."""
@@ -147,9 +145,8 @@ class Estimates:
 
     def load(self, shape: Shape, costs: Costs, in_flight: float, stages: float = 1) -> Load:
         """The fastest of the ways to hold the state, for a rank with these pieces in its stages."""
-        loads = (
-            self._load(shape, costs, in_flight, stages, each) for each in sorted(self._replicates)
-        )
+        ways = [shape.recipe.startswith(REPLICATING_RECIPES)] if shape.recipe else [False, True]
+        loads = (self._load(shape, costs, in_flight, stages, each) for each in ways)
         return min(loads, key=lambda load: shape.micro_batches * load.pass_s + load.optimizer_s)
 
     def _load(
@@ -162,9 +159,12 @@ class Estimates:
         expert_bytes = costs.expert_bytes / (shape.etp * shape.ep)
         whole_share = _ratio(dense_bytes + expert_bytes, parameter_bytes)
         share = whole_share if replicates else 1 / devices
-        state_share = 1 / devices if self._shards_state else share
+        sharding, _, policy = (shape.recipe or "").partition("/")
+        state_share = share if sharding == "ddp" else 1 / devices
         standing_bytes = (parameter_bytes + costs.gradient_bytes) * share
         standing_bytes += costs.state_bytes * state_share
+        if sharding == "zero2" and whole_share > share:  # It keeps the weights that it gathers.
+            standing_bytes += (dense_bytes + expert_bytes) * in_flight
         pass_s = costs.launches_s + rows * costs.row_s
         pass_s += (costs.weights_s + costs.summing_s * (shape.micro_batches > 1)) * share
         pass_s += rows * shape.tp * costs.stream_row_bytes * rates.tensor
@@ -172,7 +172,9 @@ class Estimates:
         pass_s += rows * costs.routed_row_bytes * rates.expert
         # Either way, a gather and a reduction move about twice the parameters' bytes.
         state_s = 2 * (dense_bytes * rates.dense_state + expert_bytes * rates.expert_state)
-        optimizer_s = costs.optimizer_s * state_share + state_s * replicates
+        optimizer_s = costs.optimizer_s * state_share + state_s * replicates * (
+            1 - self._traffic.hidden_state
+        )
         if not replicates:
             # Nothing hides a stage's first gather and its last reduction.
             pass_s += stages * state_s * _ratio(block.weight_bytes, parameter_bytes) * EXPOSED_SHARE
@@ -184,8 +186,7 @@ class Estimates:
             rows * block.passing_row_bytes + PASSING_WEIGHTS * block.weight_bytes * whole_share
         )
         needed = max(0.0, 1 - room_bytes / max(1.0, in_flight * kept_bytes))
-        choices = self._droppable or [min(needed, CHECKPOINTED["block"])]
-        dropped = next((each for each in choices if each >= needed), choices[-1])
+        dropped = self._droppable[policy] if policy else min(needed, CHECKPOINTED["block"])
         pass_s += rows * costs.row_s * self._remaking(dropped)
         pass_s = max(pass_s, state_s * (not replicates))
         if dropped < needed:
@@ -205,15 +206,16 @@ class Estimates:
                 return 0.0
             link = link_of(self.request.devices, (ranks, inner), 0)
             wire = link.all_to_all_bytes_per_s if is_direct else link.bandwidth_bytes_per_s
-            return (
-                ranks - 1
-            ) / ranks / wire + 2 / self.request.devices.memory_bandwidth_bytes_per_s
+            staging = (
+                2 * self._traffic.is_staged / self.request.devices.memory_bandwidth_bytes_per_s
+            )
+            return (ranks - 1) / ranks / wire + staging
 
         if shape not in self._rates:
             of_experts = shape.etp * shape.ep
             self._rates[shape] = _Rates(
-                rate(shape.tp, 1),
-                rate(shape.cp, shape.tp),
+                rate(shape.tp, 1) * (1 - self._traffic.hidden_tensor),
+                rate(shape.cp, shape.tp) * (1 - self._traffic.hidden_context),
                 rate(shape.ep, shape.etp, is_direct=True) + shape.etp * rate(shape.etp, 1),
                 rate(shape.dp * shape.cp, shape.tp),
                 rate(shape.devices // of_experts, of_experts),

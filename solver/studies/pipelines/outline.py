@@ -163,7 +163,7 @@ def _piece(
     routed = [op for op in few.ops if op.phase == "forward" and _experts_of(few, op)]
     for tensor in own:
         if tensor.role == "parameter":
-            total["expert_bytes" if routed and len(tensor.shape) == 3 else "dense_bytes"] += (
+            total["expert_bytes" if routed and len(tensor.shape) >= 3 else "dense_bytes"] += (
                 tensor.size_bytes
             )
         elif tensor.role in ("gradient", "state"):

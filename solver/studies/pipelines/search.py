@@ -117,12 +117,15 @@ class DegreeSearch:
         candidate, outline = demand.candidate, self.outline
         degrees, passes = candidate.degrees, candidate.shape.micro_batches
         pieces = demand.pieces or (0, len(outline))
+        whole = with_options(self.request, recipe=candidate.shape.recipe)
         if demand.pieces:
             passes = MOST_PASSES if demand.purpose == "pass" else passes
-            request = assembly.stage_request(self.request, degrees, passes, *demand[2:5])
+            request = assembly.stage_request(whole, degrees, passes, *demand[2:5])
         else:
-            request = assembly.unpipelined_request(self.request, degrees, passes)
-        if self.asked.time_limit_s is None or demand.purpose == "probe":
+            request = assembly.unpipelined_request(whole, degrees, passes)
+        # A recipe's solve ends by itself, and one that is cut short misprices the set-up.
+        is_limited = self.asked.time_limit_s is None or demand.purpose == "probe"
+        if is_limited and not candidate.shape.recipe:
             limit_s = self._limit_s(outline.ops_in(*pieces)) * (
                 PROBE_SHARE if demand.purpose == "probe" else 1
             )
@@ -297,7 +300,8 @@ class DegreeSearch:
         return self._sharings[candidate, cuts]
 
     def _result(self, candidate: Candidate, cuts: Cuts, shared: Shared) -> Result:
-        request, outline, stages = self.request, self.outline, shared.stages
+        request = with_options(self.request, recipe=candidate.shape.recipe)
+        outline, stages = self.outline, shared.stages
         if shared.refusal:
             return Result(assembly.pipeline_refusal(request, candidate.degrees, shared.refusal))
         if not stages:

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from meshplan.schemas.errors import MeshplanError
+from meshplan.schemas.graph import MAX_BYTES
 from meshplan.schemas.pipeline import in_flight_by_stage, most_waiting
 from meshplan.schemas.request import MOST_IN_FLIGHT, MOST_PASSES
 from meshplan.schemas.summary import StageFigures, Summary
@@ -51,6 +52,8 @@ class Sharing:
 
     def __init__(self, estimates: Estimates, candidate: Candidate, cuts: Cuts) -> None:
         self._estimates, self._candidate, self._cuts = estimates, candidate, cuts
+        # Under another runtime, a stage has its recipe's one plan whatever its room.
+        self._is_fixed = bool(estimates.request.runtime.recipes)
         self._table = table = candidate.timetable(estimates.request).shortened()
         self.kinds = [estimates.outline.first_alike(*ends) for ends in pairwise(cuts)]
         self._most = [in_flight_by_stage(table.actions(rank)) for rank in range(table.ranks)]
@@ -78,11 +81,11 @@ class Sharing:
             if error := self._add(solves, due, menus):
                 return Shared(error=error)
             spent_s = sum(each.summary.solve_time_s for menu in menus.values() for each in menu)
-            if spent_s > repairing_s or not (due := self._repairs(menus)):
+            if self._is_fixed or spent_s > repairing_s or not (due := self._repairs(menus)):
                 break
         if refusal := self._refusal(menus):
             return Shared(refusal=refusal)
-        passes = self._polish(solves, menus, levels) if levels else []
+        passes = self._polish(solves, menus, levels) if levels and not self._is_fixed else []
         chosen = [self._choose(rank, menus)[0] for rank in range(self._table.ranks)]
         stages = tuple(stage for lap in zip(*chosen, strict=True) for stage in lap)
         return Shared(stages, self._bound_s(menus, passes))
@@ -105,6 +108,8 @@ class Sharing:
         in_flight = min(math.ceil(copies * self._in_flight[at]), MOST_IN_FLIGHT)
         budget_bytes = estimates.request.devices.reserve_bytes
         budget_bytes += round(room_bytes * min(1.0, copies * share))
+        if self._is_fixed:  # Only its rank is held to the budget.
+            budget_bytes = MAX_BYTES
         return Demand(self._candidate, self.kinds[at], in_flight, max(1, budget_bytes), copies)
 
     def _by_kind(self) -> list[list[int]]:
@@ -247,7 +252,8 @@ class Sharing:
         )
         if slack_bytes >= 0:
             return None
-        changes = {"status": "unknown", "min_memory_bytes": whole_bytes - slack_bytes}
+        status = "infeasible" if self._is_fixed else "unknown"
+        changes = {"status": status, "min_memory_bytes": whole_bytes - slack_bytes}
         return chosen[0].model_copy(update=changes)
 
     def _bound_s(self, menus: dict[Kind, list[_Solved]], passes: list[_Solved]) -> float:

@@ -111,6 +111,7 @@ class DegreeStudy(Study[SetupSearch]):
             degrees=candidate.degrees,
             schedule=candidate.schedule,
             micro_batch=shape.micro_batch,
+            recipe=shape.recipe,
             bound_s=bound_s,
             estimate_s=estimate_s,
             state="too_large" if estimate_s is None else "waiting",
