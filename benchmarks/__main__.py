@@ -7,6 +7,7 @@ import sys
 NAMES = (
     "targets",
     "passes",
+    "largest",
     "accuracy",
     "this_machine",
     "peers",

@@ -71,7 +71,7 @@ def search(
         float | None,
         typer.Option(
             help="Seconds for each solve.",
-            show_default="2 to 30, and about 90 for all; 60 in a search over meshes",
+            show_default="2 to 25, and about 90 for all; 60 in a search over meshes",
         ),
     ] = None,
     max_solves: Annotated[

@@ -84,7 +84,7 @@ def search(
         micro_batch: Fixes the rows per data-parallel rank and pass.
         schedule: Tries only pipelines of this schedule: `gpipe`, `1f1b`, `interleaved-1f1b` or
             `looped-bfs`.
-        time_limit: The seconds for each solve. By default, a search by degrees gives each 2 to 30,
+        time_limit: The seconds for each solve. By default, a search by degrees gives each 2 to 25,
             and ends after about 90 s of solves; one over meshes gives each 60.
         max_solves: The most set-ups to solve. Above the default, no total time ends the search.
         server: The URL of a service, whose workers then share the solves.
