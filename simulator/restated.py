@@ -51,7 +51,8 @@ def _in_one_piece(op: Op) -> Op:
 def _draft(graph: Graph, tensors: list[Tensor], ops: list[Op]) -> Graph:
     """Unchecked, and with nothing of what the old graph has cached."""
     fields = {name: getattr(graph, name) for name in Graph.model_fields}
-    return Graph.model_construct(**fields | {"tensors": tuple(tensors), "ops": tuple(ops)})
+    fields.update(tensors=tuple(tensors), ops=tuple(ops))
+    return Graph.model_construct(**fields)
 
 
 def _in_half(graph: Graph, half: DType) -> Graph:
