@@ -13,8 +13,8 @@ and the best set-up is held against the published one, priced alike.
 
 These runs trained, but are said not to fit:
 
-- Llama-3-8B on 8 GPUs, and Llama-3-405B on 576 and 2,304. They kept their gradients in
-  bfloat16, and Megatron's default is float32. They fit with `--precision bf16`.
+- Llama-3-8B on 8 GPUs, and Llama-3-405B on 576. They kept their gradients in bfloat16, and
+  Megatron's default is float32, which takes over 10 GiB more. `--precision bf16` plans them so.
 - gpt-oss-120b. The transformers library has no fused kernel for attention with sinks, so the
   captured model keeps every score, and Megatron keeps none. Its time is overstated for that too.
 """

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import accumulate
 
-from meshplan.schemas.layout import REPLICATED, Layout, Shard
+from meshplan.schemas.layout import Layout, Shard
 from meshplan.simulator.cost.dense import attention_of
 from meshplan.simulator.cost.parallel.experts import COMBINE, DISPATCH
 from meshplan.solver.engines.clock import Clock
@@ -92,8 +92,9 @@ def decide(space: Space, layouts: Layouts, nodes: Iterable[Node], gathers_again:
 
 
 def _gathers(source: Layout, target: Layout) -> bool:
+    """Whether a copy only gathers or exchanges shards, so that its source is no larger."""
     pairs = zip(source, target, strict=True)
-    return any(isinstance(before, Shard) and after == REPLICATED for before, after in pairs)
+    return all(before == after or isinstance(before, Shard) for before, after in pairs)
 
 
 def earliest_checkpointed(
