@@ -9,6 +9,7 @@ NAMES = (
     "passes",
     "largest",
     "accuracy",
+    "parallel_runs",
     "this_machine",
     "peers",
     "compiled",
