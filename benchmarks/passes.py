@@ -204,8 +204,8 @@ def gap_lines(cases: list[Case]) -> Iterator[str]:
         f"{sum(gap > TARGET_GAP for gap in gaps)} are above the target of {TARGET_GAP:.0%}."
     )
     ratios = [case.plain_s / case.time_s for case in cases if case.plain_s < math.inf]
-    yield f"Plain CP-SAT finds a plan in {len(ratios)} of {len(cases)} cases."
     if ratios:
+        yield f"Plain CP-SAT finds a plan in {len(ratios)} of {len(cases)} cases."
         yield (
             f"Those take {statistics.median(ratios):.3f} times our plan's time at the median, "
             f"{min(ratios):.3f} at least and {max(ratios):.3f} at most."
@@ -222,9 +222,12 @@ def report(cases: list[Case]) -> None:
     )
 
 
-def cases_on(model: str, devices: str, time_limit_s: float) -> list[Case]:
+def cases_on(model: str, devices: str, time_limit_s: float, runs_plain: bool) -> list[Case]:
     graph = capture(MODELS[model], preset_devices(devices).count)
     unlimited = resolve_request(graph.hash, devices, UNLIMITED_BYTES, time_limit_s)
+    cases = list(cases_of(f"{model} on {devices}", graph, unlimited))
+    if not runs_plain:
+        return cases
     with tempfile.TemporaryDirectory() as folder:
         graph.save(path := Path(folder, "graph.json"))
         return [
@@ -233,7 +236,7 @@ def cases_on(model: str, devices: str, time_limit_s: float) -> list[Case]:
                     path, devices, time_limit_s, f"{case.request.memory_budget_bytes}B"
                 )
             )
-            for case in cases_of(f"{model} on {devices}", graph, unlimited)
+            for case in cases
         ]
 
 
@@ -262,12 +265,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--time-limit", type=float, default=10, help="Seconds per solve.")
     parser.add_argument("--retry", type=float, default=60, help="Seconds to retry a lost case.")
     parser.add_argument("--losses", type=Path, help="A folder for the cases that we lose.")
+    parser.add_argument("--no-plain", action="store_true", help="Skip plain CP-SAT.")
     options = parser.parse_args(arguments)
     print(CASE_HEADER)
     cases: list[Case] = []
     with one_process_per_core() as pool:
         models, meshes = zip(*product(options.models, options.devices), strict=True)
-        for found in pool.map(cases_on, models, meshes, repeat(options.time_limit)):
+        settings = repeat(options.time_limit), repeat(not options.no_plain)
+        for found in pool.map(cases_on, models, meshes, *settings):
             cases += found
             print(*map(case_row, found), sep="\n", flush=True)
         report(cases)
