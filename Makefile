@@ -29,8 +29,8 @@ lint: install
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
-unit: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+unit: install  # Three processes on two cores, since servers and ranks spend much time waiting.
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 wheel-check: install  ## a built wheel works outside the checkout
 	$(BIN)/python .ci/check_wheel.py

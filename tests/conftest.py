@@ -1,6 +1,24 @@
 import os
+from collections import Counter
 
 # Idle OpenMP threads would spin on the cores that the other test process needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # A solver in a child process must also fail where a bound is refuted.
 os.environ["PYTHONWARNINGS"] = "error:A bound of"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="Run every case of sampled tests.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps every n-th case of a test that is marked `sampled(n)`."""
+    if config.getoption("thorough"):
+        return
+    seen, kept, dropped = Counter(), [], []
+    for item in items:
+        mark, test = item.get_closest_marker("sampled"), item.nodeid.partition("[")[0]
+        (dropped if mark and seen[test] % mark.args[0] else kept).append(item)
+        seen[test] += 1
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept

@@ -205,7 +205,7 @@ def test_settings_keep_their_variables():
 
 @pytest.mark.parametrize("name", ["MESHPLAN_TOKEN", "MESHPLAN_SERVER", "MESHPLAN_CACHE_DIR"])
 def test_the_clients_variables_are_still_read(name):
-    files = (file for part in ("cli", "client", "runtime") for file in (ROOT / part).rglob("*.py"))
+    files = (file for part in ("adapters", "cli", "client") for file in (ROOT / part).rglob("*.py"))
     assert any(f'"{name}"' in file.read_text() for file in files)
 
 

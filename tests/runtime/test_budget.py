@@ -102,6 +102,7 @@ def budget():
 @pytest.mark.parametrize(
     "loop", [preference, accumulation, both, late_zeroing, two_backwards, through_logits]
 )
+@pytest.mark.sampled(5)
 def test_optimize_adapts_to_a_loop_that_was_not_declared(loop, budget, either_way):
     planned = meshplan.optimize(Tagger(), (batch(),), memory=budget, **SETTINGS)
     seen, peak = run(planned, loop)

@@ -50,6 +50,7 @@ def one_pass(name, path, inputs):
 
 @pytest.mark.parametrize("mesh", [(4,), (2, 2)])
 @pytest.mark.parametrize("name", ["tied", "pictures"])
+@pytest.mark.sampled(3)
 def test_any_legal_plan_gives_the_results_of_one_device(ranks, saved, name, mesh):
     graph = meshplan.capture(build(name), (), batch(name))
     for seed, resting in enumerate(["whole", "local"]):

@@ -130,7 +130,7 @@ def minilm():
     ("model", "dims"),
     [
         (minilm, "batch_size=64,sequence_length=256"),
-        (lambda: convnet().SerializeToString(), "batch=64,side=224"),
+        (lambda: convnet().SerializeToString(), "batch=4096,side=224"),
     ],
     ids=["minilm", "convnet"],
 )

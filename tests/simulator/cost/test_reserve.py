@@ -33,6 +33,7 @@ def planned(graph, devices, memory, options):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(2)
 def test_steps_of_several_lengths_run_within_the_peak(graph, case):
     plan = planned(graph, *CASES[case])
     loop = Loop(graph, plan)

@@ -33,6 +33,7 @@ def scaled(number):
     [("10 *", "20 *", 120), ("= 100", "= 200", 210), ("left right", "right left", 110)],
     ids=["callee", "constant", "fields"],
 )
+@pytest.mark.sampled(2)
 def test_a_change_in_another_file_renews_the_cache(tmp_path, old, new, result):
     def result_and_hits(parts):
         (tmp_path / "parts.py").write_text(parts)

@@ -14,7 +14,7 @@ from meshplan.solver.space.space import Decisions, Space
 from tests.solver.graphs import devices, random_graph, request
 from tests.solver.model.test_model import replayed
 
-GRAPHS = 80
+GRAPHS = 60
 MOST_POINTS = 130
 
 

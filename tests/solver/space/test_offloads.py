@@ -96,6 +96,7 @@ def layers(rng):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(3)
 def test_the_optimum_with_offloads_and_variants_equals_exhaustive_search(seed):
     rng = random.Random(seed)
     options = {"deep": False, "pins": [{"kind": "mm", "recompute": "never"}]}

@@ -88,7 +88,7 @@ def test_every_collective_gives_its_layout(ranks, mesh, as_on_gpus):
 
 def every_route():
     on_mesh, mesh, cuts = RankMesh(mesh_of(2, 2)), (2, 2), [CUTS[0], *CUTS[3:]]
-    router = Router(prices_on(mesh), Tensor(name="x", shape=SHAPE), cuts, NETWORK_KINDS)
+    router = Router(prices_on(mesh), Tensor(name="x", shape=SHAPE), [cuts] * 2, NETWORK_KINDS)
     wholes = [whole_tensor(order) for order in permutations(range(3))]
     routes = [router.route(*pair).hops for pair in permutations(layouts_on(mesh, cuts), 2)]
     for number, hops in enumerate(routes):

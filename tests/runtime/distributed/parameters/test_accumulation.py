@@ -74,6 +74,7 @@ def training(path, groups, set_to_none, clips):
         ((2, 2), "hsdp", True, "foreach"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_full_and_short_groups_reduce_as_planned(
     ranks, saved, graph, mesh, recipe, set_to_none, clips
 ):

@@ -138,6 +138,7 @@ def hooked(path, holds_back):
 
 
 @pytest.mark.parametrize("holds_back", [False, True])
+@pytest.mark.sampled(3)
 def test_a_parameters_hooks_run_on_the_true_gradient(ranks, saved, plan, holds_back):
     ranks.run(hooked, saved(plan), holds_back)
 
@@ -188,6 +189,7 @@ def short_groups(path, holds_back):
 
 
 @pytest.mark.parametrize("holds_back", [False, True])
+@pytest.mark.sampled(3)
 def test_gradients_can_be_used_after_any_pass(ranks, saved, plan, holds_back):
     ranks.run(short_groups, saved(plan), holds_back)
 
