@@ -127,6 +127,13 @@ class Relaxation:
                 return relaxed._replace(bound=math.inf)
         return relaxed
 
+    def iterate(self) -> Floats:
+        """Where the simplex method stopped, within the variables' ranges. It may break rows."""
+        values = np.nan_to_num(self._highs.getSolution().col_value)
+        if len(values) != len(self._upper):
+            return np.zeros_like(self._upper)
+        return np.asarray(np.clip(values * self._column_scale, 0.0, self._upper))
+
     def _bound(self, costs: Floats, scaled_duals: Floats, low: Floats, high: Floats) -> Relaxed:
         """Any duals of the right sign give a true bound, so no tolerance can spoil it."""
         row, column, entry, limit, scale, is_equality, is_extra = self._matrix

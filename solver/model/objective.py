@@ -50,7 +50,9 @@ def step_time(variables: Variables, unit_s: float) -> Sum:
             for span in spans
         ]
         longest = min(max(map(program.highest, sums)), 64 * CEILING)
-        times.append(program.at_least("phase_time", sums, longest) if len(sums) > 1 else sums[0])
+        # As the busy time and what exceeds it: with costs on t alone, the simplex method stalls.
+        busy, *others = sums
+        times += [busy, program.at_least("exposed", [each - busy for each in others], longest)]
     return total(times)
 
 

@@ -47,6 +47,8 @@ def relax_in_steps(context: StageContext, wide: Refinement) -> Findings:
     if wide.point is not None:
         used = wide.model.support(wide.point, context.goal.best.layouts.labels)
         subspace = context.subspaces.within(used)
+        if present_gap(context) > tuning.weak_gap:  # Rounding has failed, so one label at a time.
+            yield from sketch(context, subspace, tuning.support_dive_share, is_brief=False)
         yield from solve_subspace(context, subspace, tuning.support_share, coarse_gap(context))
 
 

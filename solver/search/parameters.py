@@ -27,7 +27,7 @@ class Parameters:
     first_order_share: float = 0.5
     memory_share: float = 0.7
     # For finding anything that fits, before more of the optimizer's state goes to the host.
-    before_fallback_share: float = 0.5
+    before_fallback_share: float = 0.85
     # A refusal whose minimum is proved spends no longer than this on its last percent.
     polish_s: float = 2.0
 
@@ -51,7 +51,7 @@ class Parameters:
     slow_relaxation_share: float = 0.85
     axis_share: float = 0.25
     # relaxation: it ends early once less than `outgrown_share` of its pairs can beat the best.
-    relaxation_share: float = 0.85
+    relaxation_share: float = 0.75
     relaxation_rounds: int = 4
     outgrown_share: float = 0.4
     # It takes a further cut only with time for `round_growth` times its last round.
@@ -59,6 +59,7 @@ class Parameters:
     # With more pairs than this, its first round has no cuts, and CP-SAT follows its last.
     many_pairs: int = 5000
     support_share: float = 0.15
+    support_dive_share: float = 0.7
     # A relaxation's layouts get a small model, which dives for at most `sketch_s`.
     rounding_share: float = 0.2
     sketch_s: float = 0.35

@@ -82,6 +82,8 @@ class Refinement:
             relaxed = self._relaxation.solve(self.clock.lasting(amount))
             yield from self._prove(relaxed.bound, relaxed.reduced_costs)
             self._root, self.point = relaxed, relaxed.point
+            if self.point is None and self._is_wide and relaxed.bound < self._cutoff:
+                self.point = self._relaxation.iterate()  # Time ran out; this still has layouts.
             duals = dict(zip(self.model.held, relaxed.duals, strict=True))
             if binding := sorted(filter(duals.get, duals), key=duals.__getitem__):
                 yield BindingCuts(tuple(binding))
