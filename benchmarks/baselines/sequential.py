@@ -18,7 +18,7 @@ from functools import cache
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph
-from meshplan.schemas.plan import Free, Plan, Run, Start, Wait
+from meshplan.schemas.plan import Free, HostCopy, Plan, Run, Start, Wait
 from meshplan.schemas.request import Request
 from meshplan.solver.heuristics.checkpoints import decide, interior
 from meshplan.solver.schedule.buckets import bucketed
@@ -162,7 +162,7 @@ def greedy_reuse_bytes(plan: Plan) -> int:
         held[key] = donor or size_bytes
 
     base: dict[int, int] = {}
-    for at, step in enumerate(step for phase in plan.phases for step in phase.steps):
+    for at, step in enumerate(plan.steps):
         match step:
             case Run(do="view"):
                 base.update(dict.fromkeys(step.outputs, base.get(step.inputs[0], step.inputs[0])))
@@ -175,7 +175,7 @@ def greedy_reuse_bytes(plan: Plan) -> int:
                         take(value, plan.values[value].size_bytes)
                 take("scratch", scratch.get(at, 0))
                 dead.append(held.pop("scratch"))
-            case Start():
+            case Start() | HostCopy():
                 take(step.target, plan.values[step.target].size_bytes)
                 take(("scratch", step.target), scratch.get(at, 0))
             case Wait():
