@@ -8,17 +8,18 @@ os.environ["PYTHONWARNINGS"] = "error:A bound of"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="Run every case of sampled tests.")
+    parser.addoption("--thorough", action="store_true", help="Run every test and every case.")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Keeps every n-th case of a test that is marked `sampled(n)`."""
+    """Leaves out `thorough` tests, and keeps every n-th case of one that is `sampled(n)`."""
     if config.getoption("thorough"):
         return
     seen, kept, dropped = Counter(), [], []
     for item in items:
         mark, test = item.get_closest_marker("sampled"), item.nodeid.partition("[")[0]
-        (dropped if mark and seen[test] % mark.args[0] else kept).append(item)
+        is_left_out = item.get_closest_marker("thorough") or (mark and seen[test] % mark.args[0])
+        (dropped if is_left_out else kept).append(item)
         seen[test] += 1
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept

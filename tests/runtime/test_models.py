@@ -26,7 +26,7 @@ def assert_peak_as_predicted(planned, measured, tolerance=0.02, host_bytes=0):
 
 
 @pytest.mark.parametrize("name", zoo.BUILDERS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(8)
 def test_three_budgets_down_to_the_least(name):
     model, kwargs = zoo.build(name)
     graph = meshplan.capture(model, (), kwargs, exact=True)

@@ -22,6 +22,7 @@ def test_512_submissions_at_once_cause_one_solve_and_get_one_plan(server):
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
+@pytest.mark.thorough
 def test_no_parser_crashes_on_damaged_input(server):
     known = parsers(server.client.plan(mlp(), "h100:4", "6.25GiB"))
     for name, parser in known.items():
@@ -30,11 +31,13 @@ def test_no_parser_crashes_on_damaged_input(server):
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
+@pytest.mark.thorough
 def test_replies_are_as_the_openapi_document_says(server):
     assert "passed" in schemathesis(server, examples=3, seed=0, phases="fuzzing")
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
+@pytest.mark.thorough
 def test_every_job_gets_as_good_a_plan_under_each_fault(database):
     counts = fault_run(Database(database, None), jobs=8, faults=3, hosts=1, seed=0)
     assert counts["optimal"] == 8

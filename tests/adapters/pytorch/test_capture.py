@@ -223,6 +223,7 @@ def test_the_adapters_are_imported_without_pytorch():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.thorough
 def test_llama_3_8b_needs_no_weights_and_no_mask():
     graph = capture_source(f"hf:{MODELS / 'llama-3-8b.json'}", batch=8, seq=8192)
     assert sum(t.elements for t in graph.tensors if t.role == "parameter") == 8_030_261_248

@@ -136,6 +136,7 @@ LEFT_ALONE = {
 
 
 @pytest.mark.parametrize("name", MATCHED)
+@pytest.mark.sampled(2)
 def test_a_head_in_chunks_gives_eagers_results(name, without_dynamo):
     eager = Language(**MATCHED[name])
     planned = forced(eager, (), batch(), recompute=name == "bias")

@@ -158,7 +158,7 @@ FUNCTIONS = {
 
 @pytest.mark.filterwarnings("ignore:No rule covers")
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_outputs_gradients_buffers_and_generator_equal_eagers(name):
     model = Around(FUNCTIONS[name])
     model.average = model.average.detach()

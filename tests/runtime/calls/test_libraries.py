@@ -85,6 +85,7 @@ def test_trainer_with_dynamic_padding_accumulation_and_evaluation(tmp_path, solv
     assert len(solves) == 1
 
 
+@pytest.mark.thorough
 def test_peft_with_a_scale_and_an_adapter_that_change():
     peft = pytest.importorskip("peft")
 

@@ -56,7 +56,7 @@ def least_plan(model):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_optimize_at_the_least_budget(name):
     expected, _ = train(built(name))
     model, x = built(name), torch.zeros(ROWS, WIDTH)

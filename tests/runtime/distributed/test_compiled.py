@@ -53,6 +53,7 @@ def stepping(path, compiles):
 
 
 @pytest.mark.parametrize(("recipe", "compiles"), [("fsdp/block", True), ("fsdp+tp/block", False)])
+@pytest.mark.thorough
 def test_gradients_budget_and_collectives_are_kept(ranks, saved, recipe, compiles):
     graph = meshplan.capture(build(), (), batch(), optimizer="none", fused=True)
     request = resolve_request(graph.hash, "cpu:2", None, 20, Options(fused=True, recipe=recipe))

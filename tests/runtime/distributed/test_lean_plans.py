@@ -85,6 +85,7 @@ def split_of(plan):
         ("tied", ("rows", "rows")),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_loss_in_chunks_on_split_rows_or_classes(name, split, ranks, saved):
     model, kwargs = case(name)
     mesh = (4,) if len(split) == 1 else (2, 2)

@@ -55,6 +55,7 @@ def as_on_one_device(names, inputs):
     return len(traces)
 
 
+@pytest.mark.thorough
 def test_guarded_python(ranks):
     names = ["Counter", "AnnealedSetting", "StoredPenalty", "Memory", "TappedByHook"]
     assert ranks.run(as_on_one_device, names, "local", guarded=True) == [0] * 4
@@ -136,5 +137,6 @@ def smaller_batches(is_alone):
 
 
 @pytest.mark.parametrize("is_alone", [False, True])
+@pytest.mark.thorough
 def test_smaller_batches_take_no_solve_and_no_trace(ranks, is_alone):
     ranks.run(smaller_batches, is_alone, guarded=True)

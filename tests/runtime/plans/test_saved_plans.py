@@ -112,6 +112,7 @@ def test_bad_arguments_say_what_to_change():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
+@pytest.mark.thorough
 def test_a_plan_made_from_a_configuration_runs_on_the_real_model(tmp_path, precision):
     model, kwargs = zoo.build("gpt2")
     (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict()))

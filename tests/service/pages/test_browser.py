@@ -95,6 +95,7 @@ def test_a_refusal_leads_to_a_budget_that_fits(page):
     assert "fits in" in page.inner_text("#verdict")
 
 
+@pytest.mark.thorough
 def test_a_frontier_fills_in(page):
     fill_in(page, SMALL_MLP_FILE.read_bytes(), devices="cpu", time_limit_s="0.5")
     page.get_by_role("button", name="against memory").click()
@@ -134,6 +135,7 @@ def minilm():
     ],
     ids=["minilm", "convnet"],
 )
+@pytest.mark.thorough
 def test_an_onnx_model_is_planned_through_rest_with_a_rule_for_every_op(site, model, dims):
     http = site[0].http
     graph_hash = http.post("/v1/graphs", params={"dim": dims}, content=model()).json()["hash"]

@@ -18,6 +18,7 @@ from tests.service.running import Server, eventually, is_gone
 
 
 @pytest.mark.parametrize("kind", ["postgresql"])
+@pytest.mark.thorough
 def test_jobs_and_clients_outlast_a_kill_and_sigterm_drains(database, tmp_path):
     asked, updates = JobRequest(graph=mlp("running"), devices="h100:4", time_limit_s=600), []
     with Server(database) as old, ThreadPoolExecutor() as pool, (tmp_path / "log").open("w") as log:

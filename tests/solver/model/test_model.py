@@ -135,6 +135,7 @@ def assert_exact(space, rng):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sampled(3)
 def test_an_exact_model_has_the_schedules_time_and_memory(seed):
     assert_no_row_can_be_lower(*assert_exact(*random_space(seed)))
 

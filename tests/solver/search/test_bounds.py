@@ -82,6 +82,7 @@ def test_progress_never_refuses_what_fits_in_the_end():
     assert not any(progress.does_not_fit for progress in shown)
 
 
+@pytest.mark.thorough
 def test_a_kept_analysis_gives_the_plans_of_a_new_one():
     kept, graph = Analyses(), mlp(rows=256, blocks=24)
     loose = solve(graph, request(graph, DEVICES, recipe="ddp/none"), analyses=kept).summary

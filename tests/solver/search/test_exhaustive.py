@@ -72,6 +72,7 @@ def small_problem(seed):
 
 
 @pytest.mark.parametrize("seed", range(GRAPHS))
+@pytest.mark.sampled(3)
 def test_optimum_and_refusal_equal_exhaustive_search(seed):
     assert_equals_exhaustive_search(*small_problem(seed))
 

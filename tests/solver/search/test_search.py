@@ -42,6 +42,7 @@ def resting(plan):
     return [plan.values[plan.given[name]].layout for name in parameters]
 
 
+@pytest.mark.thorough
 def test_time_never_falls_with_the_budget_and_no_recipe_is_faster():
     graph, on = mlp(rows=256, blocks=1), devices(2, **FAST_LINKS)
     plain, least = planned(graph, on).summary.peak_bytes, least_memory(graph, on, deep=False)

@@ -77,6 +77,7 @@ def reductions_and_gradients(plan_path):
 
 
 @pytest.mark.parametrize("is_replicated", [False, True])
+@pytest.mark.thorough
 def test_buckets_cut_gpt2s_gradient_collectives_fivefold(ranks, tmp_path, is_replicated):
     graph = meshplan.capture(gpt2(), (), batch(0))
     parameters = [tensor.name for tensor in graph.tensors if tensor.role == "parameter"]

@@ -144,6 +144,7 @@ def form_of(call, op):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in TABLE if kind != "incoming_gradient"])
+@pytest.mark.sampled(3)
 def test_a_rule_holds_on_shards(kind, sampled):
     if GPU_ONLY.match(kind):
         pytest.skip("the CPU has no such kernel")

@@ -87,6 +87,7 @@ def test_full_and_short_groups_reduce_as_planned(
         assert counts == [full, short, full]
 
 
+@pytest.mark.thorough
 def test_any_legal_sums_give_eagers_gradients(ranks, saved, graph):
     plans = list(random_plans(graph, (2, 2), range(3), accumulate=PASSES))
     assert any(planned_collectives(plan, "optimizer")["reduce_scatter"] for plan in plans)

@@ -141,6 +141,7 @@ def looping(path):
 
 
 @pytest.mark.parametrize("name", ["searched", "deep"])
+@pytest.mark.sampled(3)
 def test_a_loop_may_scale_add_up_clip_and_evaluate(ranks, path_of, name):
     ranks.run(looping, path_of(name), guarded=name == "deep")
 
@@ -152,6 +153,7 @@ def other_losses(path):
         assert_same_step(model, eager, batch())
 
 
+@pytest.mark.thorough
 def test_a_sum_or_a_mean_is_that_of_the_whole_batch(ranks, path_of):
     ranks.run(other_losses, path_of("deep"))
 

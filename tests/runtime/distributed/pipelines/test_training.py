@@ -124,6 +124,7 @@ def trained(ranks, graph, folder):
 
 
 @pytest.mark.parametrize("schedule", RUNS)
+@pytest.mark.sampled(3)
 def test_losses_and_clipped_norms_match_one_device(trained, schedule):
     expected = on_one_device()
     assert expected[-1, 0] < expected[0, 0] - 0.5 and expected[:, 1].min() > 0.5
@@ -149,6 +150,7 @@ def test_a_rank_holds_its_own_stage_and_the_tied_table(trained):
     assert not any("layers.1" in name for name in first)
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_passes_from_a_pipeline_to_a_plan_without_one_and_on_to_another(
     ranks, trained, folder
 ):
