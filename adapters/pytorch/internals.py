@@ -510,3 +510,8 @@ def watch_loaded_state(hook: Callable[[Tensor, str, Tensor], None]) -> None:
         return value
 
     torch.optim.Optimizer._process_value_according_to_param_policy = staticmethod(watched)  # type: ignore[method-assign,assignment]
+
+
+def live_optimizers() -> list[torch.optim.Optimizer]:
+    """Every optimizer in this process, of which PyTorch keeps no list."""
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]

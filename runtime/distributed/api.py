@@ -24,6 +24,14 @@ _OTHER_STATE = (
 )
 
 
+def agreeing_ranks(mesh: DeviceMesh, plan: Plan, inputs: str) -> RankMesh:
+    """The mesh's ranks, once all are known to apply this plan in this way."""
+    ranks = RankMesh(mesh)
+    ranks.require_same(plan.id, OTHER_PLANS)
+    ranks.require_same(inputs, "inputs= is not the same on {} as on rank 0. Give all the same.")
+    return ranks
+
+
 def applied(
     model: nn.Module,
     plan: Plan,
@@ -33,9 +41,7 @@ def applied(
     rules: Mapping[Any, Any] | None,
     compiles: bool,
 ) -> RankRunner:
-    ranks = RankMesh(mesh)
-    ranks.require_same(plan.id, OTHER_PLANS)
-    ranks.require_same(inputs, "inputs= is not the same on {} as on rank 0. Give all the same.")
+    ranks = agreeing_ranks(mesh, plan, inputs)
     with ranks.together():
         ranks.require_fit(plan.request)
         plans = GivenPlan(model, plan, loss_fn, rules, ranks.device)

@@ -1,6 +1,5 @@
 """Steps the user's optimizer with its state on the host, one parameter at a time."""
 
-import gc
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -34,8 +33,8 @@ def rest_state_on_host(model: nn.Module, plan: Plan) -> None:
     for name, parameter in added:
         _resting[parameter] = name
     _watch_steps()
-    # One that has loaded a checkpoint has state already, and PyTorch keeps no list of optimizers.
-    for optimizer in [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]:
+    # One that has loaded a checkpoint has state already.
+    for optimizer in internals.live_optimizers():
         for parameter, state in vars(optimizer).get("state", {}).items():
             if isinstance(parameter, Tensor) and parameter in _resting:
                 _put_away(parameter, state)

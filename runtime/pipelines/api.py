@@ -9,9 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from meshplan.adapters.pytorch.describe.graph import LOSS
 from meshplan.adapters.pytorch.invocation import LossFunction
-from meshplan.runtime.distributed.api import require_same_state
-from meshplan.runtime.distributed.collectives.mesh import RankMesh
-from meshplan.runtime.distributed.runner import OTHER_PLANS
+from meshplan.runtime.distributed.api import agreeing_ranks, require_same_state
 from meshplan.runtime.pipelines.absent import Absent
 from meshplan.runtime.pipelines.holdings import Holdings, resting
 from meshplan.runtime.pipelines.mesh import PipelineMesh
@@ -31,9 +29,7 @@ def applied(
     compiles: bool,
 ) -> PipelineRunner:
     assert plan.pipeline is not None
-    whole = RankMesh(mesh)
-    whole.require_same(plan.id, OTHER_PLANS)
-    whole.require_same(inputs, "inputs= is not the same on {} as on rank 0. Give all the same.")
+    whole = agreeing_ranks(mesh, plan, inputs)
     with whole.together():
         whole.require_fit(plan.request)
         if not any(LOSS in own.tensors for own in plan.pipeline.plans):

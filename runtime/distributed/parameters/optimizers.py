@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from meshplan.adapters.pytorch import internals
 from meshplan.schemas.errors import InputError
 
 _replaced = WeakIdKeyDictionary()
@@ -57,10 +58,9 @@ class EarlyOptimizers:
 
 
 def _places(wanted: set[int]) -> dict[int, list[Place]]:
-    # PyTorch keeps no list of optimizers, and a Parameter cannot become a DTensor in place.
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+    # A Parameter cannot become a DTensor in place.
     places: defaultdict[int, list[Place]] = defaultdict(list)
-    for optimizer in sorted(optimizers, key=lambda each: type(each).__name__):
+    for optimizer in sorted(internals.live_optimizers(), key=lambda each: type(each).__name__):
         # A wrapper, such as Accelerate's, has no groups of its own.
         for group in vars(optimizer).get("param_groups", ()):
             for at, parameter in enumerate(group["params"]):
