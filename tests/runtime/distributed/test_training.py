@@ -121,7 +121,6 @@ def test_the_plans_use_every_kind_of_collective(plans):
 
 
 @pytest.mark.parametrize("run", RUNS)
-@pytest.mark.sampled(3)
 def test_losses_match_one_device(trained, run):
     expected = eager_losses(RUNS[run][0])
     assert expected[-1] < expected[0] - 0.5
