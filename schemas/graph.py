@@ -95,6 +95,12 @@ class Capture(Record):
     vector_floats: int = Field(
         16, ge=1, description="The floats in one of that CPU's vector registers."
     )
+    source: str | None = Field(
+        None, max_length=4096, description="The hf: or py: source that builds the model, if any."
+    )
+    config: dict[str, JsonValue] = Field(
+        {}, description="A Hugging Face model's configuration, from which a launch takes its shape."
+    )
     derived: bool = Field(
         False, description="Read from a plan's contents, since its graph had no such record."
     )

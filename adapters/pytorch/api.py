@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import sources
 from meshplan.adapters.pytorch.describe.optimizer_learning import OptimizerChoice, chosen_optimizer
+from meshplan.adapters.pytorch.huggingface.origin import with_origin
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import capture_step, example_call, remember
@@ -75,7 +76,7 @@ def capture(
     step = with_timed_ops(step) if time_ops else step
     step.warn()
     remember(model, step)
-    return step.graph
+    return with_origin(step.graph, model)
 
 
 def capture_source(
@@ -102,4 +103,5 @@ def capture_source(
     step, _ = capture_step(example.model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step
     step.warn(loss_cure="Have the factory return a model that computes its loss.")
-    return step.graph.model_copy(update={"title": example.title})
+    graph = with_origin(step.graph, example.model, source)
+    return graph.model_copy(update={"title": example.title})
