@@ -13,10 +13,11 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.invocation import Binder, Invocation
+from meshplan.adapters.pytorch.quantized.layers import as_stand_ins
 from meshplan.adapters.pytorch.record.evaluation import StepEvaluator
 from meshplan.adapters.pytorch.settings import CaptureSettings, default_target, device_of
 from meshplan.adapters.pytorch.step import CapturedStep, capture_step, require_gradients
-from meshplan.adapters.pytorch.swapping import full_precision_ids, swapped
+from meshplan.adapters.pytorch.swapping import swapped, uncast_ids
 from meshplan.adapters.pytorch.trace.dynamo import MISS
 from meshplan.runtime.budget import Budget, Plans
 from meshplan.runtime.calls.deferred import Backwards, DeferredStep
@@ -72,7 +73,9 @@ class ModelRunner:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         invocation = self._binder.bind(args, kwargs)
         if internals.is_faking() or (self.settings.mode == "train" and not torch.is_grad_enabled()):
-            return self._without_plan(invocation)
+            # bitsandbytes' own layers would repack their weights for the CPU, which ends training.
+            with as_stand_ins(self.model, default_target(device_of(self.model))):
+                return self._without_plan(invocation)
         packed = invocation.packed()
         copies = [
             (own, copied, internals.version(copied))
@@ -212,7 +215,7 @@ class ModelRunner:
         def cast(path: str, tensor: Tensor) -> Tensor:
             return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
-        kept = full_precision_ids(self.model)
+        kept = uncast_ids(self.model)
         casts = {id(p): cast(n, p) for n, p in self.model.named_parameters() if id(p) not in kept}
         with swapped(self.model, casts):
             output = invocation.on(cast).call_model(self._forward)

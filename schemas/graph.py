@@ -17,6 +17,7 @@ from meshplan.schemas.layout import parse_placement
 T = TypeVar("T")
 
 Precision = Literal["fp32", "bf16", "bf16-mixed"]
+Quantization = Literal["nf4", "int8"]
 OptimizerName = Literal[
     "adamw", "adamw-fused", "adamw-foreach", "adamw-8bit", "sgd", "sgd-momentum", "adafactor",
     "muon", "none",
@@ -100,6 +101,15 @@ class Capture(Record):
     )
     config: dict[str, JsonValue] = Field(
         {}, description="A Hugging Face model's configuration, from which a launch takes its shape."
+    )
+    lora: int | None = Field(
+        None, ge=1, description="The rank of its LoRA adapters, if it has any."
+    )
+    quantize: str | None = Field(
+        None, max_length=64, description="How its frozen weights are stored, such as nf4 or gptq."
+    )
+    parameters: Count | None = Field(
+        None, description="The model's parameters, counted before any are packed."
     )
     derived: bool = Field(
         False, description="Read from a plan's contents, since its graph had no such record."

@@ -3,6 +3,8 @@ from collections import Counter
 
 # Idle OpenMP threads would spin on the cores that the other test process needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# On some CPUs, importing bitsandbytes asks the hub for a kernel.
+os.environ["HF_HUB_OFFLINE"] = "1"
 # A solver in a child process must also fail where a bound is refuted.
 os.environ["PYTHONWARNINGS"] = "error:A bound of"
 

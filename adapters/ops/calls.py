@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 ROUTED_MATMUL, ROUTED_OUTER = "meshplan.routed_matmul", "meshplan.routed_outer"
 DISPATCH, COMBINE = "meshplan.dispatch", "meshplan.combine"
+DEQUANTIZE, INT8_MATMUL = "meshplan.dequantize", "meshplan.int8_matmul"
 CHUNKED_LOSS = "chunked_loss"
 
 

@@ -38,6 +38,15 @@ def routed_flops(call: CallLike) -> float:
     return float(2 * sorted_left.elements * sorted_right.shape[1])
 
 
+def int8_matmul_flops(call: CallLike) -> float:
+    return 2 * call.outputs[0].elements * call.inputs[0].shape[-1]
+
+
+def int8_matmul_bytes(call: CallLike) -> int:
+    """The rows pass through float16, a search for outliers and int8; the result through int32."""
+    return operand_bytes(call) + 16 * (call.inputs[0].elements + call.outputs[0].elements)
+
+
 def chunked_loss_flops(call: CallLike) -> float:
     """A matmul for the logits, and one for each gradient but the bias's."""
     products = 1 + sum(call.get("wanted")[:2])

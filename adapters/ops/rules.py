@@ -49,6 +49,13 @@ def along(*arguments: str, last: int = 0) -> RuleMaker:
     return rule
 
 
+def dequantize(call: CallLike) -> str:
+    """Each expert is packed apart. Within one matrix, blocks and their scales are not split."""
+    if call.outputs[0].rank < 3:
+        return whole(call)
+    return pattern("e *", parts="e *")(call)
+
+
 def unslice(call: CallLike) -> str:
     """The backward of a slice. Under Dynamo `x[:, i]` has one for `:` too, which only copies."""
     is_copy = call.inputs[0].shape == call.outputs[0].shape

@@ -9,7 +9,9 @@ from meshplan.adapters.ops import costs, rules
 from meshplan.adapters.ops.calls import (
     CHUNKED_LOSS,
     COMBINE,
+    DEQUANTIZE,
     DISPATCH,
+    INT8_MATMUL,
     ROUTED_MATMUL,
     ROUTED_OUTER,
     CallLike,
@@ -164,6 +166,13 @@ _ROWS: dict[str, Entry] = {
         costs.attention_flops,
         on_shards="merge",
         inexact_rule=partial(rules.attention, splits_queries=True),
+    ),
+    # Quantised weights
+    DEQUANTIZE: Entry(rules.dequantize, costs.result_flops),
+    INT8_MATMUL: Entry(
+        pattern("m n", rows="m _", weight="n _", scales="n", bias="n"),
+        costs.int8_matmul_flops,
+        costs.int8_matmul_bytes,
     ),
     # Normalisation
     _with_backward("native_layer_norm _fused_rms_norm"): Entry(rules.layer_norm),

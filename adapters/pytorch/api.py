@@ -13,7 +13,7 @@ from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.adapters.pytorch.step import capture_step, example_call, remember
 from meshplan.adapters.pytorch.timing import with_timed_ops
-from meshplan.schemas.graph import Graph
+from meshplan.schemas.graph import Graph, Quantization
 
 
 def capture(
@@ -90,14 +90,20 @@ def capture_source(
     target: str = "cuda",
     exact: bool = False,
     time_ops: bool = False,
+    lora: int | None = None,
+    quantize: Quantization | None = None,
 ) -> Graph:
-    """Captures `hf:NAME_OR_CONFIG.json` or `py:MODULE:FACTORY`. The latter runs the user's code."""
+    """Captures `hf:NAME_OR_CONFIG.json` or `py:MODULE:FACTORY`. The latter runs the user's code.
+
+    With `lora`, peft freezes an `hf:` model and adapts all its linear layers at that rank. With
+    `quantize`, their weights are stored as bitsandbytes stores them.
+    """
     choices: dict[str, Any] = {"target": target, "mode": mode}
     loss_only = source.startswith("hf:") and mode == "train"
     settings = CaptureSettings(
         optimizer=optimizer, precision=precision, exact=exact, loss_only=loss_only, **choices
     )
-    example = sources.load(source, batch, seq, settings)
+    example = sources.load(source, batch, seq, settings, lora, quantize)
     settings = replace(settings, optimizer=chosen_optimizer(optimizer, example.model))
     invocation, _ = example_call(example.model, example.args, example.kwargs, None)
     step, _ = capture_step(example.model, invocation, settings)

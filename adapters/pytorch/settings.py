@@ -102,6 +102,11 @@ class CaptureSettings:
     def computing_dtype(self) -> torch.dtype | None:
         return _COMPUTING_DTYPES.get(self.precision or "")
 
+    def keeps_dtype(self, parameter: torch.Tensor) -> bool:
+        """Under mixed precision, only what is trained needs a copy in float32."""
+        is_narrow = parameter.dtype.itemsize < torch.float32.itemsize
+        return self.precision == "bf16-mixed" and is_narrow and not parameter.requires_grad
+
     @classmethod
     def recorded(
         cls,

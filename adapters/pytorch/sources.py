@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from meshplan.adapters.pytorch.huggingface.finetuning import check_choices
 from meshplan.adapters.pytorch.huggingface.models import build_hub_model
 from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.schemas.document import suggestion
@@ -26,17 +27,30 @@ class Example(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-def load(source: str, batch: int | None, seq: int | None, settings: CaptureSettings) -> Example:
+def load(
+    source: str,
+    batch: int | None,
+    seq: int | None,
+    settings: CaptureSettings,
+    lora: int | None = None,
+    quantize: str | None = None,
+) -> Example:
+    check_choices(lora, quantize)
     sizes = {name: size for name, size in (("batch", batch), ("seq", seq)) if size is not None}
     for name, size in sizes.items():
         if size < 1:
             raise InputError(f"--{name} is {size}. Give a size of at least 1.")
     scheme, _, name = source.partition(":")
     if scheme == "hf" and name:
-        model, kwargs = build_hub_model(name, batch or 1, seq, settings)
+        model, kwargs = build_hub_model(name, batch or 1, seq, settings, lora, quantize)
         shape = " x ".join(map(str, next(iter(kwargs.values())).shape))
         return Example(f"{Path(name).name.removesuffix('.json')}, {shape}", model, (), kwargs)
     if scheme == "py" and all(name.rpartition(":")):
+        if lora or quantize:
+            raise InputError(
+                "--lora and --quantize are for hf: sources. Have the factory apply peft and "
+                "bitsandbytes itself, or give the model as hf:CONFIG.json."
+            )
         return _from_factory(name, sizes)
     raise InputError(
         f"{source!r} names no model. Write hf:NAME, hf:CONFIG.json or py:MODULE:FACTORY."

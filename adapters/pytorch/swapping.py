@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from meshplan.adapters.pytorch import internals
+from meshplan.adapters.pytorch.quantized.layers import packed_ids
 
 
 @contextmanager
@@ -32,3 +33,8 @@ def full_precision_ids(model: nn.Module) -> set[int]:
     """Batch norm's tensors, whose kernels need weights and statistics of one dtype."""
     norms = [module for module in model.modules() if isinstance(module, internals.BatchNorm)]
     return {id(tensor) for norm in norms for tensor in (*norm.parameters(), *norm.buffers())}
+
+
+def uncast_ids(model: nn.Module) -> set[int]:
+    """The tensors that the model reads as they rest, under any precision."""
+    return full_precision_ids(model) | packed_ids(model)

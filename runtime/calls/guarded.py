@@ -18,8 +18,9 @@ from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.huggingface import patches
 from meshplan.adapters.pytorch.invocation import Invocation
 from meshplan.adapters.pytorch.program import TracedProgram
+from meshplan.adapters.pytorch.quantized.layers import as_stand_ins
 from meshplan.adapters.pytorch.settings import CaptureSettings
-from meshplan.adapters.pytorch.swapping import full_precision_ids, swapped
+from meshplan.adapters.pytorch.swapping import swapped, uncast_ids
 from meshplan.adapters.pytorch.symbols import Slot
 from meshplan.adapters.pytorch.trace import dynamo
 from meshplan.adapters.pytorch.trace.dynamo import MISS, UntraceableError, Watcher
@@ -151,6 +152,7 @@ class GuardedCalls:
         with ExitStack() as stack:
             assume = dynamo.unpacked if self._assumes_unpacked else None
             stack.enter_context(patches.causal_under_dynamo(assume))
+            stack.enter_context(as_stand_ins(self._host.model, settings.target))
             if settings.routes_experts:
                 stack.enter_context(patches.routed_experts(settings.exact))
             if settings.loss_only:
@@ -162,7 +164,7 @@ class GuardedCalls:
     def _call_on_placeholders(self, invocation: Invocation) -> Any:
         model, originals = self._host.model, self._originals
         computing = self._host.settings.computing_dtype
-        in_full, made = full_precision_ids(model) if computing else (), []
+        in_full, made = uncast_ids(model) if computing else (), []
 
         def placeholder(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
             is_cast = dtype and tensor.is_floating_point() and id(tensor) not in in_full

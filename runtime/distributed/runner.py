@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.invocation import Invocation
 from meshplan.adapters.pytorch.program import SsaValue, TracedProgram, flatten
+from meshplan.adapters.pytorch.quantized.layers import named_scales
 from meshplan.adapters.pytorch.record.evaluation import StepEvaluator
 from meshplan.adapters.pytorch.step import CapturedStep, capture_step
 from meshplan.runtime.budget import Plans
@@ -136,7 +137,7 @@ class RankRunner(ModelRunner):
 
     def _admitted(self, traced: Traced) -> Executable:
         """Every rank runs the same executable on the same batch, or all raise an error."""
-        own = set(map(id, self.model.buffers()))
+        own = {*map(id, self.model.buffers()), *(id(own) for _, own in named_scales(self.model))}
         tensors = {
             self._paths.get(id(tensor), f"constant/{place}"): tensor
             for place, tensor in enumerate(traced.given)

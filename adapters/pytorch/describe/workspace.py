@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from meshplan.adapters.ops import rules
+from meshplan.adapters.ops.calls import DEQUANTIZE, INT8_MATMUL
 from meshplan.adapters.pytorch import routed
 from meshplan.adapters.pytorch.describe.convolution_workspace import cpu_convolution_bytes
 from meshplan.adapters.pytorch.describe.linalg_workspace import LINALG_KERNELS
@@ -17,6 +18,7 @@ from meshplan.adapters.pytorch.describe.rules import entry_for
 from meshplan.adapters.pytorch.fused import Fused, inner_shape
 from meshplan.adapters.pytorch.kernels import OnCopies, backward_hook
 from meshplan.adapters.pytorch.program import GENERATOR_STATE_BYTES, OpCall, SsaValue
+from meshplan.adapters.pytorch.quantized.products import FOUR_BIT
 from meshplan.adapters.pytorch.settings import CaptureSettings, Cpu
 
 NUMBER_BYTES = 16
@@ -47,6 +49,10 @@ _NEVER_CHANNELS_LAST = (
 def workspace_bytes(call: OpCall, settings: CaptureSettings) -> int:
     if call.kind in (routed.MATMUL, routed.OUTER):
         return _SORT_INDICES * _INDEX_BYTES * int(call.get("experts").elements)
+    if call.kind == DEQUANTIZE:
+        return _dequantizing_bytes(call, settings.target)
+    if call.kind == INT8_MATMUL:
+        return _int8_matmul_bytes(call, settings.target)
     if isinstance(call.kernel, Fused):
         return call.kernel.workspace_bytes(inner_shape(call)) + NUMBER_BYTES
     if call.kernel is backward_hook:  # the copies that the hook is given, and what it returns
@@ -58,6 +64,26 @@ def workspace_bytes(call: OpCall, settings: CaptureSettings) -> int:
         own = _unknown
     total = _copied_bytes(call) + _promoted_bytes(call) + (own(call, settings.cpu) if own else 0)
     return max(total, GENERATOR_STATE_BYTES) if call.random else total
+
+
+def _dequantizing_bytes(call: OpCall, target: str) -> int:
+    """The scales as floats. The CPU also multiplies halves by them in two copies of floats."""
+    scheme, scales = call.get("scheme"), call.inputs[1]
+    if scheme == "int8":
+        return (
+            scales.size_bytes + NUMBER_BYTES + (target == "cpu") * 2 * _as_floats(call.outputs[0])
+        )
+    return _FLOAT_BYTES * scales.elements if scheme in FOUR_BIT and len(call.inputs) > 2 else 0
+
+
+def _int8_matmul_bytes(call: OpCall, target: str) -> int:
+    """At first the rows in float16, their magnitudes and a mask; or later the rows in int8, and the
+    result in int32 and in float16. The CPU takes both through floats. Outliers are taken to be few.
+    """
+    rows, result = call.inputs[0].elements, call.outputs[0].elements
+    if target == "cuda":
+        return max(6 * rows, rows + 6 * result)
+    return max(16 * rows, rows + 16 * result)
 
 
 def _is_unknown(call: OpCall) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshplan.adapters.pytorch.huggingface import finetuning
 from meshplan.adapters.pytorch.huggingface.heads import Head, head_of, integers
 from meshplan.adapters.pytorch.settings import CaptureSettings
 from meshplan.schemas.document import decode_json, suggestion
@@ -21,7 +22,12 @@ _CHOICES = 4
 
 
 def build_hub_model(
-    name: str, batch: int, seq: int | None, settings: CaptureSettings
+    name: str,
+    batch: int,
+    seq: int | None,
+    settings: CaptureSettings,
+    lora: int | None = None,
+    quantize: str | None = None,
 ) -> tuple[nn.Module, dict[str, Tensor]]:
     try:
         import transformers
@@ -29,14 +35,17 @@ def build_hub_model(
         raise MissingExtraError("hf: needs transformers. Run: pip install transformers") from None
     config = _configuration(transformers, name)
     head = head_of(transformers, config)
-    dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
+    storage = finetuning.storage_of(config, lora, quantize, settings)
+    is_frozen = lora is not None or (storage is not None and settings.mode == "infer")
+    dtype = finetuning.frozen_dtype(settings) if is_frozen else settings.resting_dtype
     try:
         with torch.device("meta"):
             builder = getattr(transformers, head.builder)
-            model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
+            model = builder.from_config(
+                config, dtype=dtype or torch.float32, trust_remote_code=False
+            )
     except Exception as error:
         raise InputError(f"Cannot build {name}: {error}. Correct its configuration.") from error
-    model.train(settings.mode == "train")
     if model.main_input_name == "pixel_values" and not head.reads_text:
         inputs = _images(config, batch)
     else:
@@ -47,7 +56,10 @@ def build_hub_model(
     targets = head.targets(model, example) if settings.mode == "train" else {}
     if config.is_encoder_decoder and head.needs_decoder_inputs and not targets:
         inputs["decoder_input_ids"] = torch.empty_like(example)
-    return model, inputs | targets
+    if is_frozen:
+        model.requires_grad_(False)
+    model = finetuning.prepared(model, head.builder, lora, storage, settings)
+    return model.train(settings.mode == "train"), inputs | targets
 
 
 def _ensure_padding_token(model: Any, head: Head) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from meshplan.adapters.pytorch.quantized.layers import packings, parameter_count
 from meshplan.schemas.graph import Graph
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "id2label", "label2id", "dtype")
@@ -23,7 +24,16 @@ def with_origin(graph: Graph, model: nn.Module, source: str | None = None) -> Gr
             config["num_labels"] = len(config["id2label"])
         config = {key: value for key, value in config.items() if key not in _INCIDENTAL}
         source = source or (f"hf:{inner.name_or_path}" if inner.name_or_path else None)
-    capture = graph.capture.model_copy(update={"source": source, "config": config})
+    adapters = getattr(model, "peft_config", None)
+    adapters = adapters.values() if isinstance(adapters, dict) else ()
+    origin = {
+        "source": source,
+        "config": config,
+        "lora": next((own.r for own in adapters if own.peft_type == "LORA"), None),
+        "quantize": next((packing.scheme for packing in packings(model)), None),
+        "parameters": parameter_count(model),
+    }
+    capture = graph.capture.model_copy(update=origin)
     return graph.model_copy(update={"capture": capture})
 
 

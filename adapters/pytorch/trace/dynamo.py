@@ -22,6 +22,7 @@ from torch.distributions import Distribution
 
 from meshplan.adapters.pytorch import internals, routed
 from meshplan.adapters.pytorch.invocation import Invocation, LossFunction
+from meshplan.adapters.pytorch.quantized.products import quantized_linear
 from meshplan.adapters.pytorch.trace.tracing import OUTPUT
 
 MISS = object()
@@ -41,7 +42,8 @@ _SETTINGS = {
 }
 _LISTS_ATTRIBUTES = hasattr(variables.dicts, "DunderDictVariable")
 _serial_numbers = itertools.count()
-torch.compiler.allow_in_graph([routed.routed_matmul, routed.dispatch, routed.combine])  # type: ignore[no-untyped-call]
+_OPAQUE = [routed.routed_matmul, routed.dispatch, routed.combine, quantized_linear]
+torch.compiler.allow_in_graph(_OPAQUE)  # type: ignore[no-untyped-call]
 
 
 class UntraceableError(Exception):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from meshplan.adapters.pytorch import internals, structure
 from meshplan.adapters.pytorch.huggingface import patches
 from meshplan.adapters.pytorch.invocation import Invocation
+from meshplan.adapters.pytorch.quantized.layers import as_stand_ins
 from meshplan.adapters.pytorch.record import aliases
 from meshplan.adapters.pytorch.record.aliases import Alias
 from meshplan.adapters.pytorch.record.evaluation import UnknownValueError
@@ -75,6 +76,7 @@ def _call(trace: Trace, model: nn.Module, forward: Any, invocation: Invocation) 
         stack.enter_context(trace.scopes.following(model))
         stack.enter_context(patches.unpacked_positions(known))
         stack.enter_context(internals.fakes_shown_as(recorder.evaluated))
+        stack.enter_context(as_stand_ins(model, settings.target))
         if settings.routes_experts:
             stack.enter_context(patches.routed_experts(settings.exact))
         if settings.loss_only:

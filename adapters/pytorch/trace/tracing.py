@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from meshplan.adapters.pytorch import internals, kernels
 from meshplan.adapters.pytorch.program import SsaValue, TracedProgram
+from meshplan.adapters.pytorch.quantized.layers import named_scales, packed_ids
 from meshplan.adapters.pytorch.record import aliases, hooks
 from meshplan.adapters.pytorch.record.cuda_choices import cuda_choices
 from meshplan.adapters.pytorch.record.evaluation import Evaluator
@@ -88,7 +89,7 @@ class Trace:
     ) -> None:
         """Makes the fakes, while recording. `layouts` has the symbolic ones, by `id`."""
         resting, computing = self.settings.resting_dtype, self.settings.computing_dtype
-        in_full = full_precision_ids(model)
+        in_full, packed = full_precision_ids(model), packed_ids(model)
         give = partial(self._give, layouts=layouts)
         with internals.functions_unintercepted():
             tensor: Tensor
@@ -97,11 +98,15 @@ class Trace:
                     raise InputError(
                         f"The parameter {name!r} has no shape yet. Run the model once first."
                     )
-                value = give(name, "parameter", tensor, resting)
+                if id(tensor) in packed:
+                    give(name, "parameter", tensor, None)
+                    continue
+                keeps_dtype = self.settings.keeps_dtype(tensor) and id(tensor) not in in_full
+                value = give(name, "parameter", tensor, None if keeps_dtype else resting)
                 if id(tensor) not in in_full:
                     with self.scopes.inside(name.rpartition(".")[0]):
                         self._cast(value, computing)
-            for name, tensor in model.named_buffers():
+            for name, tensor in (*model.named_buffers(), *named_scales(model)):
                 give(name, "buffer", tensor, resting if id(tensor) in in_full else None)
             for path, tensor in inputs.items():
                 self._cast(give(path, "input", tensor, None), computing)

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.program import SsaValue
+from meshplan.adapters.pytorch.quantized.layers import drop_second_references, named_scales
 from meshplan.runtime.distributed.collectives.mesh import RankMesh, digest
 from meshplan.runtime.distributed.collectives.resharding import cut_out
 from meshplan.runtime.distributed.parameters import dtensors, hooks
@@ -51,6 +52,9 @@ def distribute(model: nn.Module, plan: Plan, ranks: RankMesh) -> None:
             optimizers.replace(name, old, new, partial(_state, old.shape, layout, ranks))
         for table, key in places[identity]:
             table[key] = new
+    drop_second_references(model)
+    for _, scale in named_scales(model):
+        ranks.broadcast(scale)
     for identity in buffers:
         table, key = places[identity][0]
         new = _first_ranks(table[key], ranks)
