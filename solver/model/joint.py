@@ -47,7 +47,7 @@ class JointModel:
 
     @cached_property
     def time(self) -> Sum:
-        return step_time(self.variables, self.unit_s)
+        return step_time(self.variables, self.unit_s, self.subspace.longest_lanes)
 
     @cached_property
     def _memory(self) -> MemoryRows:

@@ -24,7 +24,7 @@ class _Expense(NamedTuple):
     queues_s: Sequence[float] = ()
 
 
-def step_time(variables: Variables, unit_s: float) -> Sum:
+def step_time(variables: Variables, unit_s: float, longest_lanes: Sequence[int]) -> Sum:
     """The sum of the phases' times t, in units of `unit_s`, over all passes.
 
     t >= the time of the phase's ops, recomputes, blocking reshards and starts of offloads
@@ -38,21 +38,21 @@ def step_time(variables: Variables, unit_s: float) -> Sum:
     for phase in (FORWARD, BACKWARD, OPTIMIZER):
         repeat = 1 if phase == OPTIMIZER else flow.passes
         own = [expense for expense in expenses if expense.phase == phase]
-        spans = [[(each.busy_s, each.times) for each in own]]
+        lanes = {0: [(each.busy_s, each.times) for each in own]}
         for queue in range(queues) if flow.overlaps and phase != OPTIMIZER else ():
-            spans.append([(each.queues_s[queue], each.times) for each in own if each.queues_s])
+            lanes[1 + queue] = [(each.queues_s[queue], each.times) for each in own if each.queues_s]
         if _may_starve(space, phase, own):
-            spans.append([(each.launches * prices.dispatch_s, each.times) for each in own])
-        sums = [
-            weighted(
-                [(min(CEILING, int(repeat * each_s / unit_s)), n) for each_s, n in span if each_s]
+            lanes[1 + queues] = [(each.launches * prices.dispatch_s, each.times) for each in own]
+        sums = {
+            lane: weighted(
+                [(min(CEILING, int(repeat * each_s / unit_s)), n) for each_s, n in terms if each_s]
             )
-            for span in spans
-        ]
-        longest = min(max(map(program.highest, sums)), 64 * CEILING)
-        # As the busy time and what exceeds it: with costs on t alone, the simplex method stalls.
-        busy, *others = sums
-        times += [busy, program.at_least("exposed", [each - busy for each in others], longest)]
+            for lane, terms in lanes.items()
+        }
+        most = min(max(map(program.highest, sums.values())), 64 * CEILING)
+        # As one lane and what exceeds it: each long row that binds slows every pivot.
+        base = sums.pop(longest_lanes[phase] if longest_lanes[phase] in sums else 0)
+        times += [base, program.at_least("exposed", [each - base for each in sums.values()], most)]
     return total(times)
 
 

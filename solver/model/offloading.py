@@ -10,6 +10,9 @@ from meshplan.solver.model.variables import Copies, Recomputes, Variables
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.offloads import Window
 
+# For so many of the largest sizes in a stretch, its row is also written in units of that size.
+MOST_ROUNDED_ROWS = 8
+
 
 class OffloadConstraints:
     """Writes the rows for the host and its link."""
@@ -68,6 +71,25 @@ class OffloadConstraints:
                 else:
                     terms.append((count * size_bytes, chosen))
         self._within(terms, window.room_bytes)
+        for unit_bytes in sorted({size for size, _ in terms}, reverse=True)[:MOST_ROUNDED_ROWS]:
+            self.link_carries_whole_results(terms, window.room_bytes, unit_bytes)
+
+    def link_carries_whole_results(
+        self, terms: list[tuple[int, Sum]], room_bytes: int, unit_bytes: int
+    ) -> None:
+        """The same row in whole units, so that no fraction of a result fills what room is left.
+
+        A result of over half the room also takes what is left beside it but too small for a unit.
+        This is Carlier, Clautiaux and Moukrim's dual feasible function.
+        """
+        units = room_bytes // unit_bytes
+
+        def weight(size_bytes: int) -> int:
+            if 2 * size_bytes > room_bytes:
+                return units - (room_bytes - size_bytes) // unit_bytes
+            return size_bytes // unit_bytes
+
+        self._program.at_most(weighted([(weight(size), on) for size, on in terms]), units)
 
     def host_holds_them(self, offloading: list[Copies]) -> None:
         """The host holds the state that rests there, and what all passes in flight offload.

@@ -19,6 +19,9 @@ class Subspace(NamedTuple):
     numbers the nodes of repeated blocks, and like nodes of one number share an aggregated variable:
     the count of them that are recomputed. Such a model is a relaxation, whose bound holds and
     whose plans must be replayed. What cannot be faster than `beats_s` is left out.
+
+    `longest_lanes` says which lane will probably set each phase's time. It changes no solution, but
+    the simplex method is far quicker if the guess is right.
     """
 
     domains: Domains
@@ -26,6 +29,7 @@ class Subspace(NamedTuple):
     partition: dict[Node, int] | None = None
     beats_s: float | None = None
     may_offload: bool = False
+    longest_lanes: tuple[int, ...] = (0, 0, 0)
 
     @classmethod
     def everything(cls, space: Space) -> Self:

@@ -68,7 +68,22 @@ class Timed:
             return max(outside_bytes + arenas_bytes, self.peak_bytes)
         return self.peak_bytes
 
+    @property
+    def longest_lanes(self) -> tuple[int, ...]:
+        """For each phase, which of its lanes sets its time."""
+        return tuple(lanes.index(max(lanes)) for lanes in self._lanes_s(are_buckets_full=True))
+
     def _time(self, are_buckets_full: bool) -> float:
+        passes, phases = self.space.flow.passes, enumerate(self._lanes_s(are_buckets_full))
+        return float(
+            sum(
+                phase_time_s(busy_s, others_s) * (1 if phase == OPTIMIZER else passes)
+                for phase, (busy_s, *others_s) in phases
+            )
+        )
+
+    def _lanes_s(self, are_buckets_full: bool) -> Iterator[list[float]]:
+        """For each phase, the time of the device, of each queue of collectives, and of the host."""
         layouts, (runs, _, lives, reshards, trips, buckets) = self.layouts, self.events
         hides, wire_s = reshards.is_background, layouts.wire_s[reshards.copy]
         prices, latency_s = self.space.prices, layouts.latency_s[reshards.copy]
@@ -81,7 +96,7 @@ class Timed:
         elif followers := [reshard for bucket in buckets for reshard in bucket[1:]]:
             wire_s[followers] -= layouts.latency_s[reshards.copy[followers]]
         phases = np.where(runs.is_repeat, BACKWARD, self.space.tables.nodes.phase[runs.node])
-        total_s, host = 0.0, self.space.host
+        host = self.space.host
         trips_s = sum(map(host.local_s, lives.size_bytes[trips.source].tolist())) if host else 0.0
         launches = np.bincount(phases, layouts.launches[runs.node], 3)
         launches += np.bincount(reshards.phase, layouts.copy_launches[reshards.copy], 3)
@@ -91,9 +106,7 @@ class Timed:
             within = reshards.phase == phase
             busy_s = running_s + resharding_s @ within + trips_s * (phase != OPTIMIZER)
             queues_s = prices.queues_s(within @ wire_s, within @ background_s)
-            once_s = phase_time_s(busy_s, [*queues_s, launches[phase] * prices.dispatch_s])
-            total_s += once_s * (1 if phase == OPTIMIZER else self.space.flow.passes)
-        return float(total_s)
+            yield [busy_s, *queues_s, launches[phase] * prices.dispatch_s]
 
 
 class Schedule(Timed):

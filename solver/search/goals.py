@@ -92,7 +92,8 @@ class LeastTime:
 
     def model(self, subspace: Subspace) -> JointModel:
         time_s, budget_bytes = self.best.time_s, self.incumbent.budget_bytes
-        return JointModel(self.best.space, subspace._replace(beats_s=time_s), time_s, budget_bytes)
+        subspace = subspace._replace(beats_s=time_s, longest_lanes=self.best.longest_lanes)
+        return JointModel(self.best.space, subspace, time_s, budget_bytes)
 
     def objective(self, model: JointModel) -> Sum:
         return model.time
