@@ -75,7 +75,7 @@ class Client:
         devices: str | Devices,
         memory: str | int | float | None = None,
         *,
-        time_limit: float | None = None,
+        time_limit: str | float | None = None,
         priority: int = 0,
         **options: Any,
     ) -> Plan:

@@ -88,7 +88,7 @@ def optimize(
     memory: str | int | float | None = None,
     devices: str | Devices | None = None,
     mesh: "DeviceMesh | None" = None,
-    time_limit: float | None = None,
+    time_limit: str | float | None = None,
     server: str | None = None,
     loss_fn: LossFunction | None = None,
     rules: Mapping[Any, Any] | None = None,
@@ -111,7 +111,7 @@ def optimize(
         memory: The budget per device, such as `"8GiB"`. Default: all of the device's memory.
         devices: As in `plan`. Default: those that the model or the mesh is on.
         mesh: For several ranks, all of which make this call. The first obtains the plan.
-        time_limit: Seconds for each solve.
+        time_limit: For each solve, in seconds or as in `"2m"`.
         server: The URL of a service that solves in place of this machine.
         loss_fn: As in `capture`. The planned model takes the targets too, and returns the loss.
         rules: As in `capture`.

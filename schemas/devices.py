@@ -10,7 +10,7 @@ from meshplan.schemas.graph import Count, DType
 
 Rate = Annotated[float, Field(ge=1e-3, le=1e30)]
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
-Architecture = Literal["ampere", "hopper", "blackwell", "cdna3"]
+Architecture = Literal["turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna3"]
 
 
 class Level(Record):
@@ -20,6 +20,20 @@ class Level(Record):
     size: int = Field(ge=1, le=2**20, description="How many members one group of this level has.")
     bandwidth_bytes_per_s: Rate = Field(description="The achievable bus bandwidth per device.")
     latency_s: Seconds = Field(0.0, description="The latency of one step of a ring.")
+    link_bytes_per_s: Rate | None = Field(
+        None,
+        description="If each two members have a link of their own, and there is no switch: its "
+        "rate. A group of n members then gets that of n - 1 links at most.",
+    )
+    bridge_bytes_per_s: Rate | None = Field(
+        None, description="The rate within a pair, if members 0 and 1, 2 and 3, ... have a bridge."
+    )
+
+    def bandwidth_among(self, members: int, *, is_pair: bool = False) -> float:
+        """The bus bandwidth of a group of its members. A pair is two that a bridge would join."""
+        if is_pair and self.bridge_bytes_per_s and self.size % 2 == 0:
+            return self.bridge_bytes_per_s
+        return min(self.bandwidth_bytes_per_s, (self.link_bytes_per_s or math.inf) * (members - 1))
 
 
 class Host(Record):
@@ -112,6 +126,9 @@ class Devices(Document):
         None,
         description="Selects the runtime's figures for its kernels and for the host's time; "
         "without it, only these figures count.",
+    )
+    is_estimate: bool = Field(
+        False, description="The rates were not fitted to measured steps, which a summary then says."
     )
 
     @property

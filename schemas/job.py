@@ -12,6 +12,7 @@ from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Hash, Options, Pins, Request
 from meshplan.schemas.summary import Progress, Summary
+from meshplan.schemas.units import Duration
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 OPEN_STATES: tuple[JobState, ...] = ("queued", "running")
@@ -32,13 +33,13 @@ class JobRequest(Document):
 
     format: Literal["meshplan.job-request/1"] = format_field("meshplan.job-request/1")
     graph: Hash | Graph = Field(description="The hash of a stored graph, or a graph.")
-    devices: str | Devices = Field(description="A preset such as h100:8, or a devices document.")
+    devices: str | Devices = Field(description="A preset such as 8xH100, or a devices document.")
     memory: str | int | float | None = Field(
         None,
         description="The budget per device, such as 40GiB or a number of bytes; by default all.",
     )
-    time_limit_s: float | None = Field(
-        None, gt=0, description="The seconds for which to solve; by default 60."
+    time_limit_s: Duration | None = Field(
+        None, description="How long to solve, in seconds or as in 2m; by default 60 s."
     )
     options: Options = Field(Options(), description="What may be chosen, and how to search.")
     priority: int = Field(
@@ -71,7 +72,7 @@ class JobRequest(Document):
         graph: Graph | str,
         devices: str | Devices,
         memory: str | int | float | None,
-        time_limit_s: float | None,
+        time_limit_s: str | float | None,
         options: dict[str, Any],
         priority: int = 0,
     ) -> Self:

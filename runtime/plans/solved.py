@@ -22,14 +22,13 @@ from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
 from meshplan.simulator import verify
-from meshplan.simulator.cost.presets import preset_devices, presets
+from meshplan.simulator.cost.presets import preset_devices, preset_for
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.process.supervisor import solve_supervised
 
 PLANS_KEPT = 4
 HOST_MEMORY_SHARE = 0.5
 """The share of this machine's memory that its GPUs may fill with offloads."""
-_DEFAULT_GPU = "a100"
 
 
 @dataclass
@@ -37,7 +36,7 @@ class SolvedPlans:
     settings: CaptureSettings
     devices: str | Devices | None
     memory: str | int | float | None
-    time_limit_s: float | None
+    time_limit_s: str | float | None
     server: str | None
     options: dict[str, Any]
     known: list[Plan] = field(default_factory=list)
@@ -149,15 +148,14 @@ def devices_in_use(device: torch.device, target: str, count: str = "1") -> Devic
             "The model is on no GPU yet. Say which one it is for, as in devices='h100'."
         )
     properties = torch.cuda.get_device_properties(device)
-    words = properties.name.lower().replace("-", " ").split()
-    name = next((name for name in presets() if name in words), None)
-    if name is None:
+    name, is_exact = preset_for(properties.name, properties.total_memory)
+    if not is_exact:
         warnings.warn(
-            f"No preset describes the {properties.name}, so times are those of an "
-            f"{_DEFAULT_GPU.upper()}. The budget still holds; pass devices= for true times.",
+            f"No preset describes the {properties.name}, so times are those of the {name}. "
+            "The budget still holds; pass devices= for true times.",
             stacklevel=2,
         )
-    devices = preset_devices(f"{name or _DEFAULT_GPU}:{count}")
+    devices = preset_devices(f"{name}:{count}")
     host = devices.host
     if host:
         share_bytes = int(HOST_MEMORY_SHARE * host_memory_bytes() / torch.cuda.device_count())

@@ -26,13 +26,14 @@ def link_of(devices: Devices, mesh: Mesh, axis: int) -> Link:
         # An axis whose ranks do not line up with a level's groups reaches the next level too.
         if level.size > 1 and first < span and below % last:
             near = max(1, below // first)
-            bandwidth = min(bandwidth, level.bandwidth_bytes_per_s * near)
-            longest_s = max(longest_s, level.latency_s)
             members = max(2, math.ceil(min(span, last) / max(below, first)))
+            among = level.bandwidth_among(members, is_pair=last == 2)
+            bandwidth = min(bandwidth, among * near)
+            longest_s = max(longest_s, level.latency_s)
             rings_s += (members - 1) * level.latency_s
             # In an all-to-all each rank has its own bytes for the far ones, so nothing is shared.
             far_share = max(1, ranks - near) / (ranks - 1)
-            direct_bandwidth = min(direct_bandwidth, level.bandwidth_bytes_per_s / far_share)
+            direct_bandwidth = min(direct_bandwidth, among / far_share)
         below = span
     if not devices.hierarchical:
         return Link(bandwidth, longest_s, bandwidth)

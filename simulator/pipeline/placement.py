@@ -25,5 +25,6 @@ def transfer_s(devices: Devices, ranks: int, source: int, target: int, size_byte
     for level in reversed(devices.levels) if source != target else ():
         span *= level.size
         if first // span == last // span:
-            return level.latency_s + size_bytes / level.bandwidth_bytes_per_s
+            rate = level.bandwidth_among(2, is_pair=first // 2 == last // 2)
+            return level.latency_s + size_bytes / rate
     return 0.0

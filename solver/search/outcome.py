@@ -7,6 +7,7 @@ from meshplan.schemas.plan import Plan
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.summary import Progress, Summary
 from meshplan.simulator.cost.parallel.experts import expert_axes
+from meshplan.simulator.cost.presets import caveats
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.verifier.replay import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
@@ -238,7 +239,8 @@ def _search_space(space: Space, has_nested: bool) -> str:
 
 
 def _warnings(space: Space) -> tuple[str, ...]:
-    request, warnings = space.request, []
+    request = space.request
+    warnings = caveats(space.graph, request.devices)
     if request.memory_budget_bytes > request.devices.memory_bytes:
         warnings.append(
             f"The budget of {request.memory_budget_bytes} bytes is more than the device's "

@@ -20,7 +20,7 @@ def plan(
     devices: str | Devices,
     memory: str | int | float | None = None,
     *,
-    time_limit: float | None = None,
+    time_limit: str | float | None = None,
     server: str | None = None,
     **options: Any,
 ) -> Plan:
@@ -68,7 +68,7 @@ def search(
     global_batch: int,
     micro_batch: int | None = None,
     schedule: str | None = None,
-    time_limit: float | None = None,
+    time_limit: str | float | None = None,
     max_solves: int = DEFAULT_MAX_SOLVES,
     server: str | None = None,
     **options: Any,
