@@ -1,8 +1,9 @@
-# One image for the API and the workers. It has the solver and no PyTorch.
+# One image for the API and the workers. With EXTRAS=server,torch its workers also capture models.
 FROM python:3.11-slim AS build
+ARG EXTRAS=server
 WORKDIR /source
 COPY . .
-RUN pip install --quiet --no-cache-dir --prefix /install --constraint constraints.txt ".[server]" \
+RUN pip install --quiet --no-cache-dir --prefix /install --constraint constraints.txt ".[$EXTRAS]" \
  && install -m 755 docker/healthcheck.py /install/bin/healthcheck
 
 FROM python:3.11-slim

@@ -30,6 +30,10 @@ services:
 
   worker:
     <<: *meshplan
+    build:
+      context: .
+      args:
+        EXTRAS: ${WORKER_EXTRAS:-server}
     command: [worker]
     healthcheck:
       test: [CMD, healthcheck, worker]

@@ -1,15 +1,20 @@
 """One method per route, and `solve` and `plan`, which string them together."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 
 from meshplan.client.connection import Connection, ServiceError, error_of
+from meshplan.schemas.capture import CaptureJob, CaptureRequest
 from meshplan.schemas.devices import Devices
+from meshplan.schemas.document import decode_json
+from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import GraphReceipt, Job, JobList, JobRequest, JobState, PlanList
 from meshplan.schemas.plan import Answer, Plan
@@ -182,6 +187,47 @@ class Client:
         """Yields the project's jobs, newest first; with `state`, only those in that state."""
         for page in self._pages(JobList, "/v1/jobs", state=state):
             yield from page.jobs
+
+    def capture(self, config: dict[str, Any] | str | os.PathLike[str], **flags: Any) -> Graph:
+        """Has the service capture a Hugging Face model, so that no PyTorch is needed here.
+
+        Args:
+            config: The model's config.json, as a path or as its content.
+            **flags: The fields of `CaptureRequest`, such as `seq="8k"` or `lora=16`.
+
+        Returns:
+            The graph, which the service then holds.
+
+        Raises:
+            ServiceError: If no worker has PyTorch, or the capture fails or is cancelled.
+        """
+        if not isinstance(config, dict):
+            try:
+                config = decode_json(Path(config).read_bytes())
+            except OSError as error:
+                raise InputError(f"Cannot read {config}: {error.strerror}.") from None
+        job = self.submit_capture(CaptureRequest.parse({"config": config} | flags))
+        while not job.ended:
+            job = self.get_capture(job.id, QUIET_WAIT_S)
+        if job.error is not None:
+            raise error_of(job.error)
+        if job.graph_hash is None:
+            raise ServiceError(f"Capture {job.id} was cancelled. Ask again to start a new one.")
+        for warning in job.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return self.get_graph(job.graph_hash)
+
+    def submit_capture(self, asked: CaptureRequest) -> CaptureJob:
+        """Starts or joins the capture for `asked`, and returns it without waiting."""
+        return self._service.call(CaptureJob, "POST", "/v1/captures", asked)
+
+    def get_capture(self, job_id: str, wait_s: float = 0.0) -> CaptureJob:
+        """Returns the capture of `job_id`, once it has ended or `wait_s` has passed."""
+        return self._service.call(CaptureJob, "GET", _path("captures", job_id), wait=wait_s)
+
+    def cancel_capture(self, job_id: str) -> CaptureJob:
+        """Cancels the capture of `job_id` for all who share it, and returns it."""
+        return self._service.call(CaptureJob, "DELETE", _path("captures", job_id))
 
     def has_graph(self, graph_hash: str) -> bool:
         """Returns whether the service holds the graph of `graph_hash`."""

@@ -1,4 +1,8 @@
-"""The geometry of the pages' charts. The templates turn it into SVG."""
+"""The geometry of the pages' charts. The templates turn it into SVG.
+
+A chart is laid out at its greatest width. On a narrower screen its shapes are squeezed, while its
+text keeps its size and stands at the same share of the width.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,8 +11,8 @@ from typing import NamedTuple
 
 from meshplan.schemas.units import format_bytes, format_seconds
 
-WIDTH, HEIGHT = 960, 300
-LEFT, RIGHT, TOP, BOTTOM = 76, WIDTH - 24, 22, HEIGHT - 28
+WIDTH, HEIGHT = 930, 300
+LEFT, RIGHT, TOP, BOTTOM = 0, WIDTH, 22, HEIGHT - 28
 MOST_TICKS = 6
 
 

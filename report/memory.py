@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, get_args
 
 from meshplan.report.charts import Axis, Tick, path, stairs
+from meshplan.schemas.gradients import gradient_terms
 from meshplan.schemas.graph import Role
 from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start
 from meshplan.schemas.summary import MemoryKind
@@ -27,17 +28,24 @@ class Life:
     kind: MemoryKind
     first: int
     end: int
+    is_gradient_term: bool = False
+
+    @property
+    def shown_kind(self) -> MemoryKind:
+        """A weight's gradient is shown as one even while it is a passing result."""
+        return "gradients" if self.is_gradient_term and self.kind == "activations" else self.kind
 
 
 def lives(plan: Plan) -> list[Life]:
-    steps = plan.steps
+    steps, terms = plan.steps, gradient_terms(plan)
     found: list[Life] = []
     delivered: list[Life] = []
     life_of: dict[int, Life] = {}
 
     def begin(index: int, kind: MemoryKind, at: int) -> None:
         value = plan.values[index]
-        life_of[index] = Life(value.tensor, value.size_bytes, kind, at, len(plan.memory_bytes))
+        span = (at, len(plan.memory_bytes))
+        life_of[index] = Life(value.tensor, value.size_bytes, kind, *span, value.tensor in terms)
         found.append(life_of[index])
 
     for name, index in plan.given.items():
@@ -72,10 +80,11 @@ def bytes_by_kind(plan: Plan, held: list[Life]) -> dict[MemoryKind, list[int]]:
     changes = {kind: [0] * (count + 1) for kind in KINDS}
     changes["reserve"][0] = plan.reserve_bytes
     for life in held:
-        changes[life.kind][life.first] += life.size_bytes
-        changes[life.kind][life.end] -= life.size_bytes
+        changes[life.shown_kind][life.first] += life.size_bytes
+        changes[life.shown_kind][life.end] -= life.size_bytes
     series = {kind: list(accumulate(changes[kind][:count])) for kind in KINDS}
     _add_other_passes(plan, held, series)
+    _add_like_stages(plan, held, series)
     named = map(sum, zip(*series.values(), strict=True))
     series["workspace"] = [a - b for a, b in zip(plan.memory_bytes, named, strict=True)]
     return series
@@ -103,6 +112,15 @@ def _add_other_passes(plan: Plan, held: list[Life], series: dict[MemoryKind, lis
             size + (during if step < passes_end else after)[kind]
             for step, size in enumerate(series[kind])
         ]
+
+
+def _add_like_stages(plan: Plan, held: list[Life], series: dict[MemoryKind, list[int]]) -> None:
+    """Adds the state of the other stages that a stage of a pipeline stands for."""
+    others, state = plan.request.options.state_copies - 1, Counter[MemoryKind]()
+    for life in held[: len(plan.given)]:
+        state[life.kind] += others * life.size_bytes * (life.kind != "inputs")
+    for kind, size_bytes in (+state).items():
+        series[kind] = [size + size_bytes for size in series[kind]]
 
 
 MOST_COLUMNS = 170
@@ -137,6 +155,8 @@ class MemoryChart(NamedTuple):
     ticks: list[Tick]
     phases: list[PhaseSpan]
     peak: tuple[float, float]
+    at_peak: dict[MemoryKind, int]
+    limit_bytes: int
     budget_y: float | None
     hidden_reserve_bytes: int
 
@@ -147,8 +167,9 @@ def memory_chart(plan: Plan, held: list[Life]) -> MemoryChart:
     count, peak_bytes = len(totals), max(totals)
     reserve_bytes = plan.reserve_bytes
     hidden = reserve_bytes if 2 * reserve_bytes > peak_bytes else 0
-    peak, budget = peak_bytes - hidden, plan.request.memory_budget_bytes - hidden
-    shows_budget = budget <= FARTHEST_BUDGET * peak
+    limit_bytes = min(plan.request.memory_budget_bytes, plan.request.devices.memory_bytes)
+    peak, budget = peak_bytes - hidden, limit_bytes - hidden
+    shows_budget = 0 < budget <= FARTHEST_BUDGET * peak
     x = Axis.across(0, count)
     y = Axis.upward(0, 1.03 * max(peak, budget if shows_budget else 0))
 
@@ -167,6 +188,7 @@ def memory_chart(plan: Plan, held: list[Life]) -> MemoryChart:
     for phase in (phase for phase in plan.phases if phase.steps):
         label = phase.name + (f", {phase.repeat} times" if phase.repeat > 1 else "")
         phases.append(PhaseSpan(label, x(first), x(first := first + len(phase.steps))))
-    at_peak = (x(totals.index(peak_bytes) + 0.5), y(peak))
+    fullest = totals.index(peak_bytes)
+    dot, at_peak = (x(fullest + 0.5), y(peak)), {kind: series[kind][fullest] for kind in KINDS}
     budget_y = y(budget) if shows_budget else None
-    return MemoryChart(bands, y.byte_ticks(), phases, at_peak, budget_y, hidden)
+    return MemoryChart(bands, y.byte_ticks(), phases, dot, at_peak, limit_bytes, budget_y, hidden)

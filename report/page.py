@@ -2,20 +2,35 @@
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
+from markupsafe import Markup
 
 from meshplan.report import charts
 from meshplan.report.frontier import ends, frontier_chart
 from meshplan.report.memory import STACK, lives, memory_chart
 from meshplan.report.pipelines import rank_rows, schedule_chart, stage_rows
 from meshplan.report.scopes import split_at_block
-from meshplan.report.tables import largest_at_peak, recipe_grid, scope_table, traffic_table
+from meshplan.report.tables import (
+    largest_at_peak,
+    recipe_grid,
+    scope_table,
+    time_split,
+    traffic_table,
+)
+from meshplan.report.verdict import (
+    budget_words,
+    missing_recipes,
+    outcome_words,
+    shown_warnings,
+    verdict_on,
+)
 from meshplan.report.words import in_words
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.plan import Plan, Timeline
 from meshplan.schemas.request import CHECKPOINT_RECIPES
+from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import Frontier
 from meshplan.schemas.units import format_bytes, format_seconds
 
@@ -26,6 +41,27 @@ ABBREVIATIONS = {
     "all_reduce": "AR",
     "all_to_all": "A2A",
 }
+
+
+class Use(NamedTuple):
+    """How to run a plan: the launch that `meshplan.export` gives, or else why it gives none."""
+
+    launch: object = None
+    refusal: str = ""
+    plan_file: str = "plan.json"
+    plan_url: str = ""
+    launch_url: str = ""
+
+
+class Report(NamedTuple):
+    """A plan's report in sections, for a page to arrange."""
+
+    title: str
+    headline: str
+    subtitle: Markup
+    verdict: Markup
+    launch: Markup
+    details: Markup
 
 
 @cache
@@ -43,6 +79,9 @@ def templates() -> jinja2.Environment:
         "seconds": format_seconds,
         "count": _format_count,
         "percent": lambda share, digits=1: f"{share:.{digits}%}",
+        "across": lambda x: f"{x / charts.WIDTH:.2%}",
+        "budget": budget_words,
+        "outcome": outcome_words,
         "words": lambda name: name.replace("_", " "),
     }
     environment.globals |= {
@@ -50,6 +89,10 @@ def templates() -> jinja2.Environment:
         "frontier_chart": frontier_chart,
         "frontier_ends": ends,
         "recipe_grid": recipe_grid,
+        "missing_recipes": missing_recipes,
+        "shown_warnings": shown_warnings,
+        "time_split": time_split,
+        "OWN_RUNTIME": OWN_RUNTIME,
         "CHECKPOINT_RECIPES": CHECKPOINT_RECIPES,
         "ABBREVIATIONS": ABBREVIATIONS,
         "KINDS": STACK[::-1],
@@ -57,16 +100,32 @@ def templates() -> jinja2.Environment:
     return environment
 
 
-def report_page(plan: Plan, title: str = "", timeline: Timeline | None = None) -> bytes:
+def report_of(plan: Plan, title: str, timeline: Timeline | None, use: Use) -> Report:
     """A pipelined plan's schedule is drawn from its `timeline`."""
+    devices = plan.request.devices
+    is_training = plan.pipeline or any(p.name == "backward" and p.steps for p in plan.phases)
+    title = title or ("Training step" if is_training else "Forward step")
     try:
-        parts = _pipeline(plan, timeline) if plan.pipeline else {"whole": _steps(plan)}
-        page = templates().get_template("report.html").render(_heading(plan) | parts, title=title)
+        known: dict[str, Any] = _heading(plan) | {"use": use}
+        known |= _pipeline(plan, timeline) if plan.pipeline else {"whole": _steps(plan)}
+        macros = templates().get_template("sections.html").make_module(known)
+        return Report(
+            f"{title} on {devices.name or f'{devices.count} devices'}",
+            known["words"].headline,
+            *(getattr(macros, name)() for name in Report._fields[2:]),
+        )
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
         raise InputError(
             f"The plan contradicts itself ({type(error).__name__}: {error}). "
             "`meshplan verify GRAPH PLAN` says where."
         ) from error
+
+
+def report_page(
+    plan: Plan, title: str = "", timeline: Timeline | None = None, use: Use | None = None
+) -> bytes:
+    report = report_of(plan, title, timeline, use or Use())
+    page = templates().get_template("report.html").render(report=report)
     return page.encode(errors="backslashreplace")
 
 
@@ -90,6 +149,7 @@ def _heading(plan: Plan) -> dict[str, Any]:
         "plan": plan,
         "summary": plan.summary,
         "request": plan.request,
+        "judged": verdict_on(plan.summary),
         "parameters": sum(parameters.values()),
         "inputs": list(inputs.items())[:INPUTS_SHOWN],
         "words": in_words(plan),

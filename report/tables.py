@@ -18,10 +18,11 @@ from meshplan.report.scopes import (
 )
 from meshplan.report.weights import parameters_behind
 from meshplan.report.words import where
+from meshplan.schemas.gradients import gradient_terms
 from meshplan.schemas.graph import DTYPE_BYTES
 from meshplan.schemas.plan import Plan, Start
 from meshplan.schemas.request import CHECKPOINT_RECIPES, NETWORK_KINDS, SHARDING_RECIPES
-from meshplan.schemas.summary import Baseline, MemoryKind
+from meshplan.schemas.summary import Baseline, MemoryKind, Summary
 
 
 class ScopeTableRow(NamedTuple):
@@ -63,6 +64,20 @@ class Traffic:
     size_bytes: int = 0
 
 
+def time_split(summary: Summary) -> list[tuple[str, str, float]]:
+    """The parts of a step that take any time: each one's style, name and seconds."""
+    if (time := summary.time) is None:
+        return []
+    parts = (
+        ("compute", "compute", time.compute_s),
+        ("recompute", "recompute", time.recompute_s),
+        ("communication", "exposed communication", time.communication_s),
+        ("bubble", "bubble", time.bubble_s),
+        ("optimizer", "optimizer", time.optimizer_s),
+    )
+    return [part for part in parts if part[2] > 0]
+
+
 def recipe_grid(baselines: Sequence[Baseline]) -> dict[str, list[Baseline | None]]:
     """A row per way of sharding, and a column per way of checkpointing."""
     named = {baseline.name: baseline for baseline in baselines}
@@ -92,7 +107,7 @@ def largest_at_peak(plan: Plan, held: list[Life]) -> list[Held]:
     step = plan.memory_bytes.index(max(plan.memory_bytes))
     alike: dict[tuple[str, MemoryKind], list[Life]] = defaultdict(list)
     for life in (life for life in held if life.first <= step < life.end):
-        alike[fold(life.tensor), life.kind].append(life)
+        alike[fold(life.tensor), life.shown_kind].append(life)
     rows = []
     for (pattern, kind), found in alike.items():
         blocks, size_bytes = len({v.tensor for v in found}), sum(v.size_bytes for v in found)
@@ -102,12 +117,13 @@ def largest_at_peak(plan: Plan, held: list[Life]) -> list[Held]:
 
 def traffic_table(plan: Plan) -> list[Traffic]:
     behind, mesh = parameters_behind(plan), plan.request.mesh
+    terms = gradient_terms(plan)
     rows: dict[tuple[int, str, str], Traffic] = {}
     for step in _starts(plan):
         name = plan.values[step.source].tensor
         tensor = plan.tensors[name]
         # Only parameters and their gradients ever move in the background.
-        is_gradient = step.background or tensor.role == "gradient"
+        is_gradient = step.background or name in terms
         cargo = "parameters" if name in behind else "gradients" if is_gradient else "activations"
         whole_bytes = math.prod(tensor.shape) * DTYPE_BYTES[tensor.dtype]
         for hop in (hop for hop in step.collectives if hop.kind in NETWORK_KINDS):

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from meshplan.schemas.capture import CaptureJob, CaptureRequest
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import Document
 from meshplan.schemas.graph import Graph
@@ -21,6 +22,8 @@ DOCUMENTS: dict[str, type[Document]] = {
     "summary": Summary,
     "job-request": JobRequest,
     "job": Job,
+    "capture-request": CaptureRequest,
+    "capture-job": CaptureJob,
     "frontier-request": FrontierRequest,
     "frontier": Frontier,
     "setup-request": SetupRequest,

@@ -7,9 +7,10 @@ from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from meshplan.schemas.capture import CaptureRequest
 from meshplan.schemas.job import JobRequest, Problem
 from meshplan.schemas.studies import FrontierRequest, SetupRequest
-from meshplan.service.api.routes import graphs, jobs, operations, plans, studies
+from meshplan.service.api.routes import captures, graphs, jobs, operations, plans, studies
 from meshplan.service.api.state import AppState
 from meshplan.service.gate import GUARDED_PREFIX, Gate
 from meshplan.service.pages import routes as pages
@@ -26,7 +27,13 @@ class _Api(FastAPI):
             _, extra = models_json_schema(
                 [
                     (model, "validation")
-                    for model in (JobRequest, SetupRequest, FrontierRequest, Problem)
+                    for model in (
+                        JobRequest,
+                        SetupRequest,
+                        FrontierRequest,
+                        CaptureRequest,
+                        Problem,
+                    )
                 ],
                 ref_template=SCHEMAS + "{model}",
             )
@@ -55,7 +62,7 @@ def create_app(service: AppState) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    for routes in (jobs, graphs, plans, studies, operations, pages, sessions):
+    for routes in (jobs, graphs, captures, plans, studies, operations, pages, sessions):
         app.include_router(routes.router)
     for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these itself.
         app.add_exception_handler(kind, error_reply)

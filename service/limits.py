@@ -51,6 +51,11 @@ class Limits(BaseModel):
     max_search_solves: int = Field(
         64, ge=1, description="The most solves of one frontier or search."
     )
+    max_layers: int = Field(512, ge=1, description="The most layers in a config to capture.")
+    max_capture_s: float = Field(300.0, gt=0, description="The longest time of a capture.")
+    max_capture_bytes: int = Field(
+        6 * 2**30, ge=1, description="The most resident memory of a capture."
+    )
 
     max_open_waits: int = Field(
         16_384, ge=0, description="A project's most long polls on one API process; past it, 429."

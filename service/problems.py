@@ -8,7 +8,7 @@ from meshplan.schemas.job import Problem
 
 ErrorKind = Literal[
     "bad-input", "unauthorized", "forbidden", "not-found", "too-large", "too-many",
-    "solver-failed", "unavailable", "internal",
+    "solver-failed", "capture-failed", "missing-extra", "unavailable", "internal",
 ]  # fmt: skip
 
 LONGEST_DETAIL = 4000
@@ -26,6 +26,8 @@ _KINDS: dict[ErrorKind, tuple[HTTPStatus, str]] = {
     "too-large": (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "Body too large"),
     "too-many": (HTTPStatus.TOO_MANY_REQUESTS, "The project is at a limit"),
     "solver-failed": (HTTPStatus.INTERNAL_SERVER_ERROR, "The solver failed"),
+    "capture-failed": (HTTPStatus.INTERNAL_SERVER_ERROR, "The capture failed"),
+    "missing-extra": (HTTPStatus.NOT_IMPLEMENTED, "An extra is not installed"),
     "unavailable": (HTTPStatus.SERVICE_UNAVAILABLE, "Service unavailable"),
     "internal": (HTTPStatus.INTERNAL_SERVER_ERROR, "Internal error"),
 }

@@ -47,6 +47,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.waiting.close()
+        self._service.waiting_for_captures.close()
         await super().shutdown(sockets)
 
 

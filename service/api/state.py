@@ -19,6 +19,7 @@ from meshplan.service.db.connections import connect
 from meshplan.service.db.expiry import expire, expiry_interval_s
 from meshplan.service.db.integrity import Integrity
 from meshplan.service.db.store import Store
+from meshplan.service.jobs.captures import Captures
 from meshplan.service.jobs.lifecycle import Jobs
 from meshplan.service.jobs.liveness import Sweeper
 from meshplan.service.jobs.periodic import periodic_task
@@ -43,7 +44,10 @@ class AppState:
         self.jobs_by_key = Batcher(self.jobs.with_keys)
         self.submissions: SingleFlight[object, JobRow] = SingleFlight()
         self._reads: SingleFlight[object, Any] = SingleFlight()
-        self.studies = Studies(self.engine, settings, self.bodies, self.store, self.jobs)
+        checks = Jobs(self.engine, settings, "check")
+        self.studies = Studies(self.engine, settings, self.bodies, self.store, checks)
+        self.captures = Captures(self.engine, settings)
+        self.waiting_for_captures = Waiting(self.captures.jobs, settings)
         self.reports: Memo[tuple[str, str], bytes] = Memo(REMEMBERED_REPORTS)
         self.waiting = Waiting(self.jobs, settings)
         self.metrics = Metrics(self.engine)

@@ -24,10 +24,10 @@ from meshplan.service.db.connections import (
 )
 from meshplan.service.db.integrity import is_emptied
 from meshplan.service.db.migrations import migrate, opened, revision_of, upgrade_tables
-from meshplan.service.db.tables import graphs, jobs, plans, tallies, tokens
+from meshplan.service.db.tables import graphs, jobs, plans, questions, tallies, tokens
 from meshplan.service.settings import Settings
 
-TABLES = (graphs, plans, jobs, tokens, tallies)
+TABLES = (graphs, plans, jobs, questions, tokens, tallies)
 ROWS_AT_ONCE = 50
 
 
@@ -68,8 +68,14 @@ def restore(settings: Settings, file: Path) -> dict[str, int]:
                 return _copy(source, target)
 
 
+def _tables_of(connection: sa.Connection) -> list[sa.Table]:
+    """An older revision lacks some."""
+    return [table for table in TABLES if sa.inspect(connection).has_table(table.name)]
+
+
 def _require_empty(connection: sa.Connection, settings: Settings) -> None:
-    if any(connection.scalar(sa.select(sa.exists().select_from(table))) for table in TABLES):
+    has_rows = (sa.select(sa.exists().select_from(table)) for table in _tables_of(connection))
+    if any(map(connection.scalar, has_rows)):
         raise InputError(
             f"The database in {settings.database_name} is not empty, and a restore overwrites "
             "nothing. Restore into a new one."
@@ -87,7 +93,7 @@ def _require_sound(backup: sa.Engine, file: Path) -> None:
 def _copy(source: sa.Connection, target: sa.Connection) -> dict[str, int]:
     """Copies the columns that the source has, as they are stored."""
     counts = dict.fromkeys((table.name for table in TABLES), 0)
-    for table in TABLES:
+    for table in _tables_of(source):
         query = sa.select(sa.text("*")).select_from(table)
         rows = source.execute(query.execution_options(yield_per=ROWS_AT_ONCE))
         insert = sa.table(table.name, *map(sa.column, rows.keys())).insert()

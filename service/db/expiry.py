@@ -10,7 +10,7 @@ from meshplan.schemas.job import OPEN_STATES
 from meshplan.service.db.cache import LASTING_SCOPES
 from meshplan.service.db.connections import FAILURES, locked
 from meshplan.service.db.queue import Queue
-from meshplan.service.db.tables import graphs, jobs, plans
+from meshplan.service.db.tables import graphs, jobs, plans, questions
 from meshplan.service.settings import Settings
 
 DELETED_AT_ONCE = 200
@@ -39,6 +39,7 @@ def expire(engine: sa.Engine, settings: Settings, now_s: float) -> None:
     is_cached = sa.func.coalesce(jobs.c.answers, "").in_(LASTING_SCOPES)
     _delete(engine, jobs, has_ended, ~is_cached, jobs.c.used_at_s < old_s)
     _delete(engine, jobs, has_ended, is_cached, jobs.c.used_at_s < unused_s)
+    _delete(engine, questions, questions.c.used_at_s < unused_s)
     _delete(engine, plans, plans.c.used_at_s < unused_s, ~_names(jobs.c.plan_id, plans.c.id))
     is_named = _names(jobs.c.graph_hash, graphs.c.hash) | _names(plans.c.graph_hash, graphs.c.hash)
     _delete(engine, graphs, graphs.c.used_at_s < unused_s, ~is_named)

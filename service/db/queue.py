@@ -1,6 +1,6 @@
 """The durable queue, and the only module that knows DBOS. It carries ids, never documents."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -9,10 +9,12 @@ from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
 from meshplan.schemas.job import MAX_PRIORITY
 from meshplan.service.db.connections import is_sqlite
+from meshplan.service.db.tables import JobKind
 
 APPLICATION = "meshplan"
-QUEUE = "solves-by-project"
-WORKFLOW = "run_job"
+SOLVES, CAPTURES = "solves-by-project", "captures-by-project"
+# The function that runs a ticket of each queue.
+WORKFLOWS = {SOLVES: "run_job", CAPTURES: "run_capture"}
 # DBOS would use a hash of the code, and strand every queued job at an upgrade.
 APPLICATION_VERSION = "1"
 POLL_INTERVAL_S = 0.1
@@ -31,12 +33,13 @@ class Ticket(NamedTuple):
 def migrate_queue(engine: sa.Engine) -> None:
     DBOS.migrate(engine.url.render_as_string(hide_password=False))
     # A partition per project: a free worker picks one at random, so none can starve another.
-    _client(engine).register_queue(
-        QUEUE,
-        worker_concurrency=1,
-        partition_worker_concurrency=1,
-        polling_interval_sec=POLL_INTERVAL_S,
-    )
+    for name in WORKFLOWS:
+        _client(engine).register_queue(
+            name,
+            worker_concurrency=1,
+            partition_worker_concurrency=1,
+            polling_interval_sec=POLL_INTERVAL_S,
+        )
 
 
 class Queue:
@@ -48,12 +51,13 @@ class Queue:
         names = ("workflow_uuid", "status")
         self._tickets = sa.table("workflow_status", *map(sa.column, names), schema=schema).c
 
-    def put(self, transaction: sa.Connection, ticket: Ticket, priority: int) -> None:
+    def put(self, transaction: sa.Connection, ticket: Ticket, priority: int, kind: JobKind) -> None:
         """Enqueues a ticket in the transaction of its job's row, so that neither exists alone."""
+        name = CAPTURES if kind == "capture" else SOLVES
         options: EnqueueOptions = {
-            "queue_name": QUEUE,
+            "queue_name": name,
             "queue_partition_key": ticket.project,
-            "workflow_name": WORKFLOW,
+            "workflow_name": WORKFLOWS[name],
             "workflow_id": ticket.id,
             "app_version": APPLICATION_VERSION,
             "priority": 2 + MAX_PRIORITY - priority,  # DBOS runs the lowest first, from 1.
@@ -78,8 +82,10 @@ class Queue:
             self._client.delete_workflows(spent[first : first + PRUNED_AT_ONCE])
 
 
-def start_consuming(engine: sa.Engine, worker_id: str, run: Callable[[Ticket], None]) -> None:
-    """Calls `run` on a background thread, for one ticket at a time. Once per process."""
+def start_consuming(
+    engine: sa.Engine, worker_id: str, runs: Mapping[str, Callable[[Ticket], None]]
+) -> None:
+    """Calls each queue's function on a thread, for one ticket at a time. Once per process."""
     DBOS(
         config={
             "name": APPLICATION,
@@ -95,11 +101,15 @@ def start_consuming(engine: sa.Engine, worker_id: str, run: Callable[[Ticket], N
         }
     )
 
-    @DBOS.workflow(name=WORKFLOW)
+    @DBOS.workflow(name=WORKFLOWS[SOLVES])
     def run_job(project: str, job_id: str, ticket_id: str) -> None:
-        DBOS.run_step({"name": "solve"}, run, Ticket(project, job_id, ticket_id))
+        DBOS.run_step({"name": "solve"}, runs[SOLVES], Ticket(project, job_id, ticket_id))
 
-    DBOS.listen_queues([QUEUE])
+    @DBOS.workflow(name=WORKFLOWS[CAPTURES])
+    def run_capture(project: str, job_id: str, ticket_id: str) -> None:
+        DBOS.run_step({"name": "capture"}, runs[CAPTURES], Ticket(project, job_id, ticket_id))
+
+    DBOS.listen_queues(list(runs))
     DBOS.launch()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from meshplan.schemas.units import format_bytes
-from meshplan.service.db.tables import graphs, jobs, plans
+from meshplan.service.db.tables import graphs, jobs, plans, questions
 from meshplan.service.limits import Limits
 from meshplan.service.problems import ProblemError
 
@@ -19,7 +19,7 @@ STORAGE_RETRY_S = 3600
 def require_storage(project_lock: sa.Connection, project: str, size: int, limits: Limits) -> None:
     sums = (
         sa.select(sa.func.sum(table.c.size_bytes)).filter_by(project=project)
-        for table in (graphs, plans, jobs)
+        for table in (graphs, plans, jobs, questions)
     )
     stored_bytes = sum(int(project_lock.scalar(query) or 0) for query in sums)
     if stored_bytes + size > limits.max_stored_bytes:

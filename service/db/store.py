@@ -15,10 +15,10 @@ from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
 from meshplan.service.db.cache import cost_of, family_key
-from meshplan.service.db.connections import locked, read_page, upsert
+from meshplan.service.db.connections import FAILURES, locked, read_page, upsert
 from meshplan.service.db.expiry import is_use_news, record_use
 from meshplan.service.db.quotas import require_storage
-from meshplan.service.db.tables import PackedGraph, graphs, jobs, plans
+from meshplan.service.db.tables import JobKind, PackedGraph, graphs, jobs, plans
 from meshplan.service.problems import ProblemError
 from meshplan.service.settings import Settings
 
@@ -63,7 +63,13 @@ class Store:
     def graph(self, project: str, graph_hash: str) -> bytes | None:
         row = self._use(graphs, "content", "checksum", project=project, hash=graph_hash)
         if row and row.checksum != _checksum(graph_hash, row.content):
-            self._drop(graphs.delete().filter_by(project=project, hash=graph_hash))
+            captures = jobs.update().filter_by(
+                project=project, graph_hash=graph_hash, kind="capture"
+            )
+            self._drop(
+                captures.values(answers=None),
+                graphs.delete().filter_by(project=project, hash=graph_hash),
+            )
             raise _damaged(f"graph {graph_hash}", "POST it to /v1/graphs again.")
         return row.content if row else None
 
@@ -81,7 +87,7 @@ class Store:
         with self._engine.connect() as connection:
             return connection.scalar(query) or ""
 
-    def add_plan(self, project: str, plan: Plan) -> None:
+    def add_plan(self, project: str, plan: Plan, kind: JobKind = "solve") -> None:
         """Stores a plan. No quota applies, as the job that made the plan was accepted."""
         summary = plan.summary
         assert summary.plan_id is not None
@@ -97,12 +103,19 @@ class Store:
                 family=family_key(summary.request),
                 needed_bytes=summary.needed_bytes,
                 cost=cost_of(summary),
+                kind=kind,
                 **row,
             )
-            just_used = {"used_at_s": time.time()}
+            just_used = {"used_at_s": time.time()} | ({"kind": kind} if kind == "solve" else {})
             transaction.execute(
                 insert.on_conflict_do_update(index_elements=plans.primary_key, set_=just_used)
             )
+
+    def list_as_answer(self, project: str, plan_id: str | None) -> None:
+        """Makes a check's plan one that the pages list, as it is a study's answer."""
+        update = plans.update().filter_by(project=project, id=plan_id, kind="check")
+        with contextlib.suppress(*FAILURES), self._engine.begin() as transaction:
+            transaction.execute(update.values(kind="solve"))
 
     def plan(self, project: str, plan_id: str) -> bytes | None:
         row = self._use(plans, "content", "checksum", project=project, id=plan_id)

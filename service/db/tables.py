@@ -4,11 +4,14 @@ Times are seconds since the epoch. Documents are JSON; graphs and plans are gzip
 """
 
 import zlib
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
 CHECKSUM_DIGITS = 8
+
+JobKind = Literal["solve", "check", "capture"]
+"""A check is a solve that only a study has asked for. The pages show it with that study alone."""
 
 metadata = sa.MetaData()
 
@@ -82,6 +85,7 @@ plans = sa.Table(
     sa.Column("family", sa.Text, nullable=False),
     sa.Column("needed_bytes", sa.BigInteger, nullable=False),
     sa.Column("cost", sa.Double, nullable=False),
+    sa.Column("kind", sa.Text, nullable=False, server_default="solve"),
     *_upkeep("plans"),
     sa.Index("plans_by_graph", "project", "graph_hash", "created_at_s", "id"),
     sa.Index("plans_by_age", "project", "created_at_s", "id"),
@@ -118,6 +122,8 @@ jobs = sa.Table(
     sa.Column("created_at_s", sa.Double, nullable=False),
     sa.Column("started_at_s", sa.Double),
     sa.Column("finished_at_s", sa.Double),
+    # A capture has a request and a summary of its own, and a graph's hash only once it succeeds.
+    sa.Column("kind", sa.Text, nullable=False, server_default="solve"),
     *_upkeep("jobs"),
     sa.Index("jobs_by_key", "project", "cache_key", "time_limit_s", "generation", unique=True),
     sa.Index("jobs_by_age", "project", "created_at_s", "id"),
@@ -131,6 +137,21 @@ workers = sa.Table(
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("beats", sa.BigInteger, nullable=False),
+    # 1 if it has the torch extra.
+    sa.Column("captures", sa.Integer, nullable=False, server_default="0"),
+)
+
+# What was asked on a page that takes a series of jobs to answer, and how far that has come.
+questions = sa.Table(
+    "questions",
+    metadata,
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("asked", CheckedText, nullable=False),
+    sa.Column("course", CheckedText, nullable=False),
+    sa.Column("created_at_s", sa.Double, nullable=False),
+    *_upkeep("questions"),
+    sa.Index("questions_by_age", "project", "created_at_s", "id"),
 )
 
 # A revoked token keeps its row, so that revoking the last one does not open the service.

@@ -11,8 +11,9 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Progress, Standing, Summary
 from meshplan.service.db.cache import JobRow, cache_key, cached_job, what_it_answers
 from meshplan.service.db.queue import Ticket
-from meshplan.service.db.tables import jobs
+from meshplan.service.db.tables import jobs, plans
 from meshplan.service.db.tallies import tally_end
+from meshplan.service.jobs.captures import Captured
 from meshplan.service.jobs.lifecycle import Jobs, ending, job_update
 from meshplan.service.settings import Settings
 from meshplan.solver.process.child import WarmStart
@@ -94,6 +95,10 @@ class Claims:
             answers=what_it_answers(summary) if claim.is_true_to_key else None,
         )
 
+    def succeed_with_graph(self, claim: Claim, captured: Captured) -> None:
+        result = {"summary": captured.model_dump_json(), "graph_hash": captured.graph_hash}
+        self._end(claim, "succeeded", None, answers="any", **result)
+
     def fail(self, claim: Claim, problem: Problem) -> None:
         # A client can mend a lost graph by asking again, so that is not remembered.
         answers = None if problem.status == HTTPStatus.NOT_FOUND else "repeats"
@@ -108,6 +113,9 @@ class Claims:
         with self._engine.begin() as transaction:
             if row := transaction.execute(update).first():
                 tally_end(transaction, row, gap)
+                if row.plan_id and row.kind == "solve":  # It may have been a check until now.
+                    its_plan = plans.update().filter_by(project=row.project, id=row.plan_id)
+                    transaction.execute(its_plan.filter_by(kind="check").values(kind="solve"))
 
 
 def _holding(ticket: Ticket) -> sa.Update:

@@ -22,7 +22,7 @@ from meshplan.service.db.connections import FAILURES, locked, read_page
 from meshplan.service.db.expiry import is_use_news, record_use
 from meshplan.service.db.queue import Queue, Ticket
 from meshplan.service.db.quotas import require_place_in_queue, require_storage
-from meshplan.service.db.tables import graphs, jobs
+from meshplan.service.db.tables import JobKind, graphs, jobs, plans
 from meshplan.service.db.tallies import tally_end
 from meshplan.service.jobs.intake import Submission
 from meshplan.service.limits import check_layout_pairs
@@ -49,15 +49,21 @@ _BY_KEY = jobs.select().where(
 
 
 class Jobs:
-    """The changes that callers and the sweep make to jobs, and the reads of them."""
+    """The changes that callers and the sweep make to jobs, and the reads of them.
 
-    def __init__(self, engine: sa.Engine, settings: Settings) -> None:
+    New jobs are of this `kind`. By id, it finds captures if that is its kind, and otherwise solves.
+    """
+
+    def __init__(self, engine: sa.Engine, settings: Settings, kind: JobKind = "solve") -> None:
+        self._kind = kind
+        self._kinds = ("capture",) if kind == "capture" else ("solve", "check")
         self._engine = engine
         self._settings = settings
         self._queue = Queue(engine)
 
     def with_ids(self, names: Collection[ProjectKey]) -> dict[ProjectKey, JobRow]:
-        return {(row.project, row.id): row for row in self.sound(self._read(_BY_ID, names))}
+        rows = self.sound(self._read(_BY_ID, names))
+        return {(row.project, row.id): row for row in rows if row.kind in self._kinds}
 
     def still_open(self, names: Collection[ProjectKey]) -> set[ProjectKey]:
         return {(row.project, row.id) for row in self._read(_OPEN_BY_ID, names)}
@@ -68,6 +74,10 @@ class Jobs:
         for row in self.sound(self._read(_BY_KEY, names)):
             found[row.project, row.cache_key].append(row)
         return found
+
+    def with_key_in(self, transaction: sa.Connection, project: str, key: str) -> list[JobRow]:
+        rows = transaction.execute(_BY_KEY, {"project": project, "names": [key]})
+        return list(filter(_is_sound, rows))
 
     def unanswered(self, project: str, asked: Submission) -> Job | None:
         """A job that had as long for this request, and found neither a plan nor a proof."""
@@ -80,8 +90,15 @@ class Jobs:
     def get(self, project: str, job_id: str) -> Job | None:
         return next(map(document, self.with_ids([(project, job_id)]).values()), None)
 
-    def page(self, project: str, state: JobState | None, limit: int, cursor: str | None) -> JobList:
+    def page(
+        self,
+        project: str,
+        state: JobState | None,
+        limit: int,
+        cursor: str | None,
+    ) -> JobList:
         query = jobs.select().filter_by(project=project, **({"state": state} if state else {}))
+        query = query.where(jobs.c.kind.in_(self._kinds))
         rows, next_cursor = read_page(self._engine, query, limit, cursor)
         return JobList(jobs=tuple(map(document, self.sound(rows))), next_cursor=next_cursor)
 
@@ -102,17 +119,18 @@ class Jobs:
         row = self._shared(earlier, asked)
         if row is None or _is_outranked(row, asked) or self._is_use_news(row):
             return None
-        return row
+        return None if self._adopts(row) else row
 
     def submit(self, project: str, asked: Submission) -> tuple[JobRow, bool]:
         """The job that stands for a request, and whether it is new."""
         row = self._shared(self.with_keys([(project, asked.key)])[project, asked.key], asked)
         if row is None:
             with locked(self._engine, project) as transaction:
-                earlier = transaction.execute(_BY_KEY, {"project": project, "names": [asked.key]})
-                row = self._shared(list(filter(_is_sound, earlier)), asked)
+                row = self._shared(self.with_key_in(transaction, project, asked.key), asked)
                 if row is None:
-                    return self._create(transaction, project, asked), True
+                    return self._create_solve(transaction, project, asked), True
+        if self._adopts(row):
+            self._adopt(row)
         if _is_outranked(row, asked):
             row = self._raise_priority(row, asked.priority)
         elif self._is_use_news(row):
@@ -120,13 +138,19 @@ class Jobs:
         return row, False
 
     def cancel(self, project: str, job_id: str) -> Job | None:
-        update = job_update(project, job_id).where(_IS_OPEN).values(**ending("cancelled"))
+        row = self.end_early(project, job_id)
+        return document(row) if row else None
+
+    def end_early(self, project: str, job_id: str) -> JobRow | None:
+        """Cancels a job unless it has ended, and gives its row."""
+        update = job_update(project, job_id).where(_IS_OPEN, jobs.c.kind.in_(self._kinds))
+        update = update.values(**ending("cancelled"))
         with self._engine.begin() as transaction:
             if row := transaction.execute(update.returning(jobs)).first():
                 tally_end(transaction, row)
         if row and row.started_at_s is None:
             self._withdraw(row.ticket)
-        return self.get(project, job_id)
+        return self.with_ids([(project, job_id)]).get((project, job_id))
 
     def requeue(self, update: sa.Update, *, is_resumed: bool) -> JobRow | None:
         """Gives a job a new ticket. One that had its turn goes ahead of others of its priority."""
@@ -135,7 +159,7 @@ class Jobs:
         with self._engine.begin() as transaction:
             if row := transaction.execute(update).first():
                 ticket = Ticket(row.project, row.id, row.ticket)
-                self._queue.put(transaction, ticket, row.priority + is_resumed)
+                self._queue.put(transaction, ticket, row.priority + is_resumed, row.kind)
         return row
 
     def _shared(self, earlier: list[JobRow], asked: Submission) -> JobRow | None:
@@ -144,26 +168,52 @@ class Jobs:
     def _is_use_news(self, row: JobRow) -> bool:
         return row.state == "succeeded" and is_use_news(row.used_at_s, self._settings)
 
-    def _create(self, transaction: sa.Connection, project: str, asked: Submission) -> JobRow:
-        request, request_json = asked.request, asked.request.model_dump_json()
+    def _adopts(self, row: JobRow) -> bool:
+        return (row.kind, self._kind) == ("check", "solve")
+
+    def _adopt(self, row: JobRow) -> None:
+        """Makes a check a solve in its own right. The answer must not wait on a full disk."""
+        its_plan = plans.update().filter_by(project=row.project, id=row.plan_id)
+        with contextlib.suppress(*FAILURES), self._engine.begin() as transaction:
+            for update in (job_update(row.project, row.id), its_plan):
+                transaction.execute(update.values(kind="solve"))
+
+    def _create_solve(self, transaction: sa.Connection, project: str, asked: Submission) -> JobRow:
+        request = asked.request
         graph = sa.select(graphs.c.strategies).filter_by(project=project, hash=request.graph_hash)
         if (strategies := transaction.scalar(graph)) is None:
             raise unknown_graph(request.graph_hash)
         check_layout_pairs(strategies, request, self._settings)
+        series = (project, asked.key, request.time_limit_s)
+        return self.create(
+            transaction, *series, request.model_dump_json(), request.graph_hash, asked.priority
+        )
+
+    def create(
+        self,
+        transaction: sa.Connection,
+        project: str,
+        key: str,
+        time_limit_s: float,
+        request_json: str,
+        graph_hash: str = "",
+        priority: int = 0,
+    ) -> JobRow:
+        """Writes and queues a new job, in a transaction that holds the project's lock."""
         require_place_in_queue(transaction, project, self._settings)
         require_storage(transaction, project, len(request_json), self._settings)
-
         ticket = Ticket(project, uuid.uuid4().hex, uuid.uuid4().hex)
-        series = {"project": project, "cache_key": asked.key, "time_limit_s": request.time_limit_s}
+        series = {"project": project, "cache_key": key, "time_limit_s": time_limit_s}
         last = transaction.scalar(sa.select(sa.func.max(jobs.c.generation)).filter_by(**series))
         insert = jobs.insert().values(
             **series,
             generation=1 + (last or 0),
             id=ticket.job_id,
-            graph_hash=request.graph_hash,
+            kind=self._kind,
+            graph_hash=graph_hash,
             request=request_json,
             size_bytes=len(request_json),
-            priority=asked.priority,
+            priority=priority,
             state="queued",
             ticket=ticket.id,
             runs=0,
@@ -171,7 +221,7 @@ class Jobs:
             used_at_s=time.time(),
         )
         row = transaction.execute(insert.returning(jobs)).one()
-        self._queue.put(transaction, ticket, asked.priority)
+        self._queue.put(transaction, ticket, priority, self._kind)
         return row
 
     def _raise_priority(self, row: JobRow, priority: int) -> JobRow:

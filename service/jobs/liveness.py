@@ -23,9 +23,9 @@ AnyRow = sa.Row[*tuple[Any, ...]]
 log = logging.getLogger("meshplan.liveness")
 
 
-def beat(engine: sa.Engine, worker_id: str) -> None:
+def beat(engine: sa.Engine, worker_id: str, captures: bool = False) -> None:
     with engine.begin() as transaction:
-        insert = upsert(transaction, workers).values(id=worker_id, beats=0)
+        insert = upsert(transaction, workers).values(id=worker_id, beats=0, captures=int(captures))
         one_more = {"beats": workers.c.beats + 1}
         transaction.execute(insert.on_conflict_do_update(index_elements=["id"], set_=one_more))
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -33,7 +34,7 @@ REPORT_INTERVAL_S = 0.25
 log = logging.getLogger("meshplan.worker")
 
 
-class _StoppingError(Exception):
+class StoppingError(Exception):
     """The worker stops, and leaves the job to another."""
 
 
@@ -71,20 +72,17 @@ class _Reporter:
             is_held = self._claims.report(self._claim, progress, self._unsaved)
             self._unsaved = None
         if is_stopping:
-            raise _StoppingError
+            raise StoppingError
         return not is_held
 
 
-class JobRunner:
-    """Runs a ticket's job. Once `stopping` is set, the job goes back with its best choices."""
+class Runner(ABC):
+    """Takes a ticket's job to its end. Once `stopping` is set, the job goes back to the queue."""
 
-    def __init__(
-        self, engine: sa.Engine, settings: Settings, solver: SolverProcess, worker_id: str
-    ) -> None:
+    def __init__(self, engine: sa.Engine, settings: Settings, worker_id: str) -> None:
         self.stopping = threading.Event()
         self._worker_id = worker_id
         self._settings = settings
-        self._solver = solver
         self._store = Store(engine, settings)
         self._claims = Claims(engine, settings)
 
@@ -94,8 +92,10 @@ class JobRunner:
             return
         log.info("The job starts.", extra={"run": claim.row.runs})
         try:
+            if self.stopping.is_set():
+                raise StoppingError
             self._run(claim)
-        except _StoppingError:
+        except StoppingError:
             log.info("The job goes back to the queue.")
             self._claims.release(claim)
         except Exception as error:
@@ -103,9 +103,33 @@ class JobRunner:
             log.warning("The job failed: %s", failure.detail)
             self._patiently(lambda: self._claims.fail(claim, failure))
 
+    @abstractmethod
     def _run(self, claim: Claim) -> None:
-        if self.stopping.is_set():
-            raise _StoppingError
+        """Records the job's success, or raises the cause of its failure."""
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        """Waits while the database is away or full, unless the worker is stopping."""
+        while True:
+            try:
+                return call()
+            except FAILURES as error:
+                if isinstance(error, sa.exc.DataError | sa.exc.IntegrityError):
+                    raise
+                log.warning("Waiting for the database: %s.", cause_of(error))
+                if self.stopping.wait(self._settings.heartbeat_s):
+                    raise StoppingError from error
+
+
+class JobRunner(Runner):
+    """Runs a solve. One that goes back to the queue keeps its best choices."""
+
+    def __init__(
+        self, engine: sa.Engine, settings: Settings, solver: SolverProcess, worker_id: str
+    ) -> None:
+        super().__init__(engine, settings, worker_id)
+        self._solver = solver
+
+    def _run(self, claim: Claim) -> None:
         # After so many deaths, one last run may write the best plan so far, with no search.
         if claim.row.runs > MAX_RUNS + (claim.warm_start is not None):
             raise SolverError(
@@ -116,7 +140,9 @@ class JobRunner:
         reporter = _Reporter(self._claims, claim, self.stopping)
         answer = self._solve(claim, reporter)
         if (plan := answer.plan) is not None:
-            self._patiently(lambda: self._store.add_plan(claim.ticket.project, plan))
+            self._patiently(
+                lambda: self._store.add_plan(claim.ticket.project, plan, claim.row.kind)
+            )
         self._patiently(lambda: self._claims.succeed(claim, answer.summary, tuple(reporter.course)))
         figures = answer.summary.model_dump(include={"status", "plan_id", "gap", "solve_time_s"})
         log.info("The solve has ended.", extra=figures)
@@ -145,18 +171,6 @@ class JobRunner:
             summary = Summary.unknown(request, str(error))
             answer = Answer(summary.model_copy(update={"interrupted": True}), None)
         return no_worse_than(stored, answer, graph_json) if stored else answer
-
-    def _patiently(self, call: Callable[[], T]) -> T:
-        """Waits while the database is away or full, unless the worker is stopping."""
-        while True:
-            try:
-                return call()
-            except FAILURES as error:
-                if isinstance(error, sa.exc.DataError | sa.exc.IntegrityError):
-                    raise
-                log.warning("Waiting for the database: %s.", cause_of(error))
-                if self.stopping.wait(self._settings.heartbeat_s):
-                    raise _StoppingError from error
 
 
 def _as_problem(error: Exception) -> Problem:

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -12,19 +12,26 @@ SOLVER_MODULE = "meshplan.solver.process.child"
 _spares: list[subprocess.Popen[bytes]] = []
 
 
-def spawn(module: str, *, stdout: int | None = None) -> subprocess.Popen[bytes]:
+def spawn(
+    module: str,
+    *,
+    stdout: int | None = None,
+    environment: Mapping[str, str] = os.environ,
+    folder: str | None = None,
+) -> subprocess.Popen[bytes]:
     """Runs one of our modules in a new interpreter, with a pipe as its standard input.
 
     Unlike `multiprocessing`, this never imports the caller's script again. The new session
     keeps Ctrl-C for the parent, which decides what to save.
     """
+    path = os.pathsep.join(map(os.path.abspath, filter(None, sys.path)))
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module],
         stdin=subprocess.PIPE,
         stdout=stdout,
         # Nothing here multiplies matrices, and idle BLAS threads would spin through the start.
-        env=os.environ
-        | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        env={**environment, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+        cwd=folder,
         start_new_session=True,
     )
 

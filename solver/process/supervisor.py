@@ -256,7 +256,7 @@ class SolverProcess:
                 case "failed":
                     return _Interruption("fault", f"failed ({json.loads(message.payload)})")
                 case "exited":
-                    return _Interruption("death", _describe_exit(child.process.wait()))
+                    return _Interruption("death", describe_exit(child.process.wait()))
             if child.inbox.empty() and (end := self._reason_to_kill(deadline, course.should_stop)):
                 return end
 
@@ -290,7 +290,7 @@ def solve_supervised(
         )
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code < 0:
         return f"was ended by signal {-code} ({signal.strsignal(-code)})"
     return f"exited with status {code}"

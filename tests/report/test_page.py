@@ -13,6 +13,7 @@ from meshplan.report.memory import Life, bytes_by_kind, lives
 from meshplan.report.page import report_page
 from meshplan.report.tables import largest_at_peak, scope_table, traffic_table
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.gradients import gradient_terms
 from meshplan.schemas.studies import Frontier, Point
 from meshplan.schemas.units import format_bytes, format_seconds
 from meshplan.simulator.verifier.machine import Machine
@@ -50,7 +51,8 @@ def test_memory_by_kind_is_the_verifiers_at_every_step(seed):
     for step in range(len(plan.memory_bytes)):
         expected = Counter()
         for buffer in machine.ledger.held_at(step):
-            expected[buffer.kind] += buffer.size_bytes
+            is_term = buffer.kind == "activations" and buffer.tensor in gradient_terms(plan)
+            expected["gradients" if is_term else buffer.kind] += buffer.size_bytes
         assert Counter({kind: sizes[step] for kind, sizes in series.items()}) == expected
     assert "Memory over the step" in Page(report_page(plan)).text
 
@@ -100,8 +102,10 @@ def test_scopes_count_what_is_moved_kept_and_recomputed():
 
 def test_the_largest_tensors_are_folded_over_blocks_and_sum_to_the_peak():
     plan = by_recipe("fsdp/none", 4)[1]
-    rows, by_kind = largest_at_peak(plan, lives(plan)), plan.summary.peak.bytes_by_kind
-    for kind in ("parameters", "activations"):
+    rows = largest_at_peak(plan, lives(plan))
+    by_kind = memory.memory_chart(plan, lives(plan)).at_peak
+    assert sum(by_kind.values()) == plan.summary.peak_bytes
+    for kind in ("parameters", "gradients", "activations"):
         assert sum(row.size_bytes for row in rows if row.kind == kind) == by_kind[kind]
     sizes = {"head": 9, "layers.0/mm": 4, "layers.1/mm": 4, "layers.10/mm": 4, "layers.1/mm#2": 1}
     held = [Life(name, size, "activations", 0, 10**9) for name, size in sizes.items()]

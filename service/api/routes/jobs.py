@@ -26,6 +26,9 @@ from meshplan.service.problems import ProblemError
 T = TypeVar("T")
 
 MAX_WAIT_S = 60.0
+Wait = Annotated[
+    float, Query(ge=0, description="Seconds to wait for the end; more than 60 counts as 60.")
+]
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -71,13 +74,7 @@ def list_jobs(
 
 
 @router.get("/jobs/{id}", response_model=Job)
-async def get_job(
-    id: str,
-    request: Request,
-    wait: Annotated[
-        float, Query(ge=0, description="Seconds to wait for the end; more than 60 counts as 60.")
-    ] = 0.0,
-) -> Response:
+async def get_job(id: str, request: Request, wait: Wait = 0.0) -> Response:
     """The job, as soon as it has ended or the wait is over."""
     row = await state_of(request).waiting.job(project_of(request), id, min(wait, MAX_WAIT_S))
     return Response(job_json(found_job(id, row)), media_type="application/json")

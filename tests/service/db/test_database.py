@@ -139,6 +139,10 @@ def test_a_backup_restores_whole_into_the_other_kind_of_database(desk, databases
 
     cached, queued = desk.finish(desk.ask(), "optimal"), desk.ask(devices="a100")
     Tokens(desk.engine).create("p")
+    times = {"created_at_s": 1.0, "used_at_s": 1.0, "size_bytes": 4}
+    desk.run(
+        tables.questions.insert().values(project="p", id="q", asked="{}", course="{}", **times)
+    )
     file = tmp_path / "backup"
     counts = back_up(desk.settings, file)
     assert all(counts.values())
