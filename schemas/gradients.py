@@ -34,3 +34,10 @@ def gradient_terms(plan: Plan) -> set[str]:
             if is_sum and all(elements(name) == elements(result) for name in operands):
                 terms.update(operands)
     return terms
+
+
+def gradient_terms_among(plan: Plan, names: set[str]) -> set[str]:
+    """Spares the pass over the steps if none of these tensors has a gradient's size."""
+    sizes = {math.prod(t.shape) for t in plan.tensors.values() if t.role == "gradient"}
+    may_be = any(math.prod(plan.tensors[name].shape) in sizes for name in names)
+    return names & gradient_terms(plan) if may_be else set()

@@ -44,7 +44,9 @@ def checked(asked: CaptureRequest, limits: Limits) -> CaptureRequest:
             'The config has no model_type, such as "llama". Send the whole config.json.'
         )
     if (asked.seq or 1) > _LONGEST_SEQ:
-        raise InputError(f"The length, seq, is over the limit of {_LONGEST_SEQ:,}. Check the number.")
+        raise InputError(
+            f"The length, seq, is over the limit of {_LONGEST_SEQ:,}. Check the number."
+        )
     try:
         size_bytes = len(asked.model_dump_json())
     except ValueError:

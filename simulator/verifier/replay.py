@@ -5,12 +5,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.gradients import gradient_terms_among
 from meshplan.schemas.graph import PHASES, Graph, PhaseName
 from meshplan.schemas.plan import Deliver, Free, Plan, Run, Step
 from meshplan.schemas.summary import HeldTensor, MemoryKind, Peak, StageFigures, TimeSplit
 from meshplan.simulator.verifier.arena_checks import check_arena
 from meshplan.simulator.verifier.bucket_checks import check_buckets
 from meshplan.simulator.verifier.in_flight import OtherPasses, other_passes
+from meshplan.simulator.verifier.ledger import Allocation
 from meshplan.simulator.verifier.machine import Machine
 from meshplan.simulator.verifier.stage import stage_figures
 from meshplan.simulator.verifier.violations import Violation, require
@@ -163,8 +165,14 @@ def _peak(machine: Machine, others: OtherPasses, step: int) -> Peak:
     plan = machine.plan
     held = machine.ledger.held_at(step)
     by_kind: Counter[MemoryKind] = Counter()
+    terms = gradient_terms_among(plan, {b.tensor for b in held if b.kind == "activations"})
+
+    def kind_of(buffer: Allocation) -> MemoryKind:
+        is_term = buffer.kind == "activations" and buffer.tensor in terms
+        return "gradients" if is_term else buffer.kind
+
     for buffer in held:
-        by_kind[buffer.kind] += buffer.size_bytes
+        by_kind[kind_of(buffer)] += buffer.size_bytes
     by_kind.update(others.held_at(step))
     tensors = [buffer for buffer in held if buffer.kind not in ("reserve", "workspace")]
     largest = sorted(tensors, key=lambda buffer: -buffer.size_bytes)[:LARGEST_SHOWN]
@@ -176,7 +184,7 @@ def _peak(machine: Machine, others: OtherPasses, step: int) -> Peak:
         bytes_by_kind=dict(by_kind),
         largest=tuple(
             HeldTensor(
-                name=b.tensor, scope=plan.tensors[b.tensor].scope, kind=b.kind,
+                name=b.tensor, scope=plan.tensors[b.tensor].scope, kind=kind_of(b),
                 size_bytes=b.size_bytes,
             )
             for b in largest

@@ -104,7 +104,7 @@ def test_the_largest_tensors_are_folded_over_blocks_and_sum_to_the_peak():
     plan = by_recipe("fsdp/none", 4)[1]
     rows = largest_at_peak(plan, lives(plan))
     by_kind = memory.memory_chart(plan, lives(plan)).at_peak
-    assert sum(by_kind.values()) == plan.summary.peak_bytes
+    assert +Counter(by_kind) == +Counter(plan.summary.peak.bytes_by_kind)
     for kind in ("parameters", "gradients", "activations"):
         assert sum(row.size_bytes for row in rows if row.kind == kind) == by_kind[kind]
     sizes = {"head": 9, "layers.0/mm": 4, "layers.1/mm": 4, "layers.10/mm": 4, "layers.1/mm#2": 1}
