@@ -12,6 +12,8 @@ from meshplan.report.weights import Use, forward_uses, parameters_behind, scope_
 from meshplan.schemas.layout import Shard, parse_placement
 from meshplan.schemas.plan import Plan, Run, Start, Value
 from meshplan.schemas.request import Request
+from meshplan.schemas.summary import Summary
+from meshplan.schemas.units import format_bytes, format_seconds
 
 # A way of sharding is named if it covers this share of the parameters.
 NOTABLE_SHARE = 0.05
@@ -33,8 +35,11 @@ class Words(NamedTuple):
 
 
 def in_words(plan: Plan) -> Words:
-    if plan.pipeline:
-        return _pipeline(plan)
+    words, gain = _pipeline(plan) if plan.pipeline else _steps(plan), own_runtime_gain(plan.summary)
+    return words._replace(details=(*words.details, gain)) if gain else words
+
+
+def _steps(plan: Plan) -> Words:
     behind = parameters_behind(plan)
     uses = list(forward_uses(plan, behind))
     steps = plan.steps
@@ -43,6 +48,30 @@ def in_words(plan: Plan) -> Words:
     headline = "; ".join(filter(None, map(", ".join, (*halves, _elsewhere(plan)))))
     details = (_gathers(plan, behind), _cost_of_repeats(plan, repeats, uses))
     return Words(f"{headline[0].upper()}{headline[1:]}.", tuple(filter(None, details)))
+
+
+def prediction(summary: Summary) -> str:
+    """A plan's figures in a line, with what meshplan's own runtime would gain over another."""
+    runtime, size = summary.request.options.runtime, format_bytes(summary.peak_bytes or 0)
+    line = (
+        f"Predicted for {runtime}: {format_seconds(summary.step_time_s or 0)} a step, and a peak "
+        f"of {size} in {format_bytes(summary.memory_budget_bytes)}."
+    )
+    return " ".join(filter(None, (line, own_runtime_gain(summary))))
+
+
+def own_runtime_gain(summary: Summary) -> str:
+    """Empty unless a search for another framework has planned its winner for ours too."""
+    own, time_s = summary.own_runtime, summary.step_time_s
+    if not (own and time_s):
+        return ""
+    saved = 1 - own.step_time_s / time_s
+    change = f"{abs(saved):.1%} {'less' if saved > 0 else 'more'}"
+    return (
+        f"In that set-up meshplan's own runtime{', compiled,' * own.is_compiled} would take "
+        f"{format_seconds(own.step_time_s)}, {'as long' if abs(saved) < 5e-4 else change}, "
+        f"with a peak of {format_bytes(own.peak_bytes)}."
+    )
 
 
 def _pipeline(plan: Plan) -> Words:

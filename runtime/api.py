@@ -54,13 +54,18 @@ def apply(
         pipelined one, its outputs besides the loss are None.
 
     Raises:
-        InputError: The plan is for another model, target or mesh. A later call raises it if that
-            call is larger than planned, or would pass the budget.
+        InputError: The plan is for another model, target, mesh or runtime. A later call raises
+            it if that call is larger than planned, or would pass the budget.
     """
     if not isinstance(plan, Plan):
         raise InputError(
             f"apply() takes a Plan, not a {type(plan).__name__}. "
             "Make one with meshplan.plan(graph, ...) or meshplan.Plan.load(path)."
+        )
+    if plan.capture and (framework := plan.capture.restated):
+        raise InputError(
+            f"The plan is for the step as {framework} runs it, which apply() cannot. Write its "
+            "launch with meshplan.export(plan), or plan again without runtime=."
         )
     if inputs not in (None, "whole", "local"):
         raise InputError(f"Unknown inputs {inputs!r}. Choose from whole, local.")

@@ -111,6 +111,9 @@ class Capture(Record):
     parameters: Count | None = Field(
         None, description="The model's parameters, counted before any are packed."
     )
+    restated: str | None = Field(
+        None, max_length=64, description="The framework as whose step the graph was restated."
+    )
     derived: bool = Field(
         False, description="Read from a plan's contents, since its graph had no such record."
     )

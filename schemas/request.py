@@ -1,6 +1,7 @@
 """The request: a graph, devices, a budget, options and pins."""
 
 import json
+import math
 from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -219,6 +220,14 @@ class Request(Document):
     def recipes(self) -> tuple[str, ...]:
         """The recipes that make up the search space; empty if it is not limited to recipes."""
         return (self.options.recipe,) if self.options.recipe else self.runtime.recipes
+
+    def replicas(self, recipe: str) -> int:
+        """The copies of the dense weights that the devices hold under a recipe."""
+        roles = [role.dense for role in self.roles] or ["data"] * len(self.mesh)
+        sizes = [1 if role == "tensor" else n for n, role in zip(self.mesh, roles, strict=True)]
+        if recipe.startswith("hsdp/"):
+            return math.prod(sizes[:1] if self.roles else sizes[:-1])
+        return math.prod(sizes) if self.runtime.replicates(recipe) else 1
 
     @property
     def may_offload(self) -> bool:

@@ -3,10 +3,11 @@
 Every default leaves the devices' own figures as they are.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
+from meshplan.schemas.degrees import Degrees
 from meshplan.schemas.document import Record
 from meshplan.schemas.pipeline import SCHEDULES, ScheduleName
 
@@ -86,6 +87,42 @@ class Traffic(Record):
     )
 
 
+class Buffers(Record):
+    """What a framework holds beside the tensors of a step. It counts in the reserve."""
+
+    bucket_bytes: int = Field(
+        0, ge=0, le=2**40, description="Its buffers for collectives, at their most."
+    )
+    copies_gradients: bool = Field(
+        False, description="Under ddp its buckets hold a second copy of all gradients."
+    )
+    keeps_gradients: bool = Field(
+        False, description="The gradients take their memory all along, also in a step of one pass."
+    )
+    step_bytes_per_weight: int = Field(
+        0,
+        ge=0,
+        le=64,
+        description="Where the weights are replicated, what its optimizer's step takes for each "
+        "weight of a rank's shard.",
+    )
+    autocasts: bool = Field(
+        False,
+        description="Where the weights are replicated, mixed precision is autocast, which leaves "
+        "the residual stream in float32.",
+    )
+
+
+class ModelTraits(NamedTuple):
+    """What of a model decides the set-ups that a framework can run. 0 stands for none."""
+
+    length: int = 0
+    key_heads: int = 0
+    is_tied: bool = False
+    is_quantized: bool = False
+    is_on_cpu: bool = False
+
+
 class SetupLimits(Record):
     """The set-ups that a runtime can express, to which a search keeps."""
 
@@ -100,6 +137,22 @@ class SetupLimits(Record):
     )
     cuts: Literal["any", "ends", "even"] = Field(
         "any", description="Which stages may differ in their blocks: any, the two ends, or none."
+    )
+    ties_stages: bool = Field(True, description="Two stages may share a weight.")
+    fills_pipeline: bool = Field(
+        False, description="A pipeline needs at least as many micro-batches as ranks."
+    )
+    shares_evenly: bool = Field(
+        False, description="tp must divide the key heads, and tp x 2 cp the sequence."
+    )
+    splits_shared_experts: bool = Field(
+        True, description="With ep above 1, etp may be too. Otherwise it is 1, and else tp."
+    )
+    replicates_outside: bool = Field(
+        False, description="Context and expert ranks lie within one replica of the weights."
+    )
+    shards_anything: bool = Field(
+        True, description="It can shard quantized weights, and weights on CPUs."
     )
 
 
@@ -128,3 +181,77 @@ class Runtime(Record):
         description="What its selective checkpointing repeats: all light ops; those whose operands "
         "are kept anyway, such as norms; or all light ops and every second matmul.",
     )
+    checkpoints_first: bool = Field(
+        False,
+        description="The recipe half checkpoints the first half of a stage's blocks, and not every "
+        "second. One count serves all stages, so they must be equal.",
+    )
+    is_eager: bool = Field(
+        False,
+        description="It runs the model's own code, and so the loss on all logits at once. A search "
+        "restates the graph so.",
+    )
+    has_half_weights: bool = Field(
+        False, description="Eager, it keeps weights and gradients in half precision, with masters."
+    )
+    zero2_replicates: bool = Field(
+        False,
+        description="Under zero2 the weights are whole and gathered once a step, as in the ZeRO "
+        "paper. Otherwise they are sharded and gathered once a pass, as in FSDP.",
+    )
+    reduces_each_pass: tuple[str, ...] = Field(
+        (), max_length=8, description="The shardings under which no reduction waits for the step."
+    )
+    buffers: Buffers = Field(Buffers(), description="What it holds beside a step's tensors.")
+
+    @property
+    def is_framework(self) -> bool:
+        """Whether it runs a step in its own way, so that its plans are exported and not applied."""
+        return self.has_own_layers or self.is_eager
+
+    def replicates(self, recipe: str) -> bool:
+        """Whether every data-parallel rank holds the whole weights under this recipe."""
+        sharding = recipe.partition("/")[0]
+        return sharding in ("ddp", "zero1") or (sharding == "zero2" and self.zero2_replicates)
+
+    def objection(
+        self, recipe: str, degrees: Degrees, devices: int, replicas: int, model: ModelTraits
+    ) -> str | None:
+        """Why it cannot run a set-up, with the cure; None if it can.
+
+        Args:
+            recipe: How the state is held.
+            degrees: The degrees; one that is left out is 1.
+            devices: Those of one stage.
+            replicas: The copies of the dense weights among them.
+            model: The model's traits.
+        """
+        limits, pp = self.setups, degrees.pp or 1
+        tp, cp, ep = degrees.tp or 1, degrees.cp or 1, degrees.ep or 1
+        etp, length = degrees.etp or tp, tp * (2 * cp if cp > 1 else 1)
+        for name, degree in degrees:
+            if (degree or 1) > 1 and name not in limits.degrees and (name, etp) != ("etp", tp):
+                return f"it has no {name}. Leave that degree out."
+        if not limits.splits_shared_experts and etp != (1 if ep > 1 else tp):
+            return f"it takes etp=1 where ep is above 1, and else tp's. Change etp={etp}."
+        if limits.shares_evenly and model.key_heads % tp:
+            return f"tp={tp} does not divide the {model.key_heads} key heads. Lower tp."
+        if limits.shares_evenly and model.length % length:
+            return (
+                f"tp={tp} and cp={cp} need a sequence that is a multiple of {length}, and "
+                f"{model.length} is none. Change the length or the degrees."
+            )
+        if pp > 1 and model.is_tied and not limits.ties_stages:
+            return "it cannot share a tied weight between stages. Use pp=1, or untie the weight."
+        if limits.replicates_outside and (
+            devices // tp // cp % replicas or devices // replicas % ep
+        ):
+            return (
+                f"it shards the weights over its context and expert ranks, which {recipe} does "
+                "not. Use the recipe fsdp or zero2."
+            )
+        is_sharded = devices > 1 and not self.replicates(recipe)
+        if is_sharded and not limits.shards_anything and (model.is_quantized or model.is_on_cpu):
+            what = "quantized weights" if model.is_quantized else "weights on CPUs"
+            return f"it cannot shard {what}, as {recipe} does. Leave the recipe out."
+        return None

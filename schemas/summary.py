@@ -111,6 +111,14 @@ class Baseline(Record):
     settings: str = Field(description="How to get this recipe from FSDP2 or torchtitan.")
 
 
+class OwnRuntime(Record):
+    """The set-up of another framework's plan, as meshplan's own runtime would run it."""
+
+    step_time_s: float = Field(description="The step time of the best plan that was found.")
+    peak_bytes: int = Field(description="That plan's peak.")
+    is_compiled: bool = Field(False, description="It is compiled, as the framework's is fused.")
+
+
 class Remedy(Record):
     """A change with which a solve found a plan."""
 
@@ -172,6 +180,9 @@ class Summary(Document):
     memory_budget_bytes: int = Field(description="The budget per device.")
     baselines: tuple[Baseline, ...] = Field(
         (), description="The standard recipes, to compare with."
+    )
+    own_runtime: OwnRuntime | None = Field(
+        None, description="After a search for another framework, what meshplan's runtime reaches."
     )
     min_memory_bytes: int | None = Field(None, description="A budget at which a plan exists.")
     min_memory_proved: bool | None = Field(None, description="No plan exists 1% lower.")

@@ -41,7 +41,12 @@ def resolve_request(
     if degrees := options.degrees:
         if (degrees.pp or 1) * (degrees.vpp or 1) > 1:
             raise InputError(f"The degrees {degrees} ask for a pipeline. Plan that with search.")
+        if degrees.etp is None and (degrees.ep or 1) > 1:
+            etp = degrees.tp if runtime.runtime.setups.splits_shared_experts else 1
+            degrees = degrees.model_copy(update={"etp": etp})
         options = stage_options(options, degrees, devices)
+    if runtime.runtime.is_framework:
+        _require_plain_loop(options, name)
     resolved = {
         "runtime": name,
         "mesh": _mesh(devices, options.mesh),
@@ -76,6 +81,17 @@ def stage_options(options: Options, degrees: Degrees, devices: Devices) -> Optio
         mesh = _mesh(devices, (hosts, mesh[0] // hosts, *mesh[1:]))
     degrees.roles(mesh)
     return options.model_copy(update={"mesh": mesh, "degrees": degrees})
+
+
+def _require_plain_loop(options: Options, runtime: str) -> None:
+    asked = {"pins": options.pins, "arena": options.arena}
+    asked["in_flight"] = options.in_flight > 1 and not options.pipelined
+    for name in filter(asked.__getitem__, asked):
+        if not (name == "pins" and options.pipelined):  # A search pins the ends of its stages.
+            raise InputError(
+                f"A launch of {runtime} has no way to say {name}. Leave that option out, or plan "
+                "for meshplan's own runtime."
+            )
 
 
 def resolve_job_request(asked: JobRequest) -> Request:

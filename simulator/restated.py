@@ -1,14 +1,16 @@
-"""A captured step, as a framework that has its own layers would run it.
+"""A captured step, as another framework would run it.
 
 Megatron-LM and torchtitan take a model's shape and not its code. Their weights and activations are
 in half precision, beside a float32 master copy of each weight. Their fused kernels keep no inner
-results, and their AdamW needs no temporaries. A plan for the restated graph is for that framework,
-and `apply` cannot run it on the captured model.
+results, and their AdamW needs no temporaries. The Trainer runs the model's own code, with the loss
+on all logits at once, and under DeepSpeed with half-precision weights. A plan for the restated
+graph is for that framework, and `apply` cannot run it on the captured model.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 
+from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import DType, Graph, Op, Tensor
 from meshplan.simulator.cost.fusion import can_fuse
 from meshplan.simulator.cost.runtimes import runtime_named
@@ -22,24 +24,83 @@ ADAMW_BYTES = 3 * 8 + 2 + 3 * 4
 # A fused kernel's backward repeats at most so many ops, and may keep operands of this share of
 # their result for it, such as a row's mean.
 MOST_INNER_OPS, SMALL_SHARE = 16, 1 / 8
+# Eager, the loss's backward holds the log-probabilities, their gradient and the logits' in float32.
+EAGER_LOGIT_BYTES = 3 * 4
 
 _CASTS = ("_to_copy", "copy_as")
 _ADAMW, _ADAMW_END = ("adamw", "adamw_moments"), "adamw_step"
 
 
 def restated(graph: Graph, runtime: str) -> Graph:
-    """The graph that this runtime would run. One that is already restated stays as it is."""
-    framework = runtime_named(runtime.strip().lower()).runtime
-    if not framework.has_own_layers or graph.mode != "train" or graph.metadata.get("restated"):
+    """The graph that this runtime would run. One that is already restated stays as it is.
+
+    Raises:
+        InputError: If the graph was restated for another, or the framework cannot train the model.
+    """
+    runtime, capture = runtime.strip().lower(), graph.capture
+    framework = runtime_named(runtime).runtime
+    if capture and capture.restated not in (None, runtime):
+        raise InputError(
+            f"This graph is the step as {capture.restated} would run it. Plan it with that "
+            f"runtime, or give {runtime} the captured graph."
+        )
+    if not framework.is_framework or graph.mode != "train" or graph.metadata.get("restated"):
         return graph
     half = next((t.dtype for t in graph.tensors if t.dtype in HALVES), None)
-    if half:
-        graph = _with_master_weights(_in_half(graph, half))
-    graph = _without_inner_results(_with_parts_apart(graph))
-    ops = graph.ops if framework.chunks_loss else tuple(map(_in_one_piece, graph.ops))
+    if framework.has_own_layers:
+        if capture and (capture.lora or capture.quantize):
+            raise InputError(
+                f"{runtime} builds its own layers, without peft's adapters or quantized weights. "
+                "Use the runtime accelerate, deepspeed or meshplan."
+            )
+        if half:
+            graph = _with_master_weights(_in_half(graph, half))
+        graph = _without_inner_results(_with_parts_apart(graph))
+        ops = graph.ops if framework.chunks_loss else tuple(map(_in_one_piece, graph.ops))
+    else:
+        if half and framework.has_half_weights:
+            graph = _with_master_weights(_with_half_weights(graph, half))
+        ops = tuple(_with_all_logits(graph, _in_one_piece(op)) for op in graph.ops)
     fields = {name: getattr(graph, name) for name in Graph.model_fields}
-    metadata = graph.metadata | {"restated": True}
-    return Graph.parse(fields | {"ops": ops, "metadata": metadata, "capture": None})
+    fields |= {"ops": ops, "metadata": graph.metadata | {"restated": True}}
+    capture = capture and capture.model_copy(update={"restated": runtime})
+    return Graph.parse(fields | {"capture": capture})
+
+
+def _with_all_logits(graph: Graph, op: Op) -> Op:
+    if op.kind != "chunked_loss" or not op.variants:
+        return op
+    (rows, _), (_, classes) = graph.shapes(op.inputs[:2])
+    sizes = {"workspace_bytes": EAGER_LOGIT_BYTES * rows * classes}
+    return op.model_copy(update={"variants": (op.variants[0].model_copy(update=sizes),)})
+
+
+def _with_half_weights(graph: Graph, half: DType) -> Graph:
+    """Weights and gradients are in half, so that their casts become views. All else stays."""
+    old, base = graph.tensor_by_name, graph.base_of_view
+    roots = {base.get(t.name, t.name) for t in graph.tensors if t.role in ("parameter", "gradient")}
+    if not any(t.dtype == "float32" and t.name in roots for t in graph.tensors):
+        return graph
+    new = {
+        name: tensor.model_copy(update={"dtype": half})
+        if tensor.dtype == "float32" and base.get(name, name) in roots
+        else tensor
+        for name, tensor in old.items()
+    }
+
+    def is_idle(op: Op) -> bool:
+        operands = op.inputs + op.outputs
+        is_retyped = any(old[name] is not new[name] for name in operands)
+        forms = {(new[name].dtype, new[name].shape) for name in operands}
+        return op.kind in _CASTS and len(operands) == 2 and is_retyped and len(forms) == 1
+
+    ops = [_as_view(op) if is_idle(op) else _retyped(op, old, new) for op in graph.ops]
+    return _draft(graph, list(new.values()), ops)
+
+
+def _as_view(op: Op) -> Op:
+    kept = ("name", "inputs", "outputs", "phase", "scope", "rule", "linear")
+    return Op(kind="alias", view=True, **{name: getattr(op, name) for name in kept})
 
 
 def _in_one_piece(op: Op) -> Op:
@@ -76,11 +137,7 @@ def _in_half(graph: Graph, half: DType) -> Graph:
             and fixed.isdisjoint(bases.get(tensor.name, tensor.name) for tensor in operands)
         )
         if is_cast:
-            kept = {
-                name: getattr(op, name)
-                for name in ("name", "inputs", "outputs", "phase", "scope", "rule", "linear")
-            }
-            op = Op(kind="alias", view=True, **kept)
+            op = _as_view(op)
         if op.view:
             bases |= dict.fromkeys(op.outputs, bases.get(op.inputs[0], op.inputs[0]))
         ops.append(op)

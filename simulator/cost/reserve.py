@@ -9,6 +9,7 @@ graph. `benchmarks/allocator.py` holds it against a model of that allocator.
 from meshplan.schemas.devices import Allocator
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
+from meshplan.simulator.cost.frameworks import framework_bytes
 from meshplan.simulator.cost.parallel.experts import expert_axes
 
 MIB = 2**20
@@ -20,14 +21,15 @@ _LARGEST_SMALL_BYTES, _SEGMENT_GRAIN_BYTES = MIB, 2 * MIB
 
 
 def reserve_bytes(graph: Graph, request: Request) -> int:
-    """The devices' reserve, and what the allocator and the communicators need beyond it."""
-    devices, allocator = request.devices, request.devices.allocator
+    """The devices' reserve, and what allocator, communicators and framework need beyond it."""
+    allocator = request.devices.allocator
+    fixed_bytes = request.devices.reserve_bytes + framework_bytes(graph, request)
     if allocator is None:
-        return devices.reserve_bytes
+        return fixed_bytes
     needed_bytes = allocator_bytes(graph, request, allocator)
     groups = len(request.mesh) + request.options.pipelined + (len(expert_axes(request.roles)) > 1)
     needed_bytes += allocator.communicator_bytes * groups
-    return devices.reserve_bytes + max(needed_bytes - allocator.included_bytes, 0)
+    return fixed_bytes + max(needed_bytes - allocator.included_bytes, 0)
 
 
 def allocator_bytes(graph: Graph, request: Request, allocator: Allocator) -> int:

@@ -17,6 +17,9 @@ class RuntimePreset(Record):
 
     title: str
     lacks: tuple[str, ...] = Field((), description="The switches of `Options` that it turns off.")
+    kernels_of: str | None = Field(
+        None, description="The runtime whose kernels it has, but for the figures that it states."
+    )
     runtime: Runtime
     architectures: dict[Architecture, dict[str, JsonValue]] = Field(
         {}, description="The figures of its kernels that differ on one architecture."
@@ -28,7 +31,9 @@ class RuntimePreset(Record):
         kernels = Kernels()
         if devices.architecture:
             own = self.architectures.get(devices.architecture, {})
-            kernels = Kernels.model_validate(self.runtime.kernels.model_dump() | own)
+            shared = runtimes()[self.kernels_of].on(devices).kernels if self.kernels_of else kernels
+            stated = self.runtime.kernels.model_dump(exclude_unset=True)
+            kernels = Kernels.model_validate(shared.model_dump() | stated | own)
         return self.runtime.model_copy(update={"kernels": kernels})
 
     def narrowed(self, options: Options) -> Options:

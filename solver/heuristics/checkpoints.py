@@ -27,10 +27,12 @@ def checkpointed(space: Space) -> dict[str, set[Node]]:
         blocks = {node: node.index // length for node in forward}
     numbers = {block: number for number, block in enumerate(dict.fromkeys(blocks.values()))}
     nodes = interior(blocks)
+    half = range(0, len(numbers), 2)
+    half = range(len(half)) if space.request.runtime.checkpoints_first else half
     return {
         "none": set(),
         "selective": nodes - _spared(space, blocks, nodes),
-        "half": {node for node in nodes if numbers[blocks[node]] % 2 == 0},
+        "half": {node for node in nodes if numbers[blocks[node]] in half},
         "block": nodes,
     }
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from meshplan.schemas.graph import Tensor
 from meshplan.schemas.layout import PARTIAL, REPLICATED
 from meshplan.schemas.summary import Baseline
+from meshplan.simulator.cost.frameworks import usable_recipes
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.engines.clock import Clock
@@ -79,9 +80,12 @@ def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> 
         names = [name for name in names if name != "fsdp+tp"]
     if space.flow.may_shard_state:
         names.insert(2, "zero1")
-    if space.request.runtime.has_own_layers:  # What it cannot run is no baseline for it.
-        own = {recipe.partition("/")[0] for recipe in space.request.recipes}
-        names = [name for name in names if name in own] or names
+    if space.request.runtime.is_framework:  # What it cannot run is no baseline for it.
+        usable = usable_recipes(space.graph, space.request)
+        own = list(dict.fromkeys(recipe.partition("/")[0] for recipe in usable))
+        names = [name for name in names if name in own] or own[:1]
+        offered = {recipe.partition("/")[2] for recipe in space.request.runtime.recipes}
+        policies = {policy: nodes for policy, nodes in policies.items() if policy in offered}
     recipes, priced = _sharding_recipes(space), list[PricedRecipe]()
     for name in dict.fromkeys(filter(None, [*names, asked])):
         if priced and clock.is_up and name != asked:
@@ -161,10 +165,14 @@ def _sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:
         shard = ways + "shard the model, reshard_after_forward="
         titan, hybrid = f"{shard}True", ways + "shard the model on all their axes but the first"
         inner = every[1:]
+    zero2 = ShardingRecipe("zero2", every, every, (), False, f"{shard}False")
+    if space.request.runtime.zero2_replicates:
+        zero1, stage_2 = (f"ZeRO stage {stage} on {count} ranks" for stage in (1, 2))
+        zero2 = ShardingRecipe("zero2", every, (), (), False, stage_2, shards_state=True)
     recipes = (
         ShardingRecipe("ddp", every, (), (), False, ddp),
         ShardingRecipe("zero1", every, (), (), False, zero1, shards_state=True),
-        ShardingRecipe("zero2", every, every, (), False, f"{shard}False"),
+        zero2,
         ShardingRecipe("fsdp", every, every, (), True, f"{shard}True"),
         ShardingRecipe("hsdp", every, inner, (), True, hybrid),
         ShardingRecipe("fsdp+tp", outer, every, inner, True, titan),
@@ -199,7 +207,8 @@ def _domain(space: Space, recipe: ShardingRecipe, group: Group) -> tuple[int, ..
             lambda label: (label.strategy[1] != label.strategy[0]) == recipe.shards_state
         )
         domain = keep_most(lambda label: sum(label.strategy[0][a] != REPLICATED for a in axes))
-        held = others if space.flow.may_hold else []
+        may_hold = recipe.name not in space.request.runtime.reduces_each_pass
+        held = others if space.flow.may_hold and may_hold else []
         domain = keep_most(lambda label: [a for a in _held_axes(label) if a in axes] == held)
         if offers.tensor_axes(leader) or (recipe.tensor_axes and not space.roles):
             return domain

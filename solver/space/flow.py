@@ -92,7 +92,8 @@ class Node:
 
 def may_shard_state(graph: Graph, request: Request) -> bool:
     """Whether ZeRO-1 is on offer. With one pass per step, ZeRO-2 is no slower."""
-    is_asked = any(recipe.startswith("zero1/") for recipe in request.recipes)
+    staged = ("zero1/", "zero2/") if request.runtime.zero2_replicates else ("zero1/",)
+    is_asked = any(recipe.startswith(staged) for recipe in request.recipes)
     return (
         request.options.may_shard_state
         and bool(request.mesh)

@@ -49,15 +49,17 @@ def setup_study(
                 f"A search with degrees, a schedule or a micro-batch cannot take {obstacle}. "
                 "Leave one of the two out."
             )
-    elif obstacle or options.recipe or not _suits_degrees(rewriter.chain, request):
+    elif obstacle or not _suits_degrees(rewriter.chain, request):
         return MeshStudy(graph, request, asked)
     outline = Outline(rewriter.chain, rewriter.dims, request, asked.global_batch)
     return DegreeStudy(DegreeSearch(outline, request, asked))
 
 
 def _suits_degrees(chain: Chain, request: Request) -> bool:
+    if request.runtime.is_framework:  # A launch names degrees, and each recipe gets its own solve.
+        return True
     has_ranks = request.devices.count > 1 and bool(request.runtime.setups.degrees)
-    return has_ranks and len(chain.cuts) > LEAST_BLOCKS
+    return has_ranks and not request.options.recipe and len(chain.cuts) > LEAST_BLOCKS
 
 
 def search_setups(

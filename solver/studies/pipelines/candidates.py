@@ -9,9 +9,12 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.pipeline import SCHEDULES, ScheduleName, objection
 from meshplan.schemas.request import MOST_IN_FLIGHT, MOST_PASSES, Request
 from meshplan.schemas.studies import SetupRequest
+from meshplan.simulator.cost import frameworks
 from meshplan.simulator.pipeline.course import Timetable
+from meshplan.simulator.pipeline.placement import devices_of_rank
+from meshplan.solver.studies.pipelines.assembly import unpipelined_request
 from meshplan.solver.studies.pipelines.outline import Outline
-from meshplan.solver.studies.rewriting import REPLICATING_RECIPES
+from meshplan.solver.studies.study import with_options
 
 # A micro-batch is tried only if it is at most this share of the one before it.
 BATCH_SPACING = 0.8
@@ -82,6 +85,10 @@ def candidates(outline: Outline, request: Request, asked: SetupRequest) -> list[
     raise InputError(f"No set-up can run: {listing.objections[max(listing.objections)]}")
 
 
+def needs_equal_stages(request: Request, recipe: str | None) -> bool:
+    return request.runtime.checkpoints_first and (recipe or "").endswith("/half")
+
+
 def divisors(number: int) -> list[int]:
     small = [part for part in range(1, math.isqrt(number) + 1) if number % part == 0]
     return sorted({*small, *(number // part for part in small)})
@@ -96,6 +103,7 @@ class _Listing:
         self._outline, self._request, self._asked = outline, request, asked
         self._named, self._limits = asked.options.degrees or Degrees(), request.runtime.setups
         self._is_choosy = is_choosy
+        self._causes: dict[tuple[Degrees, str], str | None] = {}
         self.objections = {0: "the runtime has none of the schedules that these degrees need."}
         for name, degree in self._named:
             if (degree or 1) > 1 and name not in self._limits.degrees:
@@ -115,21 +123,50 @@ class _Listing:
             for shape in self._shapes(count // pp) if depths else ():
                 for vpp in depths:
                     for each in self._scheduled(shape, pp, vpp):
-                        for recipe in self._recipes(shape, pp):
+                        for recipe in self._recipes(each):
                             yield each._replace(shape=shape._replace(recipe=recipe))
 
-    def _recipes(self, shape: Shape, pp: int) -> Sequence[str | None]:
+    def _recipes(self, candidate: Candidate) -> Sequence[str | None]:
         """Those of a runtime that has only recipes, without the ones that others always beat."""
-        recipes = self._request.recipes
+        shape, runtime = candidate.shape, self._request.runtime
+        if not self._request.recipes:
+            return [None]
+        recipes = [recipe for recipe in self._request.recipes if self._can_run(candidate, recipe)]
         if len(recipes) < 2:
-            return recipes or [None]
+            return recipes
         shardings = dict.fromkeys(recipe.partition("/")[0] for recipe in recipes)
         spared = {"ddp"} if "zero1" in shardings else set()
-        if pp > 1 and not self._limits.shards_stages:
-            spared |= shardings.keys() - REPLICATING_RECIPES
+        if candidate.pp > 1 and not self._limits.shards_stages:
+            spared.update(name for name in shardings if not runtime.replicates(name))
         useful = [name for name in shardings if name not in spared] or list(shardings)
-        useful = useful[:1] if shape.dp * shape.cp == 1 else useful
+        if shape.dp * shape.cp == 1:  # They then differ in the framework's buffers at most.
+            useful = useful[-1:] if runtime.buffers.step_bytes_per_weight else useful[:1]
+        if runtime.selective == "activations" and not self._outline.experts:
+            # A dense layer's norms and activation lie inside kernels that no flag repeats.
+            recipes = [recipe for recipe in recipes if not recipe.endswith("/selective")]
         return [recipe for recipe in recipes if recipe.partition("/")[0] in useful]
+
+    def _can_run(self, candidate: Candidate, recipe: str) -> bool:
+        request, blocks = self._request, len(self._outline) - 2
+        if not request.runtime.is_framework:
+            return True
+        degrees = candidate.degrees.model_copy(update={"vpp": None})
+        if (key := (degrees, recipe.partition("/")[0])) not in self._causes:
+            devices = devices_of_rank(request.devices, candidate.pp)
+            stage = with_options(request.model_copy(update={"devices": devices}), recipe=recipe)
+            stage, traits = unpipelined_request(stage, degrees, 1), self._outline.traits
+            self._causes[key] = frameworks.objection(stage, recipe, traits, candidate.pp)
+        cause = self._causes[key]
+        if self._limits.fills_pipeline and candidate.shape.micro_batches < candidate.pp:
+            cause = "it needs a micro-batch for each rank of a pipeline. Raise the batch."
+        if needs_equal_stages(request, recipe) and blocks % candidate.stages:
+            cause = (
+                f"{recipe} needs equal stages, and {blocks} blocks do not make "
+                f"{candidate.stages}. Change pp, vpp or the recipe."
+            )
+        if cause:
+            self.objections.setdefault(6, f"with the runtime {request.options.runtime}, {cause}")
+        return cause is None
 
     def _degrees(self, name: str, devices: int, usual: list[int]) -> list[int]:
         if (degree := getattr(self._named, name)) is None:
@@ -189,6 +226,7 @@ class _Listing:
     def _expert_degrees(self, devices: int, tp: int) -> Iterator[tuple[int, int]]:
         experts, named = self._outline.experts, self._named
         is_free = experts and named.ep is None and "etp" in self._limits.degrees
+        is_free = is_free or not self._limits.splits_shared_experts
         for etp in self._degrees("etp", devices, []) if named.etp else {tp, 1 if is_free else tp}:
             usual = divisors(math.gcd(devices // etp, experts or 1))
             for ep in self._degrees("ep", devices // etp, usual):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, combinations
 
 from meshplan.solver.studies.pipelines.assembly import Cuts
-from meshplan.solver.studies.pipelines.candidates import Candidate
+from meshplan.solver.studies.pipelines.candidates import Candidate, needs_equal_stages
 from meshplan.solver.studies.pipelines.estimates import Estimates
 
 # Where there are no more ways to cut than this, every one is offered.
@@ -17,6 +17,8 @@ def offered_cuts(estimates: Estimates, candidate: Candidate) -> list[tuple[float
     """The cuts that are worth a solve, each after its estimated step time, the fastest first."""
     pieces, stages = len(estimates.outline), candidate.stages
     freedom = estimates.request.runtime.setups.cuts
+    if needs_equal_stages(estimates.request, candidate.shape.recipe):
+        freedom = "even"
     is_few = freedom == "any" and math.comb(pieces - 1, stages - 1) <= FEW_CUTS
     if is_few or stages == 1:
         ways = [(0, *inner, pieces) for inner in combinations(range(1, pieces), stages - 1)]

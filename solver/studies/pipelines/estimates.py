@@ -18,7 +18,6 @@ from meshplan.simulator.pipeline.course import course
 from meshplan.solver.studies.pipelines.assembly import Cuts
 from meshplan.solver.studies.pipelines.candidates import Candidate, Shape
 from meshplan.solver.studies.pipelines.outline import Costs, Outline
-from meshplan.solver.studies.rewriting import REPLICATING_RECIPES
 
 FORWARD_SHARE = 1 / 3
 # In the largest weight: what is gathered and reduced at one time, and what of that nothing hides.
@@ -145,7 +144,7 @@ class Estimates:
 
     def load(self, shape: Shape, costs: Costs, in_flight: float, stages: float = 1) -> Load:
         """The fastest of the ways to hold the state, for a rank with these pieces in its stages."""
-        ways = [shape.recipe.startswith(REPLICATING_RECIPES)] if shape.recipe else [False, True]
+        ways = [self.request.runtime.replicates(shape.recipe)] if shape.recipe else [False, True]
         loads = (self._load(shape, costs, in_flight, stages, each) for each in ways)
         return min(loads, key=lambda load: shape.micro_batches * load.pass_s + load.optimizer_s)
 
@@ -161,7 +160,8 @@ class Estimates:
         share = whole_share if replicates else 1 / devices
         sharding, _, policy = (shape.recipe or "").partition("/")
         state_share = share if sharding == "ddp" else 1 / devices
-        standing_bytes = (parameter_bytes + costs.gradient_bytes) * share
+        standing_bytes = parameter_bytes * share
+        standing_bytes += costs.gradient_bytes * (1 / devices if sharding == "zero2" else share)
         standing_bytes += costs.state_bytes * state_share
         if sharding == "zero2" and whole_share > share:  # It keeps the weights that it gathers.
             standing_bytes += (dense_bytes + expert_bytes) * in_flight
@@ -185,6 +185,8 @@ class Estimates:
         room_bytes -= (
             rows * block.passing_row_bytes + PASSING_WEIGHTS * block.weight_bytes * whole_share
         )
+        if self.request.runtime.is_eager:  # No variant makes its loss any leaner.
+            room_bytes -= rows * self.outline.pieces[-1].scratch_row_bytes
         needed = max(0.0, 1 - room_bytes / max(1.0, in_flight * kept_bytes))
         dropped = self._droppable[policy] if policy else min(needed, CHECKPOINTED["block"])
         pass_s += rows * costs.row_s * self._remaking(dropped)

@@ -13,6 +13,7 @@ from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Throughput
 from meshplan.simulator.cost.dense import attention_of, is_dense
+from meshplan.simulator.cost.frameworks import traits_of
 from meshplan.simulator.cost.parallel.experts import MATRICES, dispatched_ops
 from meshplan.simulator.cost.prices import Prices, weight_tensors
 from meshplan.simulator.cost.throughput import throughput
@@ -62,6 +63,8 @@ class Piece(NamedTuple):
     key_heads: int
     length: int
     experts: int
+    scratch_row_bytes: float
+    """The least workspace of its ops that have variants, such as the loss."""
 
 
 class Outline:
@@ -71,6 +74,7 @@ class Outline:
         graph = chain.graph
         self.units = (0, *chain.cuts, len(chain))
         self.rows, self.tied = batch_of(graph), tied_parameters(chain)
+        self.traits = traits_of(graph)._replace(is_tied=bool(self.tied))
         self._rates = throughput(graph, request, 1.0)
         spans = list(pairwise(self.units))
         self.kinds, self._pair_kinds = _kinds(chain, spans)
@@ -204,7 +208,12 @@ def _piece(
         math.gcd(*(shapes[1][1] for shapes in attentions if len(shapes[1:] and shapes[1]) == 4)),
         math.gcd(*(shapes[0][2] for shapes in attentions if len(shapes[0]) == 4)),
         math.gcd(*(_experts_of(few, op) for op in routed)) if dispatched_ops(few) else 0,
+        max(map(_least_workspace_bytes, many.ops)) / rows,
     )
+
+
+def _least_workspace_bytes(op: Op) -> int:
+    return min((variant.workspace_bytes for variant in op.variants), default=0)
 
 
 def _experts_of(graph: Graph, op: Op) -> int:

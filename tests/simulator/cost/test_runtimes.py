@@ -239,7 +239,8 @@ def test_every_figure_of_a_runtime_has_a_source_and_a_meaning(name):
     preset = runtimes()[name]
     figures = preset.runtime.kernels.model_fields_set.union(*preset.architectures.values())
     figures |= preset.runtime.traffic.model_fields_set | preset.runtime.model_fields_set
-    assert figures - {"kernels", "traffic"} <= preset.sources.keys()
+    figures |= preset.runtime.buffers.model_fields_set
+    assert figures - {"kernels", "traffic", "buffers"} <= preset.sources.keys()
     assert all(Options.model_fields[switch].annotation is bool for switch in preset.lacks)
     for recipe in preset.runtime.recipes:
         options = Options(runtime=name, recipe=recipe)
