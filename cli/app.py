@@ -8,6 +8,7 @@ import typer
 
 import meshplan
 from meshplan.cli.capture import capture
+from meshplan.cli.export import export
 from meshplan.cli.frontier import frontier
 from meshplan.cli.listings import jobs, plans
 from meshplan.cli.operator import backup, restore, serve, tokens, worker
@@ -24,6 +25,7 @@ for command in (
     profile,
     plan,
     search,
+    export,
     frontier,
     report,
     timeline,

@@ -33,7 +33,9 @@ def launch(planned: Planned, file_name: str | None) -> Launch:
     else:
         notes.append("Add the model's shape, from --num-layers on: meshplan cannot translate it.")
     if planned.ep > 1:
-        notes.append("It needs DeepEP. --moe-token-dispatcher-type alltoall does not; it is slower.")
+        notes.append(
+            "It needs DeepEP. --moe-token-dispatcher-type alltoall does not; it is slower."
+        )
     if planned.checkpoint == "selective" and not (shape and shape.experts):
         notes.append(
             "Its dense layers have no flag to repeat their activation or fused norms, so this "
@@ -86,7 +88,10 @@ def _degrees(planned: Planned) -> Flags:
 
 
 def _state(planned: Planned) -> Flags:
-    overlaps, strategy = planned.plan.request.options.overlap, _FSDP_STRATEGIES.get(planned.sharding)
+    overlaps, strategy = (
+        planned.plan.request.options.overlap,
+        _FSDP_STRATEGIES.get(planned.sharding),
+    )
     is_narrow = planned.half == "bfloat16" and planned.has_half_gradients
     return {
         "bf16": planned.half == "bfloat16",

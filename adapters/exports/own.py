@@ -50,7 +50,9 @@ def launch(plan: Plan, file_name: str | None, plan_file: str) -> Launch:
     if "make_optimizer" in parameters:
         notes.append(f"make_optimizer(parameters) makes the optimizer: {capture.optimizer!r}.")
     if model.lines and len(parameters) == 2:
-        parts.append('if __name__ == "__main__":\n' + indented(_trial(plan, capture, model, function)))
+        parts.append(
+            'if __name__ == "__main__":\n' + indented(_trial(plan, capture, model, function))
+        )
         notes.insert(0, f"It takes {TRIAL_STEPS} steps on random inputs. Put yours in `batches`.")
         pastes = [Paste("Run", "sh", f"{runner} {shell_path(file_name)}")]
     else:

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from meshplan.adapters.exports import Launch, export
     from meshplan.adapters.pytorch import capture
     from meshplan.api import plan, search
     from meshplan.client import Client, ServiceError
@@ -37,6 +38,7 @@ __all__ = [
     "InputError",
     "InvalidPlanError",
     "JobRequest",
+    "Launch",
     "MeshplanError",
     "MissingExtraError",
     "NoPlanError",
@@ -48,6 +50,7 @@ __all__ = [
     "Summary",
     "apply",
     "capture",
+    "export",
     "optimize",
     "plan",
     "search",
@@ -56,6 +59,7 @@ __all__ = [
 
 # Each name is imported on first use, so that a command can start its solver before all else.
 _NAMES = {
+    "adapters.exports": ("Launch", "export"),
     "adapters.pytorch": ("capture",),
     "api": ("plan", "search"),
     "client": ("Client", "ServiceError"),
