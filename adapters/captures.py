@@ -1,10 +1,12 @@
 """Captures an `hf:` or `py:` source once, and keeps its graph on disk. A hit needs no PyTorch.
 
-A graph is used again while the flags, the libraries' versions, the source's own file and all the
-Python files outside the installed packages that were loaded for it are as they were.
+A graph, or an answer about it, is used again while the flags, the libraries' versions, the
+source's own file and all the Python files outside the installed packages that were loaded for it
+are as they were.
 """
 
 import contextlib
+import gzip
 import hashlib
 import json
 import os
@@ -13,21 +15,47 @@ import sys
 import sysconfig
 import tempfile
 import warnings
+from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from meshplan.schemas.document import content_hash
+from meshplan.adapters.models import bundled, hub_names, short_name
+from meshplan.schemas.devices import Devices
+from meshplan.schemas.document import content_hash, decode_json, decompress
 from meshplan.schemas.errors import InputError, require_extra
 from meshplan.schemas.graph import Graph
+from meshplan.schemas.units import parse_length
 
-CAPTURE_FLAGS = ("batch", "seq", "precision", "optimizer", "mode", "target", "exact", "time_ops")
-_LIBRARIES = ("meshplan", "torch", "transformers")
+CAPTURE_FLAGS = (
+    *("batch", "seq", "lora", "quantize", "precision", "optimizer"),
+    *("mode", "target", "exact", "time_ops"),
+)
+FILES_KEPT = 256
+LARGEST_CONFIG_BYTES = 2**21
+_DEFAULTS = {"precision": "bf16-mixed", "optimizer": "adamw", "mode": "train", "target": "cuda"}
+_LIBRARIES = ("meshplan", "torch", "transformers", "peft")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 
 
-def is_source(text: str) -> bool:
-    return text.startswith(("hf:", "py:"))
+def source_of(model: str | os.PathLike[str]) -> str | None:
+    """The source that a model's name, folder or `config.json` stands for; None for other files."""
+    text = os.fspath(model)
+    name = text.removeprefix("hf:")
+    if text.startswith("py:"):
+        return text
+    if not os.path.exists(name) and (short := short_name(name)):
+        return f"hf:{hub_names()[short]}"  # An exported launch loads the weights by this name.
+    is_model = name != text or os.path.isfile(Path(name, "config.json")) or _is_config(Path(name))
+    return f"hf:{name}" if is_model else None
+
+
+def _is_config(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, InputError):
+        if path.is_file() and path.stat().st_size <= LARGEST_CONFIG_BYTES:
+            content = decode_json(data) if b"model_type" in (data := path.read_bytes()) else None
+            return isinstance(content, dict) and "model_type" in content and "ops" not in content
+    return False
 
 
 def cache_folder() -> Path:
@@ -36,30 +64,88 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshplan"
 
 
-def captured(source: str, **flags: Any) -> Graph:
-    """The graph of a source, with the flags of `meshplan capture`. Measured times are not kept."""
-    path = cache_folder() / "graphs" / f"{_key(source, flags)}.json"
-    with contextlib.suppress(OSError, ValueError, InputError):  # A damaged file counts as none.
-        files, _, content = path.read_bytes().partition(b"\n")
-        if all(_digest(Path(name)) == digest for name, digest in dict(json.loads(files)).items()):
-            return Graph.from_bytes(content)
-    require_extra("torch")
-    from meshplan.adapters.pytorch import capture_source
-
-    graph = capture_source(source, **flags)
-    if not flags.get("time_ops") and not source.startswith("py:__main__:"):
-        _store(path, json.dumps(_own_files()).encode() + b"\n" + graph.to_bytes())
-    return graph
+def capture_flags(given: dict[str, Any], devices: Devices | None = None) -> dict[str, Any]:
+    """The flags in one spelling, without defaults, and with what the devices imply."""
+    flags = {n: value for n, value in given.items() if value is not None and value is not False}
+    if "seq" in flags:
+        flags["seq"] = parse_length(flags["seq"])
+    if devices and devices.name.startswith("cpu"):
+        flags.setdefault("target", "cpu")
+    return {name: value for name, value in flags.items() if value != _DEFAULTS.get(name)}
 
 
-def _key(source: str, flags: dict[str, Any]) -> str:
+class Source:
+    """A model that can be captured with any flags. What its captures warn of is said once."""
+
+    def __init__(self, name: str, *, reads_cache: bool = True) -> None:
+        self.name, self._reads_cache = name, reads_cache
+        self._files: dict[str, str | None] = {}
+        self._warnings: list[str] = []
+        self._may_keep = not name.startswith("py:__main__:")
+
+    def graph(self, **flags: Any) -> Graph:
+        """The graph with the flags of `meshplan capture`. Measured times are not kept."""
+        with contextlib.suppress(InputError):
+            if parts := self.recall(flags):
+                return Graph.from_bytes(parts[0])
+        require_extra("torch")
+        from meshplan.adapters.pytorch import capture_source
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            graph = capture_source(self.name, **flags)
+        self._warn([str(each.message) for each in caught if each.category is UserWarning])
+        self._files |= _own_files()
+        self._may_keep &= not flags.get("time_ops")
+        self.keep(flags, [graph.to_bytes()])
+        return graph
+
+    def longest_length(self) -> int | None:
+        """The model's own limit on the tokens in a row, if it states one."""
+        if not self.name.startswith("hf:"):
+            return None
+        require_extra("torch")
+        from meshplan.adapters.pytorch.huggingface.models import longest_length
+
+        return longest_length(self.name.removeprefix("hf:"))
+
+    def recall(self, question: object) -> list[bytes] | None:
+        """What was kept for this question, unless the model has changed or the file is damaged."""
+        with contextlib.suppress(OSError, ValueError, TypeError, InputError):
+            content = decompress(self._path(question).read_bytes()) if self._reads_cache else b""
+            head, *parts = content.split(b"\n")
+            files, warned = json.loads(head)
+            if all(_digest(Path(name)) == digest for name, digest in dict(files).items()):
+                self._files |= files
+                self._warn(warned)
+                return parts
+        return None
+
+    def keep(self, question: object, parts: Sequence[bytes]) -> None:
+        """Keeps lines of JSON that follow from the question and the graphs made so far."""
+        if self._may_keep:
+            head = json.dumps([self._files, self._warnings]).encode()
+            _store(self._path(question), gzip.compress(b"\n".join([head, *parts]), compresslevel=1))
+
+    def _path(self, question: object) -> Path:
+        return cache_folder() / "graphs" / f"{_key(self.name, question)}.json.gz"
+
+    def _warn(self, texts: list[str]) -> None:
+        for text in texts:
+            if text not in self._warnings:
+                self._warnings.append(text)
+                warnings.warn(text, stacklevel=3)
+
+
+def _key(source: str, question: object) -> str:
     scheme, _, name = source.partition(":")
     named = Path(name.rpartition(":")[0] if scheme == "py" else name)
+    shipped = bundled().get(short_name(name) or "")
     return content_hash(
         [
             source,
-            flags,
-            [_digest(named), _digest(named / "config.json")],
+            question,
+            [_digest(named), _digest(named / "config.json"), shipped and _digest(shipped)],
             [os.getcwd(), sys.path] if scheme == "py" else None,
             [_version(library) for library in _LIBRARIES],
             [platform.node(), *map(os.environ.get, _VARIABLES)],
@@ -97,6 +183,9 @@ def _store(path: Path, content: bytes) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # Others may be reading.
             Path(scratch, path.name).write_bytes(content)
             Path(scratch, path.name).replace(path)
+        with contextlib.suppress(FileNotFoundError):  # Another process may be doing the same.
+            for old in sorted(path.parent.glob("*.gz"), key=os.path.getmtime)[:-FILES_KEPT]:
+                old.unlink()
     except OSError as error:
         warnings.warn(
             f"The graph was not cached ({error}). Set MESHPLAN_CACHE_DIR to a writable folder.",

@@ -2,14 +2,14 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
 from meshplan.cli import flags
-from meshplan.cli.inputs import read_graph
-from meshplan.cli.planner import Planner
+from meshplan.cli.inputs import files_of, read_model
+from meshplan.cli.planner import Planner, graph_for
 from meshplan.cli.terminal import ExitStatus, check_writable, say
 from meshplan.schemas.document import write_file
 from meshplan.schemas.graph import Graph
@@ -25,14 +25,15 @@ from meshplan.solver.studies.frontier import FrontierStudy, first_request
 from meshplan.solver.studies.study import run_study
 
 
+@flags.takes_capture_flags
 def frontier(
-    graph_file: flags.GraphFile,
+    model: flags.ModelArgument,
     devices: flags.DevicesFlag = None,
     mesh: flags.MeshFlag = None,
     memory: Annotated[str | None, typer.Option(help="Go no higher than this budget.")] = None,
     solves: Annotated[int, typer.Option(help="The most budgets to solve for.")] = DEFAULT_SOLVES,
     time_limit: Annotated[
-        float | None, typer.Option(help="Seconds for each solve.", show_default="20")
+        float | None, flags.duration_flag("For each solve: 30s, 2m.", "20s")
     ] = None,
     accumulate: flags.AccumulateFlag = 1,
     in_flight: flags.InFlightFlag = 1,
@@ -48,18 +49,21 @@ def frontier(
     ] = None,
     csv_file: Annotated[Path | None, typer.Option("--csv", help="Save the points as CSV.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the frontier alone.")] = False,
+    *,
+    capture: dict[str, Any],
 ) -> None:
     """Show step time against memory, from the least that fits to where more stops helping."""
     from meshplan.report.frontier import ends, frontier_csv, frontier_text
     from meshplan.report.page import frontier_page
 
     for path in filter(None, (output, csv_file)):
-        check_writable(path, graph_file, Path(devices or ""), pins or Path())
-    graph = read_graph(graph_file, dim)
+        check_writable(path, *files_of(model), Path(devices or ""), pins or Path())
+    given = read_model(model, dim, capture)
     options: dict[str, object] = {"mesh": flags.read_mesh(mesh), "accumulate": accumulate}
     options |= {"in_flight": in_flight, "fused": fused, "offload": offload}
     options |= {"runtime": runtime, "tf32": tf32, "pins": pins}
-    chosen = flags.read_devices(devices, graph)
+    chosen = flags.read_devices(devices, given, capture)
+    graph = graph_for(given, capture, chosen, options)
     job = JobRequest.of(graph, chosen, memory, time_limit, options)
     study = FrontierStudy(first_request(FrontierRequest.around(job, solves=solves)), solves)
     numbers = itertools.count(1)

@@ -1,11 +1,15 @@
 """Recognises an input file by its content, whatever its name."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from meshplan.adapters.captures import source_of
+from meshplan.adapters.models import bundled
 from meshplan.adapters.onnx import is_onnx, parse_dims, read_onnx
-from meshplan.schemas.document import decompress
+from meshplan.schemas.document import decompress, suggestion
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.solver.contests.buffer_list import read_buffer_list
@@ -16,6 +20,45 @@ from meshplan.solver.contests.xla import decode_sharing_rows, is_xla, read_xla
 # A line that opens an object, perhaps after a byte order mark.
 JSON_START = re.compile(rb"^[^!-~]*\[?\s*\{", re.MULTILINE)
 GIT_LFS_POINTER = b"version https://git-lfs"
+
+
+def files_of(model: str) -> tuple[Path, ...]:
+    """The files that a command's model may be read from, which no output must overwrite."""
+    source = source_of(model) or f":{model}"
+    scheme, _, name = source.partition(":")
+    return (
+        (Path(name.rpartition(":")[0]),)
+        if scheme == "py"
+        else (Path(name), Path(name, "config.json"))
+    )
+
+
+def source_in(model: str, dims: Sequence[str] | None, capture: dict[str, Any]) -> str | None:
+    """The source that a command's model stands for, or None for a file. Refuses stray flags."""
+    if source := source_of(model):
+        if dims:
+            raise InputError("--dim is for ONNX models, and this is none. Leave it out.")
+        return source
+    if os.path.isdir(model):
+        raise InputError(
+            f"The folder {model} has no config.json. Give a model's folder, or a file."
+        )
+    if not os.path.exists(model) and (capture or not Path(model).suffix):
+        raise InputError(
+            f"Cannot read {model}: there is no such file.{suggestion(model.lower(), bundled())} "
+            f"For a model on the Hugging Face hub, write hf:{model}."
+        )
+    for name in capture:
+        raise InputError(
+            f"--{name.replace('_', '-')} is for an hf: or py: source, and {model} is a file. "
+            "Leave it out, or give the source."
+        )
+    return None
+
+
+def read_model(model: str, dims: Sequence[str] | None, capture: dict[str, Any]) -> Graph | str:
+    """A graph, or a source that is still to be captured."""
+    return source_in(model, dims, capture) or read_graph(Path(model), dims)
 
 
 def read_input(

@@ -2,42 +2,55 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
 
 from meshplan.cli import flags
-from meshplan.cli.inputs import read_input
-from meshplan.cli.planner import Planner
+from meshplan.cli.inputs import files_of, read_input, source_in
+from meshplan.cli.planner import Planner, graph_for
+from meshplan.cli.search import searched
 from meshplan.cli.terminal import EXIT_STATUSES, check_writable, command_start, say
 from meshplan.report import cost_of_pins, render
+from meshplan.report.answer import describe_largest, describe_run
 from meshplan.report.studies import describe_remedies
 from meshplan.schemas.document import write_file
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
-from meshplan.schemas.plan import explain_no_plan
+from meshplan.schemas.plan import Answer, explain_no_plan
 from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.schemas.runtime import OWN_RUNTIME
+from meshplan.schemas.studies import TrainingRun
 from meshplan.schemas.summary import Summary
+from meshplan.schemas.units import parse_price, parse_tokens
+from meshplan.searching import Question, is_search, refusal_of
 from meshplan.solver.studies.remedies import RemedyStudy
 from meshplan.solver.studies.study import run_study
 
 ALL_KINDS = ",".join(NETWORK_KINDS)
+Amounts = tuple[int | None, float | None]
+"""The tokens to train on, and the price of a device hour."""
 
 
+@flags.takes_capture_flags
 def plan(
     context: typer.Context,
-    graph_file: Annotated[
-        Path, typer.Argument(metavar="GRAPH", help="A graph, an ONNX model or a public problem.")
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A graph, an ONNX model or a public problem; or hf:NAME, a config.json or "
+            "py:MODULE:FACTORY, whose capture is cached.",
+        ),
     ],
     devices: flags.DevicesFlag = None,
     mesh: flags.MeshFlag = None,
     degrees: flags.DegreesFlag = None,
     memory: flags.MemoryFlag = None,
     time_limit: Annotated[
-        float | None, typer.Option(help="The seconds for which to solve.", show_default="60")
+        float | None, flags.duration_flag("How long to solve: 30s, 2m.", "60s")
     ] = None,
     seed: Annotated[int, typer.Option(help="The seed of the search's random choices.")] = 0,
     work_limit: Annotated[
@@ -55,17 +68,21 @@ def plan(
     ] = False,
     what_fits: Annotated[
         float | None,
-        typer.Option(
-            min=0,
-            help="Without a plan: seconds to try other devices, batches and pins; 0 skips that.",
-            show_default="what is left of the time limit",
+        flags.duration_flag(
+            "Without a plan: how long to try other devices, batches and pins; 0 skips that.",
+            "what is left of the time limit",
         ),
     ] = None,
     dim: flags.DimFlag = None,
-    deep: Annotated[
-        bool,
-        typer.Option(help="If nothing else fits, repeat or reorder ops, or offload the state."),
-    ] = True,
+    deep: flags.DeepFlag = True,
+    global_batch: Annotated[
+        int | None, typer.Option(help="Rows per optimizer step: plan the set-up that search finds.")
+    ] = None,
+    micro_batch: flags.MicroBatchFlag = None,
+    schedule: flags.ScheduleFlag = None,
+    largest: flags.LargestFlag = None,
+    tokens: flags.TokensFlag = None,
+    price: flags.PriceFlag = None,
     runtime: flags.RuntimeFlag = OWN_RUNTIME,
     tf32: flags.Tf32Flag = False,
     collectives: Annotated[
@@ -99,6 +116,8 @@ def plan(
         Path | None, typer.Option("--answer", help="Save the answer to a public problem.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary alone.")] = False,
+    *,
+    capture: dict[str, Any],
 ) -> None:
     """Find the fastest way to run a graph within a memory budget.
 
@@ -107,16 +126,20 @@ def plan(
     """
     started = command_start()
     if output:
-        check_writable(output, graph_file, Path(devices or ""), pins or Path())
+        check_writable(output, *files_of(model), Path(devices or ""), pins or Path())
     if answer_file:
-        check_writable(answer_file, graph_file)
+        check_writable(answer_file, *files_of(model))
+    amounts = (
+        None if tokens is None else parse_tokens(tokens),
+        None if price is None else parse_price(price),
+    )
     planner = context.with_resource(Planner(server, started))
-    graph = read_input(graph_file, planner.preload, dim)
-    if not isinstance(graph, Graph):
+    read = source_in(model, dim, capture) or read_input(Path(model), planner.preload, dim)
+    if not isinstance(read, Graph | str):
         from meshplan.cli.public import ProblemFlags, plan_problem
 
         given = ProblemFlags(memory, time_limit, seed, work_limit, deep, answer_file, as_json)
-        return plan_problem(graph, given, context, started)
+        return plan_problem(read, given, context, started)
     if answer_file:
         raise InputError("--answer is for public problems. Save a graph's plan with -o FILE.")
     if compare and pins is None:
@@ -146,17 +169,21 @@ def plan(
         "seed": seed,
         "work_limit": work_limit,
     }
-    chosen = flags.read_devices(devices, graph)
+    chosen = flags.read_devices(devices, read, capture)
+    fields = {"global_batch": global_batch, "micro_batch": micro_batch}
+    added = fields | {"schedule": schedule, "largest": largest}
+    if is_search(options, added):
+        if compare:
+            raise InputError("--compare is for one solve. Leave it out, or the options of search.")
+        planner.close()
+        question = Question(read, chosen, memory, time_limit, options, added, capture, server)
+        return _plan_by_search(question, output, amounts, as_json)
+    graph = graph_for(read, capture, chosen, options)
+    if graph is not read:
+        planner.start_afresh()
+        started = time.monotonic()
     answer = planner.solve(graph, JobRequest.of(graph, chosen, memory, time_limit, options))
-
-    try:
-        if output and (plan_json := answer.plan_json):
-            write_file(output, plan_json)
-    finally:  # The figures are worth having even if the disk is full.
-        if not as_json:
-            Console().print(render(answer, graph.title))
-        elif answer.found:
-            print(answer.summary.model_dump_json(indent=2))
+    _deliver(answer, graph.title, output, amounts, as_json)
     if compare:
         unpinned = JobRequest.of(graph, chosen, memory, time_limit, options | {"pins": ()})
         say(cost_of_pins(answer.summary, planner.solve(graph, unpinned).summary), stderr=as_json)
@@ -165,6 +192,43 @@ def plan(
         deadline = started + limit_s if what_fits is None else time.monotonic() + what_fits
         _refuse(planner, graph, answer.summary, None if what_fits == 0 else deadline, as_json)
         raise typer.Exit(EXIT_STATUSES[answer.summary.status])
+    if not as_json:
+        say(f"\nWrote {output}." if output else "\nAdd -o FILE to save the plan.")
+
+
+def _deliver(
+    answer: Answer, title: str, output: Path | None, amounts: Amounts, as_json: bool
+) -> None:
+    try:
+        if output and (plan_json := answer.plan_json):
+            write_file(output, plan_json)
+    finally:  # The figures are worth having even if the disk is full.
+        if not as_json:
+            Console().print(render(answer, title))
+        elif answer.found:
+            print(answer.summary.model_dump_json(indent=2))
+    if run := TrainingRun.of(answer.summary, *amounts):
+        say(f"\n{describe_run(run)}.", stderr=as_json)
+
+
+def _plan_by_search(
+    question: Question, output: Path | None, amounts: Amounts, as_json: bool
+) -> None:
+    found = searched(question)
+    summary = found.plan.summary if found.plan else refusal_of(found.search, question)
+    _deliver(
+        Answer(summary, found.plan),
+        found.graph.title if found.graph else "",
+        output,
+        amounts,
+        as_json,
+    )
+    if found.plan is None:
+        if as_json:
+            print(summary.model_dump_json(indent=2))
+        raise typer.Exit(EXIT_STATUSES[summary.status])
+    if found.search.largest:
+        say(f"\n{describe_largest(found.search.largest)}", stderr=as_json)
     if not as_json:
         say(f"\nWrote {output}." if output else "\nAdd -o FILE to save the plan.")
 

@@ -2,16 +2,18 @@
 
 import gc
 import time
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any
 
 from meshplan.cli.terminal import live_status, noting_interrupts, say
 from meshplan.report import progress_line
+from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import MissingExtraError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
 from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.request import Request
+from meshplan.searching import graph_to_plan
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.process.child import WarmStart
@@ -20,6 +22,14 @@ from meshplan.solver.search.time_limit import too_late
 
 if TYPE_CHECKING:
     from meshplan.client import Client
+
+
+def graph_for(
+    model: Graph | str, capture: dict[str, Any], devices: str | Devices, options: dict[str, Any]
+) -> Graph:
+    """The graph to plan. A source is captured, or found in the cache."""
+    with live_status(f"Capturing {model}") if isinstance(model, str) else nullcontext():
+        return graph_to_plan(model, capture, devices, options)
 
 
 class Planner(ExitStack):
@@ -41,6 +51,10 @@ class Planner(ExitStack):
         if self._server is None:
             self._graph_json = graph_json
             self._solver().preload(graph_json)
+
+    def start_afresh(self) -> None:
+        """For a graph that is not the one preloaded: its time limit runs from its solve's start."""
+        self._graph_json = self._began = None
 
     def solve(self, graph: Graph, asked: JobRequest, start: Plan | None = None) -> Answer:
         """Solves one request. Locally, Ctrl-C ends the search and keeps its best plan."""

@@ -133,7 +133,7 @@ class _Search(threading.Thread):
 
 
 def _check_flags(problem: PublicProblem, flags: ProblemFlags, context: typer.Context) -> None:
-    usable = {"graph_file", *ProblemFlags._fields}
+    usable = {"model", *ProblemFlags._fields}
     if not isinstance(problem, RematGraph):
         usable.remove("deep")
     for parameter in context.command.params:

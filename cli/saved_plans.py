@@ -1,18 +1,19 @@
 """`meshplan report`, `timeline` and `verify`: what can be done with a saved plan."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from meshplan import simulator
-from meshplan.cli.flags import DimFlag, GraphFile
-from meshplan.cli.inputs import read_graph
+from meshplan.cli.flags import DimFlag, ModelArgument, takes_capture_flags
+from meshplan.cli.inputs import files_of, read_model
 from meshplan.cli.terminal import check_writable, say
 from meshplan.schemas.document import write_file
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.units import format_bytes, format_seconds
+from meshplan.searching import graph_of_plan
 
 PlanFile = Annotated[
     Path, typer.Argument(metavar="PLAN", help="A plan's file, from `meshplan plan -o`.")
@@ -34,20 +35,24 @@ def report(
     say(f"Wrote {output}.")
 
 
+@takes_capture_flags
 def timeline(
-    graph_file: GraphFile,
+    model: ModelArgument,
     plan_file: PlanFile,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The trace's file; gzipped if it ends in .gz.")
     ],
     dim: DimFlag = None,
+    *,
+    capture: dict[str, Any],
 ) -> None:
     """Write a plan's predicted timeline in the Chrome trace format, for Perfetto."""
     from meshplan.report.trace import chrome_trace
     from meshplan.simulator.timeline import timeline as lay_out
 
-    check_writable(output, graph_file, plan_file)
-    graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
+    check_writable(output, *files_of(model), plan_file)
+    found, plan = read_model(model, dim, capture), Plan.load(plan_file)
+    graph = graph_of_plan(found, capture, plan)
     try:
         write_file(output, chrome_trace(plan, lay_out(graph, plan)))
     except InvalidPlanError as error:
@@ -55,9 +60,13 @@ def timeline(
     say(f"Wrote {output}.")
 
 
-def verify(graph_file: GraphFile, plan_file: PlanFile, dim: DimFlag = None) -> None:
+@takes_capture_flags
+def verify(
+    model: ModelArgument, plan_file: PlanFile, dim: DimFlag = None, *, capture: dict[str, Any]
+) -> None:
     """Replay a plan against its graph, and recompute its time and peak. Needs no solver."""
-    graph, plan = read_graph(graph_file, dim), Plan.load(plan_file)
+    found, plan = read_model(model, dim, capture), Plan.load(plan_file)
+    graph = graph_of_plan(found, capture, plan)
     try:
         replay = simulator.verify(graph, plan)
     except InvalidPlanError as error:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 from rich.console import Group, RenderableType
 
@@ -17,14 +18,17 @@ _UNSOLVED = {
 }
 
 
-def render_setups(search: SetupSearch) -> RenderableType:
-    """The solved set-ups, best first, and how many were left out for each reason."""
+def render_setups(search: SetupSearch, most: int | None = None) -> RenderableType:
+    """The solved set-ups, best first, and how many were left out for each reason.
+
+    With `most`, only so many, and the gap over them all.
+    """
     columns = ("", "Set-up", "Rows per pass", "Passes", "Step time", "Gap", "Peak")
     table, best = table_of(*columns, left=(1,)), search.best
     notes = []
     tried = (setup for setup in search.setups if setup.state in ("solved", "failed"))
-    for place, setup in enumerate(tried, 1):
-        cells = (str(place), _name(setup), f"{setup.batch:,}", f"{setup.accumulate:,}")
+    for place, setup in enumerate(islice(tried, most), 1):
+        cells = (str(place), setup_name(setup), f"{setup.batch:,}", f"{setup.accumulate:,}")
         table.add_row(*cells, *_outcome(setup), style="bold green" if setup is best else None)
         if setup.error:
             notes.append(f"Failed: {setup.error}")
@@ -34,6 +38,8 @@ def render_setups(search: SetupSearch) -> RenderableType:
     notes += [f"Set-ups that {why}: {counts[s]}." for s, why in _UNSOLVED.items() if counts[s]]
     if search.unlisted:
         notes.append(f"Less likely set-ups, which are not listed: {search.unlisted:,}.")
+    if most:
+        notes.clear()
     if search.gap is not None and search.lower_bound_s:
         least = format_seconds(search.lower_bound_s)
         notes.append(f"No set-up takes less than {least}: a gap of {search.gap:.1%} over them all.")
@@ -42,10 +48,10 @@ def render_setups(search: SetupSearch) -> RenderableType:
     return Group(heading, *tables, *(plain(note, "dim") for note in dict.fromkeys(notes)))
 
 
-def _name(setup: Setup) -> str:
+def setup_name(setup: Setup) -> str:
     """Its degrees above 1, and its schedule; or its mesh, if the axes have no roles."""
     if not (setup.schedule or setup.estimate_s):
-        return "mesh " + ("x".join(map(str, setup.mesh)) or "1")
+        return "mesh " + "x".join(map(str, setup.mesh)) if setup.mesh else "one device"
     degrees = {"dp": setup.batch // setup.micro_batch} | setup.degrees.model_dump()
     named = [f"{name}={degree}" for name, degree in degrees.items() if degree > 1 and name != "etp"]
     named += [f"etp={degrees['etp']}"] * (degrees["etp"] != degrees["tp"])

@@ -56,7 +56,7 @@ def cost_of_pins(pinned: Summary, free: Summary) -> str:
     figures = f"{format_seconds(free.step_time_s)} and {format_bytes(free.peak_bytes)}, predicted"
     if pinned.step_time_s is None:
         return f"Without the pins there is a plan: {figures}."
-    cost = _against(pinned.step_time_s, free.step_time_s)
+    cost = against(pinned.step_time_s, free.step_time_s)
     return f"Without the pins: {figures}. With them the step {'is ' * cost.startswith('as')}{cost}."
 
 
@@ -133,7 +133,7 @@ def _figures(summary: Summary) -> Table:
         shares = (f"{name} {part_s / time_s:.1%}" for name, part_s in parts.items() if part_s > 0)
         grid.add_row("", Text(", ".join(shares), "dim"))
     if summary.throughput:
-        grid.add_row("Throughput", _throughput(summary.throughput, summary.request.devices.count))
+        grid.add_row("Throughput", throughput(summary.throughput, summary.request.devices.count))
     grid.add_row("Peak memory", Text.assemble((format_bytes(peak_bytes), "bold"), " predicted"))
     if summary.arena_peak_bytes is not None:
         grid.add_row("", Text(f"{format_bytes(summary.arena_peak_bytes)} in one arena", "dim"))
@@ -149,17 +149,17 @@ def _figures(summary: Summary) -> Table:
     return grid
 
 
-def _throughput(rates: Throughput, devices: int) -> Text:
+def throughput(rates: Throughput, devices: int) -> Text:
     parts = []
     unit = "tokens/s" if rates.tokens_per_s else "samples/s"
     if rate := rates.tokens_per_s or rates.samples_per_s:
-        each = f" ({_count(rate / devices)} per device)" if devices > 1 else ""
-        parts.append(f"{_count(rate)} {unit}{each}")
+        each = f" ({rounded(rate / devices)} per device)" if devices > 1 else ""
+        parts.append(f"{rounded(rate)} {unit}{each}")
     parts.append(f"{rates.model_flops_utilization:.1%} model FLOPs utilisation")
     return Text(", ".join(parts))
 
 
-def _count(number: float) -> str:
+def rounded(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
@@ -186,7 +186,7 @@ def _recipes(summary: Summary) -> Table:
             plain(recipe.name),
             format_seconds(recipe.step_time_s),
             format_bytes(recipe.peak_bytes),
-            _against(recipe.step_time_s, time_s) if recipe.fits else "does not fit",
+            against(recipe.step_time_s, time_s) if recipe.fits else "does not fit",
             style=None if recipe.fits else "dim",
         )
     if hidden := len(summary.baselines) - len(shown):
@@ -194,7 +194,7 @@ def _recipes(summary: Summary) -> Table:
     return table
 
 
-def _against(recipe_s: float, plan_s: float | None) -> str:
+def against(recipe_s: float, plan_s: float | None) -> str:
     if not plan_s:
         return "fits"
     excess = recipe_s / plan_s - 1

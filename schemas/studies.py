@@ -1,5 +1,6 @@
 """The documents of two series of solves: the frontier, and the search over set-ups."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -14,6 +15,7 @@ from meshplan.schemas.pipeline import ScheduleName, schedule_named
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Hash, Request
 from meshplan.schemas.summary import Baseline, Summary
+from meshplan.schemas.units import Price, Tokens
 
 DEFAULT_SOLVES, MOST_SOLVES = 7, 64
 DEFAULT_SOLVE_S = 20.0
@@ -73,6 +75,7 @@ class Frontier(Document):
 
 DEFAULT_MAX_SOLVES = 8
 MOST_SETUPS = 1024
+PRICED_TOKENS = 10**9
 # A set-up of a pipeline takes a solve for each distinct stage, and some for other budgets.
 JOBS_PER_SETUP, MOST_JOBS = 12, 4096
 
@@ -87,7 +90,13 @@ class SetupRequest(JobRequest):
     """
 
     format: Literal["meshplan.setup-request/1"] = format_field("meshplan.setup-request/1")  # type: ignore[assignment]
-    global_batch: int = Field(ge=1, le=2**30, description="The rows per optimizer step.")
+    global_batch: int | None = Field(
+        None,
+        ge=1,
+        le=2**30,
+        description="The rows per optimizer step; by default the graph's. With `largest`, the most "
+        "to try.",
+    )
     max_solves: int = Field(
         DEFAULT_MAX_SOLVES, ge=1, le=MOST_SETUPS, description="The most set-ups to solve."
     )
@@ -97,6 +106,11 @@ class SetupRequest(JobRequest):
     schedule: ScheduleName | None = Field(
         None, description="Tries only pipelines of this schedule."
     )
+    largest: Literal["batch"] | None = Field(
+        None, description="Seeks the largest batch that fits in one pass, not the fastest set-up."
+    )
+    tokens: Tokens | None = Field(None, description="The tokens to train on, such as 15T.")
+    price: Price | None = Field(None, description="The price of one device for one hour.")
     jobs: tuple[Annotated[str, Field(pattern="^[0-9a-f]{32}$")], ...] = Field(
         (), max_length=MOST_JOBS, description="To go on: the `jobs` of the last reply."
     )
@@ -117,7 +131,15 @@ class SetupRequest(JobRequest):
             raise ValueError("the search makes the stages itself. Leave pipelined out.")
         if self.options.objective != "time":
             raise ValueError("the search is for the least time. Leave the objective out.")
+        if self.largest and (self.micro_batch or self.schedule):
+            raise ValueError("the largest batch is one pass. Leave micro_batch and schedule out.")
         return self
+
+    @property
+    def step_rows(self) -> int:
+        """The global batch, once a search has filled in its default."""
+        assert self.global_batch is not None
+        return self.global_batch
 
 
 class Setup(Record):
@@ -156,6 +178,45 @@ class Setup(Record):
         return self.summary.step_time_s if self.summary else None
 
 
+class Largest(Record):
+    """How far the batch or the sequence can grow."""
+
+    kind: Literal["batch", "seq"] = Field(description="What was grown.")
+    size: int | None = Field(description="The most rows, or tokens in a row, that have a plan.")
+    limit: Literal["memory", "model", "asked"] | None = Field(
+        description="What ends it: the budget, the model's own longest length, or the size given. "
+        "Null if the search did not get so far."
+    )
+    refused: int | None = Field(None, description="The next size that was tried, and has no plan.")
+    is_proved: bool = Field(False, description="That size cannot fit, however long one solves.")
+
+
+class TrainingRun(Record):
+    """A whole run at a plan's predicted rate, with no time for start-up, checkpoints or faults."""
+
+    tokens: int = Field(description="The tokens to train on; a billion if only a price is given.")
+    steps: int = Field(description="The optimizer steps.")
+    days: float = Field(description="The time that they take.")
+    device_hours: float = Field(description="That time in hours, times the devices.")
+    cost: float | None = Field(None, description="The device hours times the price, if given.")
+
+    @classmethod
+    def of(cls, summary: Summary, tokens: int | None, price: float | None) -> Self | None:
+        """None if neither is given, or there is no plan. `InputError` if that has no tokens."""
+        if (tokens is None and price is None) or not summary.step_time_s:
+            return None
+        if not (summary.throughput and summary.throughput.tokens_per_s):
+            raise InputError("No input of this model is token ids. Leave tokens and price out.")
+        tokens = tokens or PRICED_TOKENS
+        steps = -(-tokens // max(1, round(summary.throughput.tokens_per_s * summary.step_time_s)))
+        hours = steps * summary.step_time_s / 3600
+        device_hours = hours * summary.request.devices.count
+        cost = None if price is None else device_hours * price
+        return cls(
+            tokens=tokens, steps=steps, days=hours / 24, device_hours=device_hours, cost=cost
+        )
+
+
 class SetupSearch(Document):
     """How a search over set-ups stands."""
 
@@ -169,11 +230,40 @@ class SetupSearch(Document):
     lower_bound_s: float | None = Field(None, description="No set-up, listed or not, takes less.")
     gap: float | None = Field(None, description="1 - lower_bound_s / the best step time.")
     jobs: tuple[str, ...] = Field((), description="On a service, the jobs of all its solves.")
+    largest: Largest | None = Field(None, description="If that was asked, the size that was found.")
+    run: TrainingRun | None = Field(None, description="The best set-up's days and cost, if asked.")
+    state_bytes: int | None = Field(
+        None,
+        description="The parameters, gradients and optimizer state before sharding; only the "
+        "command and `meshplan.search` fill it in.",
+    )
+
+    def with_run(self, asked: SetupRequest) -> Self:
+        """The search with the days and cost of its best set-up, if the request asks for them."""
+        summary = self.best and self.best.summary
+        run = TrainingRun.of(summary, asked.tokens, asked.price) if summary else None
+        return self.model_copy(update={"run": run})
 
     def with_best(self, summary: Summary) -> Self:
         """The search with the summary of the best set-up's plan, once that is written."""
         best = self.setups[0].model_copy(update={"summary": summary})
         return self.model_copy(update={"setups": (best, *self.setups[1:])})
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether it is proved that no set-up fits."""
+        return all(
+            setup.state == "too_large" or (setup.summary and setup.summary.status == "infeasible")
+            for setup in self.setups
+        )
+
+    @property
+    def nearest(self) -> Summary | None:
+        """The best set-up's summary; without a plan, that of the one that needs the least."""
+        if self.best:
+            return self.best.summary
+        summaries = (setup.summary for setup in self.setups if setup.summary)
+        return min(summaries, key=lambda each: each.min_memory_bytes or math.inf, default=None)
 
     @property
     def best(self) -> Setup | None:

@@ -17,6 +17,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Options, Request
+from meshplan.schemas.studies import SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
 from meshplan.service.api.bodies import Bodies
 from meshplan.service.api.coalescing import Memo
@@ -34,7 +35,8 @@ from meshplan.service.jobs.lifecycle import Jobs, document
 from meshplan.service.jobs.liveness import count_workers
 from meshplan.service.limits import Limits, check_request
 from meshplan.service.problems import ProblemError, unknown_graph
-from meshplan.solver.studies.pipelines.study import Winner
+from meshplan.solver.studies.pipelines.study import DegreeStudy, Winner
+from meshplan.solver.studies.setups import setup_study
 from meshplan.solver.studies.study import JobCancelledError, Study, StudyAttempt, Trial
 
 T = TypeVar("T")
@@ -52,6 +54,17 @@ class Studies:
         self._bodies, self._store, self._jobs = bodies, store, jobs
         self._reads: Memo[Hashable, Any] = Memo(REMEMBERED_READS)
         self._parts: Memo[Hashable, Rewritten | InputError] = Memo(REMEMBERED_PARTS)
+
+    async def search(self, project: str, asked: SetupRequest, jobs: Sequence[str]) -> SetupSearch:
+        """Takes one turn of a search over set-ups, for a graph that is stored."""
+        make = partial(setup_study, asked=asked)
+        study = await self.from_graph(project, asked.graph_hash, asked.to_bytes(), make)
+        attempts = await self.advance(project, study, jobs, asked.priority)
+        search: SetupSearch = await run_sync(study.result, attempts)
+        may_be_pipeline = search.ended and isinstance(study, DegreeStudy)
+        if may_be_pipeline and (winner := await run_sync(study.winner, attempts)):
+            search = search.with_best(await self.store_pipeline(project, winner))
+        return search.with_run(asked)
 
     async def from_graph(
         self, project: str, graph_hash: str, key: Hashable, make: Callable[[Graph], T]

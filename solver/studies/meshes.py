@@ -33,11 +33,11 @@ class MeshStudy(Study[SetupSearch]):
 
     def __init__(self, graph: Graph, request: Request, asked: SetupRequest) -> None:
         self._request = request
-        self._global_batch, self._max_solves = asked.global_batch, asked.max_solves
+        self._global_batch, self._max_solves = asked.step_rows, asked.max_solves
         meshes = meshes_of(self._request.devices)
         if asked.options.mesh is not None:
             meshes = [self._request.mesh]
-        self.setups = _in_order(_by_batch(graph, self._request, meshes, asked.global_batch))
+        self.setups = _in_order(_by_batch(graph, self._request, meshes, asked.step_rows))
 
     def due(self, attempts: Sequence[StudyAttempt]) -> list[Trial]:
         if len(attempts) >= self._max_solves:
@@ -103,7 +103,7 @@ def _by_batch(
         )
         # A mesh whose outer axis cannot share out the rows evenly is seldom the best.
         likeliest = sorted(meshes, key=lambda mesh: bool(mesh and rows % mesh[0]))
-        found.append([_on_mesh(setup, mesh) for mesh in likeliest])
+        found.append([on_mesh(setup, mesh) for mesh in likeliest])
     return found
 
 
@@ -142,7 +142,7 @@ def _rows_per_pass(passes: int, request: Request, global_batch: int) -> list[int
     return chosen
 
 
-def _on_mesh(setup: Setup, mesh: Mesh) -> Setup:
+def on_mesh(setup: Setup, mesh: Mesh) -> Setup:
     """Its axes have no roles, so the degrees only say how many ranks can have rows of their own."""
     data = max(n for n in accumulate(mesh, operator.mul, initial=1) if setup.batch % n == 0)
     tp = math.prod(mesh) // data

@@ -13,10 +13,12 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.studies import SetupAnswer, SetupRequest, SetupSearch
 from meshplan.simulator.pipeline.chain import Chain
 from meshplan.simulator.resolve import resolve_job_request
+from meshplan.solver.studies.largest import LargestBatchStudy
 from meshplan.solver.studies.meshes import MeshStudy
 from meshplan.solver.studies.pipelines.outline import Outline
 from meshplan.solver.studies.pipelines.search import DegreeSearch
 from meshplan.solver.studies.pipelines.study import DegreeStudy
+from meshplan.solver.studies.rebatch import batch_of
 from meshplan.solver.studies.rewriting import Rewriter
 from meshplan.solver.studies.study import SolveFunction, run_study
 
@@ -31,9 +33,14 @@ def resolve_search(asked: SetupRequest) -> Request:
 
 def setup_study(
     graph: Graph, asked: SetupRequest, rewriter: Rewriter | None = None
-) -> MeshStudy | DegreeStudy:
+) -> MeshStudy | DegreeStudy | LargestBatchStudy:
     """Raises `InputError` if no set-up can run, or the graph cannot take other batches."""
     request, options, rewriter = resolve_search(asked), asked.options, rewriter or Rewriter(graph)
+    if asked.largest:
+        return LargestBatchStudy(graph, asked)
+    if asked.global_batch is None:
+        rows = batch_of(graph) * graph.passes * options.in_flight
+        asked = asked.model_copy(update={"global_batch": rows})
     obstacles = {
         "a mesh": options.mesh is not None,
         "pins": bool(options.pins),
@@ -51,7 +58,7 @@ def setup_study(
             )
     elif obstacle or not _suits_degrees(rewriter.chain, request):
         return MeshStudy(graph, request, asked)
-    outline = Outline(rewriter.chain, rewriter.dims, request, asked.global_batch)
+    outline = Outline(rewriter.chain, rewriter.dims, request, asked.step_rows)
     return DegreeStudy(DegreeSearch(outline, request, asked))
 
 

@@ -4,12 +4,14 @@ Only the configuration is read: no weights, and never code from the hub.
 """
 
 import inspect
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from meshplan.adapters.models import bundled, short_name
 from meshplan.adapters.pytorch.huggingface import finetuning
 from meshplan.adapters.pytorch.huggingface.heads import Head, head_of, integers
 from meshplan.adapters.pytorch.settings import CaptureSettings
@@ -29,10 +31,7 @@ def build_hub_model(
     lora: int | None = None,
     quantize: str | None = None,
 ) -> tuple[nn.Module, dict[str, Tensor]]:
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        raise MissingExtraError("hf: needs transformers. Run: pip install transformers") from None
+    transformers = _library()
     config = _configuration(transformers, name)
     head = head_of(transformers, config)
     storage = finetuning.storage_of(config, lora, quantize, settings)
@@ -69,8 +68,44 @@ def _ensure_padding_token(model: Any, head: Head) -> None:
         model.config.pad_token_id = config.pad_token_id = 0
 
 
+def longest_length(name: str) -> int | None:
+    """The most tokens that a model's configuration allows in a row, if it names a limit."""
+    config = _configuration(_library(), name).get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def _library() -> Any:
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        raise MissingExtraError("hf: needs transformers. Run: pip install transformers") from None
+    return transformers
+
+
+def _why_not_fetched(name: str, error: Exception) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    cause, first_line = error.__cause__ or error, str(error).partition("\n")[0]
+    if isinstance(cause, GatedRepoError):
+        reason = "It is gated. Accept its terms on the hub, and run `hf auth login`."
+    elif isinstance(cause, RepositoryNotFoundError):
+        reason = "The hub has no such model. If it is private, run `hf auth login`."
+    elif "couldn't connect" in first_line:
+        reason = "The hub cannot be reached, or HF_HUB_OFFLINE is set."
+    else:
+        reason = first_line
+    nearest = suggestion(name.rpartition("/")[2].lower(), bundled())
+    return (
+        f"Cannot get the configuration of {name!r}. {reason} You can also give the path of its "
+        f"config.json, or a model that needs no hub: {', '.join(bundled())}.{nearest}"
+    )
+
+
 def _configuration(transformers: Any, name: str) -> Any:
     path = Path(name)
+    if not os.path.exists(path) and (short := short_name(name)):
+        path = bundled()[short]
     if path.is_dir():
         path /= "config.json"
     if not path.is_file():
@@ -79,10 +114,7 @@ def _configuration(transformers: Any, name: str) -> Any:
         try:
             return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         except Exception as error:
-            raise InputError(
-                f"Cannot get the configuration of {name!r}: {str(error).splitlines()[0]} "
-                "Check the name and your access, or give the path of its config.json."
-            ) from error
+            raise InputError(_why_not_fetched(name, error)) from error
     content = decode_json(path.read_bytes())
     kind = content.get("model_type") if isinstance(content, dict) else None
     known = list(transformers.CONFIG_MAPPING.keys())

@@ -1,6 +1,5 @@
 """Series of solves: the search over set-ups, and the frontier. Each call takes one turn."""
 
-from functools import partial
 from http import HTTPStatus
 
 from anyio.to_thread import run_sync
@@ -11,8 +10,6 @@ from meshplan.service.api.bodies import documented_body
 from meshplan.service.api.state import Project, Service
 from meshplan.service.jobs.intake import read_frontier_turn, read_setup_turn
 from meshplan.solver.studies.frontier import FrontierStudy
-from meshplan.solver.studies.pipelines.study import DegreeStudy
-from meshplan.solver.studies.setups import setup_study
 
 router = APIRouter(prefix="/v1", tags=["searches"])
 
@@ -31,13 +28,8 @@ async def search_setups(
     asked, jobs, graph = await service.bodies.read(request, project, read_setup_turn)
     if graph:
         await run_sync(service.store.add_graph, project, graph)
-    make = partial(setup_study, asked=asked)
-    study = await service.studies.from_graph(project, asked.graph_hash, asked.to_bytes(), make)
-    attempts = await service.studies.advance(project, study, jobs, asked.priority)
-    search = await run_sync(study.result, attempts)
+    search = await service.studies.search(project, asked, jobs)
     if search.ended:
-        if isinstance(study, DegreeStudy) and (winner := await run_sync(study.winner, attempts)):
-            search = search.with_best(await service.studies.store_pipeline(project, winner))
         response.status_code = HTTPStatus.OK
     return search
 

@@ -208,7 +208,7 @@ class _Listing:
                 yield vpp
 
     def _shapes(self, devices: int) -> Iterator[Shape]:
-        outline, global_batch = self._outline, self._asked.global_batch
+        outline, global_batch = self._outline, self._asked.step_rows
         near = next((level.size for level in reversed(self._request.devices.levels)), 1)
         tensor = divisors(
             math.gcd(devices, near, outline.key_heads) if self._is_choosy else devices
@@ -239,7 +239,7 @@ class _Listing:
                     yield ep, etp
 
     def _micro_batches(self, dp: int) -> list[int]:
-        global_batch, named = self._asked.global_batch, self._asked.micro_batch
+        global_batch, named = self._asked.step_rows, self._asked.micro_batch
         if global_batch % (dp * (named or 1)):
             self.objections[4] = (
                 f"{dp} data-parallel ranks with {named or 1} or more rows each do not divide a "

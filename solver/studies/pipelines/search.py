@@ -314,7 +314,7 @@ class DegreeSearch:
             summary = assembly.pipeline_summary(
                 request, table, candidate.degrees, units, stages, ties
             )
-            rates = outline.throughput(self.asked.global_batch, summary.step_time_s or 0.0)
+            rates = outline.throughput(self.asked.step_rows, summary.step_time_s or 0.0)
             self._summaries[key] = summary.model_copy(update={"throughput": rates})
         return Result(self._summaries[key], None, cuts, stages)
 
