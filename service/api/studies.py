@@ -61,9 +61,13 @@ class Studies:
         study = await self.from_graph(project, asked.graph_hash, asked.to_bytes(), make)
         attempts = await self.advance(project, study, jobs, asked.priority)
         search: SetupSearch = await run_sync(study.result, attempts)
-        may_be_pipeline = search.ended and isinstance(study, DegreeStudy)
-        if may_be_pipeline and (winner := await run_sync(study.winner, attempts)):
+        winner = None
+        if search.ended and isinstance(study, DegreeStudy):
+            winner = await run_sync(study.winner, attempts)
+        if winner:
             search = search.with_best(await self.store_pipeline(project, winner))
+        if search.ended and search.best and search.best.summary:
+            await run_sync(self._store.list_as_answer, project, search.best.summary.plan_id)
         return search.with_run(asked)
 
     async def from_graph(

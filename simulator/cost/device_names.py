@@ -36,7 +36,7 @@ class Reading(NamedTuple):
 
     model: Model
     hosts: int | None
-    count: int
+    devices: int
 
 
 def model_of(name: str) -> Model:

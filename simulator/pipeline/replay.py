@@ -52,21 +52,7 @@ class PipelineReplay(NamedTuple):
 
 
 def verify(graph: Graph, plan: Plan) -> Replay:
-    """Checks that a plan is legal, fits its budget and states its true figures.
-
-    It replays the steps with code that the solver does not share, and needs no extra. For a
-    pipeline, it replays each stage and then the schedule, with its bubbles and transfers.
-
-    Args:
-        graph: The graph that the plan was made for.
-        plan: The plan, from any source.
-
-    Returns:
-        The step time and the memory that the replay found.
-
-    Raises:
-        InvalidPlanError: At the first rule that the plan breaks, which its `code` names.
-    """
+    """Replays a plan, or each stage of a pipeline and its schedule. Raises `InvalidPlanError`."""
     if plan.pipeline is None:
         return steps.verify(graph, plan)
     return verify_pipeline(Chain(graph), plan).whole

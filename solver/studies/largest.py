@@ -93,7 +93,7 @@ def _guess(fit: Check | None, refusal: Check | None) -> float | None:
         leanest = min((recipe.peak_bytes for recipe in fit.summary.baselines), default=None)
         # Plans get far below a recipe's memory, and only a refusal tells how far.
         return 2 * max(fit.size, _size_at_budget(fit, leanest) or 0.0)
-    size = _size_at_budget(refusal, refusal.summary and refusal.summary.min_memory_bytes)
+    size = _size_at_budget(refusal, refusal.summary.min_memory_bytes if refusal.summary else None)
     return refusal.size / BLIND_FACTOR if size is None and fit is None else size
 
 

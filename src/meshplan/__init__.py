@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from meshplan.adapters.exports import Launch, export
     from meshplan.adapters.pytorch import capture
-    from meshplan.api import plan, search
+    from meshplan.api import plan, search, verify
     from meshplan.client import Client, ServiceError
     from meshplan.runtime import apply, optimize
     from meshplan.schemas.devices import Devices
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from meshplan.schemas.plan import Plan
     from meshplan.schemas.studies import SetupAnswer, SetupRequest
     from meshplan.schemas.summary import Summary
-    from meshplan.simulator import verify
     from meshplan.solver.process.supervisor import SolverError
 
     __version__: str
@@ -61,7 +60,7 @@ __all__ = [
 _NAMES = {
     "adapters.exports": ("Launch", "export"),
     "adapters.pytorch": ("capture",),
-    "api": ("plan", "search"),
+    "api": ("plan", "search", "verify"),
     "client": ("Client", "ServiceError"),
     "runtime": ("apply", "optimize"),
     "schemas.devices": ("Devices",),
@@ -73,7 +72,6 @@ _NAMES = {
     "schemas.plan": ("Plan",),
     "schemas.studies": ("SetupAnswer", "SetupRequest"),
     "schemas.summary": ("Summary",),
-    "simulator": ("verify",),
     "solver.process.supervisor": ("SolverError",),
 }  # fmt: skip
 _NEED_TORCH = ("adapters.pytorch", "runtime")

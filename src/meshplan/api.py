@@ -1,8 +1,9 @@
-"""`plan` and `search`."""
+"""`plan`, `search` and `verify`."""
 
 import os
 from typing import Any, Literal
 
+from meshplan import simulator
 from meshplan.adapters.captures import CAPTURE_FLAGS, source_of
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError, NoPlanError
@@ -10,7 +11,8 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Plan, explain_no_plan
 from meshplan.schemas.studies import DEFAULT_MAX_SOLVES, SetupAnswer
-from meshplan.searching import Question, answer, graph_to_plan, is_search, refusal_of
+from meshplan.searching import Question, answer, graph_of_plan, graph_to_plan, is_search, refusal_of
+from meshplan.simulator import Replay
 from meshplan.simulator.resolve import resolve_job_request
 
 _SEARCH_FIELDS = ("global_batch", "micro_batch", "schedule", "largest")
@@ -126,6 +128,25 @@ def search(
     return answer(
         Question(model, devices, *limits, options, fields | added, capture, server, cache)
     )
+
+
+def verify(graph: Graph, plan: Plan) -> Replay:
+    """Checks that a plan is legal, fits its budget and states its true figures.
+
+    It replays the steps with code that the solver does not share, and needs no extra. For a
+    pipeline, it replays each stage and then the schedule, with its bubbles and transfers.
+
+    Args:
+        graph: The graph that the plan was made for, as captured or as its runtime would run it.
+        plan: The plan, from any source.
+
+    Returns:
+        The step time and the memory that the replay found.
+
+    Raises:
+        InvalidPlanError: At the first rule that the plan breaks, which its `code` names.
+    """
+    return simulator.verify(graph_of_plan(graph, {}, plan), plan)
 
 
 def _model(

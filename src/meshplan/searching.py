@@ -22,6 +22,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import SetupAnswer, SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
+from meshplan.simulator.cost.runtimes import runtimes
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.simulator.restated import restated
 from meshplan.solver import PLANNER_VERSION
@@ -163,8 +164,10 @@ class _Search(contextlib.ExitStack):
             if free.plan and _step_s(free.plan) <= _step_s(found.plan):
                 found = free
         is_over = ladder.next_size(checks, 1) is None
-        ceiling = "model" if most and "seq" not in self._flags else "asked"
-        largest = largest_of("seq", checks, ceiling if is_over else None)
+        is_models = most and "seq" not in self._flags
+        largest = largest_of(
+            "seq", checks, ("model" if is_models else "asked") if is_over else None
+        )
         return replace(found, search=found.search.model_copy(update={"largest": largest}))
 
     def _leanest(self) -> SetupRequest:
@@ -278,7 +281,8 @@ def graph_of_plan(model: Graph | str, capture: dict[str, Any], plan: Plan) -> Gr
     """The graph that a plan is for, if the model gives it. The plan supplies flags left out."""
     runtime, graph_hash = plan.request.options.runtime, plan.request.graph_hash
     if isinstance(model, Graph):
-        return model if model.hash == graph_hash else restated(model, runtime)
+        is_own = model.hash == graph_hash or runtime not in runtimes()
+        return model if is_own else restated(model, runtime)
     shapes = (t.shape for t in plan.tensors.values() if t.role == "input" and t.shape)
     rows, *others = next(shapes, (1,))
     recorded = plan.capture.model_dump(include=set(CAPTURE_FLAGS)) if plan.capture else {}

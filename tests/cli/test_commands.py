@@ -171,7 +171,7 @@ def test_a_search_saves_the_best_plan_with_the_graph_at_its_batch(run):
     asked = ["search", MLP_FILE, "--devices", "h100:2", "--global-batch", 2**18, "--recipe", "ddp"]
     result = run(*asked, "--memory", "8GiB", "-o", "plan.json", "--graph-output", "graph.json")
     assert result.status == 0
-    assert "Set-ups for 262,144 rows per step" in result.words
+    assert "262,144 rows per step" in result.words
     assert "samples/s" in result.words
     assert run("verify", "graph.json", "plan.json").status == 0
     refusal = run(*asked, "--memory", "2.1GiB", "--json")

@@ -94,6 +94,17 @@ def test_a_search_on_the_service_gives_a_plan_with_its_graph(server):
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
+def test_the_service_finds_the_largest_batch_in_ordinary_jobs(server):
+    asked = {"largest": "batch", "recipe": "ddp", "time_limit": "1m", "server": server.url}
+    found = meshplan.search(GRAPH, "2xH100", "3GiB", **asked)
+    largest = found.search.largest
+    assert (largest.limit, largest.is_proved) == ("memory", True)
+    assert largest.size < largest.refused < 1.02 * largest.size
+    assert (found.search.best.batch, len(found.search.jobs) > 1) == (largest.size, True)
+    assert meshplan.verify(found.graph, found.plan).peak_bytes <= 3 * 2**30
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
 def test_a_pipelines_stages_are_jobs_and_its_plan_is_stored_and_found_again(server):
     graph = mlp(rows=8, width=64, hidden=64, blocks=7, optimizer=False)
     asked = {
