@@ -7,7 +7,7 @@ from rich.table import Column, Table
 
 from meshplan.report.studies import setup_name
 from meshplan.report.text import against, plain, rounded, throughput
-from meshplan.report.words import in_words
+from meshplan.report.words import in_words, own_runtime_gain
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import Largest, SetupSearch, TrainingRun
@@ -89,6 +89,8 @@ def _rows(search: SetupSearch, plan: Plan) -> Iterator[tuple[str, str]]:
             yield "Recipes", f"the best standard one that fits, {rival.name}, {gain}"
         else:
             yield "Recipes", "no standard one fits"
+    if gain := own_runtime_gain(summary):
+        yield "Compare", gain
     if search.run:
         yield "Run", describe_run(search.run)
 

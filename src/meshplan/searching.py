@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from meshplan.adapters.captures import CAPTURE_FLAGS, Source, capture_flags
@@ -22,7 +22,6 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import SetupAnswer, SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
-from meshplan.simulator.cost.runtimes import runtimes
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.simulator.restated import restated
 from meshplan.solver import PLANNER_VERSION
@@ -30,6 +29,7 @@ from meshplan.solver.collector import patient_collector
 from meshplan.solver.process.pool import SolverPool
 from meshplan.solver.studies.largest import LENGTH_BITS, Check, Ladder, check_s, largest_of
 from meshplan.solver.studies.rebatch import RebatchError, rebatch
+from meshplan.solver.studies.rival import beside_own_runtime
 from meshplan.solver.studies.setups import resolve_search, search_setups
 
 NO_GRAPH = "0" * 64
@@ -100,7 +100,7 @@ class _Search(contextlib.ExitStack):
                 raise InputError(
                     "A graph has one length. To seek the longest, give an hf: or py: source."
                 )
-            return self._search(model, self.asked)
+            return self._compared(self._search(model, self.asked), model)
         source = Source(model, reads_cache=self._question.cache)
         key = self._key()
         with contextlib.suppress(InputError):
@@ -134,7 +134,14 @@ class _Search(contextlib.ExitStack):
             rows = self.request.devices.count * (asked.micro_batch or 1)
             rows = (self._flags.get("batch") or rows) * asked.options.in_flight
             asked = asked.model_copy(update={"global_batch": rows})
-        return self._search(self._captured(source, asked), asked)
+        graph = self._captured(source, asked)
+        return self._compared(self._search(graph, asked), graph)
+
+    def _compared(self, found: SetupAnswer, captured: Graph) -> SetupAnswer:
+        if self._watcher.is_stopped():
+            return found
+        search = partial(self._search, subject="In meshplan's own runtime")
+        return beside_own_runtime(found, captured, self.asked, search)
 
     def _longest(self, source: Source) -> SetupAnswer:
         """Captures and tries lengths on the leanest set-up; then seeks the fastest set-up."""
@@ -163,6 +170,7 @@ class _Search(contextlib.ExitStack):
             free = self._search(graph, self.asked.model_copy(update=rows))
             if free.plan and _step_s(free.plan) <= _step_s(found.plan):
                 found = free
+        found = self._compared(found, graph)
         is_over = ladder.next_size(checks, 1) is None
         is_models = most and "seq" not in self._flags
         largest = largest_of(
@@ -203,7 +211,7 @@ class _Search(contextlib.ExitStack):
         return source.graph(**flags)
 
     def _search(self, captured: Graph, asked: SetupRequest, subject: str = "") -> SetupAnswer:
-        graph = restated(captured, self.request.options.runtime)
+        graph = restated(captured, asked.options.runtime)
         asked = asked.model_copy(update={"graph": graph})
         lead = f"{subject}: " if subject else ""
         if self._question.server is None:
@@ -281,8 +289,9 @@ def graph_of_plan(model: Graph | str, capture: dict[str, Any], plan: Plan) -> Gr
     """The graph that a plan is for, if the model gives it. The plan supplies flags left out."""
     runtime, graph_hash = plan.request.options.runtime, plan.request.graph_hash
     if isinstance(model, Graph):
-        is_own = model.hash == graph_hash or runtime not in runtimes()
-        return model if is_own else restated(model, runtime)
+        with contextlib.suppress(InputError):  # The verifier will say that it is another's.
+            return model if model.hash == graph_hash else restated(model, runtime)
+        return model
     shapes = (t.shape for t in plan.tensors.values() if t.role == "input" and t.shape)
     rows, *others = next(shapes, (1,))
     recorded = plan.capture.model_dump(include=set(CAPTURE_FLAGS)) if plan.capture else {}
