@@ -43,7 +43,8 @@ def render_setups(search: SetupSearch, most: int | None = None) -> RenderableTyp
     if search.gap is not None and search.lower_bound_s:
         least = format_seconds(search.lower_bound_s)
         notes.append(f"No set-up takes less than {least}: a gap of {search.gap:.1%} over them all.")
-    heading = plain(f"Set-ups for {search.global_batch:,} rows per step, predicted", "bold")
+    rows = f"{search.global_batch:,} row{'s' * (search.global_batch > 1)}"
+    heading = plain(f"Set-ups for {rows} per step, predicted", "bold")
     tables = [table] if table.row_count else []
     return Group(heading, *tables, *(plain(note, "dim") for note in dict.fromkeys(notes)))
 
