@@ -7,12 +7,13 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, from_json, to_json
 
 from meshplan.schemas.errors import InputError
 
@@ -119,8 +120,13 @@ def decompress(data: bytes) -> bytes:
 
 def decode_json(data: bytes) -> Any:
     """Decodes JSON that may be gzipped."""
+    data = decompress(data)
+    # Pydantic's reader makes one object of a name that recurs, which later look-ups find sooner.
+    # Python's takes more encodings, and explains its refusals better.
+    with suppress(ValueError):
+        return from_json(data)
     try:
-        return json.loads(decompress(data))
+        return json.loads(data)
     except RecursionError:
         raise InputError("The JSON is nested too deeply to be a meshplan document.") from None
     except UnicodeDecodeError as error:
@@ -143,10 +149,26 @@ def decode_json_or_yaml(data: bytes) -> Any:
     return content
 
 
+def canonical_json(content: object) -> bytes:
+    """JSON with sorted keys, no spaces and ASCII escapes."""
+    return json.dumps(content, sort_keys=True, separators=(",", ":"), check_circular=False).encode()
+
+
+def sorted_json(content: object) -> bytes:
+    """`canonical_json` in a third of the time, for content with sorted keys and no floats."""
+    text = to_json(content)
+    return text if text.isascii() and b"\x7f" not in text else canonical_json(content)
+
+
 def content_hash(content: object) -> str:
-    """SHA-256 of JSON with sorted keys, no spaces and ASCII escapes."""
-    text = json.dumps(content, sort_keys=True, separators=(",", ":"), check_circular=False)
-    return hashlib.sha256(text.encode()).hexdigest()
+    """SHA-256 of the canonical JSON."""
+    return hashlib.sha256(canonical_json(content)).hexdigest()
+
+
+def fields_hash(fields: Mapping[str, bytes]) -> str:
+    """The `content_hash` of an object, from the canonical JSON of each of its fields."""
+    pairs = (canonical_json(name) + b":" + fields[name] for name in sorted(fields))
+    return hashlib.sha256(b"{%b}" % b",".join(pairs)).hexdigest()
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

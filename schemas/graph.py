@@ -3,10 +3,11 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
-from functools import cached_property
-from operator import attrgetter
-from typing import Annotated, Literal, Self, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
+from functools import cached_property, wraps
+from itertools import chain
+from operator import itemgetter
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
@@ -189,7 +190,8 @@ class Op(Record):
     phase: PhaseName = Field("forward", description="The phase in which it runs.")
     scope: str = Field("", max_length=1024, description="The module path, such as layers.3.mlp.")
     attributes: dict[str, JsonValue] = Field(
-        {},
+        default_factory=dict,  # Pydantic would copy a plain default deeply, for each op.
+        json_schema_extra={"default": {}},
         description="Any JSON for the runtime. The planner reads attention's is_causal, and an "
         "optimizer's needs_state, which keeps its state off the host.",
     )
@@ -238,7 +240,10 @@ class Op(Record):
     )
 
 
-_TRAITS_OF = attrgetter(
+# These read a record's `vars`, which is several times quicker than pydantic's attributes.
+_FORM_OF = itemgetter("shape", "dtype", "role")
+_TIES_OF = itemgetter("role", "gradient_of", "state_of", "batch_dim")
+_TRAITS_OF = itemgetter(
     *Op.model_fields.keys() - {"name", "inputs", "outputs", "scope", "attributes"}
 )
 
@@ -278,7 +283,6 @@ class Graph(Document):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-
         if "ordered_ops" not in self.__dict__:  # Pydantic asks again when a request holds it.
             _check_graph(self)
         return self
@@ -294,10 +298,27 @@ class Graph(Document):
         return {tensor.name: tensor for tensor in self.tensors}
 
     @cached_property
+    def op_by_name(self) -> dict[str, Op]:
+        return {op.name: op for op in self.ops}
+
+    @cached_property
+    def writer_of(self) -> dict[str, Op]:
+        """For each result, the op that writes it."""
+        return {name: op for op in self.ops for name in op.outputs}
+
+    @cached_property
     def ordered_ops(self) -> tuple[Op, ...]:
         """The ops by phase and then as listed, except that a writer comes before its readers."""
-
         return _run_order(self)
+
+    @cached_property
+    def first_tensor_alike(self) -> dict[str, str]:
+        """For each tensor, the name of the first with its shape, dtype and role."""
+        first: dict[Hashable, str] = {}
+        return {
+            name: first.setdefault(_FORM_OF(tensor.__dict__), name)
+            for name, tensor in self.tensor_by_name.items()
+        }
 
     @cached_property
     def first_alike(self) -> dict[str, Op]:
@@ -305,32 +326,36 @@ class Graph(Document):
 
         Repeated blocks add no new ones, so what is worked out for these costs one block.
         """
-        numbers: dict[Hashable, int] = {}
-        number_of = {
-            t.name: numbers.setdefault((t.shape, t.dtype, t.role), len(numbers))
-            for t in self.tensors
-        }.__getitem__
-        first: dict[Hashable, Op] = {}
-        return {
-            op.name: first.setdefault(
-                (_TRAITS_OF(op), len(op.inputs), *map(number_of, op.inputs + op.outputs)), op
-            )
-            for op in self.ops
-        }
+        like, first, alike = self.first_tensor_alike.__getitem__, dict[Hashable, Op](), {}
+        for name, op in self.op_by_name.items():
+            own = op.__dict__
+            key = (_TRAITS_OF(own), *map(like, own["inputs"]), None, *map(like, own["outputs"]))
+            alike[name] = first.setdefault(key, op)
+        return alike
 
-    def per_op(self, fact: Callable[["Graph", Op], T]) -> dict[str, T]:
+    def per_op(self, fact: Callable[["Graph", Op], T]) -> Mapping[str, T]:
         """A fact that like ops share, for each op by name. It is asked once for all of them."""
-        facts = {
-            op.name: fact(self, op) for name, op in self.first_alike.items() if name == op.name
-        }
-        return {name: facts[op.name] for name, op in self.first_alike.items()}
+        if fact not in self._derived:
+            firsts = self.first_alike.values()
+            distinct = dict(zip(map(id, firsts), firsts, strict=True))
+            facts = {key: fact(self, op) for key, op in distinct.items()}
+            self._derived[fact] = {name: facts[id(op)] for name, op in self.first_alike.items()}
+        known: Mapping[str, T] = self._derived[fact]
+        return known
+
+    @cached_property
+    def _derived(self) -> dict[Hashable, Any]:
+        """What `per_op` and `once_per_graph` have worked out, by the function that did."""
+        return {}
 
     @cached_property
     def base_of_view(self) -> dict[str, str]:
         """For each output of a view, the tensor whose memory it shares."""
         bases: dict[str, str] = {}
-        for op in filter(lambda op: op.view, self.ordered_ops):
-            bases |= dict.fromkeys(op.outputs, bases.get(op.inputs[0], op.inputs[0]))
+        for op in [op for op in self.ordered_ops if op.view]:
+            [viewed] = op.inputs
+            for name in op.outputs:
+                bases[name] = bases.get(viewed, viewed)
         return bases
 
     @property
@@ -353,13 +378,31 @@ class Graph(Document):
     __str__ = __repr__
 
 
+def once_per_graph(derive: Callable[[Graph], T]) -> Callable[[Graph], T]:
+    """Keeps a function's result with its graph. All callers share it, so none may change it."""
+
+    @wraps(derive)
+    def derived(graph: Graph) -> T:
+        if derived not in graph._derived:
+            graph._derived[derived] = derive(graph)
+        known: T = graph._derived[derived]
+        return known
+
+    return derived
+
+
 def _check_graph(graph: Graph) -> None:
-    """Raises a `ValueError` with the cause and the cure, unless the graph is well formed."""
-    _check_unique("tensor", [tensor.name for tensor in graph.tensors])
-    _check_unique("op", [op.name for op in graph.ops])
+    """Raises a `ValueError` with the cause and the cure, unless the graph is well formed.
+
+    What like tensors or like ops share is checked for the first of them.
+    """
+    _check_unique("tensor", graph.tensors, graph.tensor_by_name)
+    _check_unique("op", graph.ops, graph.op_by_name)
     _check_phases(graph)
-    for tensor in graph.tensors:
-        _check_tensor(graph, tensor)
+    for name, first in graph.first_tensor_alike.items():
+        tensor = graph.tensor_by_name[name]
+        if name == first or _TIES_OF(tensor.__dict__) != ("activation", None, None, None):
+            _check_tensor(graph, tensor)
     gradients = Counter(t.gradient_of for t in graph.tensors if t.gradient_of)
     for parameter, count in gradients.items():
         if count > 1:
@@ -373,10 +416,21 @@ def _check_graph(graph: Graph) -> None:
 
 
 def _run_order(graph: Graph) -> tuple[Op, ...]:
-    ops = tuple(sorted(graph.ops, key=lambda op: PHASES.index(op.phase)))
+    by_phase: dict[PhaseName, list[Op]] = {phase: [] for phase in PHASES}
+    for op in graph.ops:
+        by_phase[op.phase].append(op)
+    ops = tuple(chain.from_iterable(by_phase.values()))
+    unwritten = set(graph.writer_of)
+    for op in ops:
+        if not unwritten.isdisjoint(op.inputs):
+            _check_phases_of_reads(graph)
+            return _writers_first(ops)
+        unwritten.difference_update(op.outputs)
+    return ops
+
+
+def _writers_first(ops: tuple[Op, ...]) -> tuple[Op, ...]:
     writer = {name: index for index, op in enumerate(ops) for name in op.outputs}
-    if all(writer.get(name, -1) < index for index, op in enumerate(ops) for name in op.inputs):
-        return ops
     sources = [{writer[name] for name in op.inputs if name in writer} for op in ops]
     readers: list[list[int]] = [[] for _ in ops]
     for index, op_sources in enumerate(sources):
@@ -406,10 +460,11 @@ def _cycle(sources: list[set[int]]) -> list[int]:
     return [*list(seen)[seen[index] :], index]
 
 
-def _check_unique(word: str, names: list[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"{count} {word}s are named {name!r}. Give each its own name.")
+def _check_unique(word: str, parts: Sequence[Tensor | Op], by_name: Sized) -> None:
+    if len(by_name) < len(parts):
+        counts = Counter(part.name for part in parts)
+        name = next(name for name, count in counts.items() if count > 1)
+        raise ValueError(f"{counts[name]} {word}s are named {name!r}. Give each its own name.")
 
 
 def _check_phases(graph: Graph) -> None:
@@ -418,7 +473,7 @@ def _check_phases(graph: Graph) -> None:
         raise ValueError("list each phase at most once, in the order forward, backward, optimizer.")
     if repeats.get("optimizer", 1) != 1 or repeats.get("backward", graph.passes) != graph.passes:
         raise ValueError("forward and backward must repeat equally often, and the optimizer once.")
-    for op in graph.ops:
+    for op in graph.ops if len(repeats) < len(PHASES) or graph.mode == "infer" else ():
         if op.phase not in repeats:
             raise ValueError(f"op {op.name!r} is in phase {op.phase!r}. Add that to 'phases'.")
         if graph.mode == "infer" and op.phase != "forward":
@@ -447,12 +502,13 @@ def _check_tensor(graph: Graph, tensor: Tensor) -> None:
 
 
 def _check_names(graph: Graph) -> None:
-    tensors = graph.tensor_by_name
-    for op in graph.ops:
-        for name in op.inputs + op.outputs:
-            if name not in tensors:
-                cure = suggestion(name, tensors) or " Add it to 'tensors'."
-                raise ValueError(f"op {op.name!r} uses the unknown tensor {name!r}.{cure}")
+    try:
+        _ = graph.first_alike  # It looks up each operand in turn.
+    except KeyError as error:
+        [name] = error.args
+        op = next(op for op in graph.ops if name in op.inputs + op.outputs)
+        cure = suggestion(name, graph.tensor_by_name) or " Add it to 'tensors'."
+        raise ValueError(f"op {op.name!r} uses the unknown tensor {name!r}.{cure}") from None
 
 
 def _check_op(graph: Graph, op: Op) -> None:
@@ -460,6 +516,7 @@ def _check_op(graph: Graph, op: Op) -> None:
         _check_indices(op)
         _check_traits(graph, op)
         _check_sharding(graph, op)
+        _check_results(graph, op)
     except ValueError as error:
         raise ValueError(f"op {op.name!r} {error}") from None
 
@@ -519,34 +576,41 @@ def _check_sharding(graph: Graph, op: Op) -> None:
                 raise ValueError(f"has a bad strategy: {error}.") from None
 
 
-def _check_writers(graph: Graph) -> None:
-    writer: dict[str, Op] = {}
-    for op in graph.ops:
-        for name in op.outputs:
-            role = graph.tensor_by_name[name].role
-            if role in GIVEN_ROLES:
-                raise ValueError(
-                    f"op {op.name!r} writes the {role} {name!r}. Give the result a new name, "
-                    "or list the tensor among its inputs and in 'updates'."
-                )
-            if name in writer:
-                raise ValueError(
-                    f"ops {writer[name].name!r} and {op.name!r} both write {name!r}. "
-                    "Give each result its own name."
-                )
-            if role == "gradient" and op.phase != "backward":
-                raise ValueError(
-                    f"op {op.name!r} writes the gradient {name!r}. Set its phase to 'backward'."
-                )
-            writer[name] = op
-    for tensor in graph.tensors:
-        if tensor.role not in GIVEN_ROLES and tensor.name not in writer:
+def _check_results(graph: Graph, op: Op) -> None:
+    for name in op.outputs:
+        role = graph.tensor_by_name[name].role
+        if role in GIVEN_ROLES:
             raise ValueError(
-                f"no op writes the {tensor.role} {tensor.name!r}. Add that op, "
+                f"writes the {role} {name!r}. Give the result a new name, "
+                "or list the tensor among its inputs and in 'updates'."
+            )
+        if role == "gradient" and op.phase != "backward":
+            raise ValueError(f"writes the gradient {name!r}. Set its phase to 'backward'.")
+
+
+def _check_writers(graph: Graph) -> None:
+    written = graph.writer_of
+    if len(written) < sum([len(op.outputs) for op in graph.ops]):
+        first: dict[str, Op] = {}
+        for op in graph.ops:
+            for name in op.outputs:
+                if name in first:
+                    raise ValueError(
+                        f"ops {first[name].name!r} and {op.name!r} both write {name!r}. "
+                        "Give each result its own name."
+                    )
+                first[name] = op
+    for name, tensor in graph.tensor_by_name.items():
+        if name not in written and tensor.role not in GIVEN_ROLES:
+            raise ValueError(
+                f"no op writes the {tensor.role} {name!r}. Add that op, "
                 "or give the tensor the role 'input', 'parameter', 'buffer' or 'state'."
             )
+
+
+def _check_phases_of_reads(graph: Graph) -> None:
     for op in graph.ops:
-        for source in map(writer.get, op.inputs):
+        for source in map(graph.writer_of.get, op.inputs):
             if (
                 source
                 and source.phase != op.phase

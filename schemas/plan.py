@@ -5,15 +5,16 @@ A pipelined plan has no steps of its own, but a `pipeline` with such a plan for 
 """
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from meshplan.schemas.document import Document, Record, content_hash, format_field
+from meshplan.schemas.document import Document, Record, canonical_json, fields_hash, format_field
 from meshplan.schemas.errors import NoPlanError
-from meshplan.schemas.graph import Capture, DType, Graph, PhaseName, Role
+from meshplan.schemas.graph import Capture, DType, Graph, PhaseName, Role, once_per_graph
 from meshplan.schemas.migration import derived_capture
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Summary
@@ -41,14 +42,22 @@ class TensorInfo(Record):
     )
 
 
-def tensor_infos(graph: Graph) -> dict[str, TensorInfo]:
+@once_per_graph
+def tensor_infos(graph: Graph) -> Mapping[str, TensorInfo]:
     """Describes each tensor of a graph, for a plan's `tensors`."""
-    scopes = {name: op.scope for op in graph.ordered_ops[::-1] for name in op.inputs + op.outputs}
-    described = cache(TensorInfo)
-    return {
-        t.name: described(shape=t.shape, dtype=t.dtype, role=t.role, scope=scopes.get(t.name, ""))
-        for t in graph.tensors
-    }
+    scopes: dict[str, str] = {}
+    for op in reversed(graph.ordered_ops):
+        scope = op.scope
+        for name in op.inputs + op.outputs:
+            scopes[name] = scope
+
+    @cache
+    def described(like: str, scope: str) -> TensorInfo:
+        tensor = graph.tensor_by_name[like]
+        return TensorInfo(shape=tensor.shape, dtype=tensor.dtype, role=tensor.role, scope=scope)
+
+    alike = graph.first_tensor_alike
+    return {name: described(like, scopes.get(name, "")) for name, like in alike.items()}
 
 
 class Value(Record):
@@ -300,9 +309,15 @@ class Plan(Document):
     @cached_property
     def id(self) -> str:
         """The SHA-256 of everything but the id itself, the solve's time and the capture."""
+        return self.id_given({})
+
+    def id_given(self, written: Mapping[str, bytes]) -> str:
+        """The id, for a caller that has the canonical JSON of some fields, without defaults."""
         exclude: dict[str, Any] = {"summary": {"plan_id", "solve_time_s"}, "capture": True}
         exclude["pipeline"] = {"plans": {"__all__": dict(exclude)}}
-        return content_hash(self.model_dump(mode="json", exclude_defaults=True, exclude=exclude))
+        exclude |= dict.fromkeys(written, True)
+        others = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
+        return fields_hash({**written, **{name: canonical_json(others[name]) for name in others}})
 
     def to_bytes(self) -> bytes:
         """Compact JSON, with the format first and defaults left out."""

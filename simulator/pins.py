@@ -8,7 +8,7 @@ from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Graph, Op
+from meshplan.schemas.graph import Graph, Op, once_per_graph
 from meshplan.schemas.layout import Layout, parse_layout
 from meshplan.schemas.request import SELECTORS, Pin, Request
 from meshplan.simulator.cost.layouts import can_rest, is_legal, plainly
@@ -60,8 +60,7 @@ class Pinned:
 
     def __init__(self, graph: Graph, request: Request) -> None:
         self._graph, self._mesh = graph, request.mesh
-        self._writer = {name: op for op in graph.ops for name in op.outputs}
-        self._base = graph.base_of_view
+        self._writer, self._base = graph.writer_of, graph.base_of_view
         matches = [self._match(pin) for pin in request.options.pins]
         self.preserved = {self.base(n) for m in matches if m.pin.preserve for n in m.tensors}
         splits = [match for match in matches if match.pin.split_point]
@@ -71,7 +70,8 @@ class Pinned:
         }
         self.buckets = self._buckets(matches)
         self.layouts = self._layouts(matches)
-        self.single_run = self._unrepeatable()
+        preserving = (self._writer[name].name for name in self.preserved if name in self._writer)
+        self.single_run = {*_unrepeatable(graph), *preserving}
         marks = self._recompute_marks(matches)
         self.always = {name for name, mark in marks.items() if mark == "always"}
         self.single_run |= marks.keys() - self.always
@@ -164,28 +164,6 @@ class Pinned:
             raise InputError(f"The pin {pin} cannot lay out {name!r}: {error}.") from None
         return plainly(layout, tensor.shape, mesh)
 
-    def _unrepeatable(self) -> set[str]:
-        """Ops with effects, ops whose inputs change, and ops whose results stay to the end."""
-        graph = self._graph
-        ops = [op for op in graph.ordered_ops if op.phase != "optimizer"]
-        last_work = max((at for at, op in enumerate(ops) if not op.updates), default=0)
-        changing = {op.inputs[slot] for op in ops[:last_work] for slot in op.updates}
-        lasting = self.preserved | {
-            self.base(tensor.name)
-            for tensor in graph.tensors
-            if tensor.role in ("gradient", "output")
-        }
-        lasting |= {self.base(n) for op in graph.ops if op.phase == "optimizer" for n in op.inputs}
-        return {
-            op.name
-            for op in graph.ops
-            if op.phase != "forward"
-            or op.impure
-            or op.updates
-            or not lasting.isdisjoint(op.outputs)
-            or not changing.isdisjoint(map(self.base, op.inputs))
-        }
-
     def _recompute_marks(self, matches: list[Match]) -> dict[str, str]:
         marks: Marks[str] = Marks()
         preserving = {self.base(n): m.pin for m in matches if m.pin.preserve for n in m.tensors}
@@ -205,6 +183,27 @@ class Pinned:
                         "its result stays until the step ends. Pin a scope to skip such ops."
                     )
         return marks.settle()
+
+
+@once_per_graph
+def _unrepeatable(graph: Graph) -> frozenset[str]:
+    """Ops with effects, ops whose inputs change, and ops whose results stay to the end."""
+    base, writers = graph.base_of_view, graph.writer_of
+    ops = [op for op in graph.ordered_ops if op.phase != "optimizer"]
+    last_work = next((at for at in reversed(range(len(ops))) if not ops[at].updates), 0)
+    changing = {op.inputs[slot] for op in ops[:last_work] for slot in op.updates}
+    lasting = [tensor.name for tensor in graph.tensors if tensor.role in ("gradient", "output")]
+    lasting += [name for op in graph.ordered_ops[len(ops) :] for name in op.inputs]
+    names = {name for name, is_pure in graph.per_op(_is_pure_forward).items() if not is_pure}
+    names.update(writers[own].name for name in lasting if (own := base.get(name, name)) in writers)
+    for op in ops if changing else ():
+        if any(base.get(name, name) in changing for name in op.inputs):
+            names.add(op.name)
+    return frozenset(names)
+
+
+def _is_pure_forward(graph: Graph, op: Op) -> bool:
+    return op.phase == "forward" and not (op.impure or op.updates)
 
 
 def _glob(pattern: str | None) -> Callable[[str], bool]:

@@ -3,9 +3,11 @@
 Seeds give the same numbers only on the same shard, so both ops must split their work alike.
 """
 
+from collections.abc import Sequence
+from itertools import dropwhile
 from typing import NamedTuple
 
-from meshplan.schemas.graph import Graph, Op
+from meshplan.schemas.graph import Graph, Op, once_per_graph
 from meshplan.schemas.layout import REPLICATED
 from meshplan.simulator.cost.strategies import AxisStrategy, Strategy
 
@@ -31,12 +33,13 @@ class Redraw(NamedTuple):
         return is_alike and any(first[here] != REPLICATED for here, _ in self.shared)
 
 
-def redraws(graph: Graph) -> list[Redraw]:
+@once_per_graph
+def redraws(graph: Graph) -> Sequence[Redraw]:
     """The ops that read seeds: a random op's integer results smaller than its first, a float."""
     tensors = graph.tensor_by_name
     origins: dict[str, tuple[Op, str]] = {}
     found = []
-    for op in graph.ordered_ops:
+    for op in dropwhile(lambda op: not op.random, graph.ordered_ops):
         read = {name: origins[name] for name in op.inputs if name in origins}
         if read and len(op.inputs) == 1 and all(_is_integer(graph, name) for name in op.outputs):
             origins |= dict.fromkeys(op.outputs, read[op.inputs[0]])  # A view or a copy of seeds.

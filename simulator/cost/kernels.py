@@ -28,7 +28,7 @@ USUAL_HEAD, WIDEST_CUDNN_HEAD = 128, 256
 TF32_PRODUCTS = 3
 
 _HALVES = ("bfloat16", "float16")
-_MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 _CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 _EFFICIENT_ATTENTION = frozenset(
     {"_scaled_dot_product_efficient_attention", "_scaled_dot_product_efficient_attention_backward"}
@@ -62,7 +62,7 @@ class KernelRates:
 
     def row_dims(self, graph: Graph, op: Op) -> tuple[int, ...]:
         """The contiguous dim of a matmul's two factors and its result, if alignment counts."""
-        if op.kind not in _MATMULS or self._kernels.misaligned_matmul == 1:
+        if op.kind not in MATMULS or self._kernels.misaligned_matmul == 1:
             return ()
         return tuple([_row_dim(graph, name) for name in (op.inputs + op.outputs)[-3:]])
 

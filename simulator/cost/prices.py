@@ -5,13 +5,13 @@ from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from meshplan.schemas.graph import DTYPE_BYTES, PHASES, Graph, Op, Tensor, Variant
+from meshplan.schemas.graph import DTYPE_BYTES, PHASES, Graph, Op, Tensor, Variant, once_per_graph
 from meshplan.schemas.layout import Layout
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.collectives import Hop
 from meshplan.simulator.cost.dense import Attention, attention_of, diagonal_flops
 from meshplan.simulator.cost.fusion import Touched, touched_operands
-from meshplan.simulator.cost.kernels import KernelRates
+from meshplan.simulator.cost.kernels import MATMULS, KernelRates
 from meshplan.simulator.cost.layouts import Mesh, local_bytes, local_shape
 from meshplan.simulator.cost.network import axes_by_level, link_of
 from meshplan.simulator.cost.parallel import experts
@@ -133,6 +133,20 @@ class Prices:
         """All that an op's price depends on, beside its strategy."""
         alike, row_dims = graph.first_alike[op.name].name, self._rates.row_dims(graph, op)
         return alike, attention_of(op), self._touched(graph, op), row_dims
+
+    def kinds(self, graph: Graph) -> dict[str, int]:
+        """A number for each op, by name. Those of one `likeness` have one number."""
+        varies = graph.per_op(_likeness_varies)
+        numbers: dict[Hashable, int] = {}
+        return {
+            name: numbers.setdefault(
+                self.likeness(graph, graph.op_by_name[name])
+                if self._is_fused or varies[name]
+                else id(first),
+                len(numbers),
+            )
+            for name, first in graph.first_alike.items()
+        }
 
     def op(
         self, graph: Graph, op: Op, strategy: Strategy, variant: Variant | None = None
@@ -342,16 +356,22 @@ class Prices:
         return size_bytes / self.devices.memory_bandwidth_bytes_per_s
 
 
+def _likeness_varies(graph: Graph, op: Op) -> bool:
+    """Whether like ops may differ in price without fusion: by their masks, or by their rows."""
+    return bool(attention_of(op)) or op.kind in MATMULS
+
+
 def phase_time_s(busy_s: float, queues_s: Sequence[float]) -> float:
     """A phase's time: that of its compute and blocking collectives, or of its busiest queue."""
     return max([busy_s, *queues_s])
 
 
-def weight_tensors(graph: Graph) -> set[str]:
+@once_per_graph
+def weight_tensors(graph: Graph) -> frozenset[str]:
     """The parameters, and what the forward pass makes of parameters alone, such as casts."""
     weights = {tensor.name for tensor in graph.tensors if tensor.role == "parameter"}
     for op in graph.ordered_ops:
-        is_plain = op.phase == "forward" and not (op.random or op.impure or op.updates)
-        if op.inputs and (is_plain or op.view) and weights.issuperset(op.inputs):
-            weights.update(op.outputs)
-    return weights
+        if weights.issuperset(op.inputs) and op.inputs:
+            is_plain = op.phase == "forward" and not (op.random or op.impure or op.updates)
+            weights.update(op.outputs if is_plain or op.view else ())
+    return frozenset(weights)

@@ -7,7 +7,7 @@ graph. `benchmarks/allocator.py` holds it against a model of that allocator.
 """
 
 from meshplan.schemas.devices import Allocator
-from meshplan.schemas.graph import Graph
+from meshplan.schemas.graph import Graph, once_per_graph
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.frameworks import framework_bytes
 from meshplan.simulator.cost.parallel.experts import expert_axes
@@ -35,7 +35,7 @@ def reserve_bytes(graph: Graph, request: Request) -> int:
 def allocator_bytes(graph: Graph, request: Request, allocator: Allocator) -> int:
     """What the allocator holds beyond the tensors when its cache is empty, in whole MiB."""
     count, page_bytes = request.devices.count, allocator.page_bytes
-    parameters = [tensor.size_bytes for tensor in graph.tensors if tensor.role == "parameter"]
+    parameters = _parameter_sizes(graph)
     lasting = parameters + _kept_sizes(graph) * request.options.in_flight
     lost_bytes = LOST_SHARE * sum(min(size / count, page_bytes) for size in lasting)
     lost_bytes = min(lost_bytes, MOST_LOST_SHARE * request.devices.memory_bytes)
@@ -43,12 +43,18 @@ def allocator_bytes(graph: Graph, request: Request, allocator: Allocator) -> int
     return allocator.workspace_bytes + int(-(-lost_bytes // MIB)) * MIB
 
 
+@once_per_graph
+def _parameter_sizes(graph: Graph) -> list[int]:
+    return [tensor.size_bytes for tensor in graph.tensors if tensor.role == "parameter"]
+
+
+@once_per_graph
 def _kept_sizes(graph: Graph) -> list[int]:
     """Of the forward results that backward reads."""
-    made = {name for op in graph.ops if op.phase == "forward" for name in op.outputs}
-    read = {name for op in graph.ops if op.phase == "backward" for name in op.inputs}
-    kept = {graph.base_of_view.get(name, name) for name in read} & made
-    return sorted(graph.tensor_by_name[name].size_bytes for name in kept)
+    base, writers, tensors = graph.base_of_view, graph.writer_of, graph.tensor_by_name
+    read = {base.get(n, n) for op in graph.ops if op.phase == "backward" for n in op.inputs}
+    kept = (name for name in read if name in writers and writers[name].phase == "forward")
+    return sorted(tensors[name].size_bytes for name in kept)
 
 
 def _stranded_bytes(size_bytes: int, page_bytes: int) -> int:

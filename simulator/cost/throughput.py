@@ -1,5 +1,7 @@
 """A step time as samples, tokens and useful FLOPs per second."""
 
+from itertools import compress
+
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
 from meshplan.schemas.summary import Throughput
@@ -21,8 +23,8 @@ def throughput(graph: Graph, request: Request, step_time_s: float) -> Throughput
     at_peak_s = sum(
         model_flops(op)
         / (tf32_peak if uses_tf32(request, graph, op) else rate_of(peaks, graph, op))
-        for op in graph.ops
-        if op.phase != "optimizer" and is_dense(graph, op)
+        for op in compress(graph.ops, graph.per_op(is_dense).values())
+        if op.phase != "optimizer"
     )
     return Throughput(
         samples_per_s=rows and rows * passes_per_s,

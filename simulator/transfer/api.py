@@ -107,7 +107,7 @@ def _draft(problem: TransferContext, evictions: Evictions, reuses_all: bool) -> 
         search_space="The decisions of a plan for a similar graph.",
         planner_version=old.summary.planner_version,
     )
-    fields = {"summary": summary, "target": graph.target, "tensors": tensor_infos(graph)}
+    fields = {"summary": summary, "target": graph.target, "tensors": dict(tensor_infos(graph))}
     others = {"memory_bytes": (), "capture": graph.capture or old.capture}
     plan = Plan.model_validate(fields | writer.fields | others)
     return Draft(writer, plan, replay(graph, plan))

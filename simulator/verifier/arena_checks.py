@@ -2,23 +2,14 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
-from meshplan.schemas.plan import BUCKET_ALIGNMENT, Plan, Run, Start, Wait
+from meshplan.schemas.plan import BUCKET_ALIGNMENT, Plan
 from meshplan.simulator.verifier.in_flight import OtherPasses
 from meshplan.simulator.verifier.ledger import Allocation
 from meshplan.simulator.verifier.machine import Machine
 from meshplan.simulator.verifier.violations import Violation, require
-
-
-class Tenant(NamedTuple):
-    """The allocation that last had a range of addresses."""
-
-    low: int
-    high: int
-    buffer: Allocation
 
 
 def check_arena(plan: Plan, machine: Machine, others: OtherPasses) -> int | None:
@@ -30,9 +21,10 @@ def check_arena(plan: Plan, machine: Machine, others: OtherPasses) -> int | None
     require(len(arena.offsets) == len(plan.values), Violation.offset_count)
     workspaces = {workspace.step: workspace for workspace in arena.workspaces}
     offset_of: dict[Allocation, int] = {}
+    offsets, arena_bytes, alignment = arena.offsets, arena.size_bytes, machine.options.alignment
     for buffer in ledger.buffers[machine.standing_count :]:
         if buffer.owner is not None:
-            offset = arena.offsets[buffer.owner]
+            offset = offsets[buffer.owner]
         elif (
             workspace := workspaces.get(buffer.born)
         ) and workspace.size_bytes >= buffer.size_bytes:
@@ -41,16 +33,18 @@ def check_arena(plan: Plan, machine: Machine, others: OtherPasses) -> int | None
             offset = None if buffer.size_bytes else 0
         if offset is None:
             raise Violation.no_offset.error(buffer.tensor)
-        require(offset % plan.request.options.alignment == 0, Violation.misaligned, buffer.tensor)
-        require(
-            offset + buffer.size_bytes <= arena.size_bytes, Violation.out_of_bounds, buffer.tensor
-        )
+        if offset % alignment:
+            raise Violation.misaligned.error(buffer.tensor)
+        if offset + buffer.size_bytes > arena_bytes:
+            raise Violation.out_of_bounds.error(buffer.tensor)
         offset_of[buffer] = offset
     for donor, receiver in machine.overwritten:
-        is_in_place = offset_of[donor] == offset_of[receiver]
-        require(is_in_place, Violation.not_in_place, receiver.tensor)
+        if offset_of[donor] != offset_of[receiver]:
+            raise Violation.not_in_place.error(receiver.tensor)
     _check_slices(plan, machine, offset_of)
-    _check_order(plan, machine, offset_of)
+    edges = _Edges(plan)
+    _check_reuse(machine, offset_of, edges)
+    _check_turns(plan, machine, edges)
     given_bytes = sum(buffer.size_bytes for buffer in ledger.buffers[: machine.standing_count])
     return machine.options.in_flight * arena.size_bytes + given_bytes + others.given.total()
 
@@ -79,79 +73,77 @@ def _check_slices(plan: Plan, machine: Machine, offset_of: dict[Allocation, int]
                 require(is_apart or not other.size_bytes, Violation.bucket_padding, other.tensor)
 
 
-def _check_order(plan: Plan, machine: Machine, offset_of: dict[Allocation, int]) -> None:
-    """Walks the buffers in order of birth, with the latest tenant of every address."""
-    phase_of = [phase.name for phase in plan.phases for _ in phase.steps]
-    edges = set(plan.ordering)
-    for before, after in edges:
-        require(before < after < len(phase_of), Violation.backward_edge)
+class _Edges:
+    """A plan's ordering edges, each of which goes forward."""
 
-    def require_edge(before: int, after: int, purpose: str, name: str = "") -> None:
-        if (before, after) in edges or before == after or phase_of[before] != phase_of[after]:
+    def __init__(self, plan: Plan) -> None:
+        self._pairs = set(plan.ordering)
+        self._phase_of: list[str] = []
+        for phase in plan.phases:
+            self._phase_of += [phase.name] * len(phase.steps)
+        count = len(self._phase_of)
+        are_forward = all([before < after < count for before, after in self._pairs])
+        require(are_forward, Violation.backward_edge)
+
+    def require(self, before: int, after: int, purpose: str, name: str = "") -> None:
+        if (before, after) in self._pairs or before == after:
             return
-        raise Violation.missing_edge.error(purpose.format(name), before, after)
+        if self._phase_of[before] == self._phase_of[after]:
+            raise Violation.missing_edge.error(purpose.format(name), before, after)
 
+
+def _check_reuse(machine: Machine, offset_of: dict[Allocation, int], edges: _Edges) -> None:
+    """Walks the buffers in order of birth, with the latest tenant of every address."""
     for donor, receiver in machine.overwritten:
         for reader in donor.users:
-            require_edge(reader, receiver.born, "lets {!r} be read before its reuse", donor.tensor)
-    lows: list[int] = []
-    tenants: list[Tenant] = []
+            edges.require(reader, receiver.born, "lets {!r} be read before its reuse", donor.tensor)
+    # The addresses from `lows[i]` up to the next belong to `tenants[i]`.
+    lows, tenants = [0], list[Allocation | None]([None])
     for buffer, low in offset_of.items():
         if not buffer.size_bytes:
             continue
-        high = low + buffer.size_bytes
-        first, last = max(bisect_right(lows, low) - 1, 0), bisect_left(lows, high)
-        below, above = [], []
-        for old in tenants[first:last]:
-            other = old.buffer
-            if old.high > low:
-                if other.died is None or other.died >= buffer.born:
-                    raise Violation.overlap.error(other.tensor, buffer.tensor)
-                require_edge(
-                    other.released_by, buffer.born, "ends {!r} before its reuse", other.tensor
-                )
-            if old.low < low:
-                below.append(Tenant(old.low, min(old.high, low), other))
-            if old.high > high:
-                above.append(Tenant(high, old.high, other))
-        tenants[first:last] = kept = [*below, Tenant(low, high, buffer), *above]
-        lows[first:last] = [tenant.low for tenant in kept]
+        high, born = low + buffer.size_bytes, buffer.born
+        first = bisect_right(lows, low) - 1
+        last = bisect_left(lows, high, first)
+        for other in filter(None, tenants[first:last]):
+            if other.died is None or other.died >= born:
+                raise Violation.overlap.error(other.tensor, buffer.tensor)
+            edges.require(other.released_by, born, "ends {!r} before its reuse", other.tensor)
+        if last == len(lows) or lows[last] > high:
+            lows.insert(last, high)
+            tenants.insert(last, tenants[last - 1])
+        first += lows[first] < low
+        lows[first:last], tenants[first:last] = (low,), (buffer,)
 
-    latest: dict[str, int] = {}
-    for at, step in enumerate(plan.steps):
-        if isinstance(step, Start):
-            require_edge(latest.get("start", at), at, "keeps the collectives in one order")
+
+def _check_turns(plan: Plan, machine: Machine, edges: _Edges) -> None:
+    """Checks the edges that hold collectives, recomputes and ops with effects in their places."""
+    steps: list[Any] = plan.steps
+    buffer_of, latest, recomputes = machine.ledger.buffer_of, dict[str, int](), list[int]()
+    ready = {buffer: buffer.born for buffer in machine.ledger.buffers[machine.standing_count :]}
+    for at, step in enumerate(steps):
+        do = step.do
+        if do == "start":
+            edges.require(latest.get("start", at), at, "keeps the collectives in one order")
             latest["start"] = at
-        elif isinstance(step, Run) and step.do == "recompute":
-            require_edge(latest.get("compute", at), at, "holds the recompute of {!r} back", step.op)
-        elif isinstance(step, Run) and step.do == "compute":
-            latest["compute"] = at
-        if isinstance(step, Run) and (
-            (op := machine.ops[step.op]).random or op.impure or op.updates
-        ):
-            require_edge(latest.get("effect", at), at, "keeps the ops with effects in order")
-            latest["effect"] = at
-            for slot in op.updates:
-                for user in machine.ledger.buffer_of[step.inputs[slot]].users:
-                    purpose = "keeps a read of {!r} on its side of an update"
-                    require_edge(min(user, at), max(user, at), purpose, op.inputs[slot])
-    for ready, recompute in _other_inputs(plan, machine):
-        require_edge(ready, recompute, "makes a recompute wait for its reader's other inputs")
-
-
-def _other_inputs(plan: Plan, machine: Machine) -> Iterator[tuple[int, int]]:
-    """Pairs the recomputes just before an op with its operands that were ready before them."""
-    ready: dict[Allocation, int] = {}
-    recomputes: list[int] = []
-    buffer_of = machine.ledger.buffer_of
-    for at, step in enumerate(plan.steps):
-        if isinstance(step, Wait):
+        elif do == "wait":
             ready[buffer_of[step.target]] = at
-        elif isinstance(step, Run) and step.do != "view":
-            if step.do == "recompute":
-                recomputes.append(at)
-            elif recomputes:
-                made = [ready.get(buffer_of[value], at) for value in step.inputs]
-                yield from ((m, then) for m in made if m < recomputes[0] for then in recomputes)
+        elif do == "recompute":
+            purpose = "holds the recompute of {!r} back"
+            edges.require(latest.get("compute", at), at, purpose, step.op)
+            recomputes.append(at)
+        elif do == "compute":
+            latest["compute"] = at
+            if recomputes:
+                purpose = "makes a recompute wait for its reader's other inputs"
+                for made in [ready.get(buffer_of[value], at) for value in step.inputs]:
+                    for recompute in recomputes if made < recomputes[0] else ():
+                        edges.require(made, recompute, purpose)
                 recomputes = []
-            ready.update((buffer_of[value], at) for value in step.outputs)
+        if do in ("compute", "recompute") and (traits := machine.traits[step.op]).has_effects:
+            edges.require(latest.get("effect", at), at, "keeps the ops with effects in order")
+            latest["effect"] = at
+            for updated in (buffer_of[step.inputs[slot]] for slot in traits.updates):
+                for user in updated.users:
+                    purpose = "keeps a read of {!r} on its side of an update"
+                    edges.require(min(user, at), max(user, at), purpose, updated.tensor)

@@ -8,9 +8,11 @@ from meshplan.simulator.verifier.violations import Violation, require
 
 def check_buckets(graph: Graph, plan: Plan, machine: Machine) -> None:
     """Checks each bucket after the replay, and refunds the latency that it shares."""
+    if not plan.buckets:
+        return
     steps = plan.steps
-    started = {step.target: at for at, step in enumerate(steps) if isinstance(step, Start)}
-    waited = {step.target: at for at, step in enumerate(steps) if isinstance(step, Wait)}
+    started = {step.target: at for at, step in enumerate(steps) if type(step) is Start}
+    waited = {step.target: at for at, step in enumerate(steps) if type(step) is Wait}
     members = [target for bucket in plan.buckets for target in bucket.targets]
     require(len(set(members)) == len(members), Violation.in_two_buckets)
     require(started.keys() >= set(members), Violation.bucket_member)

@@ -1,5 +1,6 @@
 """The verifier's host: what it holds, and the queue of copies on the link to it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from meshplan.schemas.request import Request
@@ -34,6 +35,9 @@ class Host:
 
     def __contains__(self, buffer: Allocation) -> bool:
         return buffer in self._held
+
+    def holds_none_of(self, buffers: Iterable[Allocation]) -> bool:
+        return self._held.keys().isdisjoint(buffers)
 
     def hold(self, buffer: Allocation, size_bytes: int, copies: int = 1) -> None:
         prices = self.prices

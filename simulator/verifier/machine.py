@@ -1,16 +1,18 @@
 """A naive interpreter of a plan's steps. It shares no code with the solver."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
+from itertools import dropwhile
+from typing import Any
 
-from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph, Op, PhaseName, Role, Tensor
-from meshplan.schemas.layout import PARTIAL, Layout, parse_layout
+from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role, Tensor, once_per_graph
+from meshplan.schemas.layout import PARTIAL, Layout
 from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start, Step, Wait
-from meshplan.schemas.request import NETWORK_KINDS
 from meshplan.schemas.summary import MemoryKind
 from meshplan.simulator.cost import layouts
-from meshplan.simulator.cost.collectives import Hop, hop_between
-from meshplan.simulator.cost.dense import is_dense
+from meshplan.simulator.cost.collectives import Hop
 from meshplan.simulator.cost.parallel import experts
 from meshplan.simulator.cost.parallel.states import first_states, last_updates, regathering
 from meshplan.simulator.cost.prices import (
@@ -21,11 +23,13 @@ from meshplan.simulator.cost.prices import (
     weight_tensors,
 )
 from meshplan.simulator.cost.reserve import reserve_bytes
-from meshplan.simulator.cost.strategies import Strategy, allows, exchanging_axes, sharding_of
+from meshplan.simulator.cost.strategies import Strategy, exchanging_axes
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.seeds import Redraw, redraws
 from meshplan.simulator.verifier.host import Host
 from meshplan.simulator.verifier.ledger import Allocation, Ledger
+from meshplan.simulator.verifier.values import Form, Values
+from meshplan.simulator.verifier.verdicts import Traits, Verdicts, traits_of
 from meshplan.simulator.verifier.violations import Violation, require
 
 KIND_OF_ROLE: dict[Role, MemoryKind] = {
@@ -75,7 +79,10 @@ class StartedCopy:
 
 
 class Machine:
-    """Runs steps one by one, and raises `InvalidPlanError` at the first illegal one."""
+    """Runs steps one by one, and raises `InvalidPlanError` at the first illegal one.
+
+    What every run must pass is spelt `if ...: raise`, as `require` would double its time.
+    """
 
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.plan = graph, plan
@@ -83,8 +90,9 @@ class Machine:
         self.passes = graph.passes * self.options.passes
         self.prices = Prices(plan.request)
         self.mesh = self.prices.mesh
-        self.ops = {op.name: op for op in graph.ops}
-        self.writer = {name: op.name for op in graph.ops for name in op.outputs}
+        self.ops, self.traits = graph.op_by_name, graph.per_op(traits_of)
+        self.values = Values(graph, plan)
+        self.verdicts = Verdicts(graph, plan.request, self.prices, self.values)
         self.weights = weight_tensors(graph)
         self.ledger = Ledger()
         self.host = Host(plan.request, graph.target)
@@ -102,15 +110,12 @@ class Machine:
         self.pinned = Pinned(graph, plan.request)
         self.moved: set[tuple[str, Layout]] = set()
         self.blocked_on: int | None = None
-        self.shardings = graph.per_op(sharding_of)
-        self.dense = {name for name, is_so in graph.per_op(is_dense).items() if is_so}
-        self.dense_left = len(self.dense)
+        self.dense_count = self.dense_left = sum([own.is_dense for own in self.traits.values()])
         self.reductions: dict[Allocation, str] = {}
-        self.effects = (op for op in graph.ordered_ops if op.random or op.impure or op.updates)
-        self.versions: Counter[str] = Counter()
+        self.effects = iter(_effects(graph))
+        self.versions: defaultdict[str, int] = defaultdict(int)
         self.origin: dict[int, tuple[str, int]] = {}
         self.due_versions = _versions_read(graph)
-        self.decoded: dict[int, tuple[Tensor, Layout]] = {}
         self.drawn_in: dict[str, Strategy] = {}
         self.states, self.last_updates = first_states(graph), last_updates(graph)
         self.expert_axes = experts.expert_axes(plan.request.roles)
@@ -118,6 +123,8 @@ class Machine:
         self.redraws: defaultdict[str, list[Redraw]] = defaultdict(list)
         for redraw in redraws(graph) if self.mesh else ():
             self.redraws[redraw.again.name].append(redraw)
+        self._has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None
+        self._regathering = cache(regathering)
 
     def receive_given(self) -> None:
         """Takes in the tensors that exist before the step."""
@@ -127,14 +134,15 @@ class Machine:
         for name in sorted(expected ^ self.plan.given.keys()):
             raise Violation.given_mismatch.error(name)
         for name, value in self.plan.given.items():
-            tensor, layout = self._value(value, name)
+            tensor, layout = self.values.decode(value, name)
             require(self._may_rest(tensor, layout), Violation.resting_layout, name)
-            on_host = tensor.role == "state" and self.plan.values[value].on_host
-            self._make(value, KIND_OF_ROLE[tensor.role], on_host).is_protected = True
+            form, role = self.values.form(value), tensor.role
+            on_host = role == "state" and form.on_host
+            self._make(value, form, KIND_OF_ROLE[role], on_host).is_protected = True
             self.origin[value] = (name, 0)
             if PARTIAL in layout:
                 self.held_back.add(name)
-            self._check_pinned_layout(value)
+            self._check_pinned_layout(name, layout)
         self.standing_count = len(self.ledger.buffers)
 
     def begin(self, phase: PhaseName) -> None:
@@ -145,25 +153,7 @@ class Machine:
         if self.blocked_on is not None:
             is_its_wait = isinstance(step, Wait) and step.target == self.blocked_on
             require(is_its_wait, Violation.missing_wait)
-        match step:
-            case Run():
-                self._run(step)
-            case Start():
-                self._start(step)
-            case HostCopy():
-                self._copy_with_host(step)
-            case Wait() if step.target in self.host.transfers:
-                clock = self.clocks[self.phase]
-                clock.blocking_s += self.host.wait(step.target, clock.busy_s)
-            case Wait():
-                self._wait(step)
-            case Deliver():
-                self._deliver(step)
-            case Free():
-                for value in step.values:
-                    buffer = self.ledger.release(value)
-                    require(buffer.owner == value, Violation.view_freed)
-                    self.host.release(buffer)
+        _ACTIONS[type(step)](self, step)
         self.ledger.step += 1
 
     def end_phase(self) -> None:
@@ -178,8 +168,9 @@ class Machine:
             clock.background_s -= latency_s * transfer.step.background
 
     def finish(self) -> None:
-        for op in self.graph.ops:
-            require(op.view or op.name in self.computed, Violation.never_runs, op.name)
+        for name, traits in self.traits.items():
+            if not (traits.is_view or name in self.computed):
+                raise Violation.never_runs.error(name)
         for tensor in self.graph.tensors:
             if tensor.role in ("gradient", "output"):
                 require(tensor.name in self.delivered, Violation.never_delivered, tensor.name)
@@ -189,114 +180,135 @@ class Machine:
             raise Violation.background_activation.error(name)
 
     def _run(self, step: Run) -> None:
-        op = self.ops.get(step.op)
-        if op is None:
-            raise Violation.unknown_op.error(step.op)
-        self._check_turn(op, step)
-        counts_match = (len(step.inputs), len(step.outputs)) == (len(op.inputs), len(op.outputs))
-        require(counts_match, Violation.operand_count, op.name)
-        operands = zip(step.inputs + step.outputs, op.inputs + op.outputs, strict=True)
-        strategy = tuple([self._value(value, name)[1] for value, name in operands])
-        if stepped := self._stepped(op):
-            strategy = tuple(
-                self._state_layout(stepped[slot]) if slot in stepped else layout
-                for slot, layout in enumerate(strategy)
+        name, do, inputs, outputs = step.op, step.do, step.inputs, step.outputs
+        op, traits = self.ops.get(name), self.traits.get(name)
+        if op is None or traits is None:
+            raise Violation.unknown_op.error(name)
+        self._check_turn(name, traits, do)
+        operands, expected = inputs + outputs, op.inputs + op.outputs
+        if len(inputs) != traits.input_count or len(operands) != len(expected):
+            raise Violation.operand_count.error(name)
+        forms = self.values.forms(operands, expected)
+        stepped = self._stepped(op) if traits.updates else None
+        if stepped:
+            forms = tuple(
+                self.values.form(self.plan.given[self.states[stepped[slot]]])
+                if slot in stepped
+                else form
+                for slot, form in enumerate(forms)
             )
-        is_allowed = allows(self.shardings[op.name], strategy, self.mesh)
-        require(is_allowed, Violation.illegal_strategy, op.name)
-        sources = [self.ledger.read(value) for value in step.inputs]
-        if op.view:
-            require(step.overwrites is None, Violation.view_overwrites, op.name)
-            self._require_on_device(sources[0])
-            for value in step.outputs:
-                seen, base = self._value(value)[0], self.graph.tensor_by_name[sources[0].tensor]
-                if step.inputs[0] in self.partial_views or seen.size_bytes != base.size_bytes:
-                    self.partial_views.add(value)
-                self.ledger.define(value, sources[0])
-                self._inherit_origin(value, step.inputs[0])
-            return
-        self._check_versions(op, step)
-        self._check_draws(op, strategy)
-        self._check_exchange(op, strategy)
+        strategy, price = self.verdicts.on_run(name, forms, step.pieces)
+        sources = list(map(self.ledger.read, inputs))
+        if traits.is_view:
+            if step.overwrites is not None:
+                raise Violation.view_overwrites.error(name)
+            return self._view(inputs[0], sources[0], outputs, forms[1:])
+        if traits.updates or not self.origin.keys().isdisjoint(inputs):
+            self._check_versions(name, traits, inputs)
+        if traits.is_random or name in self.redraws:
+            self._check_draws(op, strategy)
+        if traits.may_exchange:
+            self._check_exchange(op, strategy)
         for source in sources:
-            self._use(source, by_recompute=step.do == "recompute")
-        if step.overwrites is not None:
-            self._overwrite(op, step, step.overwrites, sources)
-        for value in step.outputs:
-            result = self._make(value, "activations")
-            result.is_first_result = step.do == "compute"
+            self._use(source, do == "recompute")
+        if (slot := step.overwrites) is not None:
+            self._overwrite(op, inputs, slot, forms, sources)
+        for value, form in zip(outputs, forms[len(inputs) :], strict=True):
+            result = self._make(value, form, "activations")
+            result.is_first_result = do == "compute"
             result.is_protected = result.tensor in self.pinned.preserved
-            self._check_pinned_layout(value)
-        if step.overwrites is not None:
-            receiver = self.ledger.buffer_of[step.outputs[0]]
-            self.overwritten.append((sources[step.overwrites], receiver))
-        price = self._price(op, step, strategy, sources)
-        if price.workspace_bytes:
-            self.ledger.end_scratch(self.ledger.hold(op.name, "workspace", price.workspace_bytes))
-        self.clocks[self.phase].launches += price.launches
-        self.clocks[self.phase].blocking_s += price.wire_s
-        if step.do == "recompute":
-            self.clocks[self.phase].recompute_s += price.time_s - price.wire_s
+            if self.pinned.layouts:
+                self._check_pinned_layout(result.tensor, form.layout)
+        if slot is not None:
+            self.overwritten.append((sources[slot], self.ledger.buffer_of[outputs[0]]))
+        if self.host.peak_bytes and not self.host.holds_none_of(sources):
+            price = self._with_staging(price, traits, inputs, sources)
+        if stepped:
+            price = self._with_gathers(price, name, stepped)
+        self._charge(name, price, do == "recompute")
+
+    def _view(
+        self, viewed: int, source: Allocation, outputs: tuple[int, ...], forms: tuple[Form, ...]
+    ) -> None:
+        self._require_on_device(source)
+        assert source.owner is not None
+        base_bytes = self.values.form(source.owner).whole_bytes
+        for value, form in zip(outputs, forms, strict=True):
+            if viewed in self.partial_views or form.whole_bytes != base_bytes:
+                self.partial_views.add(value)
+            self.ledger.define(value, source)
+            self._inherit_origin(value, viewed)
+
+    def _charge(self, name: str, price: OpPrice, is_repeat: bool) -> None:
+        time_s, workspace_bytes, launches, wire_s = price
+        if workspace_bytes:
+            self.ledger.end_scratch(self.ledger.hold(name, "workspace", workspace_bytes))
+        clock = self.clocks[self.phase]
+        clock.launches += launches
+        clock.blocking_s += wire_s
+        if is_repeat:
+            clock.recompute_s += time_s - wire_s
         else:
-            self.clocks[self.phase].compute_s += price.time_s - price.wire_s
+            clock.compute_s += time_s - wire_s
 
     def _stepped(self, op: Op) -> dict[int, str]:
         """By slot, the parameters that an op of the optimizer updates on their state's shards."""
-        slots = op.updates if op.phase == "optimizer" else ()
-        return {slot: op.inputs[slot] for slot in slots if op.inputs[slot] in self.states}
+        slots, names = op.updates if op.phase == "optimizer" else (), op.inputs
+        return {slot: names[slot] for slot in slots if names[slot] in self.states}
 
     def _check_exchange(self, op: Op, strategy: Strategy) -> None:
         """Checks that rows come back from their experts by the way that they went."""
-        if matrices := self.shardings[op.name].matrices:
+        if matrices := self.traits[op.name].sharding.matrices:
             is_placed = set(exchanging_axes(strategy, matrices)) <= set(self.expert_axes)
             require(is_placed, Violation.exchange_axis, op.name)
-        elif self.expert_axes and op.kind in (experts.DISPATCH, experts.COMBINE):
+        elif self.expert_axes:
             name, layout = op.inputs[experts.CHOICES], strategy[experts.CHOICES]
             is_same = self.dispatched_in.setdefault(name, layout) == layout
             require(is_same, Violation.exchange_layout, op.name)
 
-    def _price(self, op: Op, step: Run, strategy: Strategy, sources: list[Allocation]) -> OpPrice:
+    def _with_staging(
+        self, price: OpPrice, traits: Traits, inputs: tuple[int, ...], sources: list[Allocation]
+    ) -> OpPrice:
         """The optimizer's ops also fetch the state that rests on the host, and put it back."""
-        variant = None
-        if op.variants or step.pieces:
-            variant = next((each for each in op.variants if each.pieces == step.pieces), None)
-            require(variant, Violation.unknown_variant, op.name, step.pieces)
-        price = self.prices.op(self.graph, op, strategy, variant)
-        for slot, source in enumerate(sources if self.host.peak_bytes else ()):
+        for slot, source in enumerate(sources):
             if source in self.host:
                 is_staged = source.kind == "optimizer_state" and self.phase == "optimizer"
                 require(is_staged, Violation.wrong_place, source.tensor)
-                size_bytes = layouts.local_bytes(*self._value(step.inputs[slot]), self.mesh)
-                staging_s = self.host.prices.staging_s(size_bytes, slot in op.updates)
+                size_bytes = self.values.form(inputs[slot]).local_bytes
+                staging_s = self.host.prices.staging_s(size_bytes, slot in traits.updates)
                 price = price.plus(OpPrice(staging_s, size_bytes, 0))
-        for name in self._stepped(op).values():
-            if self.last_updates[name] == op.name:
-                ends = self._state_layout(name), self._resting(name)
-                price = price.plus(self.prices.regathering(self.graph.tensor_by_name[name], *ends))
         return price
 
-    def _check_turn(self, op: Op, step: Run) -> None:
-        require(op.view == (step.do == "view"), Violation.view_mismatch, op.name, step.do)
-        if step.do == "compute":
-            require(op.name not in self.computed, Violation.computed_twice, op.name)
-            require(op.phase == self.phase, Violation.wrong_phase, op.name)
-            if op.random or op.impure or op.updates:
-                require(op is next(self.effects), Violation.effect_order, op.name)
-            self.computed.add(op.name)
-            self.dense_left -= op.name in self.dense
-        elif step.do == "recompute":
-            require(op.name in self.computed, Violation.early_recompute, op.name)
-            require(op.phase == "forward", Violation.recompute_not_forward, op.name)
-            require(not (op.impure or op.updates), Violation.recompute_impure, op.name)
-            may_repeat = op.name not in self.pinned.single_run
-            require(may_repeat, Violation.recompute_forbidden, op.name)
-            is_plain = op.name not in self.recomputed and self.phase == "backward"
-            require(
-                is_plain or self.options.deep or self.graph.mode == "infer",
-                Violation.recompute_deep,
-                op.name,
-            )
-            self.recomputed.add(op.name)
+    def _with_gathers(self, price: OpPrice, name: str, stepped: dict[int, str]) -> OpPrice:
+        """Under ZeRO-1, the op that updates a parameter last also gathers it."""
+        for parameter in stepped.values():
+            state, resting = self._state_layout(parameter), self._resting(parameter)
+            if state != resting and self.last_updates[parameter] == name:
+                tensor = self.graph.tensor_by_name[parameter]
+                price = price.plus(self.prices.regathering(tensor, state, resting))
+        return price
+
+    def _check_turn(self, name: str, traits: Traits, do: str) -> None:
+        if traits.is_view != (do == "view"):
+            raise Violation.view_mismatch.error(name, do)
+        if do == "compute":
+            if name in self.computed:
+                raise Violation.computed_twice.error(name)
+            if traits.phase != self.phase:
+                raise Violation.wrong_phase.error(name)
+            if traits.has_effects and name != next(self.effects):
+                raise Violation.effect_order.error(name)
+            self.computed.add(name)
+            self.dense_left -= traits.is_dense
+        elif do == "recompute":
+            require(name in self.computed, Violation.early_recompute, name)
+            require(traits.phase == "forward", Violation.recompute_not_forward, name)
+            require(not (self.ops[name].impure or traits.updates), Violation.recompute_impure, name)
+            require(name not in self.pinned.single_run, Violation.recompute_forbidden, name)
+            is_plain = name not in self.recomputed and self.phase == "backward"
+            may_repeat = is_plain or self.options.deep or self.graph.mode == "infer"
+            require(may_repeat, Violation.recompute_deep, name)
+            self.recomputed.add(name)
 
     def _check_draws(self, op: Op, strategy: Strategy) -> None:
         """Checks that random numbers are drawn again on the same shards, or they would differ."""
@@ -314,31 +326,31 @@ class Machine:
     def _use(self, buffer: Allocation, by_recompute: bool = False) -> None:
         """Notes a read, and holds a kept forward result against the pins."""
         buffer.users.append(self.ledger.step)
-        writer, pinned = self.writer.get(buffer.tensor), self.pinned
-        if self.phase != "backward" or not buffer.is_first_result or writer in pinned.single_run:
+        if not (self._has_recompute_pins and self.phase == "backward" and buffer.is_first_result):
+            return
+        writer, pinned = self.graph.writer_of[buffer.tensor].name, self.pinned
+        if writer in pinned.single_run:
             return
         require(writer not in pinned.always, Violation.pinned_recompute, writer)
         if by_recompute and pinned.split_points is not None:
             is_allowed = buffer.tensor in pinned.split_points
             require(is_allowed, Violation.pinned_split_point, buffer.tensor)
 
-    def _check_pinned_layout(self, value: int) -> None:
-        tensor, layout = self.decoded[value]
-        if pinned := self.pinned.layouts.get(tensor.name):
-            is_kept = layouts.plainly(layout, tensor.shape, self.mesh) == pinned
-            require(is_kept, Violation.pinned_layout, tensor.name)
+    def _check_pinned_layout(self, name: str, layout: Layout) -> None:
+        if pinned := self.pinned.layouts.get(name):
+            shape = self.graph.tensor_by_name[name].shape
+            is_kept = layouts.plainly(layout, shape, self.mesh) == pinned
+            require(is_kept, Violation.pinned_layout, name)
 
-    def _check_versions(self, op: Op, step: Run) -> None:
+    def _check_versions(self, op: str, traits: Traits, inputs: tuple[int, ...]) -> None:
         """Checks that an op sees each given tensor as it would in the graph's own order."""
-        for value in step.inputs:
-            if value in self.origin:
-                name, version = self._version(value)
-                is_due = version == self.due_versions.get((op.name, name), 0)
-                require(is_due, Violation.stale_read, op.name, name)
-        for index in op.updates:
-            name = op.inputs[index]
-            is_original = step.inputs[index] == self.plan.given[name]
-            require(is_original, Violation.updates_copy, op.name, name)
+        for value in filter(self.origin.__contains__, inputs):
+            name, version = self._version(value)
+            if version != self.due_versions.get((op, name), 0):
+                raise Violation.stale_read.error(op, name)
+        for slot in traits.updates:
+            name = self.values.names[inputs[slot]]
+            require(inputs[slot] == self.plan.given[name], Violation.updates_copy, op, name)
             self.versions[name] += 1
 
     def _version(self, value: int) -> tuple[str, int]:
@@ -350,41 +362,47 @@ class Machine:
         if source in self.origin:
             self.origin[value] = self._version(source)
 
-    def _overwrite(self, op: Op, step: Run, index: int, sources: list[Allocation]) -> None:
-        require(self.options.reuse, Violation.reuse_forbidden)
-        require(index in op.overwrites, Violation.not_a_donor, op.name, index)
-        donor = sources[index]
-        require(sources.count(donor) == 1, Violation.donor_read_twice, op.name)
-        tensor, layout = self._value(step.outputs[0])
-        fits = (
-            self._value(step.inputs[index])[1] == layout
-            and donor.size_bytes == layouts.local_bytes(tensor, layout, self.mesh)
-        )  # fmt: skip
-        require(fits, Violation.donor_size, op.name)
-        is_dense_donor = step.inputs[index] not in self.partial_views
-        require(is_dense_donor, Violation.donor_not_dense, op.name)
-        self.ledger.release(step.inputs[index])
+    def _overwrite(
+        self,
+        op: Op,
+        inputs: tuple[int, ...],
+        slot: int,
+        forms: tuple[Form, ...],
+        sources: list[Allocation],
+    ) -> None:
+        if not self.options.reuse:
+            raise Violation.reuse_forbidden.error()
+        if slot not in op.overwrites:
+            raise Violation.not_a_donor.error(op.name, slot)
+        donor, result = sources[slot], forms[len(inputs)]
+        if sources.count(donor) != 1:
+            raise Violation.donor_read_twice.error(op.name)
+        given_up = self.values.form(inputs[slot])
+        if given_up.layout != result.layout or donor.size_bytes != result.local_bytes:
+            raise Violation.donor_size.error(op.name)
+        if inputs[slot] in self.partial_views:
+            raise Violation.donor_not_dense.error(op.name)
+        self.ledger.release(inputs[slot])
+
+    def _free(self, step: Free) -> None:
+        for value in step.values:
+            buffer = self.ledger.release(value)
+            if buffer.owner != value:
+                raise Violation.view_freed.error()
+            self.host.release(buffer)
 
     def _start(self, step: Start) -> None:
-        tensor, layout = self._value(step.source)
+        tensor, _ = self.values.decode(step.source)
         source = self.ledger.read(step.source)
         self._require_on_device(source)
-        hops: list[Hop] = []
-        for collective in step.collectives:
-            hop = hop_between(layout, self._parse(collective.layout, tensor), self.mesh)
-            if hop is None or (hop.kind, hop.axis) != (collective.kind, collective.axis):
-                raise Violation.illegal_collective.error(collective.kind, tensor.name)
-            hops.append(hop)
-            layout = hop.after
-        arrives = hops and layout == self._value(step.target, tensor.name)[1]
-        require(arrives, Violation.wrong_arrival, tensor.name)
+        hops, price, uses_network = self.verdicts.on_copy(step, self.phase)
         self._use(source)
-        self._check_collectives(tensor, hops)
-        target = self._make(step.target, "copies")
+        if uses_network and self.phase != "optimizer" and tensor.name in self.pinned.moved_once:
+            copy = (tensor.name, hops[-1].after)
+            require(copy not in self.moved, Violation.pinned_collective, tensor.name)
+            self.moved.add(copy)
+        target = self._make(step.target, self.values.form(step.target), "copies")
         self._inherit_origin(step.target, step.source)
-        price = self.prices.reshard(tensor, hops)
-        if not step.background:
-            price = self.prices.blocking(price, PHASES.index(self.phase))
         scratch = self.ledger.hold(tensor.name, "workspace", price.scratch_bytes)
         target.is_arriving = True
         source.transfers += 1
@@ -404,23 +422,18 @@ class Machine:
             require(self.dense_left, Violation.no_work_after, tensor.name)
             self.reductions[target] = tensor.name
 
-    def _check_collectives(self, tensor: Tensor, hops: list[Hop]) -> None:
-        kinds = {hop.kind for hop in hops}.intersection(NETWORK_KINDS)
-        for kind in sorted(kinds.difference(self.options.collectives)):
-            raise Violation.unavailable_collective.error(kind)
-        if kinds and self.phase != "optimizer" and tensor.name in self.pinned.moved_once:
-            copy = (tensor.name, hops[-1].after)
-            require(copy not in self.moved, Violation.pinned_collective, tensor.name)
-            self.moved.add(copy)
-
     def _wait(self, step: Wait) -> None:
+        if step.target in self.host.transfers:
+            clock = self.clocks[self.phase]
+            clock.blocking_s += self.host.wait(step.target, clock.busy_s)
+            return
         transfer = self.transfers.pop(step.target, None)
         if transfer is None:
             raise Violation.not_started.error(step.target)
         target = transfer.target
         self.finished[step.target] = transfer
         if transfer.step.background and target.tensor in self.weights:
-            has_cover = self.dense_left < len(self.dense)
+            has_cover = self.dense_left < self.dense_count
             require(has_cover, Violation.no_work_before, target.tensor)
         target.is_arriving = False
         transfer.source.transfers -= 1
@@ -429,15 +442,17 @@ class Machine:
         self.blocked_on = None
 
     def _copy_with_host(self, step: HostCopy) -> None:
-        tensor, layout = self._value(step.source)
+        tensor, layout = self.values.decode(step.source)
         source, leaves = self.ledger.read(step.source), step.do == "offload"
         is_result = source.owner == step.source and tensor.role not in GIVEN_ROLES
         require(is_result, Violation.not_offloadable, tensor.name)
         require((source in self.host) != leaves, Violation.wrong_place, tensor.name)
-        is_same = self._value(step.target, tensor.name)[1] == layout
+        is_same = self.values.form(step.target, tensor.name).layout == layout
         require(is_same, Violation.offload_layout, tensor.name)
         source.users.append(self.ledger.step)
-        target = self._make(step.target, "activations", on_host=leaves)
+        target = self._make(
+            step.target, self.values.form(step.target), "activations", on_host=leaves
+        )
         target.is_first_result = source.is_first_result
         self._inherit_origin(step.target, step.source)
         clock = self.clocks[self.phase]
@@ -446,10 +461,11 @@ class Machine:
         self.host.send(source, target, clock.busy_s)
 
     def _require_on_device(self, buffer: Allocation) -> None:
-        require(buffer not in self.host, Violation.wrong_place, buffer.tensor)
+        if buffer in self.host:
+            raise Violation.wrong_place.error(buffer.tensor)
 
     def _deliver(self, step: Deliver) -> None:
-        tensor, layout = self._value(step.value)
+        tensor, layout = self.values.decode(step.value)
         buffer = self.ledger.read(step.value)
         self._require_on_device(buffer)
         self._use(buffer)
@@ -480,7 +496,7 @@ class Machine:
 
     def _deliver_sum(self, value: int, buffer: Allocation) -> None:
         """Takes the one reduction of a gradient that was held back through the passes."""
-        tensor, layout = self._value(value)
+        tensor, layout = self.values.decode(value)
         name, transfer = tensor.name, self.finished.get(value)
         is_of_sum = (
             transfer is not None
@@ -507,63 +523,57 @@ class Machine:
             return all(placement in (resting, PARTIAL) for placement, resting in pairs)
         owner = tensor.state_of or tensor.gradient_of
         if owner and self.graph.tensor_by_name[owner].shape == tensor.shape:
-            hops = regathering(layout, self._resting(owner), tensor.shape, self.mesh)
+            hops = self._regathering(layout, self._resting(owner), tensor.shape, self.mesh)
             may_gather = hops == [] or (hops and self.options.may_shard_state)
             return bool(may_gather) and layout == self._state_layout(owner)
         return layout == layouts.replicated(self.mesh)
 
     def _resting(self, name: str) -> Layout:
-        return self._value(self.plan.given[name])[1]
+        return self.values.form(self.plan.given[name]).layout
 
     def _state_layout(self, parameter: str) -> Layout:
         """How its state and its reduced gradient lie: as it does itself, unless under ZeRO-1."""
         return self._resting(self.states.get(parameter, parameter))
 
-    def _make(self, value: int, kind: MemoryKind, on_host: bool = False) -> Allocation:
-        tensor, layout = self._value(value)
-        entry, whole_bytes = self.plan.values[value], layouts.local_bytes(tensor, layout, self.mesh)
-        size_bytes = 0 if on_host else whole_bytes
-        require(entry.on_host == on_host, Violation.wrong_place, tensor.name)
-        require(
-            entry.size_bytes == size_bytes, Violation.value_size, value, tensor.name, size_bytes
-        )
-        buffer = self.ledger.hold(tensor.name, kind, size_bytes)
+    def _make(self, value: int, form: Form, kind: MemoryKind, on_host: bool = False) -> Allocation:
+        name, size_bytes = self.values.names[value], 0 if on_host else form.local_bytes
+        if form.on_host != on_host:
+            raise Violation.wrong_place.error(name)
+        if form.stated_bytes != size_bytes:
+            raise Violation.value_size.error(value, name, size_bytes)
+        buffer = self.ledger.hold(name, kind, size_bytes)
         self.ledger.define(value, buffer)
         if on_host:
-            self.host.hold(
-                buffer, whole_bytes, self.options.in_flight if kind == "activations" else 1
-            )
+            copies = self.options.in_flight if kind == "activations" else 1
+            self.host.hold(buffer, form.local_bytes, copies)
         return buffer
 
-    def _value(self, value: int, expected: str | None = None) -> tuple[Tensor, Layout]:
-        known = self.decoded.get(value)
-        if known and expected in (None, known[0].name):
-            return known
-        if value >= len(self.plan.values):
-            raise Violation.unknown_value.error(value)
-        entry = self.plan.values[value]
-        tensor = self.graph.tensor_by_name.get(entry.tensor)
-        if tensor is None or expected not in (None, entry.tensor):
-            raise Violation.wrong_tensor.error(value, entry.tensor)
-        known = self.decoded[value] = tensor, self._parse(entry.layout, tensor)
-        return known
 
-    def _parse(self, texts: tuple[str, ...], tensor: Tensor) -> Layout:
-        try:
-            layout = parse_layout(texts, tensor.shape)
-        except ValueError as error:
-            raise Violation.bad_layout.error(tensor.name, error) from None
-        if not layouts.is_legal(layout, self.mesh):
-            raise Violation.illegal_layout.error(tensor.name, list(texts))
-        return layout
+# A table, since `isinstance` is slow for pydantic's classes.
+_ACTIONS: dict[type[Step], Callable[[Machine, Any], None]] = {
+    Run: Machine._run,
+    Start: Machine._start,
+    HostCopy: Machine._copy_with_host,
+    Wait: Machine._wait,
+    Deliver: Machine._deliver,
+    Free: Machine._free,
+}
 
 
-def _versions_read(graph: Graph) -> dict[tuple[str, str], int]:
+@once_per_graph
+def _effects(graph: Graph) -> list[str]:
+    """The ops that must keep their order."""
+    traits = graph.per_op(traits_of)
+    return [op.name for op in graph.ordered_ops if traits[op.name].has_effects]
+
+
+@once_per_graph
+def _versions_read(graph: Graph) -> Mapping[tuple[str, str], int]:
     """How often a tensor has been updated when an op reads it or a view of it, if at all."""
     updates: Counter[str] = Counter()
     versions = {}
-    for op in graph.ordered_ops:
-        bases = [graph.base_of_view.get(name, name) for name in op.inputs] if updates else []
+    for op in dropwhile(lambda op: not op.updates, graph.ordered_ops):
+        bases = [graph.base_of_view.get(name, name) for name in op.inputs]
         for name in filter(updates.__contains__, bases):
             versions[op.name, name] = updates[name]
         for index in op.updates:

@@ -1,53 +1,86 @@
 """Writes a schedule as a plan document."""
 
-from meshplan.schemas.graph import PHASES
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from meshplan.schemas.document import canonical_json, sorted_json
+from meshplan.schemas.graph import PHASES, Graph, once_per_graph
 from meshplan.schemas.layout import format_layout
-from meshplan.schemas.plan import Choices, Plan, RepeatedCopy, tensor_infos
+from meshplan.schemas.plan import Choices, Plan, RepeatedCopy, TensorInfo, tensor_infos
 from meshplan.schemas.summary import Summary
 from meshplan.solver.emit.ordering import ordering_edges
-from meshplan.solver.emit.steps import JsonObject, StepWriter, collectives_of
+from meshplan.solver.emit.steps import JsonObject, StepWriter, collectives_of, without_empty
 from meshplan.solver.schedule.schedule import Schedule, Timed
 from meshplan.solver.space.flow import OPTIMIZER
 
 
-def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None) -> Plan:
-    """The plan's steps, under a summary that does not have their figures yet.
+class Draft(NamedTuple):
+    """A plan whose summary lacks its figures, with the canonical JSON of its large fields."""
 
-    `merged` is the schedule with buckets. The parts are validated in one call, for speed.
-    """
-    space, timed = schedule.space, merged or schedule
+    plan: Plan
+    written: dict[str, bytes]
+
+
+def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None) -> Plan:
+    """The plan's steps, under a summary that does not have their figures yet."""
+    return write_draft(schedule, summary, merged).plan
+
+
+def write_draft(schedule: Schedule, summary: Summary, merged: Timed | None = None) -> Draft:
+    """`merged` is the schedule with buckets. The parts are validated in one call, for speed."""
+    graph, timed = schedule.space.graph, merged or schedule
     writer, targets = StepWriter(timed), timed.events.reshards.target.tolist()
-    phases = [
-        {"name": name, "repeat": 1 if phase == OPTIMIZER else space.flow.passes, "steps": steps}
-        for phase, (name, steps) in enumerate(zip(PHASES, writer.steps, strict=True))
-        if steps
-    ]
+    places = without_empty({"offsets": writer.offsets, "workspaces": writer.workspaces})
+    optional = {
+        "edges": _edges(schedule),
+        "split_points": _split_points(schedule),
+        "reuses": writer.reuses,
+        "buckets": [
+            {"targets": [writer.value_of[targets[reshard]] for reshard in bucket]}
+            for bucket in timed.events.buckets
+        ],
+        "ordering": ordering_edges(graph, writer),
+    }
+    large = {
+        "values": writer.values,
+        "phases": _phases(writer, schedule.space.flow.passes),
+        "arena": dict(sorted({"size_bytes": timed.placed.size_bytes, **places}.items())),
+        **without_empty(optional),
+    }
     plan = Plan.model_validate(
         {
             "summary": summary,
-            "target": space.graph.target,
-            "capture": space.graph.capture,
-            "tensors": tensor_infos(space.graph),
-            "values": writer.values,
+            "target": graph.target,
+            "capture": graph.capture,
+            "tensors": tensor_infos(graph),
             "given": writer.given,
-            "phases": phases,
             "memory_bytes": (),
             "choices": choices_of(schedule),
-            "edges": _edges(schedule),
-            "split_points": _split_points(schedule),
-            "reuses": writer.reuses,
-            "buckets": [
-                {"targets": [writer.value_of[targets[reshard]] for reshard in bucket]}
-                for bucket in timed.events.buckets
-            ],
-            "arena": {
-                "size_bytes": timed.placed.size_bytes,
-                "offsets": writer.offsets,
-                "workspaces": writer.workspaces,
-            },
+            **large,
         }
     )
-    return plan.model_copy(update={"ordering": ordering_edges(space.graph, plan)})
+    written = {name: sorted_json(content) for name, content in large.items()}
+    return Draft(plan, written | {"tensors": _tensors_json(graph)})
+
+
+def _phases(writer: StepWriter, passes: int) -> list[JsonObject]:
+    phases = []
+    for phase, (start, end) in enumerate(pairwise([0, *writer.phase_ends])):
+        repeat = {"repeat": passes} if passes > 1 and phase != OPTIMIZER else {}
+        if start < end:
+            phases.append({"name": PHASES[phase], **repeat, "steps": writer.steps[start:end]})
+    return phases
+
+
+@once_per_graph
+def _tensors_json(graph: Graph) -> bytes:
+    infos = TypeAdapter(Mapping[str, TensorInfo]).dump_python(
+        tensor_infos(graph), exclude_defaults=True
+    )
+    return canonical_json(infos)
 
 
 def choices_of(schedule: Schedule) -> Choices:
@@ -70,11 +103,11 @@ def _edges(schedule: Schedule) -> list[JsonObject]:
         hops = schedule.space.routers[read.buffer].route(source, target).hops
         edges.append(
             {
-                "tensor": tensor.name,
+                "collectives": collectives_of(tensor, hops),
                 "reader": read.node.op.name if read.node.op else "",
                 "source": format_layout(source, tensor.shape),
                 "target": format_layout(target, tensor.shape),
-                "collectives": collectives_of(tensor, hops),
+                "tensor": tensor.name,
             }
         )
     return edges

@@ -3,15 +3,17 @@
 import math
 from typing import Any, NamedTuple
 
+from meshplan.schemas.graph import Graph, once_per_graph
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.summary import Progress, Summary
+from meshplan.schemas.units import format_bytes
 from meshplan.simulator.cost.parallel.experts import expert_axes
 from meshplan.simulator.cost.presets import caveats
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.verifier.replay import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
-from meshplan.solver.emit.plan import draft_plan
+from meshplan.solver.emit.plan import Draft, draft_plan, write_draft
 from meshplan.solver.engines import OPTIMAL_GAP, PROVED_MEMORY_GAP
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.schedule.buckets import bucketed
@@ -103,9 +105,11 @@ class OutcomeWriter:
             throughput=throughput(self._space.graph, request, found.step_time_s),
             **least,
         )
-        plan = draft.model_copy(update={"summary": summary, "memory_bytes": found.memory_bytes})
+        plan = draft.plan.model_copy(
+            update={"summary": summary, "memory_bytes": found.memory_bytes}
+        )
         check_claims(plan, found)
-        stamp = {"plan_id": plan.id, "solve_time_s": self._clock.elapsed_s}
+        stamp = {"plan_id": plan.id_given(draft.written), "solve_time_s": self._clock.elapsed_s}
         summary = summary.model_copy(update=stamp)
         return Outcome(summary, plan.model_copy(update={"summary": summary}))
 
@@ -122,11 +126,11 @@ class OutcomeWriter:
             **_least_memory(within_reach(leanest.needed_bytes, bound_bytes), bound_bytes),
         )
 
-    def _replay(self, schedule: Schedule, budget_bytes: int) -> tuple[Plan, Replay]:
+    def _replay(self, schedule: Schedule, budget_bytes: int) -> tuple[Draft, Replay]:
         merged = schedule.merged or bucketed(schedule, budget_bytes)
         blank = self._summary(Incumbent(budget_bytes), status="feasible")
-        draft = draft_plan(schedule, blank, merged)
-        return draft, replay(self._space.graph, draft)
+        draft = write_draft(schedule, blank, merged)
+        return draft, replay(self._space.graph, draft.plan)
 
     def _summary(self, known: Incumbent, **figures: Any) -> Summary:
         request, own = self._space.request, [recipe.baseline for recipe in known.recipes]
@@ -238,13 +242,23 @@ def _search_space(space: Space, has_nested: bool) -> str:
     return "; ".join(parts) + "."
 
 
+@once_per_graph
+def _unruled(graph: Graph) -> dict[str, list[str]]:
+    """By kind, the ops that nothing says how to split."""
+    unruled: dict[str, list[str]] = {}
+    for op in graph.ops:
+        if op.rule is None and not op.strategies:
+            unruled.setdefault(op.kind, []).append(op.name)
+    return unruled
+
+
 def _warnings(space: Space) -> tuple[str, ...]:
     request = space.request
     warnings = caveats(space.graph, request.devices)
     if request.memory_budget_bytes > request.devices.memory_bytes:
         warnings.append(
-            f"The budget of {request.memory_budget_bytes} bytes is more than the device's "
-            f"{request.devices.memory_bytes}; the plan may not fit on it."
+            f"The budget of {format_bytes(request.memory_budget_bytes)} is more than the device's "
+            f"{format_bytes(request.devices.memory_bytes)}; the plan may not fit on it."
         )
     if request.options.runtime != OWN_RUNTIME and expert_axes(space.roles):
         warnings.append(
@@ -252,11 +266,7 @@ def _warnings(space: Space) -> tuple[str, ...]:
             f"{request.options.runtime}, a rank that gets more needs more memory than planned, "
             "unless tokens are dropped."
         )
-    unruled: dict[str, list[str]] = {}
-    for op in space.graph.ops if space.mesh else ():
-        if op.rule is None and not op.strategies:
-            unruled.setdefault(op.kind, []).append(op.name)
-    for kind, names in unruled.items():
+    for kind, names in _unruled(space.graph).items() if space.mesh else ():
         shown = ", ".join(map(repr, names[:NAMES_SHOWN]))
         more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
         warnings.append(

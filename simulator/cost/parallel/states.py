@@ -4,14 +4,17 @@ Its gradient is delivered as the state lies. The optimizer's ops update each ran
 parameter in place, and the last of them gathers the shards again.
 """
 
-from meshplan.schemas.graph import Graph
+from collections.abc import Mapping
+
+from meshplan.schemas.graph import Graph, once_per_graph
 from meshplan.schemas.layout import REPLICATED, Layout
 from meshplan.schemas.rule import Shape
 from meshplan.simulator.cost.collectives import Hop, hop_between
 from meshplan.simulator.cost.layouts import Mesh, can_rest
 
 
-def first_states(graph: Graph) -> dict[str, str]:
+@once_per_graph
+def first_states(graph: Graph) -> Mapping[str, str]:
     """For each parameter that has state of its own shape, the first such state."""
     tensors = graph.tensor_by_name
     return {
@@ -21,7 +24,8 @@ def first_states(graph: Graph) -> dict[str, str]:
     }
 
 
-def last_updates(graph: Graph) -> dict[str, str]:
+@once_per_graph
+def last_updates(graph: Graph) -> Mapping[str, str]:
     """For each tensor that the optimizer updates, the last op that does."""
     ops = (op for op in graph.ordered_ops if op.phase == "optimizer")
     return {op.inputs[slot]: op.name for op in ops for slot in op.updates}

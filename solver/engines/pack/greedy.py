@@ -18,8 +18,8 @@ HURRIED_PLACEMENTS = 12_000
 
 def pack_greedily(lifetimes: Lifetimes, is_hurried: bool = False) -> Ints:
     """The lowest of a few packings. Sizes are positive, and there is at least one buffer."""
-    best = _lowest(lifetimes, _sweeps(lifetimes), lifetimes.peak)
     good_height = lifetimes.peak * (1 + GOOD_WASTE)
+    best = _lowest(lifetimes, _sweeps(lifetimes), good_height if is_hurried else lifetimes.peak)
     if lifetimes.height(best) <= good_height or len(best) > MOST_BUFFERS_TO_FIT:
         return best
     fits = islice(_first_fits(lifetimes), HURRIED_PLACEMENTS // len(best) if is_hurried else None)
@@ -38,9 +38,9 @@ def _sweeps(lifetimes: Lifetimes) -> Iterator[Ints]:
     first, last, size = lifetimes.first, lifetimes.last, lifetimes.size
     fullest = int(lifetimes.load.argmax())
     at_peak = np.flatnonzero((first <= fullest) & (last >= fullest))
-    for keys in ((-last, first), (first, -last), (first - last,)):
-        stack = at_peak[np.lexsort([key[at_peak] for key in keys])]
-        for hugs in (True, False):
+    for hugs in (True, False):
+        for keys in ((first, -last), (-last, first), (first - last,)):
+            stack = at_peak[np.lexsort([key[at_peak] for key in keys])]
             offsets = np.zeros_like(size)
             offsets[stack] = size[stack].cumsum() - size[stack]
             _sweep(first - fullest, last - fullest, size, offsets, lifetimes.peak, hugs)
