@@ -19,7 +19,7 @@ Convert = Callable[[Any, str], Any]
 """From a part of a layout or an argument, and its name, to what stands for it."""
 GENERATOR_STATE_BYTES = 5056
 """The CPU's generator is restored through a tensor."""
-_OUR_OWN = ("aten", "meshplan")
+OUR_OWN = ("aten", "meshplan")
 
 
 @dataclass(eq=False)
@@ -132,7 +132,7 @@ class OpCall:
     @property
     def may_draw(self) -> bool:
         """A user's op often draws without saying so."""
-        return self.random or (self.op is not None and self.op.namespace not in _OUR_OWN)
+        return self.random or (self.op is not None and self.op.namespace not in OUR_OWN)
 
     @property
     def operands(self) -> list[tuple[str, SsaValue]]:
@@ -141,7 +141,13 @@ class OpCall:
 
     @property
     def inputs(self) -> list[SsaValue]:
-        return [value for given in self.arguments.values() for value in _values_in(given)]
+        values = []  # Every pass over a program asks this of every call, so it is spelled out.
+        for given in self.arguments.values():
+            if type(given) is SsaValue:
+                values.append(given)
+            elif isinstance(given, (list, tuple)):
+                values += [item for item in given if type(item) is SsaValue]
+        return values
 
     @property
     def outputs(self) -> list[SsaValue]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
@@ -53,7 +53,9 @@ def describe(
     states, updates = optimizer_step(pairs, idle, settings)
     if settings.mode == "train":
         states.append(_LOOP_SCALARS)
-    ops = [_op(call, settings) | user_rules.fields_for(call) for call in program.calls] + updates
+    known: dict[Hashable, dict[str, Any]] = {}
+    ops = [_op(call, settings, known) | user_rules.fields_for(call) for call in program.calls]
+    ops += updates
     used = {op["phase"] for op in ops}
     return Graph.parse(
         {
@@ -133,21 +135,50 @@ def _tensors(program: TracedProgram) -> dict[SsaValue, Tensor]:
     }
 
 
-def _op(call: OpCall, settings: CaptureSettings) -> dict[str, Any]:
-    inputs, outputs, entry = call.inputs, call.outputs, entry_for(call)
-    fields: dict[str, Any] = {
+def _op(
+    call: OpCall, settings: CaptureSettings, known: dict[Hashable, dict[str, Any]]
+) -> dict[str, Any]:
+    """`known` has the work of each form of call so far, which repeated blocks share."""
+    inputs = call.inputs
+    form = _form_of(call) if call.kernel is call.op else call
+    if (work := known.get(form)) is None:
+        work = known[form] = _work(call, settings)
+    fields = work | {
         "name": call.name,
-        "kind": call.kind,
         "inputs": [value.name for value in inputs],
-        "outputs": [value.name for value in outputs],
+        "outputs": [value.name for value in call.outputs],
         "phase": call.phase,
         "scope": call.scope,
+    }
+    if call.view or call.kernel is chunked_loss:
+        return fields
+    is_update = call.kernel is kernels.write_back and inputs[0].role != "input"
+    return fields | {
+        "impure": call.impure,
+        "updates": [0] if is_update else [],
+        "overwrites": [i for i in range(len(inputs)) if in_place_kernel(call, i)],
+    }
+
+
+def _form_of(call: OpCall) -> Hashable:
+    def form(given: Any) -> Hashable:
+        if isinstance(given, SsaValue):
+            return given.shape, given.stride, given.dtype
+        return tuple(map(form, given)) if isinstance(given, list | tuple) else repr(given)
+
+    return call.kernel, *call.arguments, form([*call.arguments.values(), *call.results])
+
+
+def _work(call: OpCall, settings: CaptureSettings) -> dict[str, Any]:
+    """The fields that follow from the kernel, its other arguments and its operands' layouts."""
+    entry = entry_for(call)
+    fields: dict[str, Any] = {
+        "kind": call.kind,
         "attributes": _attributes(call),
         "rule": entry and ((not settings.exact and entry.inexact_rule) or entry.rule)(call),
     }
     if call.view:
         return fields | {"view": True}
-    is_update = call.kernel is kernels.write_back and inputs[0].role != "input"
     fields |= work_fields(call, entry)
     if call.kernel is chunked_loss:
         return fields | {"variants": chunk_variants(call, settings)}
@@ -155,9 +186,6 @@ def _op(call: OpCall, settings: CaptureSettings) -> dict[str, Any]:
         "time_s": costs.serial_time_s(call, settings.target),
         "workspace_bytes": workspace_bytes(call, settings),
         "random": call.random,
-        "impure": call.impure,
-        "updates": [0] if is_update else [],
-        "overwrites": [i for i in range(len(inputs)) if in_place_kernel(call, i)],
     }
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.internals import FakeLayout, OpOverload, schema
-from meshplan.adapters.pytorch.program import flatten
+from meshplan.adapters.pytorch.program import OUR_OWN, flatten
 from meshplan.adapters.pytorch.routed import ROW_ALIGNMENT_BYTES
 from meshplan.adapters.pytorch.symbols import SYMBOLIC, expression
 
@@ -45,7 +45,7 @@ def cached_result(op: OpOverload, arguments: dict[str, Any], own: Answers | None
 
 
 def _cached(op: OpOverload, arguments: dict[str, Any], answers: Answers) -> Any:
-    if op.namespace != "aten" or schema(op).written:
+    if op.namespace not in OUR_OWN or schema(op).written:
         return op(**arguments)
     try:
         forms = tuple([(name, _form(given)) for name, given in arguments.items()])

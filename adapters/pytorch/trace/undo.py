@@ -5,7 +5,7 @@ import functools
 import itertools
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -22,6 +22,7 @@ _ITERATORS: tuple[type, ...] = (
     type(iter([])),
     type(iter(range(0))),
 )
+_PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set, tuple})
 _LIBRARIES = sys.stdlib_module_names | {"torch", "transformers", "numpy", "meshplan"}
 """Their globals and classes hold no state of the user's."""
 _Undo = Callable[[], object]
@@ -55,6 +56,8 @@ class _Snapshot:
 
     def _visit(self, item: Any) -> list[Any]:
         """Notes how to restore the item, and returns what it holds."""
+        if type(item) in _PLAIN_CONTAINERS:  # most items: each module has a dozen tables
+            return self._container(item)
         if isinstance(item, FunctionType):
             return self._function(item)
         if isinstance(item, MethodType):
@@ -73,6 +76,9 @@ class _Snapshot:
         return held
 
     def _container(self, item: Any) -> list[Any]:
+        if type(item) in (dict, OrderedDict, set) and not item:
+            self.undos.append(item.clear)
+            return []
         if isinstance(item, dict):
             old = dict(item.items())
             spares = {k: copy.copy(v) for k, v in old.items() if isinstance(v, _ITERATORS)}
