@@ -4,7 +4,7 @@ from typing import Any
 
 from meshplan.adapters.ops.costs import chunked_loss_flops
 from meshplan.adapters.pytorch.chunked_loss import Scaling
-from meshplan.adapters.pytorch.describe.workspace import panel_bytes
+from meshplan.adapters.pytorch.describe.workspace import is_turned, panel_bytes
 from meshplan.adapters.pytorch.program import OpCall
 from meshplan.adapters.pytorch.settings import CaptureSettings
 
@@ -46,10 +46,10 @@ def chunk_variants(call: OpCall, settings: CaptureSettings) -> list[dict[str, An
         size = -(-rows // pieces)
         blocks = is_narrow * 2 * (of_weight * -(-2 * width // size) + of_hidden)
         is_packed = is_narrow and settings.target == "cpu"
-        sides = (size, width, classes), (size, classes, width), (classes, size, width)
-        packed_bytes = max(
-            panel_bytes(*each, own, settings.cpu) for each in sides[: 1 + 2 * any(wanted)]
-        )
+        matmuls = [(size, width, classes, (is_turned(hidden), is_turned(weight)))]
+        matmuls += [(size, classes, width, (False, weight.stride[0] != 1))] * of_hidden
+        matmuls += [(classes, size, width, (True, True))] * of_weight
+        packed_bytes = max(panel_bytes(*each, own, settings.cpu) for each in matmuls)
         return {
             "pieces": pieces,
             "kernels": _SMALL_KERNELS + int(passes) + casts + products + blocks,

@@ -29,6 +29,7 @@ _FEW_INDICES = 3072
 _SMALL_IMAGE_SIDES = 128
 """A result whose height and width sum to no more is resampled in channels-last copies."""
 _PANEL_ROWS, _PANEL_COLUMNS, _PANEL_DEPTH, _PANEL_SCRATCH_BYTES = 256, 64, 32, 16 * 1024
+_LONG_ROW = 2048
 _SORT_INDICES = 6
 """Per element that is sorted: keys and places, twice over, and what the sort is given."""
 _NEED_CONTIGUOUS = (
@@ -293,13 +294,27 @@ def _matmul(call: OpCall, cpu: Cpu) -> int:
         return 0
     left, right = call.inputs[-2:]
     (rows, depth), columns = left.shape[-2:], right.shape[-1] if right.rank > 1 else 1
-    return panel_bytes(rows, depth, columns, left.dtype.itemsize, cpu)
+    turned = is_turned(left), is_turned(right)
+    return panel_bytes(rows, depth, columns, turned, left.dtype.itemsize, cpu)
 
 
-def panel_bytes(rows: int, depth: int, columns: int, item_bytes: int, cpu: Cpu) -> int:
-    """oneDNN multiplies halves: each thread packs a panel of either operand, and sums in floats."""
+def is_turned(matrix: SsaValue) -> bool:
+    """Whether it lies in memory otherwise than row after row."""
+    return not matrix.is_contiguous or 1 in matrix.shape[-2:] or matrix.rank < 2
+
+
+def panel_bytes(
+    rows: int, depth: int, columns: int, turned: tuple[bool, bool], item_bytes: int, cpu: Cpu
+) -> int:
+    """oneDNN multiplies halves: each thread packs a panel of the right operand, and sums in floats.
+
+    It packs some rows of the left one too, if either is turned or the rows are long.
+    """
     sums = _FLOAT_BYTES * min(rows, _PANEL_ROWS) * _PANEL_COLUMNS
-    width = min(rows + columns, _PANEL_ROWS) + _PANEL_COLUMNS
+    packed_rows = rows + columns
+    if not turned[0] and depth < _LONG_ROW:
+        packed_rows = turned[1] * (rows + min(columns, _PANEL_DEPTH))
+    width = min(packed_rows, _PANEL_ROWS) + _PANEL_COLUMNS
     panels = width * (depth + -depth % _PANEL_DEPTH) * item_bytes
     return cpu.threads * (sums + panels + _PANEL_SCRATCH_BYTES)
 
