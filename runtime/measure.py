@@ -1,5 +1,6 @@
 """Measures the memory that PyTorch really allocates, to hold against a plan's prediction."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import accumulate
@@ -26,6 +27,7 @@ def peak_bytes(run: Callable[[], object], held: Iterable[Tensor] = ()) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return held_bytes + torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     # PyTorch 2.11 warns of this even where there is just one cycle.
     warnings.filterwarnings("ignore", "Warning: Profiler clears events")
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:

@@ -209,11 +209,11 @@ class ModelRunner:
 
     def _without_plan(self, invocation: Invocation) -> Any:
         settings = self.settings
-        if settings.precision != "bf16-mixed":
+        if not settings.is_mixed:
             return invocation.call_loss(settings.loss_fn, invocation.call_model(self._forward))
 
         def cast(path: str, tensor: Tensor) -> Tensor:
-            return tensor.bfloat16() if tensor.is_floating_point() else tensor
+            return tensor.to(settings.computing_dtype) if tensor.is_floating_point() else tensor
 
         kept = uncast_ids(self.model)
         casts = {id(p): cast(n, p) for n, p in self.model.named_parameters() if id(p) not in kept}

@@ -127,6 +127,9 @@ class Devices(Document):
         description="Selects the runtime's figures for its kernels and for the host's time; "
         "without it, only these figures count.",
     )
+    timed_op_factor: float = Field(
+        1.0, ge=1e-6, le=1e6, description="What an op's own measured time is multiplied by."
+    )
     is_estimate: bool = Field(
         False, description="The rates were not fitted to measured steps, which a summary then says."
     )

@@ -17,7 +17,7 @@ from meshplan.schemas.layout import parse_placement
 
 T = TypeVar("T")
 
-Precision = Literal["fp32", "bf16", "bf16-mixed"]
+Precision = Literal["fp32", "bf16", "bf16-mixed", "fp16-mixed"]
 Quantization = Literal["nf4", "int8"]
 OptimizerName = Literal[
     "adamw", "adamw-fused", "adamw-foreach", "adamw-8bit", "sgd", "sgd-momentum", "adafactor",

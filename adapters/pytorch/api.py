@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from meshplan.adapters.pytorch import sources
+from meshplan.adapters.pytorch import internals, sources
 from meshplan.adapters.pytorch.describe.optimizer_learning import OptimizerChoice, chosen_optimizer
 from meshplan.adapters.pytorch.huggingface.origin import with_origin
 from meshplan.adapters.pytorch.invocation import LossFunction
@@ -50,8 +50,9 @@ def capture(
             parameters. A copy is stepped on meta tensors, to learn its state and temporaries. Or
             a name: `adamw`, `adamw-fused`, `adamw-foreach`, `adamw-8bit`, `sgd`, `sgd-momentum`,
             `adafactor`, `muon` (with AdamW for all but the hidden matrices) or `none`.
-        precision: `fp32`, `bf16` or `bf16-mixed`. Default: the model's dtypes and any autocast,
-            which follows the model's device. Batch norm stays in float32 under `bf16-mixed`.
+        precision: `fp32`, `bf16`, `bf16-mixed` or `fp16-mixed`. Default: the model's dtypes and any
+            autocast, which follows the model's device. Under a mixed one, batch norm stays in
+            float32, and a frozen half-precision weight gets no copy in float32.
         mode: `train` or `infer`.
         target: `cuda` or `cpu`. Default: the model's device, and `cuda` for the meta device. A
             model that is not on a GPU gets the kernels that CUDA would choose.
@@ -103,10 +104,11 @@ def capture_source(
     settings = CaptureSettings(
         optimizer=optimizer, precision=precision, exact=exact, loss_only=loss_only, **choices
     )
-    example = sources.load(source, batch, seq, settings, lora, quantize)
-    settings = replace(settings, optimizer=chosen_optimizer(optimizer, example.model))
-    invocation, _ = example_call(example.model, example.args, example.kwargs, None)
-    step, _ = capture_step(example.model, invocation, settings)
+    with internals.collector_paused():
+        example = sources.load(source, batch, seq, settings, lora, quantize)
+        settings = replace(settings, optimizer=chosen_optimizer(optimizer, example.model))
+        invocation, _ = example_call(example.model, example.args, example.kwargs, None)
+        step, _ = capture_step(example.model, invocation, settings)
     step = with_timed_ops(step) if time_ops else step
     step.warn(loss_cure="Have the factory return a model that computes its loss.")
     graph = with_origin(step.graph, example.model, source)

@@ -10,16 +10,18 @@ from torch import nn
 from meshplan.adapters.pytorch.invocation import LossFunction
 from meshplan.schemas.document import suggestion
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Capture, OptimizerName, Tensor, Update
+from meshplan.schemas.graph import Capture, OptimizerName, Precision, Tensor, Update
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "optimizer": get_args(OptimizerName),
-    "precision": ("fp32", "bf16", "bf16-mixed", None),
+    "precision": (*get_args(Precision), None),
     "mode": ("train", "infer"),
     "target": ("cuda", "cpu"),
 }
-_RESTING_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.float32}
-_COMPUTING_DTYPES = _RESTING_DTYPES | {"bf16-mixed": torch.bfloat16}
+_PURE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_MIXED_DTYPES = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
+_RESTING_DTYPES = _PURE_DTYPES | dict.fromkeys(_MIXED_DTYPES, torch.float32)
+_COMPUTING_DTYPES = _PURE_DTYPES | _MIXED_DTYPES
 _RECORDED = ("mode", "precision", "loss_only", "routes_experts", "exact", "fused")
 _DESCRIBED_OPTIMIZERS = ("adamw", "sgd", "none")
 _LONGEST_NAME = 64
@@ -102,10 +104,14 @@ class CaptureSettings:
     def computing_dtype(self) -> torch.dtype | None:
         return _COMPUTING_DTYPES.get(self.precision or "")
 
+    @property
+    def is_mixed(self) -> bool:
+        return self.precision in _MIXED_DTYPES
+
     def keeps_dtype(self, parameter: torch.Tensor) -> bool:
         """Under mixed precision, only what is trained needs a copy in float32."""
         is_narrow = parameter.dtype.itemsize < torch.float32.itemsize
-        return self.precision == "bf16-mixed" and is_narrow and not parameter.requires_grad
+        return self.is_mixed and is_narrow and not parameter.requires_grad
 
     @classmethod
     def recorded(

@@ -34,7 +34,9 @@ def load(
     settings: CaptureSettings,
     lora: int | None = None,
     quantize: str | None = None,
+    with_weights: bool = False,
 ) -> Example:
+    """The model is on the meta device, unless a factory needs real data or is asked for it."""
     check_choices(lora, quantize)
     sizes = {name: size for name, size in (("batch", batch), ("seq", seq)) if size is not None}
     for name, size in sizes.items():
@@ -51,13 +53,13 @@ def load(
                 "--lora and --quantize are for hf: sources. Have the factory apply peft and "
                 "bitsandbytes itself, or give the model as hf:CONFIG.json."
             )
-        return _from_factory(name, sizes)
+        return _from_factory(name, sizes, with_weights)
     raise InputError(
         f"{source!r} names no model. Write hf:NAME, hf:CONFIG.json or py:MODULE:FACTORY."
     )
 
 
-def _from_factory(name: str, sizes: dict[str, int]) -> Example:
+def _from_factory(name: str, sizes: dict[str, int], with_weights: bool) -> Example:
     module_name, _, factory_name = name.rpartition(":")
     module = _import(module_name)
     factory = getattr(module, factory_name, None)
@@ -68,7 +70,7 @@ def _from_factory(name: str, sizes: dict[str, int]) -> Example:
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     try:
         asked = {name: size for name, size in sizes.items() if takes_any or name in parameters}
-        made = _without_weights(partial(factory, **asked))
+        made = factory(**asked) if with_weights else _without_weights(partial(factory, **asked))
     except MeshplanError:
         raise
     except Exception as error:

@@ -47,6 +47,7 @@ def measured_device(device: torch.device, ranks_on_host: int = 1) -> Devices:
         "attention_efficiency": attention / rates[DTYPES.index(usual)],
         "memory_bandwidth_bytes_per_s": bandwidth,
         "launch_s": launch_s,
+        "is_estimate": False,
     }
     if device.type == "cuda":
         measured["name"] = torch.cuda.get_device_name(device)

@@ -1,6 +1,8 @@
 """The profile of one process, or of all that `torchrun` started."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -25,9 +27,20 @@ class Profile(NamedTuple):
 def profile(kind: str | None = None) -> Profile:
     """`kind` is `cpu` or `cuda`; by default, `cuda` if there is one."""
     kind = kind or ("cuda" if torch.cuda.is_available() else "cpu")
-    device, ranks = present_device(kind), int(os.environ.get("WORLD_SIZE") or 1)
+    device = present_device(kind)
+    with started_ranks(kind) as (ranks, near):
+        if ranks == 1:
+            return Profile(measured_device(device), [])
+        return profile_mesh(init_device_mesh(kind, (ranks // near, near)))
+
+
+@contextmanager
+def started_ranks(kind: str) -> Iterator[tuple[int, int]]:
+    """Joins the processes that `torchrun` started. Gives their number, and those on each host."""
+    ranks = int(os.environ.get("WORLD_SIZE") or 1)
     if ranks == 1:
-        return Profile(measured_device(device), [])
+        yield 1, 1
+        return
     near = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks)
     if kind == "cuda":
         if near > torch.cuda.device_count():
@@ -39,7 +52,7 @@ def profile(kind: str | None = None) -> Profile:
         dist.all_gather_object(counts, near)
         if len(set(counts)) > 1:
             raise InputError("The hosts have different numbers of ranks. Start as many on each.")
-        return profile_mesh(init_device_mesh(kind, (ranks // near, near)))
+        yield ranks, near
     finally:
         dist.destroy_process_group()
 

@@ -271,7 +271,7 @@ class Prices:
         share = work_share(strategy, self.mesh)
         workspace_bytes = math.ceil(op.workspace_bytes * share)
         if op.time_s is not None:
-            return OpPrice(op.time_s * share, workspace_bytes)
+            return OpPrice(op.time_s * share * self.devices.timed_op_factor, workspace_bytes)
         sizes = [local_bytes(t, at, self.mesh) for t, at in zip(tensors, strategy, strict=True)]
         if op.moved_bytes is None:
             moved_bytes = float(sum(sizes) + sum(sizes[index] for index in op.updates))

@@ -24,7 +24,7 @@ def bounds(graph: Graph, request: Request) -> SetupBounds:
         if op.time_s is None:
             time_s[op.name] = prices.op(graph, op, ((),) * len(op.inputs + op.outputs)).time_s
         else:
-            time_s[op.name] = op.time_s / count
+            time_s[op.name] = op.time_s * request.devices.timed_op_factor / count
     in_passes = [op for op in ops if op.phase != "optimizer"]
     gradients = [tensor for tensor in graph.tensors if tensor.role == "gradient"]
     gradient_bytes = sum(tensor.size_bytes for tensor in gradients)

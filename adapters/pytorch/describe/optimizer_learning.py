@@ -32,6 +32,7 @@ from meshplan.adapters.pytorch.describe.optimizer_twins import (
     stand_in,
     unwrapped,
 )
+from meshplan.adapters.pytorch.quantized.products import library
 from meshplan.adapters.pytorch.settings import CaptureSettings, LearntOptimizer
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import DTYPE_BYTES, State, Tensor, Update
@@ -78,6 +79,23 @@ def chosen_optimizer(given: OptimizerChoice, model: nn.Module) -> str | LearntOp
         )
     name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
     return LearntOptimizer(name, partial(_learn, made_by(given, model)))
+
+
+def named_optimizers(name: str, model: nn.Module) -> list[Optimizer]:
+    """The real ones, for the model's trained parameters, that a capture's record names."""
+    trained = {path: own for path, own in model.named_parameters() if own.requires_grad}
+    plain = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+    factory = (_FACTORIES | plain).get(name) or vars(torch.optim).get(name)
+    if name == "none" or not trained:
+        return []
+    if name == "adamw-8bit":
+        factory = library().optim.AdamW8bit
+    if not callable(factory):
+        raise InputError(
+            f"The plan is for the optimizer {name}, which meshplan cannot make. Plan with one "
+            "that --optimizer names."
+        )
+    return made_by(factory, model)(trained)
 
 
 def _warn_of_unheld(optimizers: Sequence[Optimizer], model: nn.Module) -> None:

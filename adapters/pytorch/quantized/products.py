@@ -5,6 +5,7 @@ their own here, so a plan counts each temporary for just as long as it lives. A 
 its `parts`, the packed values first and then their scales, and as a `Packing`.
 """
 
+import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -70,13 +71,18 @@ class _Product(torch.autograd.Function):
         return of_x, of_bias, None, *[None] * len(ctx.parts)
 
 
-def library_ops() -> Any:
+def library() -> Any:
+    """bitsandbytes, whose import also defines its ops."""
     try:
-        import bitsandbytes  # noqa: F401
+        return importlib.import_module("bitsandbytes")
     except ModuleNotFoundError:
         raise MissingExtraError(
-            "Running a quantised model needs bitsandbytes. Run: pip install bitsandbytes"
+            "Running quantised tensors needs bitsandbytes. Run: pip install bitsandbytes"
         ) from None
+
+
+def _library_ops() -> Any:
+    library()
     return torch.ops.bitsandbytes
 
 
@@ -95,7 +101,7 @@ def _dequantize(
     packed, scales, *nested = parts
     if scheme == "int8":
         return packed.to(dtype).mul_(scales.unsqueeze(1).mul(_INT8_STEP))
-    ops = library_ops()
+    ops = _library_ops()
     if nested:
         outer, code, offset = nested
         scales = ops.dequantize_blockwise.default(scales, outer, code, NESTED_BLOCK, torch.float32)
@@ -114,7 +120,7 @@ def _int8_matmul(
     rows: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
 ) -> Tensor:
     """One op, since the number of outliers depends on the data."""
-    ops = library_ops()
+    ops = _library_ops()
     small, ranges, outliers = ops.int8_vectorwise_quant.default(rows.half(), threshold)
     product: Tensor
     if threshold > 0:

@@ -1,14 +1,20 @@
-"""A profile on several ranks."""
+"""A profile, a trial and a quantised model on several ranks."""
 
+import json
 from unittest.mock import patch
 
 import pytest
+import torch
 
-from meshplan.runtime.profile import device, network
+import meshplan
+from meshplan.adapters.pytorch import capture_source
+from meshplan.runtime.profile import device, network, trial
+from meshplan.runtime.profile.correction import corrected
 from meshplan.runtime.profile.machine import profile_mesh
 from meshplan.schemas.request import NETWORK_KINDS
-from tests.runtime.distributed.cluster import mesh_of
+from tests.runtime.distributed.cluster import mesh_of, pair
 from tests.runtime.distributed.test_loop import collectives_in
+from tests.runtime.plans.test_trial import STEP_S, clock, llama
 
 
 def profiling():
@@ -40,3 +46,69 @@ def test_each_collective_is_measured_on_each_axis_and_all_ranks_agree(ranks):
     ]
     levels = [(own["name"], own["size"], own["latency_s"]) for own in first["devices"]["levels"]]
     assert levels == [("hosts", 2, 1e-3), ("devices", 2, 1e-3)]
+
+
+def trying(source, path):
+    plan, made = meshplan.Plan.load(path), []
+    fill = trial.fill
+
+    def watched(model, *given):
+        made.append(all(parameter.is_meta for parameter in model.parameters()))
+        fill(model, *given)
+
+    with patch.multiple(trial, mean_time_s=clock, fill=watched):
+        measured = trial.trial_on(mesh_of(*plan.request.mesh), source, plan, 1, lambda _: None)
+    return made, measured.peak_bytes, json.loads(corrected(plan, measured).to_bytes())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("choices", "flags"),
+    [
+        ({"degrees": "tp=1,pp=1", "recipe": "fsdp/block"}, {"lora": 4, "quantize": "nf4"}),
+        ({"degrees": "tp=1,pp=2"}, {}),
+    ],
+)
+def test_a_searched_plan_runs_from_the_meta_device_and_is_then_predicted_as_measured(
+    ranks, saved, tmp_path, choices, flags
+):
+    source = llama(tmp_path, num_hidden_layers=2)
+    graph = capture_source(source, batch=4, seq=128, target="cpu", precision="fp32", **flags)
+
+    def best(devices):
+        sizes = {"global_batch": 16, "micro_batch": 2, "max_solves": 1, "time_limit": 2}
+        return meshplan.search(graph, devices, **sizes, **choices).plan
+
+    plan = best("cpu:4")
+    first, *others = ranks.run(trying, source, saved(plan))
+    ranks.stop()  # Ranks that have run a pipeline may stall in a compiled step.
+    were_meta, peak_bytes, devices = first
+    assert others == [first] * 3 and were_meta == [True]
+    assert peak_bytes == pytest.approx(plan.summary.peak_bytes, rel=0.15)
+    again = best(meshplan.Devices.parse(devices)).summary
+    assert again.step_time_s == pytest.approx(STEP_S, rel=0.02)
+
+
+def tuning(folder, bits):
+    from tests.runtime.tuned import batch, eight_bits, four_bits, tuned
+
+    storage = eight_bits if bits == 8 else lambda: four_bits(torch.float32)
+    eager, model = (tuned(folder, storage(), torch.float32) for _ in range(2))
+    planned = meshplan.optimize(model, kwargs=batch(), mesh=pair(), recipe="fsdp/block")
+    for each in (eager, planned):
+        each(**batch()).loss.backward()
+    for expected, own in zip(eager.parameters(), planned.parameters(), strict=True):
+        if own.requires_grad:
+            torch.testing.assert_close(own.grad.full_tensor(), expected.grad, rtol=1e-3, atol=1e-5)
+    with torch.no_grad():
+        torch.testing.assert_close(planned(**batch()).loss, eager(**batch()).loss)
+    packed = [own for own in planned.parameters() if not own.is_floating_point()]
+    return sum(own.to_local().numel() for own in packed) / sum(own.numel() for own in packed)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("bits", [4, 8])
+def test_packed_weights_are_sharded_and_their_adapters_train(ranks, tmp_path, bits):
+    from tests.runtime.tuned import saved
+
+    assert ranks.run(tuning, str(saved(tmp_path, num_hidden_layers=1)), bits) == [0.5] * 4
