@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
 
+from meshplan.adapters.captures import source_of
 from meshplan.cli.terminal import check_writable, live_status, say
 from meshplan.schemas.errors import InputError, require_extra
 from meshplan.schemas.plan import Plan
@@ -55,7 +56,7 @@ def profile(
     require_extra("torch")
     is_first = os.environ.get("RANK", "0") == "0"
     if output and is_first:
-        named = Path((model or "").partition(":")[2])
+        named = Path((model or "").removeprefix("hf:"))
         check_writable(output, *filter(None, [plan_file]), named)
     if plan_file is None:
         if model is not None:
@@ -96,7 +97,9 @@ def _runnable_source(plan: Plan, path: Path, model: str | None, target: str | No
         raise InputError(f"{path} is a plan for {plan.target}, not {target}. Drop --target.")
     # A py: source runs code, so it must come from the user and never from a file.
     recorded = (plan.capture and plan.capture.source) or ""
-    source = model or (recorded if recorded.startswith("hf:") else None)
+    source = (
+        (source_of(model) or model) if model else (recorded if recorded.startswith("hf:") else None)
+    )
     if source is None:
         raise InputError(
             f"Name the model that {path} is for, as hf:NAME, hf:CONFIG.json or py:MODULE:FACTORY."
