@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshplan.adapters.pytorch import internals
 from meshplan.adapters.pytorch.invocation import Binder, Invocation
-from meshplan.adapters.pytorch.quantized.layers import as_stand_ins
+from meshplan.adapters.pytorch.quantized.layers import as_stand_ins, undo_repacking
 from meshplan.adapters.pytorch.record.evaluation import StepEvaluator
 from meshplan.adapters.pytorch.settings import CaptureSettings, default_target, device_of
 from meshplan.adapters.pytorch.step import CapturedStep, capture_step, require_gradients
@@ -72,8 +72,9 @@ class ModelRunner:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         invocation = self._binder.bind(args, kwargs)
+        undo_repacking(self.model)
         if internals.is_faking() or (self.settings.mode == "train" and not torch.is_grad_enabled()):
-            # bitsandbytes' own layers would repack their weights for the CPU, which ends training.
+            # bitsandbytes' own layers cannot read sharded weights, and may repack whole ones.
             with as_stand_ins(self.model, default_target(device_of(self.model))):
                 return self._without_plan(invocation)
         packed = invocation.packed()

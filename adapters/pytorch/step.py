@@ -16,6 +16,7 @@ from meshplan.adapters.pytorch.describe.inlining import inline
 from meshplan.adapters.pytorch.describe.rules import UserRules
 from meshplan.adapters.pytorch.invocation import Binder, Invocation, LossFunction
 from meshplan.adapters.pytorch.program import SsaValue, TracedProgram
+from meshplan.adapters.pytorch.quantized.layers import undo_repacking
 from meshplan.adapters.pytorch.record.evaluation import TrialEvaluator, UnknownValueError
 from meshplan.adapters.pytorch.record.failures import explained
 from meshplan.adapters.pytorch.settings import CaptureSettings, default_target, device_of
@@ -138,6 +139,7 @@ def example_call(
 ) -> tuple[Invocation, str]:
     """The user's example inputs, checked and named, and the target that they imply."""
     device_of(model)
+    undo_repacking(model)
     if isinstance(args, Tensor):
         args = (args,)
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):

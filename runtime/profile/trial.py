@@ -117,7 +117,7 @@ class _Loop:
             fill(model, device, 0) if is_blank else model.to(device)
         if device.type == "cuda" and options.tf32:
             torch.backends.cuda.matmul.fp32_precision = "tf32"
-        mesh, compiles = ranks and ranks.mesh, options.fused or record.fused
+        mesh, compiles = ranks.mesh if ranks else None, options.fused or record.fused
         self._model = apply(model, plan, mesh=mesh, inputs="whole", compile=compiles)
         if ranks and is_blank:
             fill(self._model, device, ranks.mesh.get_rank())
@@ -129,7 +129,7 @@ class _Loop:
         is_piped = plan.pipeline is not None  # One call then runs all of a step's passes.
         self._in_flight = 1 if is_piped else options.in_flight
         self._groups = 1 if is_piped else plan.phases[0].repeat // options.in_flight
-        autocast = record.autocast and getattr(torch, record.autocast)
+        autocast = getattr(torch, record.autocast) if record.autocast else None
         self._autocast = partial(torch.autocast, device.type, autocast, enabled=bool(autocast))
 
     def step(self) -> None:

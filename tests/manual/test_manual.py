@@ -26,6 +26,7 @@ from meshplan.cli.app import app
 from meshplan.simulator import resolve
 from tests import warm
 from tests.adapters.onnx.models import convnet
+from tests.runtime import tuned
 from tests.schemas.examples import ROOT
 from tests.service.running import Server
 
@@ -103,7 +104,12 @@ class Reader:
             distributed.init_process_group(
                 "gloo", store=distributed.HashStore(), rank=0, world_size=1
             )
-        exec(text, self._names)
+        if "from_pretrained" in text:
+            self._names |= {"checkpoint": tuned.saved("checkpoint", num_hidden_layers=1)}
+            self._names |= {"batch": tuned.batch(), "loader": [tuned.batch()]}
+        # Dynamo would take many seconds over the adapters.
+        with torch.compiler.set_stance("force_eager" if "peft" in text else "default"):
+            exec(text, self._names)
         if plan := getattr(self._names.get("model"), "plan", None):
             plan.save("plan.json")
 

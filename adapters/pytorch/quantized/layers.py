@@ -67,6 +67,14 @@ def parameter_count(model: nn.Module) -> int:
     return plain + sum(math.prod(packing.shape) for packing in packings(model))
 
 
+def undo_repacking(model: nn.Module) -> None:
+    """On some CPUs a 4-bit layer that runs in eval mode repacks its weight, for inference only."""
+    for _, layer in library_layers(model):
+        if not _is_8bit(layer) and getattr(_state(layer), "packing_format_for_cpu", False):
+            layer.state_dict()  # The library's way to the usual packing.
+            layer.quant_state = layer.weight.quant_state
+
+
 def drop_second_references(model: nn.Module) -> None:
     """An 8-bit layer refers to its weight twice, which would keep it whole beside its shard."""
     for _, layer in library_layers(model):
@@ -145,11 +153,6 @@ def _packing(layer: Any, target: str) -> Packing:
         in_floats = target == "cpu" and layer.training
         return Packing("int8", shape, threshold=None if in_floats else layer.state.threshold)
     state = _state(layer)
-    if getattr(state, "packing_format_for_cpu", False):
-        raise InputError(
-            "bitsandbytes has repacked a weight for inference on the CPU, since the model ran in "
-            "eval mode. Call model.state_dict(), which undoes that, and then model.train()."
-        )
     if state.nested and state.state2.blocksize != NESTED_BLOCK:
         raise InputError(f"Double quantisation needs blocks of {NESTED_BLOCK}. Quantise it again.")
     return Packing(state.quant_type, shape, state.blocksize, state.dtype)

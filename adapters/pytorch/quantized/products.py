@@ -98,7 +98,8 @@ def _dequantize(
     parts: list[Tensor], scheme: str, shape: list[int], block: int, dtype: torch.dtype
 ) -> Tensor:
     require_runnable(scheme)
-    packed, scales, *nested = parts
+    packed: Tensor = parts[0]
+    scales, *nested = parts[1:]
     if scheme == "int8":
         return packed.to(dtype).mul_(scales.unsqueeze(1).mul(_INT8_STEP))
     ops = _library_ops()

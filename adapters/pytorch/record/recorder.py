@@ -298,7 +298,9 @@ class Recorder(internals.TorchDispatchMode):
     def _restride(self, op: OpOverload, fakes: dict[str, Any], arguments: dict[str, Any]) -> Tensor:
         """An op such as `squeeze_`, after which a tensor is a view of what it was."""
         tensor: Tensor = fakes["self"]
-        if fakes.get("source") is tensor:  # `p.set_(p)`, with which a parametrization begins
+        if id(fakes.get("source")) == id(
+            tensor
+        ):  # `p.set_(p)`, with which a parametrization begins
             return tensor
         view = out_of_place(op)
         if view is None or not is_view(view):

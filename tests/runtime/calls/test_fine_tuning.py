@@ -164,3 +164,30 @@ def test_a_layer_that_is_not_quantised_yet_is_refused():
 
     with pytest.raises(meshplan.InputError, match="'0' is not quantised yet"):
         meshplan.capture(torch.nn.Sequential(bitsandbytes.nn.Linear4bit(64, 64)), torch.ones(2, 64))
+
+
+@thorough
+def test_a_model_that_has_generated_text_goes_on_training(folder, solves):
+    eager, model = (tuned(folder, four_bits()) for _ in range(2))
+    planned = meshplan.optimize(model, kwargs=batch())
+    model.eval().generate(input_ids=batch()["input_ids"], max_new_tokens=1)
+    model.train()
+    seen, expected = observe(planned, (), batch()), observe(eager, (), batch())
+    assert_same(seen, expected, rtol=0.05, atol=0.02)
+
+
+@thorough
+def test_the_trainer_trains_as_without_a_plan(folder, solves, tmp_path):
+    import transformers as hf
+
+    def train(model):
+        rows = [{name: own[row] for name, own in batch(8).items()} for row in range(8)]
+        sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+        choices = {"use_cpu": True, "bf16": True, "optim": "sgd", "learning_rate": 0.1}
+        arguments = hf.TrainingArguments(tmp_path, max_steps=2, **sizes, **quiet, **choices)
+        hf.Trainer(model, arguments, train_dataset=rows).train()
+        return {name: own for name, own in model.named_parameters() if own.requires_grad}
+
+    planned = meshplan.optimize(tuned(folder, four_bits()), (), batch(), accumulate=2, exact=True)
+    assert_same(train(planned), train(tuned(folder, four_bits())))
