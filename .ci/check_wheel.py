@@ -2,9 +2,14 @@
 
 An editable install hides files that the wheel lacks. The dependencies are borrowed from the
 environment that runs this script, so nothing is downloaded.
+
+With --full, the wheel and then the last commit, by its git URL, each also answer for a bundled
+model by its name. That takes about a minute more.
 """
 
+import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -48,28 +53,51 @@ def check_contents(wheel: Path) -> None:
         sys.exit(f"The wheel lacks {expected - packed or '-'} and adds {packed - expected or '-'}.")
 
 
-def check_use(wheel: Path, folder: Path) -> None:
+def install(package: Path | str, folder: Path) -> Path:
+    """Gives the command of a new environment in the folder."""
     home = folder / "environment"
-    venv.create(home, symlinks=True)
-    python, command = home / "bin/python", home / "bin/meshplan"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel, cwd=folder)
+    venv.create(home, symlinks=True, clear=True)
+    python = home / "bin/python"
     # Python does not run the .pth files of a borrowed folder, so the checkout stays unseen.
     site = next(home.glob("lib/*/site-packages"))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    flags = ("--no-deps", "--no-build-isolation", "--ignore-installed")
+    run(sys.executable, "-m", "pip", "--python", python, "install", *flags, package, cwd=folder)
     location = run(python, "-c", "import meshplan; print(meshplan.__file__)", cwd=folder)
     if not location.startswith(str(site)):
-        sys.exit(f"meshplan came from {location}, not from the wheel.")
+        sys.exit(f"meshplan came from {location}, not from {package}.")
+    return home / "bin/meshplan"
+
+
+def check_use(command: Path, folder: Path) -> None:
     graph = shutil.copy(ROOT / "examples/mlp.json", folder)
     arguments = ("--devices", "h100:4", "--json", "-o", "plan.json")
     summary = json.loads(run(command, "plan", graph, *arguments, cwd=folder))
     run(command, "verify", graph, "plan.json", cwd=folder)
     run(command, "report", "plan.json", "-o", "plan.html", cwd=folder)
-    print(f"{wheel.name} works outside the checkout: the example's plan is {summary['status']}.")
+    print(f"The wheel works outside the checkout: the example's plan is {summary['status']}.")
+
+
+def check_one_command(command: Path, folder: Path) -> None:
+    question = ("hf:gpt2", "--devices", "RTX 4090", "--seq", "1k", "--time-limit", "5s")
+    print(run(command, "search", *question, "--no-cache", "-o", "plan.json", cwd=folder))
+    run(command, "export", "plan.json", cwd=folder)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="also run the one command")
+    is_full = parser.parse_args().full
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
+        os.environ.pop("PYTHONPATH", None)
+        os.environ |= {"MESHPLAN_CACHE_DIR": str(scratch / "cache"), "HF_HUB_OFFLINE": "1"}
         built = build(scratch)
         check_contents(built)
-        check_use(built, scratch)
+        installed = install(built, scratch)
+        check_use(installed, scratch)
+        if is_full:
+            check_one_command(installed, scratch)
+            commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
+            url = f"meshplan @ git+{ROOT.as_uri()}@{commit}"
+            check_one_command(install(url, scratch), scratch)

@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 from meshplan.adapters.models import bundled, hub_names, short_name
-from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import content_hash, decode_json, decompress
 from meshplan.schemas.errors import InputError, require_extra
 from meshplan.schemas.graph import Graph
@@ -64,13 +63,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshplan"
 
 
-def capture_flags(given: dict[str, Any], devices: Devices | None = None) -> dict[str, Any]:
-    """The flags in one spelling, without defaults, and with what the devices imply."""
+def capture_flags(given: dict[str, Any]) -> dict[str, Any]:
+    """The flags in one spelling and without defaults, so that equal captures share a file."""
     flags = {n: value for n, value in given.items() if value is not None and value is not False}
     if "seq" in flags:
         flags["seq"] = parse_length(flags["seq"])
-    if devices and devices.name.startswith("cpu"):
-        flags.setdefault("target", "cpu")
     return {name: value for name, value in flags.items() if value != _DEFAULTS.get(name)}
 
 

@@ -7,6 +7,7 @@ import sys
 NAMES = (
     "targets",
     "passes",
+    "one_command",
     "largest",
     "accuracy",
     "parallel_runs",

@@ -46,7 +46,10 @@ _CAPTURE_FLAGS: dict[str, Any] = {
     ],
     "precision": Annotated[
         Precision | None,
-        _capture_flag("bf16-mixed keeps parameters in fp32, and computes in bf16.", "bf16-mixed"),
+        _capture_flag(
+            "bf16-mixed keeps parameters in fp32, and computes in bf16.",
+            "bf16-mixed; fp16-mixed on a T4",
+        ),
     ],
     "optimizer": Annotated[
         OptimizerName | None, _capture_flag("The optimizer whose state and step to count.", "adamw")

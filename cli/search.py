@@ -55,7 +55,8 @@ def search(
     time_limit: Annotated[
         float | None,
         flags.duration_flag(
-            "For each solve: 30s, 2m.", "2s to 25s, and about 90s for all; 60s over meshes"
+            "For each solve: 30s, 2m.",
+            "2s to 25s, and about 90s for all; 60s over a graph's meshes",
         ),
     ] = None,
     max_solves: Annotated[

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 import meshplan
+from meshplan.adapters.models import hub_names
 from meshplan.cli.app import app
 from meshplan.schemas.publish import DOCUMENTS
 from meshplan.schemas.request import Pins
@@ -33,7 +34,15 @@ Schema = dict[str, Any]
 
 def reference() -> str:
     """The text of the page."""
-    sections = (commands(), python_api(), routes(), settings(), device_presets(), documents())
+    sections = (
+        commands(),
+        python_api(),
+        routes(),
+        settings(),
+        device_presets(),
+        bundled_models(),
+        documents(),
+    )
     blocks = [INTRODUCTION, *(block for section in sections for block in section if block)]
     return "\n\n".join(blocks) + "\n"
 
@@ -114,8 +123,9 @@ def device_presets() -> Iterator[str]:
         + " ".join(f"`{alias}` is `{name}`." for alias, name in ALIASES.items())
     )
     header = (
-        *("preset", "memory, GiB", "reserve, GiB", "bf16 matmul, TFLOP/s", "attention"),
+        *("preset", "memory, GiB", "reserve, GiB", "16-bit matmul, TFLOP/s", "attention"),
         *("memory, TB/s", "per host", "within a host, GB/s", "between hosts, GB/s"),
+        "rates",
     )
     rows = []
     for name, preset in presets().items():
@@ -124,16 +134,24 @@ def device_presets() -> Iterator[str]:
             f"`{name}`",
             f"{device.memory_bytes / 2**30:.3g}",
             f"{device.reserve_bytes / 2**30:.3g}",
-            f"{rates.get('bfloat16', min(rates.values())) / 1e12:.4g}",
+            f"{max(rates.get(half, 0) for half in ('bfloat16', 'float16')) / 1e12:.4g}",
             f"{device.attention_efficiency:.0%}",
             f"{device.memory_bandwidth_bytes_per_s / 1e12:.2g}",
             str(preset.devices_per_host or "any"),
             f"{preset.within_host.bandwidth_bytes_per_s / 1e9:g}",
             f"{preset.between_hosts.bandwidth_bytes_per_s / 1e9:g}",
+            "estimated" if device.is_estimate else "fitted",
         )
         if name not in ALIASES:
             rows.append(row)
     yield table(header, rows)
+
+
+def bundled_models() -> Iterator[str]:
+    yield "## Bundled models"
+    yield "`hf:` takes either name without the hub. These files hold shapes, and no weights."
+    rows = [(f"`{short}`", f"`{name}`") for short, name in hub_names().items()]
+    yield table(("short name", "on the hub"), rows)
 
 
 def documents() -> Iterator[str]:

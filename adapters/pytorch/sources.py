@@ -46,7 +46,8 @@ def load(
     if scheme == "hf" and name:
         model, kwargs = build_hub_model(name, batch or 1, seq, settings, lora, quantize)
         shape = " x ".join(map(str, next(iter(kwargs.values())).shape))
-        return Example(f"{Path(name).name.removesuffix('.json')}, {shape}", model, (), kwargs)
+        path = Path(name).resolve().parent if Path(name).name == "config.json" else Path(name)
+        return Example(f"{path.name.removesuffix('.json')}, {shape}", model, (), kwargs)
     if scheme == "py" and all(name.rpartition(":")):
         if lora or quantize:
             raise InputError(

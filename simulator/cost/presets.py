@@ -167,7 +167,7 @@ def caveats(graph: Graph, devices: Devices) -> list[str]:
     if not has_bfloat16(devices) and any(tensor.dtype == "bfloat16" for tensor in graph.tensors):
         found.append(
             f"The {name} has no bfloat16. PyTorch emulates its matmuls, and its attention may need "
-            "more memory than planned. Use float16 or float32."
+            "more memory than planned. Use float16, as the precision fp16-mixed does."
         )
     return found
 

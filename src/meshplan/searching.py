@@ -22,6 +22,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import SetupAnswer, SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
+from meshplan.simulator.cost.presets import has_bfloat16
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.simulator.restated import restated
 from meshplan.solver import PLANNER_VERSION
@@ -90,7 +91,7 @@ class _Search(contextlib.ExitStack):
         job = JobRequest.of(NO_GRAPH, question.devices, *limits, question.options)
         self.asked = SetupRequest.around(job, **fields)
         self.request = resolve_search(self.asked)
-        self._flags = capture_flags(question.capture, self.request.devices)
+        self._flags = _flags_on(self.request.devices, question.capture)
         self._solves = itertools.count(1)
 
     def run(self) -> SetupAnswer:
@@ -135,6 +136,9 @@ class _Search(contextlib.ExitStack):
             rows = (self._flags.get("batch") or rows) * asked.options.in_flight
             asked = asked.model_copy(update={"global_batch": rows})
         graph = self._captured(source, asked)
+        if asked.time_limit_s is None and self._is_plain(asked):
+            # On one device the first seconds give nearly all of the gain.
+            asked = asked.model_copy(update={"time_limit_s": check_s(graph)})
         return self._compared(self._search(graph, asked), graph)
 
     def _compared(self, found: SetupAnswer, captured: Graph) -> SetupAnswer:
@@ -199,11 +203,15 @@ class _Search(contextlib.ExitStack):
         rows = asked.global_batch or self._flags.get("batch") or rows
         return asked.model_copy(update=changes | {"global_batch": rows})
 
+    def _is_plain(self, asked: SetupRequest) -> bool:
+        """Whether the rows per pass are the only choice of set-up."""
+        has_choices = asked.largest or asked.options.degrees or asked.micro_batch or asked.schedule
+        is_alone = self.request.devices.count == 1
+        return is_alone and not has_choices and self.request.options.runtime == OWN_RUNTIME
+
     def _captured(self, source: Source, asked: SetupRequest, **flags: Any) -> Graph:
         """At the only batch that the search can use, or else at one from which it makes others."""
-        has_choices = asked.largest or asked.options.degrees or asked.micro_batch or asked.schedule
-        is_plain = not has_choices and self.request.options.runtime == OWN_RUNTIME
-        is_one_row = is_plain and asked.global_batch == self.request.devices.count == 1
+        is_one_row = self._is_plain(asked) and asked.global_batch == 1
         rows = 1 if is_one_row else max(CAPTURED_ROWS, self._flags.get("batch", 0))
         flags = self._flags | flags | {"batch": rows}
         length = f" at {flags['seq']:,} tokens" if "seq" in flags else ""
@@ -253,6 +261,14 @@ class _Search(contextlib.ExitStack):
             return client.search(asked, on_update)
 
 
+def _flags_on(devices: Devices, given: dict[str, Any]) -> dict[str, Any]:
+    """The flags of a capture, with the defaults that suit these devices."""
+    implied = {"target": "cpu"} if devices.name.startswith("cpu") else {}
+    if not has_bfloat16(devices):
+        implied["precision"] = "fp16-mixed"
+    return capture_flags(implied | {n: value for n, value in given.items() if value is not None})
+
+
 def _require_length(graph: Graph, length: int) -> None:
     sizes = (size for tensor in graph.tensors if tensor.role == "input" for size in tensor.shape)
     if max(sizes, default=0) < length - 1:  # A factory may shift its tokens by one.
@@ -281,7 +297,7 @@ def graph_to_plan(
         request = resolve_job_request(JobRequest.of(NO_GRAPH, devices, None, None, options))
         count, degrees = request.devices.count, request.options.degrees
         rows = {"batch": degrees.data_ranks(count) if degrees else count}
-        model = Source(model).graph(**rows | capture_flags(capture, request.devices))
+        model = Source(model).graph(**rows | _flags_on(request.devices, capture))
     return restated(model, options.get("runtime") or OWN_RUNTIME)
 
 

@@ -76,7 +76,7 @@ def test_one_screen_answers_and_is_kept_for_another_price(run, config, monkeypat
     asked = ["search", config, "--devices", "RTX 4090", "--seq", "0.25k", "--time-limit", "1m"]
     first = run(*asked, "-o", "a plan.json")
     assert (first.status, len(first.out.splitlines()) <= 24) == (0, True), first.err
-    for words in ("(256 tokens) fits on rtx-4090", "are estimates", "export 'a plan.json'"):
+    for words in ("tiny (256 tokens) fits on rtx-4090", "are estimates", "export 'a plan.json'"):
         assert words in first.words
     assert run("verify", "tiny", "a plan.json").status == 0
 
@@ -105,6 +105,14 @@ def test_the_longest_sequence_fits_and_the_next_does_not(run, config):
 def test_the_longest_sequence_ends_at_the_models_own(run, config):
     roomy = run("search", config, "--devices", "h100", "--largest", "seq")
     assert "4,096 tokens, the model's own limit" in roomy.words
+
+
+def test_a_device_without_bfloat16_gets_float16_or_a_warning(run, config):
+    usual = meshplan.plan(config, "T4", seq=64, recipe="ddp")
+    forced = meshplan.plan(config, "T4", seq=64, recipe="ddp", precision="bf16-mixed")
+    assert "bfloat16" not in {tensor.dtype for tensor in usual.tensors.values()}
+    warned = [any("no bfloat16" in w for w in plan.summary.warnings) for plan in (usual, forced)]
+    assert warned == [False, True]
 
 
 def test_a_refusal_says_what_to_try(run, config):

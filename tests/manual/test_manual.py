@@ -21,6 +21,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import meshplan
+from meshplan.adapters.models import bundled
 from meshplan.cli import main
 from meshplan.cli.app import app
 from meshplan.simulator import resolve
@@ -180,6 +181,9 @@ def reader(tmp_path, monkeypatch, service, warm_solver):
     shutil.copytree(ROOT / "examples", "examples")
     llama = Path("examples/models/llama-3-8b.json")
     llama.write_text(json.dumps(json.loads(llama.read_text()) | SMALL_LLAMA))
+    shrunk = json.loads(bundled()["llama-3-8b"].read_text()) | SMALL_LLAMA
+    Path("bundled.json").write_text(json.dumps(shrunk))
+    monkeypatch.setitem(bundled(), "llama-3-8b", tmp_path / "bundled.json")
     Path("model.onnx").write_bytes(convnet().SerializeToString())
     Path("my_project").mkdir()
     for name, text in USERS_FILES.items():
