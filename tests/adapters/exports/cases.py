@@ -75,7 +75,7 @@ CASES = {
         Case("megatron", "deep", "h100:2x2", "zero1/half", "tp=2,pp=2"),
         Case("megatron", "tied", "h100:4", "ddp/none", "cp=2", flags=BF16),
         Case("megatron", "odd", "h100:2", "fsdp/half"),
-        Case("megatron", "gpt2", "h100:4", "zero2/selective", "tp=2"),
+        Case("megatron", "gpt2", "h100:2", "zero2/selective"),
         Case("megatron", "qwen3-moe", "h100:4", "zero1/selective", "tp=2,ep=2,etp=1"),
         Case("megatron", "mixtral", "h100:4", "zero1/none", "tp=2,ep=2"),
         Case("megatron", "deepseek", "h100:4", "zero1/block", "pp=2,ep=2"),

@@ -5,6 +5,7 @@ that framework's parser read the launches in a folder, and prints what it found 
 """
 
 import ast
+import itertools
 import json
 import os
 import shlex
@@ -202,6 +203,7 @@ def _by_megatron(path, pastes, layers):
     import typing_extensions
 
     vars(typing).setdefault("override", typing_extensions.override)  # It is for Python 3.12.
+    from megatron.core import parallel_state
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
     from megatron.training import arguments
     from megatron.training.argument_utils import core_transformer_config_from_args
@@ -214,11 +216,15 @@ def _by_megatron(path, pastes, layers):
     # Its fused rotary kernel is Transformer Engine's, which needs a GPU too.
     added = [*command[command.index("pretrain_gpt.py") + 1 :], "--no-rope-fusion"]
     sys.argv[1:] = [*shlex.split(path.read_text()), *added]
-    args = arguments.validate_args(arguments.parse_args())
+    with patch("torch.cuda.get_device_capability", lambda: (9, 0)):
+        args = arguments.validate_args(arguments.parse_args())
     config = core_transformer_config_from_args(args)
     chunks = range(config.virtual_pipeline_model_parallel_size or 0) or [None]
     ranks = range(config.pipeline_model_parallel_size)
-    blocks = [get_num_layers_to_build(config, chunk, rank) for chunk in chunks for rank in ranks]
+    blocks = []
+    for chunk, rank in itertools.product(chunks, ranks):
+        parallel_state.set_pipeline_model_parallel_rank(rank)
+        blocks.append(get_num_layers_to_build(config, chunk, rank))
     return _megatron(vars(args), blocks, args.world_size)
 
 
