@@ -7,11 +7,18 @@ INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TORCH_VERSIONS ?= 2.11 2.16
 TORCH_VENVS ?= .venv-torch
 TORCH_TESTS ?= tests/runtime
+EXPORT_VENVS ?= .venv-exports
+# The frameworks, at the versions for which adapters/exports/ writes. Two import triton undeclared.
+EXPORTS = accelerate deepspeed megatron torchtitan
+NEEDS_accelerate = accelerate==1.16.0 transformers==5.27.1
+NEEDS_deepspeed = deepspeed==0.19.8 transformers==5.27.1
+NEEDS_megatron = triton
+NEEDS_torchtitan = torchtitan==0.3.0 triton
 # Those that start no server and train no model.
 QUICK_TESTS = tests/schemas tests/simulator tests/report tests/solver/engines tests/solver/model \
   tests/solver/schedule tests/solver/space
 
-.PHONY: install run check test lint unit wheel-check test-torch-versions bench format schemas pins
+.PHONY: install run check test lint unit wheel-check test-torch-versions test-exports bench format schemas pins
 
 install: $(VENV)/.dev  ## everything, with PyTorch and the test tools
 
@@ -41,6 +48,10 @@ test-torch-versions: $(TORCH_VERSIONS:%=$(TORCH_VENVS)/%/.dev)  ## the runtime o
 	  echo "Testing on PyTorch $$version ..."; \
 	  $(TORCH_VENVS)/$$version/bin/pytest $(TORCH_TESTS) $(ARGS) || failed="$$failed $$version"; \
 	done; test -z "$$failed" || { echo "Failed on PyTorch$$failed"; exit 1; }
+
+# Not part of `test`: it installs 2 GB. It also runs the launches that need no GPU.
+test-exports: install $(EXPORTS:%=$(EXPORT_VENVS)/%/.ready)  ## launches, by their frameworks' parsers
+	MESHPLAN_EXPORT_VENVS=$(EXPORT_VENVS) $(BIN)/pytest --thorough tests/adapters/exports $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -79,4 +90,15 @@ $(TORCH_VENVS)/%/.dev: pyproject.toml constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt \
 	  'torch==$*.*' --editable '.[dev]'
 	$(@D)/bin/python -m meshplan.solver.precompile
+	@touch $@
+
+# Each sees the packages of $(VENV) behind its own, and so shares PyTorch. Megatron's wheel is for
+# Python 3.12, and its parser is plain Python.
+$(EXPORT_VENVS)/%/.ready: | $(VENV)/.dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	own=$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])') && \
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' > "$$own/shared.pth" && \
+	DS_ACCELERATOR=cpu $(@D)/bin/python -m pip install --quiet --no-compile $(NEEDS_$*) && \
+	if [ $* = megatron ]; then $(@D)/bin/python -m pip install --quiet --no-compile --no-deps \
+	  --python-version 3.12 --ignore-requires-python --target "$$own" megatron-core==0.19.2; fi
 	@touch $@

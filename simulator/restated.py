@@ -71,7 +71,7 @@ def _with_all_logits(graph: Graph, op: Op) -> Op:
     if op.kind != "chunked_loss" or not op.variants:
         return op
     (rows, _), (_, classes) = graph.shapes(op.inputs[:2])
-    sizes = {"workspace_bytes": EAGER_LOGIT_BYTES * rows * classes}
+    sizes = {"workspace_bytes": EAGER_LOGIT_BYTES * rows * classes, "fixed_workspace_bytes": 0}
     return op.model_copy(update={"variants": (op.variants[0].model_copy(update=sizes),)})
 
 

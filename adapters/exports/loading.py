@@ -6,6 +6,7 @@ from typing import NamedTuple
 from meshplan.adapters.exports.launch import Code, call
 from meshplan.adapters.exports.planned import weight_dtype
 from meshplan.adapters.exports.shape import architecture_of, is_causal_lm
+from meshplan.adapters.models import hub_names, short_name
 from meshplan.schemas.graph import Capture
 from meshplan.schemas.plan import Plan
 
@@ -29,7 +30,9 @@ def hub_name(capture: Capture) -> str | None:
     """The name or path of a model that was captured from it, and not built by the user's code."""
     scheme, _, name = (capture.source or "").partition(":")
     is_ours = capture.loss_only or (capture.mode == "infer" and not capture.lora)
-    return name if scheme == "hf" and is_ours and architecture_of(capture) else None
+    if not (scheme == "hf" and is_ours and architecture_of(capture)):
+        return None
+    return hub_names()[short] if (short := short_name(name)) else name
 
 
 def loading(plan: Plan, capture: Capture) -> Loading | None:

@@ -132,23 +132,23 @@ def _forward(plan: Plan, capture: Capture) -> list[str]:
 def _training(plan: Plan, capture: Capture, optimizer: str | None) -> list[str]:
     calls, in_flight = _calls(plan), 1 if plan.pipeline else plan.request.options.in_flight
     loop = [*_forward(plan, capture), 'loss = getattr(output, "loss", output)']
-    share = "loss" if calls == 1 else f"(loss / {calls})"
+    share, step = "loss" if calls == 1 else f"loss / {calls}", ["optimizer.step()"]
+    scales = (capture.precision or "").startswith("fp16") or capture.autocast == "float16"
     if in_flight > 1:
-        loop += [
-            f"losses.append({share[1:-1]})",
-            f"if len(losses) == {in_flight}:",
-            "    sum(losses).backward()",
-            "    losses.clear()",
-        ]
-    else:
-        loop.append(f"{share}.backward()")
-    step = ["optimizer.step()", "optimizer.zero_grad()"]
+        loop += [f"losses.append({share})", f"if len(losses) < {in_flight}:", indented("continue")]
+        share = "sum(losses)"
+    if scales:  # Small gradients would vanish in float16.
+        share, step = f"scaler.scale({share})", ["scaler.step(optimizer)", "scaler.update()"]
+    loop.append(f"({share}).backward()" if share.startswith("loss /") else f"{share}.backward()")
+    loop += ["losses.clear()"] * (in_flight > 1)
+    step.append("optimizer.zero_grad()")
     shown = f'print(f"step {{number{f" // {calls}" * (calls > 1)}}}: loss {{loss.item():.4f}}")'
     step += ['if os.environ["RANK"] == "0":', indented(shown)] if plan.request.mesh else [shown]
     loop += step if calls == 1 else [f"if number % {calls} == 0:", *map(indented, step)]
     return [
         "trained = [parameter for parameter in model.parameters() if parameter.requires_grad]",
         f"optimizer = {optimizer or 'make_optimizer(trained)'}",
+        *[f"scaler = torch.amp.GradScaler({plan.target!r})"] * scales,
         *["losses = []"] * (in_flight > 1),
         "for number, batch in enumerate(batches, 1):",
         *map(indented, loop),

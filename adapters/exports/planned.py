@@ -14,8 +14,9 @@ from meshplan.schemas.runtime import ModelTraits
 
 HALVES: tuple[DType, ...] = ("bfloat16", "float16")
 FLOATS: tuple[DType, ...] = (*HALVES, "float32", "float64")
-# A capture gives the tensors that a model makes from Python's numbers as inputs of this name.
-_CONSTANT = "constant/"
+_HALF_OF: dict[str, DType] = {"bf16": "bfloat16", "fp16": "float16"}
+# Inputs that no caller gives: what a model makes from Python's numbers, and a stage's row count.
+_OWN_INPUTS = ("constant/", "pipeline/")
 
 
 def stage_plans(plan: Plan) -> list[Plan]:
@@ -30,7 +31,7 @@ def tensors_of(plan: Plan, role: str) -> dict[str, TensorInfo]:
         name: tensor
         for own in (plan.pipeline.plans if plan.pipeline else (plan,))
         for name, tensor in own.tensors.items()
-        if tensor.role == role and not name.startswith(_CONSTANT)
+        if tensor.role == role and not name.startswith(_OWN_INPUTS)
     }
 
 
@@ -136,9 +137,14 @@ class Planned:
     def half(self) -> DType | None:
         """The half-precision dtype in which it computes, if any."""
         if self.capture.precision:
-            return None if self.capture.precision == "fp32" else "bfloat16"
+            return _HALF_OF.get(self.capture.precision.partition("-")[0])
         dtypes = {tensor.dtype for tensor in tensors_of(self.plan, "activation").values()}
         return next((dtype for dtype in HALVES if dtype in dtypes), None)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether what is trained rests in float32, and is read in half precision."""
+        return (self.capture.precision or "").endswith("-mixed") or bool(self.capture.autocast)
 
     @property
     def has_half_gradients(self) -> bool:
@@ -164,15 +170,12 @@ class Planned:
 
 
 def _recipe(plan: Plan) -> str:
-    """The one that was asked for, or else the baseline whose figures the plan has."""
-    summary = plan.summary
-    if summary.request.options.recipe:
-        return summary.request.options.recipe
-    alike = (
-        baseline.name
-        for baseline in summary.baselines
-        if baseline.name in summary.request.recipes
-        and math.isclose(baseline.step_time_s, summary.step_time_s or 0, rel_tol=1e-6)
-        and baseline.peak_bytes == summary.needed_bytes
-    )
-    return next(alike, "")
+    """The one that was asked for, or else the solver's choice: the fastest baseline that fits."""
+    request = plan.request
+    if request.options.recipe:
+        return request.options.recipe
+    own = [baseline for baseline in plan.summary.baselines if baseline.name in request.recipes]
+    room_bytes = request.memory_budget_bytes * (request.options.objective == "time")
+    room_bytes = max(room_bytes, min((baseline.peak_bytes for baseline in own), default=0))
+    fitting = [baseline for baseline in own if baseline.peak_bytes <= room_bytes]
+    return min(fitting, key=lambda baseline: baseline.step_time_s).name if fitting else ""

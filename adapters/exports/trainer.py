@@ -37,8 +37,7 @@ def accelerate_launch(planned: Planned, file_name: str | None) -> Launch:
     count, is_on_cpu = planned.dp * planned.cp, planned.plan.target == "cpu"
     if planned.cp > 1 and not is_causal_lm(planned.capture):
         planned.refuse("its context parallelism is for causal language models. Plan with cp=1.")
-    is_mixed = planned.capture.precision == "bf16-mixed" or bool(planned.capture.autocast)
-    precision = _PRECISIONS[planned.half] if is_mixed and planned.half else "no"
+    precision = _PRECISIONS[planned.half] if planned.is_mixed and planned.half else "no"
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         # Only this launcher starts several ranks without MPI. On CPUs they then use gloo.
@@ -154,8 +153,7 @@ def _script(planned: Planned, own: dict[str, object]) -> tuple[Paste, tuple[str,
     lines += ["", f"args = {call('transformers.TrainingArguments', **arguments)}", *model.lines]
     parts = {"model": Code("model"), "args": Code("args"), "train_dataset": Code("dataset")}
     lines.append(f"trainer = {call('transformers.Trainer', **parts)}")
-    autocasts = planned.runtime == "accelerate" and not planned.is_sharded
-    autocasts &= capture.precision == "bf16-mixed"
+    autocasts = planned.runtime == "accelerate" and planned.is_mixed and not planned.is_sharded
     if autocasts and weight_dtype(planned.plan) not in HALVES:
         lines.append("torch.set_autocast_cache_enabled(False)  # It would hold every cast weight.")
     if autocasts and capture.lora and model.lines:

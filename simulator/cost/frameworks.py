@@ -4,7 +4,7 @@ import math
 
 from meshplan.schemas.degrees import Degrees
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Graph
+from meshplan.schemas.graph import Graph, once_per_graph
 from meshplan.schemas.request import Request
 from meshplan.schemas.runtime import ModelTraits
 from meshplan.simulator.cost.dense import attention_of
@@ -19,6 +19,7 @@ AUTOCAST_BYTES = {"none": 5, "selective": 5, "half": 3, "block": 1}
 _FLOATS = ("float32", "bfloat16", "float16", "float64")
 
 
+@once_per_graph
 def traits_of(graph: Graph) -> ModelTraits:
     """All but `is_tied`, which takes the graph's cuts to tell."""
     forward = (op for op in graph.ops if op.phase == "forward" and attention_of(op))
@@ -39,6 +40,12 @@ def objection(request: Request, recipe: str, traits: ModelTraits, pp: int = 1) -
     return request.runtime.objection(recipe, degrees, devices, replicas, traits)
 
 
+def is_worth_a_try(request: Request, recipe: str, has_experts: bool) -> bool:
+    """Unless it is named. Megatron's flags cannot repeat a dense layer's activation or norms."""
+    is_in_vain = request.runtime.selective == "activations" and not has_experts
+    return len(request.recipes) == 1 or not (is_in_vain and recipe.endswith("/selective"))
+
+
 def usable_recipes(graph: Graph, request: Request) -> dict[str, int]:
     """The recipes among which one solve chooses, each with the bytes that its framework adds.
 
@@ -46,7 +53,8 @@ def usable_recipes(graph: Graph, request: Request) -> dict[str, int]:
         InputError: If the framework can run none.
     """
     traits = traits_of(graph)
-    causes = {recipe: objection(request, recipe, traits) for recipe in request.recipes}
+    recipes = (r for r in request.recipes if is_worth_a_try(request, r, _has_experts(graph)))
+    causes = {recipe: objection(request, recipe, traits) for recipe in recipes}
     added = {r: _added_bytes(graph, request, r) for r, cause in causes.items() if cause is None}
     if causes and not added:
         cause = next(iter(causes.values()))
@@ -71,16 +79,15 @@ def _added_bytes(graph: Graph, request: Request, recipe: str) -> int:
     sharding, _, policy = recipe.partition("/")
     gradients = [tensor for tensor in graph.tensors if tensor.role == "gradient"]
     whole_bytes = sum(tensor.size_bytes for tensor in gradients)
-    size_bytes = min(buffers.bucket_bytes, 2 * whole_bytes) if sharding != "fsdp" else 0
+    size_bytes = buffers.bucket_bytes
+    if request.runtime.replicates(recipe):  # Its buckets then hold gradients alone.
+        size_bytes = min(size_bytes, 2 * whole_bytes)
+        size_bytes += buffers.step_bytes_per_weight * sum(t.elements for t in gradients) // count
     if buffers.copies_gradients and sharding == "ddp" and count > 1:
         size_bytes += whole_bytes
     if buffers.keeps_gradients and request.options.passes * graph.passes == 1:
         is_whole = sharding in ("ddp", "zero1")
         size_bytes += _replica_gradient_bytes(graph, request) if is_whole else whole_bytes // count
-    if request.runtime.replicates(recipe):
-        size_bytes += buffers.step_bytes_per_weight * sum(t.elements for t in gradients) // count
-    else:
-        size_bytes = max(size_bytes, buffers.bucket_bytes if whole_bytes else 0)
     if buffers.autocasts and (count == 1 or request.runtime.replicates(recipe)):
         sums = _residual_sums(graph)
         size_bytes += AUTOCAST_BYTES[policy] * sum(sums) // count
@@ -92,14 +99,19 @@ def _replica_gradient_bytes(graph: Graph, request: Request) -> int:
     """A rank's share of the gradients, as tensor and expert ranks leave it."""
     degrees = (request.options.degrees or Degrees()).within_stage()
     tp, of_experts = degrees.tp or 1, (degrees.ep or 1) * (degrees.etp or 1)
-    is_mixture = any(op.kind in MATRICES for op in graph.ops)
     return sum(
-        t.size_bytes // (of_experts if is_mixture and len(t.shape) >= 3 else tp)
+        t.size_bytes // (of_experts if _has_experts(graph) and len(t.shape) >= 3 else tp)
         for t in graph.tensors
         if t.role == "gradient"
     )
 
 
+@once_per_graph
+def _has_experts(graph: Graph) -> bool:
+    return any(op.kind in MATRICES for op in graph.ops)
+
+
+@once_per_graph
 def _residual_sums(graph: Graph) -> list[int]:
     """The elements of each sum in half precision that autocast would leave in float32."""
     tensors = graph.tensor_by_name

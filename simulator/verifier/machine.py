@@ -403,6 +403,8 @@ class Machine:
             self.moved.add(copy)
         target = self._make(step.target, self.values.form(step.target), "copies")
         self._inherit_origin(step.target, step.source)
+        if source in self.reductions:  # A gradient's view may need a second copy to be delivered.
+            self.reductions[target] = self.reductions.pop(source)
         scratch = self.ledger.hold(tensor.name, "workspace", price.scratch_bytes)
         target.is_arriving = True
         source.transfers += 1

@@ -84,7 +84,9 @@ def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> 
         usable = usable_recipes(space.graph, space.request)
         own = list(dict.fromkeys(recipe.partition("/")[0] for recipe in usable))
         names = [name for name in names if name in own] or own[:1]
-        offered = {recipe.partition("/")[2] for recipe in space.request.runtime.recipes}
+        offered = {
+            r.partition("/")[2] for r in (space.request.runtime.recipes if asked else usable)
+        }
         policies = {policy: nodes for policy, nodes in policies.items() if policy in offered}
     recipes, priced = _sharding_recipes(space), list[PricedRecipe]()
     for name in dict.fromkeys(filter(None, [*names, asked])):

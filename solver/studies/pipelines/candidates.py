@@ -141,15 +141,14 @@ class _Listing:
         useful = [name for name in shardings if name not in spared] or list(shardings)
         if shape.dp * shape.cp == 1:  # They then differ in the framework's buffers at most.
             useful = useful[-1:] if runtime.buffers.step_bytes_per_weight else useful[:1]
-        if runtime.selective == "activations" and not self._outline.experts:
-            # A dense layer's norms and activation lie inside kernels that no flag repeats.
-            recipes = [recipe for recipe in recipes if not recipe.endswith("/selective")]
         return [recipe for recipe in recipes if recipe.partition("/")[0] in useful]
 
     def _can_run(self, candidate: Candidate, recipe: str) -> bool:
         request, blocks = self._request, len(self._outline) - 2
         if not request.runtime.is_framework:
             return True
+        if not frameworks.is_worth_a_try(request, recipe, bool(self._outline.experts)):
+            return False
         degrees = candidate.degrees.model_copy(update={"vpp": None})
         if (key := (degrees, recipe.partition("/")[0])) not in self._causes:
             devices = devices_of_rank(request.devices, candidate.pp)

@@ -31,6 +31,8 @@ MODELS = {
     "odd": {"model_type": "llama", **_SIZES, "num_hidden_layers": 5},
     "tied": {"model_type": "llama", **_SIZES, "tie_word_embeddings": True}
     | {"rope_parameters": _SCALED},
+    "wide": {"model_type": "llama", **_SIZES, "hidden_size": 128, "intermediate_size": 448}
+    | {"vocab_size": 2048, "num_hidden_layers": 4},
     "qwen3": {"model_type": "qwen3", **_SIZES, "head_dim": 32},
     "qwen3-moe": {"model_type": "qwen3_moe", **_SIZES, **_EXPERTS, "num_experts": 4},
     "mixtral": {"model_type": "mixtral", **_SIZES, "num_local_experts": 4},
@@ -75,7 +77,7 @@ CASES = {
         Case("megatron", "deep", "h100:2x2", "zero1/half", "tp=2,pp=2"),
         Case("megatron", "tied", "h100:4", "ddp/none", "cp=2", flags=BF16),
         Case("megatron", "odd", "h100:2", "fsdp/half"),
-        Case("megatron", "gpt2", "h100:2", "zero2/selective"),
+        Case("megatron", "gpt2", "h100:4", "zero2/selective", "tp=2"),
         Case("megatron", "qwen3-moe", "h100:4", "zero1/selective", "tp=2,ep=2,etp=1"),
         Case("megatron", "mixtral", "h100:4", "zero1/none", "tp=2,ep=2"),
         Case("megatron", "deepseek", "h100:4", "zero1/block", "pp=2,ep=2"),

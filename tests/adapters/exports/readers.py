@@ -221,7 +221,8 @@ def _by_megatron(path, pastes, layers):
     config = core_transformer_config_from_args(args)
     chunks = range(config.virtual_pipeline_model_parallel_size or 0) or [None]
     ranks = range(config.pipeline_model_parallel_size)
-    blocks = []
+    blocks, depth = [], config.virtual_pipeline_model_parallel_size
+    parallel_state.set_virtual_pipeline_model_parallel_world_size(depth)
     for chunk, rank in itertools.product(chunks, ranks):
         parallel_state.set_pipeline_model_parallel_rank(rank)
         blocks.append(get_num_layers_to_build(config, chunk, rank))
