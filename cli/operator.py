@@ -109,8 +109,9 @@ def _demo(url: str) -> None:
         complain(error)
         return
     Console().print(render(answer, graph.title))
-    say(f"\nThe plan: {url}/v1/plans/{answer.summary.plan_id}")
-    say(f"The API:  {url}/docs")
+    say(f"\nAsk your own question: {url}")
+    say(f"This plan's report:    {url}/v1/plans/{answer.summary.plan_id}/report")
+    say(f"The API:               {url}/docs")
     say("Still serving; Ctrl-C stops.")
 
 

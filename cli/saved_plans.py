@@ -10,7 +10,7 @@ from meshplan.cli.flags import DimFlag, ModelArgument, takes_capture_flags
 from meshplan.cli.inputs import files_of, read_model
 from meshplan.cli.terminal import check_writable, say
 from meshplan.schemas.document import write_file
-from meshplan.schemas.errors import InvalidPlanError
+from meshplan.schemas.errors import InputError, InvalidPlanError
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.units import format_bytes, format_seconds
 from meshplan.searching import graph_of_plan
@@ -26,12 +26,17 @@ def report(
     title: Annotated[str, typer.Option(help="The model's name, for the heading.")] = "",
 ) -> None:
     """Write a plan as one HTML page. Needs neither the graph nor a solver."""
-    from meshplan.report.page import report_page
+    from meshplan.adapters.exports import export
+    from meshplan.report.page import Use, report_page
     from meshplan.simulator.timeline import schedule_of
 
     check_writable(output, plan_file)
     plan = Plan.load(plan_file)
-    write_file(output, report_page(plan, title, schedule_of(plan)))
+    try:
+        use = Use(export(plan, plan_file=str(plan_file)), str(plan_file))
+    except InputError as error:
+        use = Use(str(error))
+    write_file(output, report_page(plan, title, schedule_of(plan), use))
     say(f"Wrote {output}.")
 
 

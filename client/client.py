@@ -215,7 +215,7 @@ class Client:
             raise ServiceError(f"Capture {job.id} was cancelled. Ask again to start a new one.")
         for warning in job.warnings:
             warnings.warn(warning, stacklevel=2)
-        return self.get_graph(job.graph_hash)
+        return self.get_graph(job.graph_hash).model_copy(update={"capture": job.capture})
 
     def submit_capture(self, asked: CaptureRequest) -> CaptureJob:
         """Starts or joins the capture for `asked`, and returns it without waiting."""

@@ -1,11 +1,12 @@
 """A solve's outcome as one HTML page that needs no script and no other file."""
 
 import math
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from meshplan.report import charts
 from meshplan.report.frontier import ends, frontier_chart
@@ -44,10 +45,9 @@ ABBREVIATIONS = {
 
 
 class Use(NamedTuple):
-    """How to run a plan: the launch that `meshplan.export` gives, or else why it gives none."""
+    """How to run a plan: the launch that `meshplan.export` gives, or in words why it has none."""
 
-    launch: object = None
-    refusal: str = ""
+    launch: object = "`meshplan export` writes this plan's launch."
     plan_file: str = "plan.json"
     plan_url: str = ""
     launch_url: str = ""
@@ -81,6 +81,7 @@ def templates() -> jinja2.Environment:
         "percent": lambda share, digits=1: f"{share:.{digits}%}",
         "across": lambda x: f"{x / charts.WIDTH:.2%}",
         "budget": budget_words,
+        "prose": _with_code,
         "outcome": outcome_words,
         "words": lambda name: name.replace("_", " "),
     }
@@ -180,6 +181,11 @@ def _pipeline(plan: Plan, timeline: Timeline | None) -> dict[str, Any]:
             if (numbers := [stage.number for stage in stages if stage.plan is own])
         ],
     }
+
+
+def _with_code(text: str) -> Markup:
+    """A message, in which what stands between backticks is set as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 def _format_count(count: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshplan.report.memory import Life
+from meshplan.report.memory import STACK, Life
 from meshplan.report.scopes import (
     ScopeRow,
     fold,
@@ -76,6 +76,12 @@ def time_split(summary: Summary) -> list[tuple[str, str, float]]:
         ("optimizer", "optimizer", time.optimizer_s),
     )
     return [part for part in parts if part[2] > 0]
+
+
+def memory_split(summary: Summary) -> list[tuple[str, str, int]]:
+    """The kinds of memory at the peak, as `time_split` gives the parts of a step."""
+    sizes = summary.peak.bytes_by_kind if summary.peak else {}
+    return [(kind, kind, sizes[kind]) for kind in STACK if sizes.get(kind)]
 
 
 def recipe_grid(baselines: Sequence[Baseline]) -> dict[str, list[Baseline | None]]:

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field, JsonValue, field_validator
 
 from meshplan.schemas.document import Document, format_field
-from meshplan.schemas.graph import OptimizerName, Precision, Quantization
+from meshplan.schemas.graph import Capture, Graph, OptimizerName, Precision, Quantization
 from meshplan.schemas.job import OPEN_STATES, JobState, Problem
 from meshplan.schemas.request import Hash
 from meshplan.schemas.units import Length
@@ -26,6 +26,12 @@ class CaptureRequest(Document):
     config: dict[str, JsonValue] = Field(description="The content of the model's config.json.")
     name: str = Field(
         "", max_length=80, description="The model's name in titles; by default from its config."
+    )
+    hub_name: str | None = Field(
+        None,
+        max_length=200,
+        pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$",
+        description="The name by which a launch loads the weights. The service fetches nothing.",
     )
     batch: int = Field(CAPTURED_ROWS, ge=1, le=2**20, description="The rows of one pass.")
     seq: Length | None = Field(None, description="A language model's sequence length: 4096, or 8k.")
@@ -45,6 +51,17 @@ class CaptureRequest(Document):
     @classmethod
     def _make_finite(cls, config: dict[str, JsonValue]) -> JsonValue:
         return _finite(config)
+
+    def labelled(self, captured: Graph) -> Graph:
+        """The graph of this request, with its title and source in place of those of a file."""
+        tuning = self.lora and f"{'QLoRA' if self.quantize == 'nf4' else 'LoRA'} {self.lora}"
+        stored = self.quantize if self.quantize == "int8" or not self.lora else None
+        shape = captured.title.rpartition(", ")[2]
+        record = captured.capture
+        if record and self.hub_name:
+            record = record.model_copy(update={"source": f"hf:{self.hub_name}"})
+        title = ", ".join(filter(None, (self.name, tuning or None, stored, shape)))
+        return captured.model_copy(update={"title": title, "capture": record})
 
 
 def _finite(value: JsonValue) -> JsonValue:
@@ -71,6 +88,10 @@ class CaptureJob(Document):
         description="What is captured. Its config lacks the keys that name code."
     )
     graph_hash: Hash | None = Field(None, description="The stored graph, once it has succeeded.")
+    capture: Capture | None = Field(
+        None,
+        description="Its record. The stored graph has that of the first model of its shape.",
+    )
     warnings: tuple[str, ...] = Field((), description="What to know before relying on the graph.")
     error: Problem | None = Field(None, description="The cause, if it failed.")
     created_at: datetime = Field(description="When it was accepted.")

@@ -13,8 +13,10 @@ from meshplan.schemas.studies import FrontierRequest, SetupRequest
 from meshplan.service.api.routes import captures, graphs, jobs, operations, plans, studies
 from meshplan.service.api.state import AppState
 from meshplan.service.gate import GUARDED_PREFIX, Gate
-from meshplan.service.pages import routes as pages
-from meshplan.service.pages import sessions
+from meshplan.service.pages import asking, questions, reference, sessions
+from meshplan.service.pages import jobs as job_pages
+from meshplan.service.pages import plans as plan_pages
+from meshplan.service.pages.answering import Answering
 from meshplan.service.replies import PROBLEM_JSON, error_reply
 
 SCHEMAS = "#/components/schemas/"
@@ -59,10 +61,12 @@ def create_app(service: AppState) -> FastAPI:
         responses={"4XX": error, "5XX": error},
         generate_unique_id_function=lambda route: route.name,
         separate_input_output_schemas=False,
+        docs_url=None,  # FastAPI's own pages load their scripts from other hosts.
         redoc_url=None,
     )
-    app.state.service = service
-    for routes in (jobs, graphs, captures, plans, studies, operations, pages, sessions):
+    app.state.service, app.state.answering = service, Answering(service)
+    pages = (asking, questions, job_pages, plan_pages, reference, sessions)
+    for routes in (jobs, graphs, captures, plans, studies, operations, *pages):
         app.include_router(routes.router)
     for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these itself.
         app.add_exception_handler(kind, error_reply)

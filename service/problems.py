@@ -55,3 +55,7 @@ class ProblemError(MeshplanError):
 
 def unknown_graph(graph_hash: str) -> ProblemError:
     return ProblemError("not-found", f"No graph has the hash {graph_hash}. POST it to /v1/graphs.")
+
+
+def unknown_plan(plan_id: str) -> ProblemError:
+    return ProblemError("not-found", f"No plan has the id {plan_id}. Use a job's `plan_id`.")

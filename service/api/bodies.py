@@ -36,10 +36,11 @@ T = TypeVar("T")
 LARGEST_ON_LOOP_BYTES = 4 * 1024
 LARGEST_IN_THREAD_BYTES = 32 * 1024
 READER_PROCESSES = 2
-MOST_FILES, MOST_FIELDS = 3, 12
+MOST_FILES, MOST_FIELDS = 4, 48
 REMEMBERED_BODIES = 1024
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
+    "script-src 'self'; connect-src 'self'; "
     "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
     "Cache-Control": "no-store",
     "Referrer-Policy": "same-origin",
@@ -64,7 +65,7 @@ async def stored_response(request: Request, content: bytes) -> Response:
 
 
 def html_response(content: bytes, status: int = 200) -> Response:
-    """Sends a page, with headers that let it run no script and load nothing."""
+    """Sends a page, with headers that let it run no script but ours, and call no other host."""
     return Response(content, status, PAGE_HEADERS, media_type="text/html")
 
 

@@ -18,11 +18,13 @@ from meshplan.service.db.cache import JobRow
 from meshplan.service.db.connections import connect
 from meshplan.service.db.expiry import expire, expiry_interval_s
 from meshplan.service.db.integrity import Integrity
+from meshplan.service.db.questions import Questions
 from meshplan.service.db.store import Store
 from meshplan.service.jobs.captures import Captures
 from meshplan.service.jobs.lifecycle import Jobs
 from meshplan.service.jobs.liveness import Sweeper
 from meshplan.service.jobs.periodic import periodic_task
+from meshplan.service.jobs.reports import Naming, Written
 from meshplan.service.settings import Settings
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class AppState:
         self.access = Access(self.engine, settings, is_exposed)
         self.bodies = Bodies(settings)
         self.store = Store(self.engine, settings)
+        self.questions = Questions(self.engine, settings)
         self.jobs = Jobs(self.engine, settings)
         self.jobs_by_key = Batcher(self.jobs.with_keys)
         self.submissions: SingleFlight[object, JobRow] = SingleFlight()
@@ -48,7 +51,7 @@ class AppState:
         self.studies = Studies(self.engine, settings, self.bodies, self.store, checks)
         self.captures = Captures(self.engine, settings)
         self.waiting_for_captures = Waiting(self.captures.jobs, settings)
-        self.reports: Memo[tuple[str, str], bytes] = Memo(REMEMBERED_REPORTS)
+        self.reports: Memo[tuple[str, str, Naming], Written] = Memo(REMEMBERED_REPORTS)
         self.waiting = Waiting(self.jobs, settings)
         self.metrics = Metrics(self.engine)
 

@@ -79,14 +79,6 @@ class Store:
             rows = connection.execute(query.where(graphs.c.hash.in_(set(graph_hashes))))
             return {row.hash: row.title for row in rows}
 
-    def title_of_plan(self, project: str, plan_id: str) -> str:
-        graph_hash = sa.select(plans.c.graph_hash).filter_by(project=project, id=plan_id)
-        query = sa.select(graphs.c.title).filter_by(
-            project=project, hash=graph_hash.scalar_subquery()
-        )
-        with self._engine.connect() as connection:
-            return connection.scalar(query) or ""
-
     def add_plan(self, project: str, plan: Plan, kind: JobKind = "solve") -> None:
         """Stores a plan. No quota applies, as the job that made the plan was accepted."""
         summary = plan.summary

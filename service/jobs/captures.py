@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from meshplan.schemas.capture import CaptureJob, CaptureRequest
 from meshplan.schemas.document import Record, content_hash
+from meshplan.schemas.graph import Capture
 from meshplan.schemas.job import Problem
 from meshplan.service.db.cache import JobRow, shared_job
 from meshplan.service.db.connections import locked
@@ -30,6 +31,7 @@ class Captured(Record):
     """What a capture's row holds in place of a summary."""
 
     graph_hash: str
+    capture: Capture | None = None
     warnings: tuple[str, ...] = ()
 
 
@@ -86,6 +88,7 @@ def capture_document(row: JobRow) -> CaptureJob:
         state=row.state,
         request=CaptureRequest.model_validate_json(row.request),
         graph_hash=found.graph_hash if found else None,
+        capture=found.capture if found else None,
         warnings=found.warnings if found else (),
         error=Problem.model_validate_json(row.error) if row.error else None,
         created_at=datetime.fromtimestamp(row.created_at_s, UTC),

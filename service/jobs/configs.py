@@ -52,10 +52,15 @@ def checked(asked: CaptureRequest, limits: Limits) -> CaptureRequest:
     except ValueError:
         raise InputError("A string has half of a surrogate pair. Remove it.") from None
     limits.require("max_request_bytes", size_bytes, "The request takes {} bytes", "Send less.")
-    stated = str(asked.config.get("_name_or_path") or "").rstrip("/").rpartition("/")[2]
+    stated = (
+        (asked.hub_name or str(asked.config.get("_name_or_path") or ""))
+        .rstrip("/")
+        .rpartition("/")[2]
+    )
     # A comma ends the model's name in a graph's title.
     name = "".join(c for c in asked.name or stated or kind if c.isprintable() and c != ",")
-    return asked.model_copy(update={"name": name[:80], "config": _safe("", asked.config, limits)})
+    config = _safe("", asked.config, limits)
+    return asked.model_copy(update={"name": name[:80], "config": config})
 
 
 def _safe(key: str, value: Any, limits: Limits) -> Any:

@@ -30,6 +30,7 @@ from meshplan.service.db.tables import PackedGraph
 from meshplan.service.jobs.screening import screen
 from meshplan.service.limits import Limits, check_graph_content, check_request, most_strategies
 from meshplan.simulator.resolve import resolve_job_request
+from meshplan.simulator.restated import restated
 from meshplan.solver.collector import PATIENT_THRESHOLDS
 from meshplan.solver.studies.frontier import first_request
 from meshplan.solver.studies.pipelines.study import Winner
@@ -167,12 +168,8 @@ def pack_pipeline(
     return pack(found.graph), found.plan.to_bytes()
 
 
-def write_report(title: str, content: bytes, limits: Limits) -> bytes:
-    from meshplan.report.page import report_page
-    from meshplan.simulator.timeline import schedule_of
-
-    plan = Plan.from_bytes(content)
-    return report_page(plan, title, schedule_of(plan))
+def pack_restated(runtime: str, graph: Graph) -> PackedGraph:
+    return pack(restated(graph, runtime))
 
 
 def _submission(asked: JobRequest, limits: Limits) -> Submission:

@@ -16,6 +16,7 @@ from typing import Any
 from meshplan.schemas.capture import CaptureRequest
 from meshplan.schemas.document import Record
 from meshplan.schemas.errors import InputError, MissingExtraError
+from meshplan.schemas.graph import Capture
 from meshplan.service.problems import ErrorKind
 
 CONFIG_FILE = "config.json"
@@ -35,6 +36,7 @@ class Outcome(Record):
     strategies: int = 0
     title: str = ""
     ops: int = 0
+    capture: Capture | None = None
     warnings: tuple[str, ...] = ()
     failure: ErrorKind | None = None
     detail: str = ""
@@ -65,16 +67,17 @@ def capture(asked: CaptureRequest) -> tuple[Outcome, bytes]:
     from meshplan.service.jobs.intake import pack
 
     Path(CONFIG_FILE).write_text(json.dumps(asked.config))
-    flags = asked.model_dump(exclude={"format", "config", "name"}, exclude_none=True)
+    flags = asked.model_dump(exclude={"format", "config", "name", "hub_name"}, exclude_none=True)
     with warnings.catch_warnings(record=True) as caught:
         graph = capture_source(f"hf:{CONFIG_FILE}", **flags)
-    title = f"{asked.name},{graph.title.partition(',')[2]}"
-    packed = pack(graph.model_copy(update={"title": title}))
+    graph = asked.labelled(graph)
+    packed = pack(graph)
     said = (str(each.message) for each in caught if each.category is UserWarning)
     outcome = Outcome(
         hash=packed.hash,
         strategies=packed.strategies,
         title=packed.title,
+        capture=graph.capture,
         ops=len(graph.ops),
         warnings=tuple(dict.fromkeys(said)),
     )
@@ -105,7 +108,7 @@ def main() -> None:
         cause = f"The model cannot be captured ({type(error).__name__}: {error})."
         outcome = Outcome(failure="bad-input", detail=f"{cause} Check its config.")
     with channel:
-        channel.write(json.dumps(outcome.model_dump()).encode() + b"\n" + content)
+        channel.write(json.dumps(outcome.model_dump(mode="json")).encode() + b"\n" + content)
     os._exit(0)  # Unloading PyTorch would take a second.
 
 

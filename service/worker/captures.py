@@ -55,7 +55,7 @@ class CaptureRunner(Runner):
         self._settings.require("max_ops", found.ops, "The graph has {} ops", "Use fewer layers.")
         graph = PackedGraph(found.hash, content, found.strategies, found.title)
         self._patiently(lambda: self._store.add_graph(claim.ticket.project, graph))
-        captured = Captured(graph_hash=found.hash, warnings=found.warnings)
+        captured = Captured(graph_hash=found.hash, capture=found.capture, warnings=found.warnings)
         self._patiently(lambda: self._claims.succeed_with_graph(claim, captured))
         log.info("The capture has ended.", extra={"graph_hash": found.hash})
 

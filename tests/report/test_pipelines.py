@@ -13,7 +13,7 @@ from meshplan.report.page import report_page
 from meshplan.report.trace import chrome_trace
 from meshplan.schemas.plan import Answer
 from meshplan.schemas.units import format_bytes
-from meshplan.service.jobs.intake import write_report
+from meshplan.service.jobs.reports import Naming, write_report
 from meshplan.simulator.timeline import schedule_of, timeline
 from tests.report.test_page import Page
 from tests.report.test_text import lines
@@ -58,7 +58,9 @@ def test_a_trace_has_each_ranks_passes_bubbles_and_memory(schedule):
 
 def test_the_services_page_draws_every_pass_and_gives_each_stages_memory():
     plan = plan_under("interleaved-1f1b")
-    page = Page(write_report("Blocks", plan.to_bytes(), None))
+    page = Page(
+        "".join(write_report(Naming("Blocks", "p.json"), plan.to_bytes(), None).report).encode()
+    )
     assert "A pipeline of 4 stages on 2 ranks runs 4 micro-batches" in page.text
     total = sum(tensor.elements for tensor in GRAPH.tensors if tensor.role == "parameter")
     assert f"{total:,} parameters" in page.text

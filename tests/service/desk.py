@@ -48,7 +48,7 @@ class Desk:
         if status in ("optimal", "feasible"):
             plan = canned_plan(job.request, status, interrupted=interrupted, **figures)
             summary = plan.summary
-            self.store.add_plan(claim.ticket.project, plan)
+            self.store.add_plan(claim.ticket.project, plan, claim.row.kind)
         self.claims.succeed(claim, summary)
         return self.jobs.get(claim.ticket.project, job.id)
 

@@ -1,16 +1,14 @@
 """Plans, by id and by graph."""
 
 import contextlib
-from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import HTMLResponse
 
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.job import PlanList
 from meshplan.schemas.plan import Plan
-from meshplan.service.api.bodies import html_response, stored_response
+from meshplan.service.api.bodies import stored_response
 from meshplan.service.api.state import (
     AppState,
     Cursor,
@@ -21,8 +19,7 @@ from meshplan.service.api.state import (
     state_of,
 )
 from meshplan.service.db.store import PlanFilter
-from meshplan.service.jobs.intake import write_report
-from meshplan.service.problems import ProblemError, unknown_graph
+from meshplan.service.problems import unknown_graph, unknown_plan
 from meshplan.simulator.cost.presets import preset_devices
 from meshplan.simulator.resolve import resolve_budget
 
@@ -64,24 +61,14 @@ def list_all_plans(
 @router.get("/plans/{id}", response_model=Plan)
 async def get_plan(id: str, request: Request) -> Response:
     """The plan. An id always names the same plan."""
-    content = await _stored(state_of(request), project_of(request), id)
+    content = await stored_content(state_of(request), project_of(request), id)
     return await stored_response(request, content)
 
 
-@router.get("/plans/{id}/report", response_class=HTMLResponse)
-async def get_report(id: str, service: Service, project: Project) -> Response:
-    """The plan as one HTML page."""
-    content = await _stored(service, project, id)
-    title = await service.shared_read(service.store.title_of_plan, project, id)
-    # A large plan takes seconds to read, so another process does it, once.
-    write = partial(service.bodies.read_stored, project, partial(write_report, title), content)
-    return html_response(await service.reports.get((project, id), write))
-
-
-async def _stored(service: AppState, project: str, plan_id: str) -> bytes:
+async def stored_content(service: AppState, project: str, plan_id: str) -> bytes:
     content = await service.shared_read(service.store.plan, project, plan_id)
     if content is None:
-        raise ProblemError("not-found", f"No plan has the id {plan_id}. Use a job's `plan_id`.")
+        raise unknown_plan(plan_id)
     return content
 
 

@@ -51,7 +51,9 @@ def run(api, job):
 def test_equal_requests_share_one_capture_whose_graph_stays_with_it(inside):
     api = inside()
     job = submitted(api)
-    same = ask(api, dict(reversed(TINY.items())) | {"_name_or_path": "a/b"}, seq="16", name="other")
+    same = ask(
+        api, dict(reversed(TINY.items())) | {"_name_or_path": "/a/b"}, seq="16", name="other"
+    )
     assert (same.status_code, same.json()["id"]) == (202, job.id)
     assert submitted(api, lora=8).id != job.id
     done = run(api, job)
@@ -209,10 +211,13 @@ def test_the_service_captures_what_the_command_would(server, tmp_path):
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     code = {"auto_map": {"AutoModelForCausalLM": f"{tmp_path}--mine.Model"}}
     code |= {"_name_or_path": str(tmp_path), "attn_implementation": str(tmp_path)}
-    job = server.client.capture(TINY | code, name="tiny", batch=4, seq="1k", precision="bf16")
+    job = server.client.capture(
+        TINY | code, hub_name="org/tiny", batch=4, seq="1k", precision="bf16"
+    )
     (tmp_path / "tiny.json").write_text(json.dumps(TINY))
     own = capture_source(f"hf:{tmp_path}/tiny.json", batch=4, seq=1024, precision="bf16")
     assert (job.hash, job.title) == (own.hash, own.title)
+    assert job.capture.source == "hf:org/tiny"
     assert not (tmp_path / "ran").exists()
 
 
