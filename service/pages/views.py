@@ -33,7 +33,9 @@ def page(request: Request, template: str, status: int = 200, **parts: Any) -> Re
     is_signed_in = TOKEN_COOKIE in request.cookies and hasattr(request.state, "project")
     project = request.state.project if is_signed_in else None
     text = (
-        _templates().get_template(template).render(parts, project=project, path=request.scope["path"])
+        _templates()
+        .get_template(template)
+        .render(parts, project=project, path=request.scope["path"])
     )
     return html_response(text.encode(errors="backslashreplace"), status)
 
