@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph, Op, TableRow
@@ -46,12 +46,12 @@ class Sharding:
     matrices: int | None = None
     """For a routed op on one row per slot, the operand that has a matrix per expert."""
 
-    @property
+    @cached_property
     def whole(self) -> AxisStrategy:
         """The strategy in which every rank does all the work, which is always legal."""
         return tuple(REPLICATED for _ in self.shapes)
 
-    @property
+    @cached_property
     def factors(self) -> dict[str, int]:
         """The factors that may be split, with their sizes."""
         rule = self.rule
@@ -59,7 +59,7 @@ class Sharding:
             return {}
         return {f: size for f, size in rule.sizes.items() if size > 1 and f not in rule.never_split}
 
-    @property
+    @cached_property
     def partials(self) -> list[AxisStrategy]:
         """The strategies that pass partial sums through."""
         return [
@@ -107,6 +107,15 @@ class Sharding:
 
     def placing(self, operand: int, placement: Placement) -> AxisStrategy | None:
         """The plainest strategy that gives an operand this placement, if there is one."""
+        if (operand, placement) not in self._placings:
+            self._placings[operand, placement] = self._placing(operand, placement)
+        return self._placings[operand, placement]
+
+    @cached_property
+    def _placings(self) -> dict[tuple[int, Placement], AxisStrategy | None]:
+        return {}
+
+    def _placing(self, operand: int, placement: Placement) -> AxisStrategy | None:
         if placement == REPLICATED:
             return self.whole
         if isinstance(placement, Shard) and (split := self.split_behind(operand, placement)):
@@ -141,15 +150,15 @@ def allows(sharding: Sharding, strategy: Strategy, mesh: Mesh) -> bool:
         if cuts > len(axes) or sharding.shapes[sharding.matrices][0] % ranks:
             return False
     return all(is_legal(layout, mesh) for layout in strategy) and all(
-        sharding.allows_on_axis(along_axis) for along_axis in zip(*strategy, strict=True)
+        _allows_on_axis(sharding, along_axis) for along_axis in zip(*strategy, strict=True)
     )
+
+
+_allows_on_axis = lru_cache(maxsize=65536)(Sharding.allows_on_axis)
 
 
 def combine(sharding: Sharding, per_axis: tuple[AxisStrategy, ...]) -> Strategy:
-    return tuple(
-        tuple(along_axis[operand] for along_axis in per_axis)
-        for operand in range(len(sharding.shapes))
-    )
+    return tuple(zip(*per_axis, strict=True)) if per_axis else ((),) * len(sharding.shapes)
 
 
 def sharing_axes(strategy: Strategy) -> list[int]:

@@ -102,8 +102,7 @@ class StepWriter:
         space, cost = self._space, self._layouts.cost(node)
         strategy, operands = space.strategy(node, self._layouts.labels), []
         for read, wanted in zip(node.reads, strategy, strict=False):
-            chain = space.grouping.chain[read]
-            views = zip(chain, space.passage(chain, wanted).views, strict=True)
+            views = zip(read.chain, space.passage(read.chain, wanted).views, strict=True)
             made = [self._view_results(view.shapes[1:], way[1:]) for (view, _), way in views]
             operands.append(_Operand(made, space.slices(read, wanted)))
         outputs = zip(node.writes, strategy[len(operands) :], cost.output_bytes, strict=True)

@@ -126,7 +126,11 @@ class NestedSchedule(Schedule):
             is_usual & usual.is_background,
         )
 
-    def _repeats(self, recomputed: frozenset[Node]) -> Iterable[tuple[Node, int]]:
+    def _repeats(self, recomputed: frozenset[Node]) -> Ints:
+        rows = [(node.index, position) for node, position in self._rebuilt()]
+        return np.array(rows, dtype=np.int64).reshape(-1, 2)
+
+    def _rebuilt(self) -> Iterable[tuple[Node, int]]:
         chain, flow = self._chain, self.space.flow
         held: list[int] = []
         available: set[Buffer] = set()

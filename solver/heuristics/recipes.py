@@ -1,6 +1,6 @@
 """The recipes that people use today, each a narrowing of the same search space."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -92,10 +92,39 @@ def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> 
     for name in dict.fromkeys(filter(None, [*names, asked])):
         if priced and clock.is_up and name != asked:
             continue
-        domains = _domains(space, recipes[name])
-        if domains is not None and (fastest := layouts_of(domains)):
-            priced += [_priced(space, recipes[name], fastest, *each) for each in policies.items()]
+        if (own_priced := _remembered(space, name, policies)) is None:
+            domains = _domains(space, recipes[name])
+            if domains is None or not (fastest := layouts_of(domains)):
+                continue
+            own_priced = [
+                _priced(space, recipes[name], fastest, *each) for each in policies.items()
+            ]
+            if fastest.is_proved and _may_remember(space):
+                space.memo[PricedRecipe, name, *policies] = own_priced
+        priced += own_priced
     return priced
+
+
+def _may_remember(space: Space) -> bool:
+    """An arena is packed for its budget, and counted work must not depend on earlier solves."""
+    options = space.request.options
+    return not options.arena and options.work_limit is None
+
+
+def _remembered(space: Space, name: str, policies: Iterable[str]) -> list[PricedRecipe] | None:
+    """A way of sharding under each policy, if a solve for another budget has priced them."""
+    known: list[PricedRecipe] | None = space.memo.get((PricedRecipe, name, *policies))
+    if known is None or not _may_remember(space):
+        return None
+    budget_bytes = space.request.memory_budget_bytes
+    return [
+        PricedRecipe(
+            schedule.within(space),
+            baseline.model_copy(update={"fits": baseline.peak_bytes <= budget_bytes}),
+            is_proved,
+        )
+        for schedule, baseline, is_proved in known
+    ]
 
 
 def fastest_layouts(space: Space, domains: Domains, effort: Effort) -> Fastest | None:

@@ -2,20 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
-from meshplan.solver.engines.arrays import Floats, Ints, starts_of
+from meshplan.solver.engines.arrays import Floats, Ints, owners_of, ranges, starts_of
 from meshplan.solver.model.subspace import Subspace
 from meshplan.solver.schedule.events import COMPUTE, END, Moment, start_substep, tick, wait_substep
 from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import Buffer, Node, Read
 from meshplan.solver.space.space import Space
-from meshplan.solver.space.tables import ABSENT, integers
+from meshplan.solver.space.tables import ABSENT, integers, number_kinds
 
 MOST_KNOWN, MOST_MOMENTS = 8, 256
 
@@ -70,9 +73,9 @@ class Symmetry:
         self._class_of = {
             node: number for number, nodes in enumerate(self.node_classes) for node in nodes
         }
-        self.buffer_classes = self._buffer_classes(
-            space, is_aggregated=subspace.partition is not None
-        )
+        self._node_class = _by_node(self._class_of, len(space.flow.nodes))
+        self._read_rows = self._distinct_reads()
+        self.buffer_classes = self._buffer_classes(space, subspace.partition is not None)
         self.buffer_class_of = {
             b: at for at, like in enumerate(self.buffer_classes) for b in like.buffers
         }
@@ -96,18 +99,14 @@ class Symmetry:
     @cached_property
     def first_touch(self) -> dict[Buffer, float]:
         """The first position after forward at which a buffer may be written, read or resharded."""
-        earliest, start = self.earliest, self._flow.backward_start
-
-        def first(buffer: Buffer) -> float:
-            positions = [earliest.get(read.node, math.inf) for read in buffer.reads]
-            positions += [read.issue_at for read in buffer.reads if read.node.at >= start]
-            if writer := buffer.writer:
-                positions.append(
-                    writer.at if writer.at >= start else earliest.get(writer, math.inf)
-                )
-            return min(positions, default=math.inf)
-
-        return {buffer: first(buffer) for buffer in self.buffer_class_of}
+        (nodes, reads, buffers), start = self._tables, self._flow.backward_start
+        due = _by_node(self.earliest, len(nodes.at))
+        again = np.where(due == ABSENT, math.inf, due)
+        is_later = np.append(nodes.at >= start, False)
+        first = np.where(is_later, np.append(nodes.at, 0), again)[buffers.writer]
+        asked = np.where(is_later[reads.node], reads.issue_at, again[reads.node])
+        np.minimum.at(first, reads.buffer, asked)
+        return dict(zip(self._flow.buffers, first.tolist(), strict=True))
 
     def _alike_at(self, moment: Moment) -> list[MemberSet]:
         """The buffers that may exist at the moment, in sets of one class and one state."""
@@ -128,17 +127,13 @@ class Symmetry:
     def _members(self) -> _Members:
         (nodes, reads, buffers), classes = self._tables, self.buffer_classes
         places = [(at, i) for at, like in enumerate(classes) for i in range(len(like.buffers))]
-        read = integers(
-            index
-            for like in classes
-            for member in range(len(like.buffers))
-            for index in (ABSENT, *[column[member].index for column in like.reads])
-        )
-        lengths = integers(1 + len(like.reads) for like in classes for _ in like.buffers)
-        members = [buffer for like in classes for buffer in like.buffers]
-        writer = buffers.writer[integers(buffer.index for buffer in members)]
-        first, is_read = starts_of(lengths), read != ABSENT
-        read = read[is_read]
+        member = integers([buffer.index for like in classes for buffer in like.buffers])
+        first_read, distinct = self._read_rows
+        counts = np.diff(first_read)[member]
+        read, lengths = distinct[ranges(first_read[member], counts)], 1 + counts
+        writer, first = buffers.writer[member], starts_of(lengths)
+        is_read = np.ones(first[-1], dtype=np.bool_)
+        is_read[first[:-1]] = False
         reader, slot = reads.node[read], reads.slot[read]
         node, ticks = writer.repeat(lengths), np.zeros((3, len(is_read)), dtype=np.int64)
         node[is_read] = reader
@@ -150,56 +145,97 @@ class Symmetry:
         return _Members(
             places,
             np.where(writer == ABSENT, 0, tick(nodes.at[writer], writer, COMPUTE)),
-            np.array([self._last_position[buffer] for buffer in members]),
+            self._last_positions()[member],
             first.tolist(),
             node,
             *ticks,
         )
 
-    @cached_property
-    def _last_position(self) -> dict[Buffer, float]:
-        """The position after which a buffer and its copies are gone, whatever is chosen."""
-        last: dict[Buffer, float] = {}
-        last_run: dict[Node, float] = {}
-        for buffer in reversed(self._flow.buffers):
-            ends = [math.inf if r.holds else last_run.get(r.node, r.node.at) for r in buffer.reads]
-            writer = buffer.writer
-            last[buffer] = math.inf if buffer.is_held else max([*ends, writer.at if writer else 0])
-            if writer in self._class_of and writer:
-                last_run[writer] = max(last_run.get(writer, 0), last[buffer])
+    def _last_positions(self) -> Floats:
+        """For each buffer, the position after which it and its copies are gone in any schedule."""
+        nodes, reads, buffers = self._tables
+        last_run = nodes.at.tolist()
+        for node in filter(self._class_of.__contains__, reversed(self._flow.repeatable)):
+            for buffer in node.writes:
+                for read in buffer.reads:
+                    end = math.inf if read.holds else last_run[read.node.index]
+                    last_run[node.index] = max(last_run[node.index], end)
+                if buffer.is_held:
+                    last_run[node.index] = math.inf
+        last: Floats = np.where(buffers.is_held, math.inf, np.append(nodes.at, 0)[buffers.writer])
+        ends = np.where(reads.holds, math.inf, np.array(last_run)[reads.node])
+        np.maximum.at(last, reads.buffer, ends)
         return last
 
-    def _buffer_classes(self, space: Space, is_aggregated: bool) -> list[BufferClass]:
-        like: dict[Hashable, BufferClass] = {}
-        for buffer in space.buffers:
-            reads: dict[Hashable, Read] = {}
-            for read in buffer.reads:
-                number = self._class_of.get(read.node)
-                slot = None if number is None else read.slot
-                kind = (space.wants[read], read.node.phase, read.holds, number, slot)
-                # Reads that differ in nothing but their time must stay apart: time is in the rows.
-                is_shared = number is not None and len(self.node_classes[number]) > 1
-                reads.setdefault(kind if is_shared else (kind, len(reads)), read)
-            key = (*reads, self._likeness(space, buffer)) if is_aggregated and reads else buffer
-            if key not in like:
-                like[key] = BufferClass([], [[] for _ in reads])
-            buffers, columns = like[key]
-            buffers.append(buffer)
-            for column, read in zip(columns, reads.values(), strict=True):
-                column.append(read)
-        return list(like.values())
+    def _distinct_reads(self) -> tuple[Ints, Ints]:
+        """Where the reads of each buffer start, and those reads, with one for each class and slot.
 
-    def _likeness(self, space: Space, buffer: Buffer) -> Hashable:
-        writer = buffer.writer
-        return (
-            space.rests[buffer],
-            space.routers[buffer],
-            writer and (self._class_of.get(writer), space.costs[writer], buffer.output),
-            (buffer.is_held, buffer.is_weight, buffer.is_resharded_once),
-            (buffer.may_be_kept, buffer.may_be_split_point),
-            (buffer.reshards_early_in_background, buffer.reshards_late_in_background),
-            self._partition.get(buffer.reads[0].node),
+        Other reads that differ in nothing but their time must stay apart: time is in the rows.
+        """
+        _, reads, buffers = self._tables
+        read, owner = buffers.reads, owners_of(buffers.first_read)
+        number = self._node_class[reads.node[read]]
+        is_kept = number == ABSENT
+        keys = tick(owner, number, reads.slot[read])[~is_kept]
+        is_kept[np.flatnonzero(~is_kept)[np.unique(keys, return_index=True)[1]]] = True
+        return starts_of(np.bincount(owner[is_kept], minlength=len(buffers.writer))), read[is_kept]
+
+    def _buffer_classes(self, space: Space, is_aggregated: bool) -> list[BufferClass]:
+        starts, distinct = self._read_rows
+        first, reads = starts.tolist(), list(map(self._flow.reads.__getitem__, distinct.tolist()))
+        like: defaultdict[Hashable, list[Buffer]] = defaultdict(list)
+        likenesses = self._likenesses(space) if is_aggregated else None
+        # A given tensor that nothing reads in this form has no copies, and takes no memory here.
+        for buffer in [buffer for buffer in space.buffers if buffer.reads or buffer.writer]:
+            like[likenesses[buffer.index] if likenesses and buffer.reads else buffer].append(buffer)
+        classes = []
+        for buffers in like.values():
+            rows = [first[buffer.index] for buffer in buffers]
+            count = first[buffers[0].index + 1] - rows[0]
+            classes.append(
+                BufferClass(buffers, [[reads[r + k] for r in rows] for k in range(count)])
+            )
+        return classes
+
+    def _likenesses(self, space: Space) -> list[tuple[bytes, bytes]]:
+        """For each buffer that is read, all that the members of its class must share."""
+        (nodes, reads, buffers), (starts, read) = self._tables, self._read_rows
+        _, ways = number_kinds(kind[:3] for kind in space.edge_kinds)
+        reader = reads.node[read]
+        number = self._node_class[reader]
+        slot = np.where(number == ABSENT, ABSENT, reads.slot[read])
+        of_reads = (
+            ways[space.edge_kind_of[read]],
+            nodes.phase[reader],
+            reads.holds[read],
+            number,
+            slot,
         )
+        first_reader = np.append(reader, ABSENT)[starts[:-1]]
+        of_buffers = (
+            self._node_class[buffers.writer],
+            np.append(space.cost_kind_of, ABSENT)[buffers.writer],
+            _by_node(self._partition, len(nodes.at))[first_reader],
+            buffers.output, buffers.is_held, buffers.is_weight, buffers.is_resharded_once,
+            buffers.may_be_kept, buffers.may_be_split_point,
+            buffers.reshards_early_in_background, buffers.reshards_late_in_background,
+        )  # fmt: skip
+        own, by_read = _rows(of_buffers, np.arange(len(starts))), _rows(of_reads, starts)
+        return list(zip(own, by_read, strict=True))
+
+
+def _by_node(numbers: Mapping[Node, int], count: int) -> Ints:
+    """The numbers as an array, with `ABSENT` for other nodes and at the end, for no node."""
+    array = np.full(count + 1, ABSENT)
+    array[integers(map(attrgetter("index"), numbers))] = integers(numbers.values())
+    return array
+
+
+def _rows(columns: Sequence[NDArray[Any]], starts: Ints) -> list[bytes]:
+    """Each run of a table's rows, in a form that can be hashed."""
+    table = np.stack(columns, 1).astype(np.int32)
+    data = table.tobytes()
+    return [data[a:b] for a, b in pairwise((starts * 4 * len(columns)).tolist())]
 
 
 # By the blocks, which the spaces that serve several requests share.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from functools import cached_property
+from operator import attrgetter
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.timeline import Issue, holds_of, lay_out, loads_of, with_other_passes
 from meshplan.solver.space.flow import BACKWARD, OPTIMIZER, Buffer, Node
 from meshplan.solver.space.space import Copy, Decisions, Space
+from meshplan.solver.space.tables import ABSENT, flags, integers
 
 
 class Timed:
@@ -121,13 +123,13 @@ class Schedule(Timed):
         is_dropped[[early[each] for each in decisions.repeated if each in early]] = True
         is_kept = self.layouts.is_made_early & (self.layouts.must_stay | ~is_dropped)
         # By read: a copy kept from the forward pass serves it. An absent copy indexes the end.
-        self._is_served: list[bool] = np.append(is_kept, False)[self.layouts.copy_of].tolist()
-        repeats = list(self._repeats(decisions.recomputed))
-        self.due = dict(repeats)
-        numbered = [(node.index, position) for node, position in repeats]
+        self._is_served: Bools = np.append(is_kept, False)[self.layouts.copy_of]
+        repeats = self._repeats(decisions.recomputed)
+        nodes = map(space.flow.nodes.__getitem__, repeats[:, 0].tolist())
+        self.due: dict[Node, int] = dict(zip(nodes, repeats[:, 1].tolist(), strict=True))
         self.offloaded = {b: space.offloads.trips[b] for b in self._offloads(decisions.offloaded)}
         events = lay_out(
-            space.tables, self.layouts, numbered, is_kept, self._late_copies, self.offloaded
+            space.tables, self.layouts, repeats, is_kept, self._late_copies, self.offloaded
         )
         super().__init__(space, self.layouts, events)
         # These events with buckets, where those have been worked out.
@@ -141,6 +143,12 @@ class Schedule(Timed):
         """A copy whose time is that of `merged`."""
         other = copy(self)
         other.merged = merged
+        return other
+
+    def within(self, space: Space) -> Self:
+        """A copy for a space that serves another request. Neither may bind an arena."""
+        other = copy(self)
+        other.space = space
         return other
 
     def credited_to(self, stage: str) -> Self:
@@ -161,29 +169,43 @@ class Schedule(Timed):
             self.layouts.labels, frozenset(self.due), repeated, frozenset(self.offloaded)
         )
 
-    def _repeats(self, recomputed: frozenset[Node]) -> Iterable[tuple[Node, int]]:
-        """Each recompute and its position. One that nothing reads does not run."""
-        flow, is_served = self.space.flow, self._is_served
-        due: dict[Node, int] = {}
-        for node in reversed(flow.repeatable):
-            is_chosen = node in recomputed
-            if not (is_chosen or flow.has_recompute_pins):
-                continue
-            positions = []
-            for buffer in node.writes:
-                for read in buffer.reads:
-                    position = read.node.at if read.is_late else due.get(read.node)
-                    if position is None or is_served[read.index]:
-                        continue
-                    positions.append(flow.ahead[position] if read.leads else position)
-                    if not is_chosen:
-                        is_split = not (read.is_late or read in self.layouts.copied)
-                        is_chosen = not (
-                            buffer.may_be_split_point if is_split else buffer.may_be_kept
-                        )
-            if positions and is_chosen:
-                due[node] = min(positions)
-        return due.items()
+    def _repeats(self, recomputed: frozenset[Node]) -> Ints:
+        """A row of node and position for each recompute. One that nothing reads does not run."""
+        flow, (nodes, reads, buffers) = self.space.flow, self.space.tables
+        never = len(nodes.at)
+        is_chosen = np.zeros(never, dtype=np.bool_)
+        is_chosen[integers(map(attrgetter("index"), recomputed))] = True
+        is_chosen &= nodes.can_repeat
+        may_run = np.append(nodes.can_repeat if flow.has_recompute_pins else is_chosen, False)
+        writer = buffers.writer[reads.buffer]
+        is_asking = may_run[writer] & ~self._is_served
+        # A pin calls for the recompute of a result that may not be kept for this read.
+        is_split = ~reads.is_late & (self.layouts.copy_of == ABSENT)
+        forces = ~np.where(
+            is_split, buffers.may_be_split_point[reads.buffer], buffers.may_be_kept[reads.buffer]
+        )
+        late = np.flatnonzero(is_asking & reads.is_late)
+        asked_at, first = nodes.at[reads.node[late]], np.full(never, never)
+        np.minimum.at(
+            first, writer[late], np.where(reads.leads[late], nodes.ahead[asked_at], asked_at)
+        )
+        is_chosen[writer[late[forces[late]]]] = True
+
+        # Recomputes ask for others, so the last readers go first.
+        again = np.flatnonzero(is_asking & may_run[reads.node])[::-1]
+        columns = (writer, reads.node, reads.leads, forces)
+        due, runs = first.tolist(), is_chosen.tolist()
+        for node, reader, leads, is_forced in zip(
+            *(c[again].tolist() for c in columns), strict=True
+        ):
+            if runs[reader] and (position := due[reader]) < never:
+                position = flow.ahead[position] if leads else position
+                if position < due[node]:
+                    due[node] = position
+                runs[node] |= is_forced
+        first = integers(due)
+        repeated = np.flatnonzero(flags(runs) & (first < never))[::-1]
+        return np.stack((repeated, first[repeated]), 1)
 
     def _offloads(self, wanted: frozenset[Buffer]) -> Iterator[Buffer]:
         """Those that backward reads, that no recompute blocks, and that link and host can take."""

@@ -1,6 +1,6 @@
 """Lays runs out in time, with the lives of their results and the reshards that make copies."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -45,12 +45,12 @@ LateRule = Callable[[Ints, Ints, Bools], Issue]
 def lay_out(
     tables: Tables,
     layouts: Layouts,
-    repeats: Sequence[tuple[int, int]],
+    repeats: Ints,
     is_kept: Bools,
     late_rule: LateRule,
     offloaded: Mapping[Buffer, Trip],
 ) -> Events:
-    """The events for some recomputes, each a node and a position, kept copies and offloads."""
+    """The events for some recomputes, in rows of node and position, kept copies and offloads."""
     nodes, reads = tables.nodes, tables.reads
     runs = _runs(tables, repeats)
     run, read = _operands(runs.node, runs.first_use, nodes.first_read)
@@ -119,9 +119,9 @@ def with_other_passes(loads: Loads, holds: Holds, flow: Flow, second_sum_bytes: 
     return Loads(loads.at, loads.size_bytes + np.where(loads.at < passes_end, during, after))
 
 
-def _runs(tables: Tables, repeats: Sequence[tuple[int, int]]) -> Runs:
+def _runs(tables: Tables, repeats: Ints) -> Runs:
     nodes, count = tables.nodes, len(tables.nodes.at)
-    again, due = np.array(repeats, dtype=np.int64).reshape(-1, 2).T
+    again, due = repeats.T
     node = np.concatenate((np.arange(count), again))
     at = tick(np.concatenate((nodes.at, due)), node, COMPUTE)
     order = at.argsort(kind="stable")

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Hashable
 from functools import cache
 
-from meshplan.schemas.graph import Graph, Op
-from meshplan.solver.space.flow import FORWARD, OPTIMIZER, Flow, Node
+from meshplan.solver.space.flow import FORWARD, OPTIMIZER, Flow, Node, OpKind
 from meshplan.solver.space.periods import LEAST_DENSE_PER_BLOCK, Block, periodic_blocks
 
 # Below this many nodes the whole model is small enough to solve with nothing tied.
@@ -48,22 +47,22 @@ def _tied(flow: Flow, places: Places) -> dict[Node, Hashable]:
     """A number for each part that is played in more than one block."""
     # Blocks of one matmul stay apart: tensor parallelism needs neighbours to differ.
     dense = Counter(block for n, (block, _) in places.items() if n.is_dense and n.phase == FORWARD)
-    parts: dict[Node, Hashable] = {}
-    seen: Counter[Hashable] = Counter()
-    dtypes = flow.graph.per_op(_dtypes)
+    parts: dict[Node, int] = {}
+    numbers: dict[Hashable, int] = {}
+    likenesses: dict[tuple[OpKind, str | None], int] = {}
+    distinct: dict[Hashable, int] = {}
+    seen: dict[tuple[Block, int], int] = {}
+    pinned = flow.pinned.layouts
     for node, (block, within) in places.items():
-        op = node.op
-        if op is None or dense[block] < LEAST_DENSE_PER_BLOCK or node.phase == OPTIMIZER:
+        op, kind = node.op, node.kind
+        if not (op and kind) or dense[block] < LEAST_DENSE_PER_BLOCK or node.phase == OPTIMIZER:
             continue
-        likeness = (op.phase, within, op.kind, flow.shardings[op.name], dtypes[op.name])
-        if not op.updates:
-            pins = tuple(map(flow.pinned.layouts.get, op.outputs))
-            parts[node] = (block.family, likeness, seen[block, likeness], pins)
-        seen[block, likeness] += 1
+        if (likeness := likenesses.get((kind, within))) is None:
+            spelt = (node.phase, within, op.kind, kind.sharding, kind.dtypes)
+            likeness = likenesses[kind, within] = distinct.setdefault(spelt, len(distinct))
+        nth = seen[block, likeness] = seen.get((block, likeness), 0) + 1
+        if not kind.updates:
+            pins = tuple(map(pinned.get, op.outputs)) if pinned else ()
+            parts[node] = numbers.setdefault((block.family, likeness, nth, pins), len(numbers))
     counts = Counter(parts.values())
-    numbers = {part: number for number, part in enumerate(counts)}
-    return {node: numbers[part] for node, part in parts.items() if counts[part] > 1}
-
-
-def _dtypes(graph: Graph, op: Op) -> tuple[str, ...]:
-    return tuple(graph.tensor_by_name[name].dtype for name in op.inputs + op.outputs)
+    return {node: part for node, part in parts.items() if counts[part] > 1}

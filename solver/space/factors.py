@@ -4,14 +4,19 @@ If one op flattens `b s` and the next calls the result `m`, then `m` has the ato
 """
 
 import math
-from collections.abc import Hashable, Iterable
-from functools import lru_cache
-from itertools import accumulate, pairwise
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache, lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple
 
-from meshplan.schemas.graph import Op, Tensor
+import numpy as np
+
+from meshplan.schemas.graph import Graph, Op, Tensor
 from meshplan.simulator.cost.strategies import Sharding
+from meshplan.solver.engines.arrays import Ints, ranges, starts_of
 from meshplan.solver.space.flow import Flow
+from meshplan.solver.space.tables import ABSENT, integers, number_kinds
 
 
 class Atom(NamedTuple):
@@ -51,18 +56,31 @@ class _Sets:
             self._parent[second] = first
 
 
-class _Part(NamedTuple):
-    """A factor inside a dim that is a product."""
+_Part = tuple[int, ...]
+"""A factor in a dim that is a product: the dim, the factor, the product before it, and its size."""
 
-    whole: Hashable
-    factor: Hashable
-    before: int
-    size: int
+
+class _Cuts(NamedTuple):
+    """Where an extent is cut, and the spans (outer, size) of it that must stay one atom."""
+
+    places: frozenset[int] = frozenset()
+    solid: frozenset[tuple[int, int]] = frozenset()
+
+    def with_cut(self, cut: int) -> "_Cuts":
+        """Adds a cut unless it crosses another, as 4 x 6 crosses 6 x 4."""
+        crosses = any(cut % other and other % cut for other in self.places)
+        if crosses or any(outer < cut < outer * size for outer, size in self.solid):
+            return self
+        return _Cuts(self.places | {cut}, self.solid)
+
+
+_Exchange = Callable[[_Cuts, _Cuts, int, int], tuple[_Cuts, _Cuts]]
 
 
 class _Ties(NamedTuple):
     """What a rule says of its operands' dims, each given as (operand, dim)."""
 
+    numbers: dict[str, int]
     homes: dict[str, tuple[int, int]]
     equals: list[tuple[tuple[int, int], tuple[int, int]]]
     parts: list[tuple[tuple[int, int], str, int, int]]
@@ -71,9 +89,10 @@ class _Ties(NamedTuple):
 @lru_cache(maxsize=8192)
 def _ties(sharding: Sharding) -> _Ties:
     """The ties of a rule. A factor's home is the first dim that is that factor alone."""
-    ties, rule = _Ties({}, [], []), sharding.rule
+    ties, rule = _Ties({}, {}, [], []), sharding.rule
     if rule is None:
         return ties
+    ties.numbers.update((factor, number) for number, factor in enumerate(rule.sizes))
     for index, operand in enumerate(rule.operands):
         for dim, factors in enumerate(operand):
             sizes = [rule.sizes[factor] for factor in factors]
@@ -90,97 +109,138 @@ def _ties(sharding: Sharding) -> _Ties:
 
 
 class Factors:
-    """The atoms of every extent, which is a tensor's dim or a factor that is no dim alone."""
+    """The atoms of every extent, which is a tensor's dim or a factor that is no dim alone.
+
+    Extents are numbered: first all dims, then the factors of each op's rule. The ties of a rule are
+    worked out once and shifted to each of its ops, and like cuts are exchanged once.
+    """
 
     def __init__(self, flow: Flow, wanted: Iterable[DimCut] = ()) -> None:
         graph, self._shardings = flow.graph, flow.shardings
-        self._extents = _Sets()
-        self._identities = _Sets()
-        self._cuts: dict[Hashable, set[int]] = {}
-        firsts = accumulate((len(tensor.shape) for tensor in graph.tensors), initial=0)
-        self._first_dim = first = dict(zip(graph.tensor_by_name, firsts, strict=False))
-        find = self._extents.find
-        parts = [part for op in graph.ops for part in self._tie(op)]
-        for tensor in graph.tensors:
-            if tensor.gradient_of:
-                for dim in range(len(tensor.shape)):
-                    self._extents.join(first[tensor.gradient_of] + dim, first[tensor.name] + dim)
-        parts = list(dict.fromkeys(_Part(find(w), find(f), b, s) for w, f, b, s in parts))
-        self._solid: dict[Hashable, set[tuple[int, int]]] = {}
+        firsts = starts_of(integers([len(tensor.shape) for tensor in graph.tensors])).tolist()
+        self._first_dim = dict(zip(graph.tensor_by_name, firsts, strict=False))
+        self._root, parts = self._tie(graph, firsts[-1])
+        self._cuts: defaultdict[int, _Cuts] = defaultdict(_Cuts)
         for tensor in graph.tensors:
             if tensor.batch_dim is not None:
                 batch = (1, tensor.shape[tensor.batch_dim])
-                self._solid[find(first[tensor.name] + tensor.batch_dim)] = {batch}
-        while any([self._pass_solids(part) for part in parts]):
-            pass
-        while any([self._exchange_cuts(part) for part in parts]):
-            pass
+                self._cuts[self._dim(tensor, tensor.batch_dim)] = _Cuts(solid=frozenset([batch]))
+        self._settle(parts, _pass_solids)
+        self._settle(parts, _exchange_cuts)
         # The rules' own cuts come first, so these cannot displace one.
-        if any([self._cut(find(first[t.name] + dim), outer) for t, dim, outer in wanted]):
-            while any([self._exchange_cuts(part) for part in parts]):
-                pass
+        if more := [(self._dim(tensor, dim), outer) for tensor, dim, outer in wanted]:
+            for root, outer in more:
+                self._cuts[root] = self._cuts[root].with_cut(outer)
+            self._settle(parts, _exchange_cuts)
+        self._identities, self._atoms = _Sets(), cache(self._atoms_of)
         for whole, factor, before, size in parts:
-            for outer, inner in self._spans(factor, size):
+            for outer, inner in _spans(self._cuts[factor].places, size):
                 self._identities.join((whole, before * outer, inner), (factor, outer, inner))
 
     def of_factor(self, op: Op, factor: str, size: int) -> list[Atom]:
-        return self._atoms(self._extent(op, factor), size)
+        ties = _ties(self._shardings[op.name])
+        if (home := ties.homes.get(factor)) is None:
+            return self._atoms(self._first_factor[op.name] + ties.numbers[factor], size)
+        first = self._first_dim[(op.inputs + op.outputs)[home[0]]]
+        return self._atoms(self._root[first + home[1]], size)
 
     def of_dim(self, tensor: Tensor, dim: int) -> list[Atom]:
-        return self._atoms(self._first_dim[tensor.name] + dim, tensor.shape[dim])
+        return self._atoms(self._dim(tensor, dim), tensor.shape[dim])
 
-    def _atoms(self, extent: Hashable, size: int) -> list[Atom]:
-        root = self._extents.find(extent)
+    def _dim(self, tensor: Tensor, dim: int) -> int:
+        return self._root[self._first_dim[tensor.name] + dim]
+
+    def _atoms_of(self, root: int, size: int) -> list[Atom]:
         return [
             Atom(outer, inner, self._identities.find((root, outer, inner)))
-            for outer, inner in self._spans(root, size)
+            for outer, inner in _spans(self._cuts[root].places, size)
         ]
 
-    def _spans(self, root: Hashable, size: int) -> list[tuple[int, int]]:
-        if size <= 1:
-            return []
-        cuts = sorted({1, size} | self._cuts.get(root, set()))
-        return [(outer, following // outer) for outer, following in pairwise(cuts)]
+    def _tie(self, graph: Graph, dim_count: int) -> tuple[list[int], list[_Part]]:
+        """For each dim the one that stands for its equals, and the distinct parts in op order."""
+        shardings, rule_of = number_kinds(self._shardings.values())
+        rules = list(map(_ties, shardings))
+        first_factor = dim_count + starts_of(integers(len(t.numbers) for t in rules)[rule_of])
+        self._first_factor = dict(zip(self._shardings, first_factor.tolist(), strict=False))
+        names = chain.from_iterable([op.inputs + op.outputs for op in graph.ops])
+        first_dim = integers(map(self._first_dim.__getitem__, names))
+        first_operand = starts_of(integers(len(each.shapes) for each in shardings)[rule_of])
 
-    def _extent(self, op: Op, factor: str) -> Hashable:
-        home = _ties(self._shardings[op.name]).homes.get(factor)
-        if home is None:
-            return op.name, factor
-        return self._first_dim[(op.inputs + op.outputs)[home[0]]] + home[1]
+        def dims(op: Ints, operand: Ints, dim: Ints) -> Ints:
+            return first_dim[first_operand[op] + operand] + dim
 
-    def _tie(self, op: Op) -> list[_Part]:
-        _, equals, parts = _ties(self._shardings[op.name])
-        first = [self._first_dim[name] for name in op.inputs + op.outputs]
-        for (home, home_dim), (operand, dim) in equals:
-            self._extents.join(first[home] + home_dim, first[operand] + dim)
-        return [
-            _Part(first[operand] + dim, self._extent(op, factor), before, size)
-            for (operand, dim), factor, before, size in parts
+        op, *ends = _stamped(
+            [[(*one, *other) for one, other in t.equals] for t in rules], rule_of, 4
+        )
+        gradients = [
+            (self._first_dim[owner] + dim, self._first_dim[tensor.name] + dim)
+            for tensor in graph.tensors
+            if (owner := tensor.gradient_of)
+            for dim in range(len(tensor.shape))
         ]
+        equals = np.stack((dims(op, *ends[:2]), dims(op, *ends[2:])), 1)
+        equals = np.concatenate((equals, np.array(gradients, dtype=np.int64).reshape(-1, 2)))
+        root = _components(int(first_factor[-1]), *equals.T)
 
-    def _pass_solids(self, part: _Part) -> bool:
-        """The batch stays one atom wherever it goes, so that all axes can cut it together."""
-        whole, factor, before, _ = part
-        spans = {(before * outer, size) for outer, size in self._solid.get(factor, ())}
-        is_new = not spans <= self._solid.setdefault(whole, set())
-        self._solid[whole] |= spans
-        return is_new
+        rows = [
+            [
+                (*place, *t.homes.get(name, (ABSENT, t.numbers[name])), before, size)
+                for place, name, before, size in t.parts
+            ]
+            for t in rules
+        ]
+        op, operand, dim, home, within, before, size = _stamped(rows, rule_of, 6)
+        factor = np.where(home == ABSENT, first_factor[op] + within, dims(op, home, within))
+        parts = np.stack((root[dims(op, operand, dim)], root[factor], before, size), 1)
+        return root[:dim_count].tolist(), list(dict.fromkeys(map(tuple, parts.tolist())))
 
-    def _exchange_cuts(self, part: _Part) -> bool:
-        whole, factor, before, size = part
-        inner = sorted({1, size} | self._cuts.get(factor, set()))
-        added = [self._cut(whole, before * cut) for cut in inner]
-        for cut in sorted(self._cuts.get(whole, ())):
-            if cut % before == 0 and size % (cut // before) == 0:
-                added.append(self._cut(factor, cut // before))
-        return any(added)
+    def _settle(self, parts: list[_Part], exchange: _Exchange) -> None:
+        """Lets each part's dim and factor tell each other what they know, until nothing changes."""
+        cuts, exchange, is_settled = self._cuts, cache(exchange), False
+        while not is_settled:
+            is_settled = True
+            for whole, factor, before, size in parts:
+                known = cuts[whole], cuts[factor]
+                if (learnt := exchange(*known, before, size)) != known:
+                    (cuts[whole], cuts[factor]), is_settled = learnt, False
 
-    def _cut(self, root: Hashable, cut: int) -> bool:
-        """Adds a cut unless it is known, or crosses another as 4 x 6 crosses 6 x 4."""
-        cuts = self._cuts.setdefault(root, set())
-        if cut in cuts or any(cut % other and other % cut for other in cuts):
-            return False
-        if any(outer < cut < outer * size for outer, size in self._solid.get(root, ())):
-            return False
-        cuts.add(cut)
-        return True
+
+def _pass_solids(whole: _Cuts, factor: _Cuts, before: int, _: int) -> tuple[_Cuts, _Cuts]:
+    """The batch stays one atom wherever it goes, so that all axes can cut it together."""
+    spans = {(before * outer, size) for outer, size in factor.solid}
+    return whole._replace(solid=whole.solid | spans), factor
+
+
+def _exchange_cuts(whole: _Cuts, factor: _Cuts, before: int, size: int) -> tuple[_Cuts, _Cuts]:
+    for cut in sorted({1, size} | factor.places):
+        whole = whole.with_cut(before * cut)
+    for cut in sorted(whole.places):
+        if cut % before == 0 and size % (cut // before) == 0:
+            factor = factor.with_cut(cut // before)
+    return whole, factor
+
+
+@lru_cache(maxsize=8192)
+def _spans(cuts: frozenset[int], size: int) -> list[tuple[int, int]]:
+    places = sorted({1, size} | cuts) if size > 1 else []
+    return [(outer, following // outer) for outer, following in pairwise(places)]
+
+
+def _stamped(rows: Sequence[Sequence[tuple[int, ...]]], kind_of: Ints, width: int) -> list[Ints]:
+    """The rows of each item's kind, for all items in turn: the item, and then each column."""
+    table = np.array([row for own in rows for row in own], dtype=np.int64).reshape(-1, width)
+    starts = starts_of(integers(map(len, rows)))
+    counts = np.diff(starts)[kind_of]
+    return [np.arange(len(kind_of)).repeat(counts), *table[ranges(starts[kind_of], counts)].T]
+
+
+def _components(count: int, first: Ints, second: Ints) -> Ints:
+    """For each of so many items, the least that these pairs connect it with."""
+    root = np.arange(count)
+    while len(first):
+        np.minimum.at(root, np.maximum(first, second), np.minimum(first, second))
+        while not np.array_equal(above := root[root], root):
+            root = above
+        are_apart = root[first] != root[second]
+        first, second = root[first[are_apart]], root[second[are_apart]]
+    return root

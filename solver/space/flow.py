@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse, pairwise
 from typing import NamedTuple
 
-from meshplan.schemas.graph import GIVEN_ROLES, PHASES, Graph, Op, Tensor
+from meshplan.schemas.graph import PHASES, Graph, Op, Tensor
 from meshplan.schemas.request import Request
 from meshplan.simulator.cost.dense import is_dense
 from meshplan.simulator.cost.prices import weight_tensors
-from meshplan.simulator.cost.strategies import sharding_of
+from meshplan.simulator.cost.strategies import Sharding, sharding_of
 from meshplan.simulator.pins import Pinned
 
 FORWARD, BACKWARD, OPTIMIZER = range(3)
@@ -25,6 +27,45 @@ class FoldedView(NamedTuple):
 
     op: Op
     output: int
+
+
+ViewChain = tuple[tuple[Sharding, int], ...]
+"""The views between a buffer and its reader, each with the operand that the next one takes."""
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class OpKind:
+    """What ops share that differ in names alone.
+
+    `delivered` has the outputs that are handed over. `covers` says for each output whether it has
+    the size and dtype of the first input, so that as a view it covers that.
+    """
+
+    phase: int
+    sharding: Sharding
+    dtypes: tuple[str, ...]
+    is_view: bool
+    is_dense: bool
+    updates: tuple[int, ...]
+    overwrites: tuple[int, ...]
+    delivered: tuple[int, ...]
+    covers: tuple[bool, ...]
+
+
+def _kind_of(graph: Graph, op: Op) -> OpKind:
+    operands = [graph.tensor_by_name[name] for name in op.inputs + op.outputs]
+    results, sizes = operands[len(op.inputs) :], [(t.elements, t.dtype) for t in operands]
+    return OpKind(
+        phase=PHASES.index(op.phase),
+        sharding=sharding_of(graph, op),
+        dtypes=tuple(tensor.dtype for tensor in operands),
+        is_view=op.view,
+        is_dense=is_dense(graph, op),
+        updates=op.updates,
+        overwrites=op.overwrites,
+        delivered=tuple(at for at, t in enumerate(results) if t.role in ("gradient", "output")),
+        covers=tuple(size == sizes[0] for size in sizes[len(op.inputs) :]),
+    )
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -58,14 +99,17 @@ class Buffer:
 class Read:
     """One operand of a node.
 
-    It `is_late` in backward, `holds` its buffer to the end of the step if it delivers it, and
-    `leads` if it reads a weight whose gather may start early, at `issue_at`.
+    It `is_whole` if its views cover the buffer, and `is_late` in backward. It `holds` its buffer to
+    the end of the step if it delivers it, and `leads` if it reads a weight whose gather may start
+    early, at `issue_at`.
     """
 
     node: Node
     slot: int
     buffer: Buffer
     views: tuple[FoldedView, ...]
+    chain: ViewChain
+    is_whole: bool
     tensor: Tensor
     is_late: bool
     index: int = 0
@@ -81,13 +125,19 @@ class Node:
 
     op: Op | None
     phase: int
+    name: str = ""
+    kind: OpKind | None = None
+    is_dense: bool = False
     index: int = 0
     at: int = 0
     reads: list[Read] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)
-    is_dense: bool = False
     is_weight: bool = False
     can_repeat: bool = False
+
+
+_Path = tuple[Buffer, tuple[FoldedView, ...], ViewChain, bool]
+"""How a tensor is reached: the fields of a `Read` from `buffer` through `is_whole`."""
 
 
 def may_shard_state(graph: Graph, request: Request) -> bool:
@@ -113,20 +163,23 @@ class Flow:
             self.passes > 1 and bool(request.mesh) and request.options.may_hold_gradients
         )
         self.may_shard_state = may_shard_state(graph, request)
-        self.shardings, self._is_dense = graph.per_op(sharding_of), graph.per_op(is_dense)
+        self.shardings, self._tensors = graph.per_op(sharding_of), graph.tensor_by_name
         self.pinned = Pinned(graph, request)
         self.has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None
         self.nodes: list[Node] = []
         self.buffers: list[Buffer] = []
         self._weights = weight_tensors(graph)
-        self._paths: dict[str, tuple[Buffer, tuple[FoldedView, ...]]] = {}
+        self._paths: dict[str, _Path] = {}
         self._current: dict[Buffer, Buffer] = {}
-        self._deliveries: dict[str, Read] = {}
+        self._gradients: dict[str, Read] = {}
         self._optimizer_aliases: dict[Buffer | Read, Buffer] = {}
-        self.given = [self._buffer(t) for t in graph.tensors if t.role in GIVEN_ROLES]
-        self._paths.update({buffer.tensor.name: (buffer, ()) for buffer in self.given})
+        given = list(filterfalse(graph.writer_of.__contains__, self._tensors))
+        self.given = list(map(self._buffer, given))
+        self._paths.update((n, (b, (), (), True)) for n, b in zip(given, self.given, strict=True))
+        kinds = graph.per_op(_kind_of)
         for op in order:
-            self._add(op)
+            name = op.name
+            self._add(op, name, kinds[name])
         if self.may_hold:
             self._deliver_sums()
         origins = self._delay_reductions()
@@ -135,8 +188,7 @@ class Flow:
         self.reads = [read for node in self.nodes for read in node.reads]
         for index, read in enumerate(self.reads):
             read.index = index
-        self.backward_start = sum(node.phase == FORWARD for node in self.nodes)
-        self.optimizer_start = sum(node.phase != OPTIMIZER for node in self.nodes)
+        self.backward_start, self.optimizer_start = self._start(BACKWARD), self._start(OPTIMIZER)
         self.ahead = self._positions_ahead()
         self._mark_repeatable()
         self.repeatable = [node for node in self.nodes if node.can_repeat]
@@ -146,7 +198,9 @@ class Flow:
             if read.leads and self.reshards_in_background(read.buffer, read.is_late):
                 read.issue_at = self.ahead[read.node.at]
             else:
-                read.issue_at = origins.get(read.node, read.node).at
+                read.issue_at = read.node.at
+        for delivery, origin in origins.items():
+            delivery.reads[0].issue_at = origin.at
 
     @staticmethod
     def reshards_in_background(buffer: Buffer, is_late: bool) -> bool:
@@ -154,74 +208,86 @@ class Flow:
             buffer.reshards_late_in_background if is_late else buffer.reshards_early_in_background
         )
 
-    def _buffer(self, tensor: Tensor, alias_of: Buffer | Read | None = None) -> Buffer:
-        buffer = Buffer(len(self.buffers), tensor, alias_of=alias_of)
-        buffer.is_weight = tensor.name in self._weights
-        buffer.is_held = tensor.name in self.pinned.preserved
-        buffer.is_resharded_once = tensor.name in self.pinned.moved_once
+    def _start(self, phase: int) -> int:
+        return bisect_left(self.nodes, phase, key=lambda node: node.phase)
+
+    def _buffer(
+        self,
+        name: str,
+        writer: Node | None = None,
+        output: int = 0,
+        alias_of: Buffer | Read | None = None,
+    ) -> Buffer:
+        pinned = self.pinned
+        buffer = Buffer(
+            len(self.buffers), self._tensors[name], writer, output, alias_of, [],
+            name in self._weights, name in pinned.preserved, name in pinned.moved_once,
+        )  # fmt: skip
         self.buffers.append(buffer)
         return buffer
 
-    def _add(self, op: Op) -> None:
-        phase = PHASES.index(op.phase)
-        tensors = self.graph.tensor_by_name
-        if op.view:
-            base, views = self._path(op.inputs[0], phase)
-            for output, name in enumerate(op.outputs):
-                self._paths[name] = (base, (*views, FoldedView(op, output)))
+    def _add(self, op: Op, name: str, kind: OpKind) -> None:
+        inputs, outputs, paths = op.inputs, op.outputs, self._paths
+        if kind.is_view:
+            base, views, chain, is_whole = self._path(inputs[0], kind.phase)
+            for output, result in enumerate(outputs):
+                paths[result] = (
+                    base,
+                    (*views, FoldedView(op, output)),
+                    (*chain, (kind.sharding, 1 + output)),
+                    is_whole and kind.covers[output],
+                )
         else:
-            node = Node(op, phase, is_dense=self._is_dense[op.name])
-            node.is_weight = bool(op.outputs) and op.outputs[0] in self._weights
+            node = Node(op, kind.phase, name, kind, kind.is_dense)
             self.nodes.append(node)
-            for name in op.inputs:
-                self._read(node, name)
-            for slot in op.updates:
-                read = node.reads[slot]
-                read.is_update = True
-                original = self._paths[read.tensor.name][0]
-                self._current[original] = self._buffer(read.tensor, alias_of=original)
-            for output, name in enumerate(op.outputs):
-                buffer = self._buffer(tensors[name])
-                buffer.writer, buffer.output = node, output
-                node.writes.append(buffer)
-                self._paths[name] = (buffer, ())
-        for name in op.outputs:
-            if tensors[name].role in ("gradient", "output"):
-                self.nodes.append(Node(None, phase))
-                read = self._deliveries[name] = self._read(self.nodes[-1], name)
-                read.holds = tensors[name].role == "output" or self.passes == 1
+            for operand in inputs:
+                self._read(node, operand)
+            for slot in kind.updates:
+                node.reads[slot].is_update = True
+                original = paths[inputs[slot]][0]
+                self._current[original] = self._buffer(inputs[slot], alias_of=original)
+            for output, result in enumerate(outputs):
+                node.writes.append(buffer := self._buffer(result, node, output))
+                paths[result] = (buffer, (), (), True)
+            node.is_weight = bool(outputs) and node.writes[0].is_weight
+        for output in kind.delivered:
+            self.nodes.append(Node(None, kind.phase))
+            read = self._read(self.nodes[-1], outputs[output])
+            read.holds = read.tensor.role == "output" or self.passes == 1
+            if read.tensor.role == "gradient":
+                self._gradients[outputs[output]] = read
 
     def _deliver_sums(self) -> None:
         """Starts the optimizer's phase by handing over each sum, reduced if it was held back."""
         nodes = []
-        for name, delivery in self._deliveries.items():
-            if delivery.tensor.role == "gradient":
-                nodes.append(Node(None, OPTIMIZER))
-                read = self._read(nodes[-1], name)
-                read.holds = True
-                read.buffer.reads.insert(0, read.buffer.reads.pop())
-        first = sum(node.phase != OPTIMIZER for node in self.nodes)
+        for name in self._gradients:
+            nodes.append(Node(None, OPTIMIZER))
+            read = self._read(nodes[-1], name)
+            read.holds = True
+            read.buffer.reads.insert(0, read.buffer.reads.pop())
+        first = self._start(OPTIMIZER)
         self.nodes[first:first] = nodes
 
-    def _path(self, name: str, phase: int) -> tuple[Buffer, tuple[FoldedView, ...]]:
-        if phase == OPTIMIZER and self.graph.tensor_by_name[name].role == "gradient":
-            return self._optimizer_alias(self._deliveries[name]), ()
+    def _path(self, name: str, phase: int) -> _Path:
+        if phase == OPTIMIZER and name in self._gradients:
+            return self._optimizer_alias(self._gradients[name]), (), (), True
         return self._paths[name]
 
     def _optimizer_alias(self, original: Buffer | Read) -> Buffer:
         if original not in self._optimizer_aliases:
-            alias = self._optimizer_aliases[original] = self._buffer(original.tensor, original)
-            self._optimizer_aliases[alias] = alias
+            alias = self._buffer(original.tensor.name, alias_of=original)
+            self._optimizer_aliases[original] = self._optimizer_aliases[alias] = alias
         return self._optimizer_aliases[original]
 
     def _read(self, node: Node, name: str) -> Read:
-        buffer, views = self._path(name, node.phase)
-        buffer = self._current.get(buffer, buffer)
+        buffer, views, chain, is_whole = self._path(name, node.phase)
+        if buffer.writer is None:
+            buffer = self._current.get(buffer, buffer)
         if node.phase == OPTIMIZER and (buffer.writer is None or buffer.writer.phase != OPTIMIZER):
             buffer.is_held = True
             buffer = self._optimizer_alias(buffer)
-        tensor = self.graph.tensor_by_name[name]
-        read = Read(node, len(node.reads), buffer, views, tensor, node.phase == BACKWARD)
+        tensor, is_late = self._tensors[name], node.phase == BACKWARD
+        read = Read(node, len(node.reads), buffer, views, chain, is_whole, tensor, is_late)
         node.reads.append(read)
         buffer.reads.append(read)
         return read
@@ -258,34 +324,34 @@ class Flow:
     def _positions_ahead(self) -> list[int]:
         """For each position, where a background gather for it starts. Never decreasing."""
         ahead: list[int] = []
-        dense: list[int] = []
-        start = 0
-        for node in self.nodes:
-            if node.phase != self.nodes[start].phase:
-                start, dense = node.index, []
-            covered = dense[-OVERLAP_DENSE_OPS] - 1 if len(dense) >= OVERLAP_DENSE_OPS else start
-            ahead.append(max(start, covered, node.index - OVERLAP_NODES))
-            if node.is_dense:
-                dense.append(node.index)
+        for start, end in pairwise((0, self.backward_start, self.optimizer_start, len(self.nodes))):
+            covered, dense = start, list[int]()
+            for index, node in enumerate(self.nodes[start:end], start):
+                ahead.append(covered if index - covered < OVERLAP_NODES else index - OVERLAP_NODES)
+                if node.is_dense:
+                    dense.append(index)
+                    if len(dense) >= OVERLAP_DENSE_OPS:
+                        covered = max(start, dense[-OVERLAP_DENSE_OPS] - 1)
         return ahead
 
     def _mark_repeatable(self) -> None:
         pinned = self.pinned
         for node in reversed(self.nodes[: self.backward_start]):
-            if node.op is None or node.op.name in pinned.single_run:
+            if node.op is None or node.name in pinned.single_run:
                 continue
-            reads = [read for buffer in node.writes for read in buffer.reads]
-            node.can_repeat = any(read.is_late or read.node.can_repeat for read in reads)
-            for buffer in node.writes if node.can_repeat else ():
-                buffer.may_be_kept = node.op.name not in pinned.always
+            node.can_repeat = any(
+                [read.is_late or read.node.can_repeat for b in node.writes for read in b.reads]
+            )
+            for buffer in node.writes if node.can_repeat and self.has_recompute_pins else ():
+                buffer.may_be_kept = node.name not in pinned.always
                 buffer.may_be_split_point = buffer.may_be_kept and (
                     pinned.split_points is None or buffer.tensor.name in pinned.split_points
                 )
 
     def _prefetch_weights(self) -> None:
         """Runs the casts of parameters early enough for their gathers to hide behind work."""
-        reads = (read for node in self.nodes if node.phase != OPTIMIZER for read in node.reads)
-        if any(read.is_update and read.buffer.is_weight for read in reads):
+        updates = [read for read in self.reads if read.is_update]
+        if any(read.node.phase != OPTIMIZER and read.buffer.is_weight for read in updates):
             return  # A parameter that changes during the pass must be read where the graph says.
         forward = self.nodes[: self.backward_start]
         first_dense = next((n.index for n in forward if n.is_dense and not n.is_weight), None)

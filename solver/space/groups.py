@@ -5,11 +5,10 @@ operand, and ops that play the same part in repeated blocks join each other's. A
 another's random numbers again joins that op's.
 """
 
-import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
@@ -20,12 +19,9 @@ from meshplan.simulator.cost.layouts import Mesh, nearest_resting, plainly
 from meshplan.simulator.cost.strategies import Sharding, Strategy, allows, combine
 from meshplan.simulator.seeds import Redraw, redraws
 from meshplan.solver.space.blocks import Blocks
-from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read
+from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read, ViewChain
 from meshplan.solver.space.labels import Label, Offers
 from meshplan.solver.space.periods import Block
-
-ViewChain = tuple[tuple[Sharding, int], ...]
-"""The views between a buffer and its reader, each with the operand that the next one takes."""
 
 
 @dataclass(eq=False, repr=False)
@@ -65,6 +61,16 @@ class Passage(NamedTuple):
     viewed: Layout
 
 
+@dataclass(slots=True)
+class _LightReads:
+    """The ports of a buffer's first so many reads by light ops: by block, and under None all."""
+
+    count: int = 0
+    ports: defaultdict[Block | None, dict[Port, None]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+
+
 class Groups:
     """The groups of a flow, with the port in which each buffer rests and each read wants it."""
 
@@ -74,11 +80,10 @@ class Groups:
         self.assignment: dict[Node, Assignment] = {}
         self.rests: dict[Buffer, Port] = {}
         self.wants: dict[Read, Port] = {}
-        self.chain = {read: self._chain(read) if read.views else () for read in flow.reads}
         self._port = cache(Port)
         self._following = cache(self._follow)
-        self._reading = cache(self._read_port)
-        self._writing = cache(self._write_port)
+        self._operand_ports = cache(self._ports)
+        self.passage = cache(partial(passage, mesh=self.mesh))
         self._delivering = cache(_delivery)
         self._summing = cache(self._sum_port)
         self._adding = cache(_addition)
@@ -92,25 +97,23 @@ class Groups:
             self._redraws[redraw.first.name].append(redraw)
         self._redrawing: dict[str, Assignment] = {}
         self._with_redraws: dict[Hashable, list[Assignment]] = {}
-        # The ports in which light ops have read a buffer: within a block, or under None anywhere.
-        self._light_reads: defaultdict[tuple[Buffer, Block | None], dict[Port, None]] = defaultdict(
-            dict
-        )
+        self._light_reads: defaultdict[Buffer, _LightReads] = defaultdict(_LightReads)
         self._rest_given(local_inputs)
+        rests, wants = self.rests, self.wants
         for node in flow.nodes:
+            chains = []
             for read in node.reads:
-                self._rest_alias(read.buffer)
+                chains.append(read.chain)
+                if read.buffer.alias_of:
+                    self._rest_alias(read.buffer)
             assignment = self.assignment[node] = self._assign(node)
+            wanted, written = self._operand_ports(assignment, *chains)
             for read in node.reads:
-                self.wants[read] = self._reading(assignment, read.slot, self.chain[read])
-                if self.steps_parameter(read):
-                    self.wants[read] = self._updating(self.wants[read], self.rests[read.buffer])
-                for block in (
-                    {None, blocks.block_of.get(node)} if node.op and not node.is_dense else ()
-                ):
-                    self._light_reads[read.buffer, block][self.wants[read]] = None
+                wants[read] = wanted[read.slot]
+                if read.is_update and self.steps_parameter(read):
+                    wants[read] = self._updating(wants[read], rests[read.buffer])
             for buffer in node.writes:
-                self.rests[buffer] = self._writing(assignment, len(node.reads) + buffer.output)
+                rests[buffer] = written[buffer.output]
 
     def gradient_port(self, gradient: Tensor) -> Port:
         """How a pass delivers a gradient: as the state lies, or partial if it is held back."""
@@ -137,9 +140,6 @@ class Groups:
     def _group(self, labels: list[Label], leader: Node | Tensor | None) -> Group:
         self.groups.append(Group(len(self.groups), labels, leader))
         return self.groups[-1]
-
-    def _chain(self, read: Read) -> ViewChain:
-        return tuple((self.flow.shardings[op.name], 1 + output) for op, output in read.views)
 
     def _rest_given(self, local_inputs: bool) -> None:
         tied: dict[Hashable, Port] = {}
@@ -188,10 +188,10 @@ class Groups:
                     return self._adding(self.state_port(parameter))
                 return self._adding(self.gradient_port(read.tensor))
             shape = read.tensor.shape if self._is_shown(read) else None
-            return self._delivering(self.rests[read.buffer], self.chain[read], shape, self.mesh)
-        if node.op.name in self._redrawing:
-            return self._redrawing[node.op.name]
-        if node.op.name in self._redraws:
+            return self._delivering(self.rests[read.buffer], read.chain, shape, self.mesh)
+        if node.name in self._redrawing:
+            return self._redrawing[node.name]
+        if node.name in self._redraws:
             return self._as_first_draw(node, node.op)
         part = self.blocks.part_of.get(node)
         if part in self._by_part:
@@ -274,7 +274,7 @@ class Groups:
         if node.is_dense or not _may_follow(sharding):
             return None
         for read, port in self._operands_to_follow(node, sharding):
-            if found := self._following(sharding, read.slot, port, self.chain[read], False):
+            if found := self._following(sharding, read.slot, port, read.chain, False):
                 return found
         return None
 
@@ -289,12 +289,20 @@ class Groups:
             writer = read.buffer.writer
             is_near = block is None or writer is None or self.blocks.block_of.get(writer) == block
             as_written = [self.rests[read.buffer]] if is_near else []
-            for port in itertools.chain(
-                as_written, self._light_reads.get((read.buffer, block), ())
-            ):
+            for port in (*as_written, *self._as_read_before(read, block)):
                 # Where to resolve a partial sum is a real choice, unless there is one operand.
                 if self._leads(port.group) and (len(node.reads) == 1 or not port.may_be_partial):
                     yield read, port
+
+    def _as_read_before(self, read: Read, block: Block | None) -> Iterable[Port]:
+        """The ports in which earlier light ops read the buffer: within a block, or anywhere."""
+        known, reads = self._light_reads[read.buffer], read.buffer.reads
+        while (earlier := reads[known.count]).node is not read.node:
+            known.count += 1
+            if earlier.node.op and not earlier.node.is_dense:
+                for where in (None, self.blocks.block_of.get(earlier.node)):
+                    known.ports[where][self.wants[earlier]] = None
+        return known.ports[block]
 
     def _leads(self, group: Group) -> bool:
         """A group with one label is not worth following, unless the axes' roles chose that one."""
@@ -316,9 +324,14 @@ class Groups:
             strategies.append(strategy)
         return Assignment(port.group, tuple(strategies))
 
-    def _read_port(self, assignment: Assignment, slot: int, chain: ViewChain) -> Port:
-        layouts = (passage(chain, s[slot], self.mesh).base for s in assignment.strategies)
-        return self._port(assignment.group, tuple(layouts))
+    def _ports(self, assignment: Assignment, *chains: ViewChain) -> tuple[list[Port], list[Port]]:
+        """The port of each read, through its views, and of each result."""
+        group, operands = assignment.group, list(zip(*assignment.strategies, strict=True))
+        wanted = [
+            self._port(group, tuple([self.passage(chain, layout).base for layout in layouts]))
+            for chain, layouts in zip(chains, operands, strict=False)
+        ]
+        return wanted, [self._port(group, layouts) for layouts in operands[len(chains) :]]
 
     def _sum_port(self, group: Group) -> Port:
         return self._port(group, tuple(label.strategy[-1] for label in group.labels))
@@ -340,9 +353,6 @@ class Groups:
                 for own, state, rest in trios
             ),
         )
-
-    def _write_port(self, assignment: Assignment, operand: int) -> Port:
-        return self._port(assignment.group, tuple(s[operand] for s in assignment.strategies))
 
 
 def passage(chain: ViewChain, wanted: Layout, mesh: Mesh) -> Passage:

@@ -6,7 +6,7 @@ from itertools import product, starmap
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
-from meshplan.schemas.graph import Op, Tensor, Variant
+from meshplan.schemas.graph import Graph, Op, Tensor, Variant
 from meshplan.schemas.layout import PARTIAL, REPLICATED, Layout, Placement, Shard
 from meshplan.simulator.cost.dense import attention_of
 from meshplan.simulator.cost.layouts import (
@@ -61,7 +61,8 @@ class Offers:
     def __init__(self, flow: Flow, mesh: Mesh) -> None:
         self._shardings, self.mesh = flow.shardings, mesh
         self._pinned, self._may_hold = flow.pinned.layouts, flow.may_hold
-        self._trained = {tensor.gradient_of for tensor in flow.graph.tensors}
+        self._trained = {tensor.gradient_of for tensor in flow.graph.tensors if flow.may_hold}
+        self._queries = flow.graph.per_op(_queries_of)
         self.stateful = first_states(flow.graph) if flow.may_shard_state else {}
         self.batch_atoms: set[Hashable] = set()
         self.parameter_atoms: set[Hashable] = set()
@@ -88,12 +89,13 @@ class Offers:
         self._find_useful_atoms(flow)
 
     def _find_given_atoms(self, flow: Flow) -> None:
-        inputs = [t for t in flow.graph.tensors if t.role == "input" and t.shape]
+        given = [buffer.tensor for buffer in flow.given]
+        inputs = [t for t in given if t.role == "input" and t.shape]
         for tensor in [t for t in inputs if t.batch_dim is not None] or inputs:
             atoms = self.factors.of_dim(tensor, tensor.batch_dim or 0)
             self.batch_atoms.update(atom.identity for atom in atoms)
             self._is_batch_short |= tensor.shape[tensor.batch_dim or 0] % math.prod(self.mesh) > 0
-        for tensor in flow.graph.tensors:
+        for tensor in given:
             for dim in range(len(tensor.shape) if tensor.role == "parameter" else 0):
                 self.parameter_atoms.update(a.identity for a in self.factors.of_dim(tensor, dim))
 
@@ -101,11 +103,14 @@ class Offers:
         self.useful |= self.batch_atoms
         dense, ranks = [n.op for n in flow.nodes if n.op and n.is_dense], self._useful_ranks()
         heavy_flops = HEAVY_SHARE * max((op.flops for op in dense), default=0.0)
-        for op in dense:
-            if op.flops >= heavy_flops:
-                for factor, size in self._shardings[op.name].factors.items():
-                    atoms = self._cuttable(op, factor, size)
-                    self.useful.update(atom.identity for atom in self._leading(atoms, ranks))
+        factors = {
+            tuple(self._cuttable(op, factor, size))
+            for op in dense
+            if op.flops >= heavy_flops
+            for factor, size in self._shardings[op.name].factors.items()
+        }
+        for atoms in factors:
+            self.useful.update(atom.identity for atom in self._leading(list(atoms), ranks))
 
     def _useful_ranks(self) -> Mesh:
         """The sizes of the axes that may cut any factor."""
@@ -113,9 +118,7 @@ class Offers:
 
     def _cuttable(self, op: Op, factor: str, size: int) -> list[Atom]:
         """A factor's atoms. Attention cuts its queries only where the batch cannot do as much."""
-        rule = self._shardings[op.name].rule
-        is_queries = rule and attention_of(op) and (factor,) in rule.inputs[0][SEQUENCE_DIM:][:1]
-        is_withheld = is_queries and not self._is_batch_short
+        is_withheld = factor == self._queries[op.name] and not self._is_batch_short
         return [] if is_withheld else self.factors.of_factor(op, factor, size)
 
     def for_op(self, node: Node, op: Op) -> list[Label]:
@@ -266,6 +269,13 @@ class Offers:
             chosen += atoms[1:2]
         whole = Atom(1, math.prod(atom.size for atom in atoms), tuple(atoms))
         return list(dict.fromkeys(chosen)) or [whole]
+
+
+def _queries_of(graph: Graph, op: Op) -> str | None:
+    """The factor that is the sequence of an attention's queries."""
+    rule = graph.rule_of(op)
+    dims = rule.inputs[0][SEQUENCE_DIM:] if rule and attention_of(op) else ()
+    return dims[0][0] if dims and len(dims[0]) == 1 else None
 
 
 def _fits(atom: Atom, ranks: Mesh) -> bool:

@@ -4,12 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import NamedTuple, Self
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from meshplan.schemas.graph import Graph, Op, Tensor, Variant
 from meshplan.schemas.layout import Layout, Placement, Shard
 from meshplan.schemas.request import Request
+from meshplan.schemas.rule import Shape
 from meshplan.simulator.cost.collectives import Hop
 from meshplan.simulator.cost.host import HostPrices
 from meshplan.simulator.cost.layouts import local_bytes
@@ -20,7 +23,7 @@ from meshplan.simulator.cost.routes import Router
 from meshplan.simulator.cost.strategies import Strategy
 from meshplan.solver.space.blocks import Blocks
 from meshplan.solver.space.flow import OPTIMIZER, Buffer, Flow, Node, Read, may_shard_state
-from meshplan.solver.space.groups import Group, Groups, Port, passage
+from meshplan.solver.space.groups import Group, Groups, Port
 from meshplan.solver.space.labels import Offers
 from meshplan.solver.space.offloads import Offloads
 from meshplan.solver.space.resting_state import state_on_host
@@ -126,7 +129,8 @@ class Space:
         self.buffers = [buffer for buffer in self.flow.buffers if buffer in self.rests]
         self.host = HostPrices(request.devices, graph.target) if request.may_offload else None
         self.host_state = state_on_host(self.flow, self.grouping, self.host, state_share)
-        self.passage = cache(lambda chain, wanted: passage(chain, wanted, self.mesh))
+        self.passage = self.grouping.passage
+        self._op_kinds = self.prices.kinds(graph)
         self._like_costs: dict[Hashable, Costs] = {}
         self._like_routers: dict[Hashable, Router] = {}
         self.costs = {node: self._costs(node) for node in self.flow.nodes}
@@ -156,11 +160,15 @@ class Space:
         self.tables = tabulate(self.flow)
         self.cost_kinds, self.cost_kind_of = number_kinds(self.costs.values())
         edges, self.edge_kind_of = number_kinds(
-            (self.rests[read.buffer], self.wants[read], self.routers[read.buffer], read.is_update)
-            for read in self.flow.reads
+            [
+                (self.rests[read.buffer], wanted, self.routers[read.buffer], read.is_update)
+                for read, wanted in self.wants.items()
+            ]
         )
         self.edge_kinds = [EdgeKind(*edge) for edge in edges]
-        self.op_counts = Counter((costs, node.phase) for node, costs in self.costs.items())
+        self.op_counts = Counter([(costs, node.phase) for node, costs in self.costs.items()])
+        # What solves have found that holds at any budget. Spaces that serve others share it.
+        self.memo: dict[Hashable, Any] = {}
 
     def serving(self, request: Request) -> Self | None:
         """This space under another request, if that differs only in its budget and its effort."""
@@ -187,22 +195,20 @@ class Space:
 
     @cached_property
     def edges(self) -> dict[tuple[Port, Port], PortEdge]:
-        between: defaultdict[tuple[Port, Port], list[Read]] = defaultdict(list)
-        for read, port in self.wants.items():
-            between[self.rests[read.buffer], port].append(read)
-        return {
-            ports: PortEdge(
-                any(read.is_update for read in reads),
-                Counter(
-                    (
-                        self.routers[b],
-                        b.reshards_early_in_background or b.reshards_late_in_background,
-                    )
-                    for b in dict.fromkeys(read.buffer for read in reads)
-                ),
-            )
-            for ports, reads in between.items()
-        }
+        _, reads, buffers = self.tables
+        pairs, pair_of = number_kinds((kind.source, kind.target) for kind in self.edge_kinds)
+        updated = {(kind.source, kind.target) for kind in self.edge_kinds if kind.is_update}
+        edges = {ports: PortEdge(ports in updated, Counter()) for ports in pairs}
+        keys = pair_of[self.edge_kind_of] * len(buffers.writer) + reads.buffer
+        first = np.sort(np.unique(keys, return_index=True)[1])
+        hides = buffers.reshards_early_in_background | buffers.reshards_late_in_background
+        ways = zip(
+            self.edge_kind_of[first].tolist(), hides[reads.buffer[first]].tolist(), strict=True
+        )
+        for (kind, is_hidden), count in Counter(ways).items():
+            source, target, router, _ = self.edge_kinds[kind]
+            edges[source, target].buffers[router, is_hidden] += count
+        return edges
 
     def least_compute_s(self) -> float:
         """A first lower bound: every op at its fastest, with no traffic and no recompute."""
@@ -228,7 +234,7 @@ class Space:
 
     def slices(self, read: Read, wanted: Layout) -> list[Hop]:
         """The cuts that a reader makes for itself, since they cannot pass through its views."""
-        layout = self.passage(self.grouping.chain[read], wanted).viewed
+        layout = self.passage(read.chain, wanted).viewed
         hops = []
         for axis, placement in enumerate(wanted):
             if layout[axis] != placement:
@@ -246,13 +252,24 @@ class Space:
         return standing
 
     def _costs(self, node: Node) -> Costs:
-        assignment, op, first = self.grouping.assignment[node], node.op, node.reads[:1]
-        donors = self._donors(node)
-        kind = (
-            self.prices.likeness(self.graph, op)
-            if op
-            else (first[0].tensor.shape, first[0].tensor.dtype, first[0].holds)
-        )
+        assignment, reads, donors = self.grouping.assignment[node], node.reads, self._donors(node)
+        kind: Hashable = self._op_kinds.get(node.name)
+        if node.op is None:
+            kind = (reads[0].tensor.shape, reads[0].tensor.dtype, reads[0].holds)
+        staged, gathered = self._of_optimizer(node) if node.phase == OPTIMIZER else ((), ())
+        key = (assignment, donors, staged, gathered, kind, *[read.chain for read in reads])
+        if (costs := self._like_costs.get(key)) is None:
+            op = node.op
+            ways = list(zip(assignment.strategies, self.grouping.variants(node), strict=True))
+            runs = tuple(self._run_cost(node, *way, donors) for way in ways)
+            for slot, port in gathered:
+                runs = self._with_gather(runs, reads[slot].tensor, port)
+            least_s = min(self.prices.op(self.graph, op, *way).time_s for way in ways) if op else 0
+            costs = self._like_costs[key] = Costs(assignment.group, runs, len(reads), least_s)
+        return costs
+
+    def _of_optimizer(self, node: Node) -> tuple[Hashable, tuple[tuple[int, Port], ...]]:
+        """The slots of the state that it fetches from the host, and of parameters it gathers."""
         staged = tuple(
             (read.slot, read.is_update)
             for read in (node.reads if self.host_state else ())
@@ -260,21 +277,11 @@ class Space:
         )
         gathered = tuple(
             (read.slot, self.rests[read.buffer])
-            for read in (node.reads if op and self._last_updates else ())
-            if op
-            and self.grouping.steps_parameter(read)
-            and self._last_updates[read.tensor.name] == op.name
+            for read in (node.reads if self._last_updates else ())
+            if self.grouping.steps_parameter(read)
+            and self._last_updates[read.tensor.name] == node.name
         )
-        chains = map(self.grouping.chain.__getitem__, node.reads)
-        key = (assignment, donors, staged, gathered, kind, *chains)
-        if key not in self._like_costs:
-            ways = list(zip(assignment.strategies, self.grouping.variants(node), strict=True))
-            runs = tuple(self._run_cost(node, *way, donors) for way in ways)
-            for slot, port in gathered:
-                runs = self._with_gather(runs, node.reads[slot].tensor, port)
-            least_s = min(self.prices.op(self.graph, op, *way).time_s for way in ways) if op else 0
-            self._like_costs[key] = Costs(assignment.group, runs, len(node.reads), least_s)
-        return self._like_costs[key]
+        return staged, gathered
 
     def _with_gather(
         self, runs: Sequence[RunCost], parameter: Tensor, port: Port
@@ -328,25 +335,23 @@ class Space:
 
     def _donors(self, node: Node) -> tuple[int, ...]:
         """The inputs that cover a whole buffer, which no other input of the op shares."""
-        if node.op is None or not (node.op.overwrites and self.request.options.reuse):
+        if not (node.kind and node.kind.overwrites and self.request.options.reuse):
             return ()
-        tensors = self.graph.tensor_by_name
-        donors = []
-        for slot in node.op.overwrites:
-            read = node.reads[slot]
-            base = read.buffer.tensor
-            seen = [tensors[op.outputs[output]] for op, output in read.views]
-            is_whole = all([(t.elements, t.dtype) == (base.elements, base.dtype) for t in seen])
-            if is_whole and sum(other.buffer is read.buffer for other in node.reads) == 1:
-                donors.append(slot)
-        return tuple(donors)
+        reads, buffers = node.reads, [read.buffer for read in node.reads]
+        return tuple(
+            [
+                s
+                for s in node.kind.overwrites
+                if reads[s].is_whole and buffers.count(buffers[s]) == 1
+            ]
+        )
 
     def _router(self, buffer: Buffer) -> Router:
         tensor = buffer.tensor
-        ports = tuple(dict.fromkeys([self.rests[buffer], *(self.wants[r] for r in buffer.reads)]))
+        ports = (self.rests[buffer], *map(self.wants.__getitem__, buffer.reads))
         key = (tensor.shape, tensor.dtype, ports)
         if key not in self._like_routers:
-            layouts = {layout for port in ports for layout in port.layouts}
+            layouts = {layout for port in set(ports) for layout in port.layouts}
             shards = [_shards(along) for along in zip(*layouts, strict=True)]
             if not self.roles:  # A route may then pass through any cut on any axis.
                 shards = [_shards(p for layout in layouts for p in layout)] * len(self.mesh)
@@ -372,8 +377,10 @@ def _terms_of(request: Request) -> object:
 
 def _alike(tensors: Iterable[StandingTensors]) -> list[StandingTensors]:
     """Counts those of one shape, dtype and port together."""
-    like: dict[Hashable, StandingTensors] = {}
+    first: dict[Hashable, Tensor] = {}
+    counts: Counter[tuple[Shape, str, Port]] = Counter()
     for tensor, port, copies in tensors:
         key = (tensor.shape, tensor.dtype, port)
-        like[key] = StandingTensors(tensor, port, copies + (like[key].copies if key in like else 0))
-    return list(like.values())
+        first.setdefault(key, tensor)
+        counts[key] += copies
+    return [StandingTensors(first[key], key[2], count) for key, count in counts.items()]

@@ -1,11 +1,14 @@
 """The flow as arrays, indexed by node, read or buffer, so that a schedule is a few array steps."""
 
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import count
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from meshplan.solver.engines.arrays import Bools, Ints, starts_of
+from meshplan.solver.engines.arrays import Bools, Ints, owners_of, starts_of
 from meshplan.solver.space.flow import BACKWARD, Flow
 
 Kind = TypeVar("Kind", bound=Hashable)
@@ -19,13 +22,13 @@ def integers(items: Iterable[int]) -> Ints:
 
 
 def flags(items: Iterable[object]) -> Bools:
-    return np.fromiter(map(bool, items), dtype=np.bool_)
+    return np.fromiter(items, dtype=np.bool_)
 
 
 def number_kinds(items: Iterable[Kind]) -> tuple[list[Kind], Ints]:
     """The distinct items, and the place of each item among them."""
-    numbers: dict[Kind, int] = {}
-    places = integers(numbers.setdefault(item, len(numbers)) for item in items)
+    numbers: defaultdict[Kind, int] = defaultdict(count().__next__)
+    places = integers(map(numbers.__getitem__, items))
     return list(numbers), places
 
 
@@ -37,6 +40,7 @@ class NodeTable(NamedTuple):
     first_result: Ints
     results: Ints
     is_delivery: Bools
+    can_repeat: Bools
 
 
 class ReadTable(NamedTuple):
@@ -56,6 +60,12 @@ class BufferTable(NamedTuple):
     is_from_backward: Bools
     reshards_early_in_background: Bools
     reshards_late_in_background: Bools
+    is_weight: Bools
+    may_be_kept: Bools
+    may_be_split_point: Bools
+    output: Ints
+    first_read: Ints
+    reads: Ints
 
 
 class Tables(NamedTuple):
@@ -69,30 +79,43 @@ class Tables(NamedTuple):
 def tabulate(flow: Flow) -> Tables:
     nodes, reads, buffers = flow.nodes, flow.reads, flow.buffers
     by_node = NodeTable(
-        at=integers(node.at for node in nodes),
+        at=integers(_column(nodes, "at")),
         ahead=integers(flow.ahead),
-        phase=integers(node.phase for node in nodes),
-        first_read=starts_of(integers(len(node.reads) for node in nodes)),
-        first_result=starts_of(integers(len(node.writes) for node in nodes)),
-        results=integers(buffer.index for node in nodes for buffer in node.writes),
-        is_delivery=flags(node.op is None for node in nodes),
+        phase=integers(_column(nodes, "phase")),
+        first_read=starts_of(integers(map(len, _column(nodes, "reads")))),
+        first_result=starts_of(integers(map(len, _column(nodes, "writes")))),
+        results=integers([buffer.index for node in nodes for buffer in node.writes]),
+        is_delivery=flags([node.op is None for node in nodes]),
+        can_repeat=flags(_column(nodes, "can_repeat")),
     )
-    reader = integers(read.node.index for read in reads)
+    reader, first_read = owners_of(by_node.first_read), by_node.first_read
     by_read = ReadTable(
         node=reader,
-        slot=np.arange(len(reads)) - by_node.first_read[reader],
-        buffer=integers(read.buffer.index for read in reads),
-        issue_at=integers(read.issue_at for read in reads),
+        slot=np.arange(len(reads)) - first_read[reader],
+        buffer=integers(_column(reads, "buffer.index")),
+        issue_at=integers(_column(reads, "issue_at")),
         is_late=by_node.phase[reader] == BACKWARD,
-        holds=flags(read.holds for read in reads),
-        leads=flags(read.leads for read in reads),
+        holds=flags(_column(reads, "holds")),
+        leads=flags(_column(reads, "leads")),
     )
+    writer = np.full(len(buffers), ABSENT)
+    writer[by_node.results] = owners_of(by_node.first_result)
     by_buffer = BufferTable(
-        writer=integers(b.writer.index if b.writer else ABSENT for b in buffers),
-        is_held=flags(b.is_held for b in buffers),
-        is_resharded_once=flags(b.is_resharded_once for b in buffers),
-        is_from_backward=flags(b.writer and b.writer.phase == BACKWARD for b in buffers),
-        reshards_early_in_background=flags(b.reshards_early_in_background for b in buffers),
-        reshards_late_in_background=flags(b.reshards_late_in_background for b in buffers),
+        writer=writer,
+        is_held=flags(_column(buffers, "is_held")),
+        is_resharded_once=flags(_column(buffers, "is_resharded_once")),
+        is_from_backward=np.append(by_node.phase == BACKWARD, False)[writer],
+        reshards_early_in_background=flags(_column(buffers, "reshards_early_in_background")),
+        reshards_late_in_background=flags(_column(buffers, "reshards_late_in_background")),
+        is_weight=flags(_column(buffers, "is_weight")),
+        may_be_kept=flags(_column(buffers, "may_be_kept")),
+        may_be_split_point=flags(_column(buffers, "may_be_split_point")),
+        output=integers(_column(buffers, "output")),
+        first_read=starts_of(np.bincount(by_read.buffer, minlength=len(buffers))),
+        reads=integers([read.index for buffer in buffers for read in buffer.reads]),
     )
     return Tables(by_node, by_read, by_buffer)
+
+
+def _column(items: Sequence[object], name: str) -> Iterable[Any]:
+    return map(attrgetter(name), items)
