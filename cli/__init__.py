@@ -1,7 +1,9 @@
 """The `meshplan` command: parse, call, print. `app` lists the subcommands."""
 
+import gc
 import sys
 
+from meshplan.solver.collector import patient_collector
 from meshplan.solver.process.spawning import spare_solver
 
 
@@ -11,6 +13,9 @@ def main() -> None:
         argument.startswith(("--server", "--help")) for argument in sys.argv
     )
     with spare_solver(will_solve):
-        from meshplan.cli import app
+        with patient_collector():
+            from meshplan.cli import app
+
+            gc.freeze()  # What was imported stays, and is not worth a collection.
 
         app.main()

@@ -19,6 +19,8 @@ from meshplan.solver.contests.xla import decode_sharing_rows, is_xla, read_xla
 
 # A line that opens an object, perhaps after a byte order mark.
 JSON_START = re.compile(rb"^[^!-~]*\[?\s*\{", re.MULTILINE)
+# How `Graph.save` begins a file.
+SAVED_GRAPH_START = b'{"format":"meshplan.graph/'
 GIT_LFS_POINTER = b"version https://git-lfs"
 
 
@@ -95,6 +97,9 @@ def read_graph(path: Path, dims: Sequence[str] | None = None) -> Graph:
 
 
 def _read(data: bytes, on_graph: Callable[[bytes], None] | None) -> Graph | PublicProblem:
+    if on_graph and data.startswith(SAVED_GRAPH_START):
+        on_graph(data)
+        return Graph.from_bytes(data)
     try:
         content = decode_sharing_rows(data)
     except InputError:

@@ -10,25 +10,21 @@ def gradient_terms(plan: Plan) -> set[str]:
 
     Memory is shown by this, so that a gradient counts as one before it is reduced or summed.
     """
-
-    def names(values: tuple[int, ...]) -> list[str]:
-        return [plan.values[index].tensor for index in values]
+    backward = [step for phase in plan.phases if phase.name == "backward" for step in phase.steps]
+    name_of, tensors = [value.tensor for value in plan.values].__getitem__, plan.tensors
 
     def elements(name: str) -> int:
-        return math.prod(plan.tensors[name].shape)
+        return math.prod(tensors[name].shape)
 
-    runs = [(p.name, step) for p in plan.phases for step in p.steps if isinstance(step, Run)]
+    runs = [(s.do, s.inputs, s.outputs) for s in backward if type(s) is Run]
     of_backward: set[str] = set()
-    for phase, run in runs:
-        is_new = run.do == "compute" and len(run.inputs) != 1
-        if phase == "backward" and (is_new or of_backward.issuperset(names(run.inputs))):
-            of_backward.update(names(run.outputs))
-    terms = {name for name, tensor in plan.tensors.items() if tensor.role == "gradient"}
-    for phase, run in reversed(runs):
-        if phase != "backward" or len(run.outputs) != 1:
-            continue
-        if (result := plan.values[run.outputs[0]].tensor) in terms:
-            operands = [name for name in names(run.inputs) if elements(name) > 1]
+    for do, inputs, outputs in runs:
+        if (do == "compute" and len(inputs) != 1) or of_backward.issuperset(map(name_of, inputs)):
+            of_backward.update(map(name_of, outputs))
+    terms = {name for name, tensor in tensors.items() if tensor.role == "gradient"}
+    for _, inputs, outputs in reversed(runs):
+        if len(outputs) == 1 and (result := name_of(outputs[0])) in terms:
+            operands = [name for name in map(name_of, inputs) if elements(name) > 1]
             # The product that makes a gradient reads something of forward's.
             is_sum = len(operands) == 1 or of_backward.issuperset(operands)
             if is_sum and all(elements(name) == elements(result) for name in operands):

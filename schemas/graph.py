@@ -336,12 +336,20 @@ class Graph(Document):
     def per_op(self, fact: Callable[["Graph", Op], T]) -> Mapping[str, T]:
         """A fact that like ops share, for each op by name. It is asked once for all of them."""
         if fact not in self._derived:
-            firsts = self.first_alike.values()
-            distinct = dict(zip(map(id, firsts), firsts, strict=True))
-            facts = {key: fact(self, op) for key, op in distinct.items()}
-            self._derived[fact] = {name: facts[id(op)] for name, op in self.first_alike.items()}
+            firsts, places = self._distinct_ops
+            facts = [fact(self, op) for op in firsts]
+            self._derived[fact] = dict(
+                zip(self.first_alike, map(facts.__getitem__, places), strict=True)
+            )
         known: Mapping[str, T] = self._derived[fact]
         return known
+
+    @cached_property
+    def _distinct_ops(self) -> tuple[list[Op], list[int]]:
+        """The first op of each kind, and for each op the place of its own among them."""
+        firsts = {id(op): op for op in self.first_alike.values()}
+        places = {key: place for place, key in enumerate(firsts)}
+        return list(firsts.values()), [places[id(op)] for op in self.first_alike.values()]
 
     @cached_property
     def _derived(self) -> dict[Hashable, Any]:

@@ -71,7 +71,7 @@ class Pinned:
         self.buckets = self._buckets(matches)
         self.layouts = self._layouts(matches)
         preserving = (self._writer[name].name for name in self.preserved if name in self._writer)
-        self.single_run = {*_unrepeatable(graph), *preserving}
+        self.single_run = {*unrepeatable_ops(graph), *preserving}
         marks = self._recompute_marks(matches)
         self.always = {name for name, mark in marks.items() if mark == "always"}
         self.single_run |= marks.keys() - self.always
@@ -186,7 +186,7 @@ class Pinned:
 
 
 @once_per_graph
-def _unrepeatable(graph: Graph) -> frozenset[str]:
+def unrepeatable_ops(graph: Graph) -> frozenset[str]:
     """Ops with effects, ops whose inputs change, and ops whose results stay to the end."""
     base, writers = graph.base_of_view, graph.writer_of
     ops = [op for op in graph.ordered_ops if op.phase != "optimizer"]

@@ -59,10 +59,11 @@ class KernelRates:
     def __init__(self, request: Request) -> None:
         self._devices, self._kernels = request.devices, request.runtime.kernels
         self._mesh, self._request = request.mesh, request
+        self.counts_alignment = self._kernels.misaligned_matmul != 1
 
     def row_dims(self, graph: Graph, op: Op) -> tuple[int, ...]:
         """The contiguous dim of a matmul's two factors and its result, if alignment counts."""
-        if op.kind not in MATMULS or self._kernels.misaligned_matmul == 1:
+        if op.kind not in MATMULS or not self.counts_alignment:
             return ()
         return tuple([_row_dim(graph, name) for name in (op.inputs + op.outputs)[-3:]])
 
@@ -186,6 +187,7 @@ def _keys(operands: list[Tensor]) -> int:
 
 def _row_dim(graph: Graph, name: str) -> int:
     """The last dim, unless the operand is a transposed view."""
-    shape = graph.tensor_by_name[name].shape
-    last = graph.tensor_by_name[graph.base_of_view.get(name, name)].shape[-1:]
+    if (base := graph.base_of_view.get(name)) is None:
+        return -1
+    shape, last = graph.tensor_by_name[name].shape, graph.tensor_by_name[base].shape[-1:]
     return -2 if last == shape[-2:-1] and last != shape[-1:] else -1

@@ -1,7 +1,7 @@
 """The cost model: the time and the scratch memory of an op and of a reshard."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -134,8 +134,14 @@ class Prices:
         alike, row_dims = graph.first_alike[op.name].name, self._rates.row_dims(graph, op)
         return alike, attention_of(op), self._touched(graph, op), row_dims
 
-    def kinds(self, graph: Graph) -> dict[str, int]:
+    def kinds(self, graph: Graph) -> Mapping[str, int]:
         """A number for each op, by name. Those of one `likeness` have one number."""
+        known, setting = _known_kinds(graph), (self._is_fused, self._rates.counts_alignment)
+        if setting not in known:
+            known[setting] = self._kinds(graph)
+        return known[setting]
+
+    def _kinds(self, graph: Graph) -> dict[str, int]:
         varies = graph.per_op(_likeness_varies)
         numbers: dict[Hashable, int] = {}
         return {
@@ -354,6 +360,12 @@ class Prices:
 
     def _stream_s(self, size_bytes: float) -> float:
         return size_bytes / self.devices.memory_bandwidth_bytes_per_s
+
+
+@once_per_graph
+def _known_kinds(graph: Graph) -> dict[tuple[bool, bool], Mapping[str, int]]:
+    """The kinds of its ops so far, by all that they depend on in a request."""
+    return {}
 
 
 def _likeness_varies(graph: Graph, op: Op) -> bool:

@@ -36,7 +36,7 @@ def allocator_bytes(graph: Graph, request: Request, allocator: Allocator) -> int
     """What the allocator holds beyond the tensors when its cache is empty, in whole MiB."""
     count, page_bytes = request.devices.count, allocator.page_bytes
     parameters = _parameter_sizes(graph)
-    lasting = parameters + _kept_sizes(graph) * request.options.in_flight
+    lasting = parameters + kept_sizes(graph) * request.options.in_flight
     lost_bytes = LOST_SHARE * sum(min(size / count, page_bytes) for size in lasting)
     lost_bytes = min(lost_bytes, MOST_LOST_SHARE * request.devices.memory_bytes)
     lost_bytes += sum(_stranded_bytes(size, page_bytes) for size in parameters) / count
@@ -49,7 +49,7 @@ def _parameter_sizes(graph: Graph) -> list[int]:
 
 
 @once_per_graph
-def _kept_sizes(graph: Graph) -> list[int]:
+def kept_sizes(graph: Graph) -> list[int]:
     """Of the forward results that backward reads."""
     base, writers, tensors = graph.base_of_view, graph.writer_of, graph.tensor_by_name
     read = {base.get(n, n) for op in graph.ops if op.phase == "backward" for n in op.inputs}

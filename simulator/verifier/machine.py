@@ -115,7 +115,7 @@ class Machine:
         self.effects = iter(_effects(graph))
         self.versions: defaultdict[str, int] = defaultdict(int)
         self.origin: dict[int, tuple[str, int]] = {}
-        self.due_versions = _versions_read(graph)
+        self.due_versions = versions_read(graph)
         self.drawn_in: dict[str, Strategy] = {}
         self.states, self.last_updates = first_states(graph), last_updates(graph)
         self.expert_axes = experts.expert_axes(plan.request.roles)
@@ -570,7 +570,7 @@ def _effects(graph: Graph) -> list[str]:
 
 
 @once_per_graph
-def _versions_read(graph: Graph) -> Mapping[tuple[str, str], int]:
+def versions_read(graph: Graph) -> Mapping[tuple[str, str], int]:
     """How often a tensor has been updated when an op reads it or a view of it, if at all."""
     updates: Counter[str] = Counter()
     versions = {}

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from itertools import product
+from operator import itemgetter
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InvalidPlanError
@@ -136,10 +138,10 @@ def _check_subject(graph: Graph, plan: Plan) -> None:
     require(plan.target == graph.target, Violation.other_target, graph.target)
     names = [phase.name for phase in plan.phases]
     require(names == [name for name in PHASES if name in names], Violation.phase_order)
-    for tensor in graph.tensors:
-        info = plan.tensors.get(tensor.name)
-        if info is None or (info.shape, info.dtype) != (tensor.shape, tensor.dtype):
-            raise Violation.tensor_mismatch.error(tensor.name)
+    infos, type_of = plan.tensors, itemgetter("shape", "dtype")
+    for name, tensor in graph.tensor_by_name.items():
+        if name not in infos or type_of(infos[name].__dict__) != type_of(tensor.__dict__):
+            raise Violation.tensor_mismatch.error(name)
 
 
 def _time_split(machine: Machine) -> TimeSplit:
@@ -176,7 +178,9 @@ def _peak(machine: Machine, others: OtherPasses, step: int) -> Peak:
     by_kind.update(others.held_at(step))
     tensors = [buffer for buffer in held if buffer.kind not in ("reserve", "workspace")]
     largest = sorted(tensors, key=lambda buffer: -buffer.size_bytes)[:LARGEST_SHOWN]
-    steps: list[tuple[PhaseName, Step]] = [(p.name, s) for p in plan.phases for s in p.steps]
+    steps: list[tuple[PhaseName, Step]] = []
+    for phase in plan.phases:
+        steps += product([phase.name], phase.steps)
     return Peak(
         step=step,
         phase=steps[step][0] if steps else "forward",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
+from typing import Any
 
 from meshplan.schemas.errors import InvalidPlanError
 from meshplan.schemas.graph import Graph, Tensor
@@ -39,11 +40,11 @@ class Values:
         )
         self.names: list[str] = names
         forms = map(cache(self._form), map(graph.first_tensor_alike.get, names), *stated)
-        self._forms = {value: form for value, form in enumerate(forms) if form}
+        self._forms = list(forms)
 
     def form(self, value: int, expected: str | None = None) -> Form:
         """The form of a value, which must be of the `expected` tensor if one is named."""
-        form = self._forms.get(value)
+        form = self._forms[value] if value < len(self._forms) else None
         if form is None or expected not in (None, self.names[value]):
             raise self._fault(value, expected)
         return form
@@ -51,10 +52,10 @@ class Values:
     def forms(self, values: tuple[int, ...], expected: tuple[str, ...]) -> tuple[Form, ...]:
         """The forms of as many values as there are tensors that they must be of."""
         try:
-            forms = tuple(map(self._forms.__getitem__, values))
-            if tuple(map(self.names.__getitem__, values)) == expected:
+            forms: tuple[Any, ...] = tuple(map(self._forms.__getitem__, values))
+            if None not in forms and tuple(map(self.names.__getitem__, values)) == expected:
                 return forms
-        except KeyError:
+        except IndexError:
             pass
         return tuple(map(self.form, values, expected))
 

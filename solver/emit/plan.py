@@ -63,7 +63,7 @@ def write_draft(schedule: Schedule, summary: Summary, merged: Timed | None = Non
         }
     )
     written = {name: sorted_json(content) for name, content in large.items()}
-    return Draft(plan, written | {"tensors": _tensors_json(graph)})
+    return Draft(plan, written | {"tensors": tensors_json(graph)})
 
 
 def _phases(writer: StepWriter, passes: int) -> list[JsonObject]:
@@ -76,7 +76,8 @@ def _phases(writer: StepWriter, passes: int) -> list[JsonObject]:
 
 
 @once_per_graph
-def _tensors_json(graph: Graph) -> bytes:
+def tensors_json(graph: Graph) -> bytes:
+    """The canonical JSON of the `tensors` of every plan for the graph."""
     infos = TypeAdapter(Mapping[str, TensorInfo]).dump_python(
         tensor_infos(graph), exclude_defaults=True
     )

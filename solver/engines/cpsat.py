@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
-
-# The usual `cp_model` module imports pandas, which takes longer than most solves.
-from ortools.sat.python import cp_model_helper as sat
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.program import IntegerProgram, Row, Sum
+
+# The library is loaded on first use, as a short solve never needs it. Its usual `cp_model` module
+# imports pandas, which takes longer than most solves.
+if TYPE_CHECKING:
+    from ortools.sat.python.cp_model_helper import SatParameters, SolutionCallback
 
 LOWEST = -(2**62)
 CONFLICT_SOLVERS = ["default_lp", "quick_restart_no_lp", "max_lp", "no_lp"]
@@ -44,19 +46,22 @@ class CpSatResult(NamedTuple):
     is_finished: bool
 
 
-class _Collector(sat.SolutionCallback):
-    def __init__(self) -> None:
-        super().__init__()
-        self.solutions: list[list[int]] = []
+def _collector(solutions: list[list[int]]) -> "SolutionCallback":
+    from ortools.sat.python.cp_model_helper import SolutionCallback
 
-    def OnSolutionCallback(self) -> None:
-        self.solutions.append(list(self.Response().solution))  # type: ignore[no-untyped-call]
+    class Collector(SolutionCallback):
+        def OnSolutionCallback(self) -> None:
+            solutions.append(list(self.Response().solution))  # type: ignore[no-untyped-call]
+
+    return Collector()
 
 
 class CpSatModel:
     """A model in CP-SAT's own form. Variables are numbered in the order of their adding."""
 
     def __init__(self) -> None:
+        from ortools.sat.python import cp_model_helper as sat
+
         self._proto, self._solver = sat.CpModelProto(), sat.SolveWrapper()
         self.stop: Callable[[], None] = self._solver.stop_search
 
@@ -95,7 +100,10 @@ class CpSatModel:
 
     def solve(self, effort: Effort, keeps_all: bool = False) -> CpSatResult:
         """Searches once. Another thread may end the search with `stop`, once it has begun."""
-        solver, collector = self._solver, _Collector()
+        from ortools.sat.python import cp_model_helper as sat
+
+        solutions: list[list[int]] = []
+        solver, collector = self._solver, _collector(solutions)
         solver.set_parameters(_parameters(effort))
         if keeps_all:
             solver.add_solution_callback(collector)
@@ -107,7 +115,6 @@ class CpSatModel:
             raise RuntimeError(f"CP-SAT refused the model: {response.solution_info}")
         if response.status == sat.INFEASIBLE:
             return CpSatResult([], None, is_finished=True)
-        solutions = collector.solutions
         if not keeps_all and response.status != sat.UNKNOWN:
             solutions = [list(response.solution)]
         return CpSatResult(solutions, response.best_objective_bound, response.status == sat.OPTIMAL)
@@ -140,7 +147,9 @@ def minimise(
     return model.solve(effort._replace(clock=effort.clock.lasting(amount)), keeps_all=True)
 
 
-def _parameters(effort: Effort) -> sat.SatParameters:
+def _parameters(effort: Effort) -> "SatParameters":
+    from ortools.sat.python import cp_model_helper as sat
+
     clock, style, parameters = effort.clock, effort.style, sat.SatParameters()
     parameters.max_time_in_seconds = max(clock.left_s if clock.counts_work else clock.left, 0.01)
     parameters.num_workers = effort.workers

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +28,10 @@ from meshplan.solver.collector import PATIENT_THRESHOLDS
 
 if TYPE_CHECKING:
     from meshplan.solver.search.outcome import Outcome
+
+
+Preparation = Callable[[Graph], Iterable[object]]
+"""Work that any solve of a graph will need, which is done piece by piece until its task comes."""
 
 
 class Message(NamedTuple):
@@ -73,7 +77,11 @@ def read_messages(stream: IO[bytes]) -> Iterator[Message]:
             yield Message(kind, payload)
 
 
-def serve(load_solver: Callable[[], Callable[..., "Outcome"]]) -> None:
+def serve(
+    load_solver: Callable[[], Callable[..., "Outcome"]],
+    prepare: Preparation = lambda _: (),
+) -> None:
+    gc.set_threshold(*PATIENT_THRESHOLDS)
     # Whatever a library prints goes to standard error, and cannot break a message.
     channel = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -88,10 +96,9 @@ def serve(load_solver: Callable[[], Callable[..., "Outcome"]]) -> None:
     solve = load_solver()
     send("ready")
     gc.freeze()
-    gc.set_threshold(*PATIENT_THRESHOLDS)
     while True:
         try:
-            _run(solve, inbox, send)
+            _run(solve, prepare, inbox, send)
         except InputError as error:
             send("bad_input", json.dumps(str(error)).encode())
         except Exception as error:
@@ -113,6 +120,7 @@ def _read_graph(graph_json: bytes) -> Graph:
 
 def _run(
     solve: Callable[..., "Outcome"],
+    prepare: Preparation,
     inbox: queue.SimpleQueue[Message],
     send: Callable[[str, bytes], None],
 ) -> None:
@@ -122,6 +130,9 @@ def _run(
         taken_up = time.monotonic()
         try:
             graph = _read_graph(message.payload)
+            pieces = iter(prepare(graph))
+            while inbox.empty() and next(pieces, None) is not None:
+                pass
         except InputError as error:
             graph = error
     if isinstance(graph, InputError):
@@ -163,5 +174,17 @@ def _load_solver() -> Callable[..., "Outcome"]:
     return run
 
 
+def _prepare(graph: Graph) -> Iterator[object]:
+    """The costliest of the facts that a graph keeps."""
+    from meshplan.simulator.cost.prices import weight_tensors
+    from meshplan.simulator.cost.reserve import kept_sizes
+    from meshplan.simulator.pins import unrepeatable_ops
+    from meshplan.simulator.verifier.machine import versions_read
+    from meshplan.solver.emit.plan import tensors_json
+
+    facts = (weight_tensors, unrepeatable_ops, kept_sizes, versions_read, tensors_json)
+    return (fact(graph) for fact in facts)
+
+
 if __name__ == "__main__":
-    serve(_load_solver)
+    serve(_load_solver, _prepare)

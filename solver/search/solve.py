@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -135,7 +136,8 @@ def _in_each_order(setting: "_Setting", clock: Clock, attempt: "_Attempt") -> Ou
 
 def _check_size(graph: Graph, in_flight: int) -> None:
     """Refuses a graph whose bytes or moments a schedule could not count in 64 bits."""
-    size_bytes = in_flight * sum(tensor.size_bytes for tensor in graph.tensors)
+    counts, tensors = Counter(graph.first_tensor_alike.values()), graph.tensor_by_name
+    size_bytes = in_flight * sum(n * tensors[name].size_bytes for name, n in counts.items())
     if size_bytes > MOST_TOTAL_BYTES or len(graph.ops) + len(graph.tensors) > MOST_NODES:
         raise InputError(
             f"A graph may have {MOST_NODES:,} ops and tensors, of {format_bytes(MOST_TOTAL_BYTES)} "

@@ -8,7 +8,7 @@ from meshplan.schemas.summary import Summary
 from meshplan.solver.engines.clock import Clock
 
 # Analysing a graph, pricing one recipe, and writing and verifying its plan.
-FIRST_PLAN_S_PER_OP = 1.5e-4
+FIRST_PLAN_S_PER_OP = 9e-5
 # A plan this much late is worth more than no plan on time.
 PARDONED_S = 0.5
 

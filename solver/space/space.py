@@ -347,9 +347,11 @@ class Space:
         )
 
     def _router(self, buffer: Buffer) -> Router:
-        tensor = buffer.tensor
+        tensor, writer = buffer.tensor, buffer.writer
         ports = (self.rests[buffer], *map(self.wants.__getitem__, buffer.reads))
-        key = (tensor.shape, tensor.dtype, ports)
+        # Like writers have results of one shape and dtype.
+        like = (self.costs[writer], buffer.output) if writer else (tensor.shape, tensor.dtype)
+        key = (like, ports)
         if key not in self._like_routers:
             layouts = {layout for port in set(ports) for layout in port.layouts}
             shards = [_shards(along) for along in zip(*layouts, strict=True)]
