@@ -16,12 +16,12 @@ class Parameters:
 
     # Writing, verifying and sending the plan take about this many times as long as building the
     # space; but at most so many times `first_plan_s`, and this share of the time limit.
-    finishing_ratio: float = 3.6
-    slowest_finish: float = 3
+    finishing_ratio: float = 2.8
+    slowest_finish: float = 1.5
     finishing_share: float = 0.45
     # However little that leaves, the search gets this many times as long as building the space, up
     # to `most_overrun_s`. That is enough for a first relaxation, which gives most of the gain.
-    least_search_ratio: float = 2.5
+    least_search_ratio: float = 4
     most_overrun_s: float = 0.9
     # For the graph's own order, if there is another; and for memory, if that is the objective.
     first_order_share: float = 0.5
