@@ -33,7 +33,7 @@ print(json.dumps([summary.plan_id, summary.lower_bound_s, summary.step_time_s < 
 def test_a_graph_too_large_for_its_second_is_not_even_analysed():
     graph, reports = chain(6000), []
     summary, plan = solve(
-        graph, request(graph, time_limit_s=1), spent_s=0.5, on_stage=reports.append
+        graph, request(graph, time_limit_s=1), spent_s=0.9, on_stage=reports.append
     )
     assert (summary.status, plan, reports) == ("unknown", None, [])
     assert "needs a time limit of about" in summary.warnings[0]
