@@ -98,16 +98,17 @@ def _dequantize(
     parts: list[Tensor], scheme: str, shape: list[int], block: int, dtype: torch.dtype
 ) -> Tensor:
     require_runnable(scheme)
-    packed: Tensor = parts[0]
-    scales, *nested = parts[1:]
+    packed, scales, *nested = parts
+    weight: Tensor
     if scheme == "int8":
-        return packed.to(dtype).mul_(scales.unsqueeze(1).mul(_INT8_STEP))
+        weight = packed.to(dtype).mul_(scales.unsqueeze(1).mul(_INT8_STEP))
+        return weight
     ops = _library_ops()
     if nested:
         outer, code, offset = nested
         scales = ops.dequantize_blockwise.default(scales, outer, code, NESTED_BLOCK, torch.float32)
         scales += offset
-    weight: Tensor = ops.dequantize_4bit.default(packed, scales, block, scheme, shape, dtype)
+    weight = ops.dequantize_4bit.default(packed, scales, block, scheme, shape, dtype)
     return weight
 
 
