@@ -9,6 +9,7 @@ import numpy as np
 
 from meshplan.solver.choose.search import load_kernels
 from meshplan.solver.engines import sequence
+from meshplan.solver.engines.first_order import Iterate, LinearProgram
 from meshplan.solver.engines.pack import pack_within
 
 WORK = 0.3
@@ -16,6 +17,11 @@ WORK = 0.3
 
 def precompile() -> None:
     load_kernels().result()
+
+    zero, one = np.zeros(1, dtype=np.int64), np.ones(1)
+    iterate = Iterate(typical=1.0)
+    iterate.resize(1, 1)
+    iterate.advance(LinearProgram(zero, zero, one, one, one > 0, one, one), one)
 
     rng = np.random.default_rng(0)
     nodes = np.arange(30)

@@ -29,12 +29,17 @@ class _Branch:
 
 
 def dive(
-    relaxation: Relaxation, stakes: Mapping[int, float], clock: Clock, cutoff: Callable[[], float]
+    relaxation: Relaxation,
+    stakes: Mapping[int, float],
+    clock: Clock,
+    patience: Clock,
+    cutoff: Callable[[], float],
 ) -> Iterator[Floats]:
     """The whole points of a few dives, each from the lowest branch that the others have left.
 
     Each step splits the variable in `stakes` whose fraction has the most at stake, and follows the
-    better half. If time runs out on the way down, the point that was reached is given too.
+    better half. No dive begins once `patience` is up. If `clock` runs out on the way down, the
+    point that was reached is given.
     """
     variables, weights = np.fromiter(stakes, np.int64), np.fromiter(stakes.values(), float)
 
@@ -58,7 +63,7 @@ def dive(
             variable = int(variables[(doubts * (weights + 1)).argmax()])
             branch, other = sorted(map(solved, _halves(relaxation, branch.ranges, variable, point)))
             heapq.heappush(left, other)
-        if clock.is_up:
+        if patience.is_up:
             return
 
 

@@ -208,6 +208,27 @@ class IntegerProgram(Generic[Witness]):
             for index, name in enumerate(cases)
         }
 
+    def under_first(self, count: Sum, upper: int, cases: Mapping[Key, Sum]) -> dict[Key, Sum]:
+        """`count` under the first of the cases that hold, where earlier is better. Some must hold.
+
+        share <= upper * case, and the shares add up to the count
+        """
+
+        def share(name: Key) -> Sum:
+            def meaning(values: Sequence[int], _: Witness) -> int:
+                first = next(key for key, case in cases.items() if case.at(values))
+                return count.at(values) * (first == name)
+
+            part = self.variable("share", upper, meaning)
+            self.at_most(part, cases[name] * upper)
+            return part
+
+        if len(cases) == 1:
+            return dict.fromkeys(cases, count)
+        shares = {name: share(name) for name in cases}
+        self.equal(total(shares.values()), count)
+        return shares
+
     def _share_out(self, variable: int, cases: list[Sum]) -> list[Sum]:
         upper = self.upper[variable]
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import highspy
 import numpy as np
@@ -13,12 +13,18 @@ from meshplan.solver.engines.arrays import Bools, Floats, Ints, owners_of, start
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.engines.program import IntegerProgram, Row, Sum
 
+if TYPE_CHECKING:
+    from meshplan.solver.engines.first_order import Iterate
+
 # Rows and variables that count time or bytes are scaled down to this size for the simplex method.
 WORKING_SIZE = 1e3
 # Covers the rounding of the sums that give the bound.
 SAFETY = 1e-11
 # In units of work: loading a term, reading it for a bound, and a row's part in one pivot.
 WORK_PER_TERM, WORK_PER_READ, WORK_PER_PIVOT_ROW = 3e-6, 1e-7, 2e-9
+WORK_PER_STEP_ENTRY = 2.5e-9
+# The first-order method ends once its value is this near the bounds of so many last restarts.
+NEAR, SETTLED_RESTARTS, MOST_RESTARTS = 1.5e-3, 3, 100
 OPTIONS: dict[str, bool | int | str] = {
     "output_flag": False,
     # Presolve takes longer than it saves, and would hide the duals of a solve that is cut short.
@@ -76,6 +82,7 @@ class Relaxation:
             self._highs.setOptionValue(name, value)
         self._upper = self._costs = self._column_scale = np.zeros(0)
         self._narrowed: list[int] = []
+        self._iterate: Iterate | None = None
         self._matrix = _Matrix(*(np.zeros(0, kind) for kind in "llddd??"))
         largest = (
             abs(cost) * max(1.0, program.upper[variable] / WORKING_SIZE)
@@ -97,6 +104,13 @@ class Relaxation:
         self._add_rows(self._program.rows[self.row_count - extra_count :], is_extra=False)
         self._add_rows(extra_rows[extra_count:], is_extra=True)
         clock.charge(WORK_PER_TERM * (len(self._matrix.entry) - term_count))
+
+    def tighten(self, amount: float) -> None:
+        """Lowers the limits of the extra rows that have been loaded."""
+        matrix, rows = self._matrix, np.flatnonzero(self._matrix.is_extra)
+        matrix.limit[rows] -= amount
+        for row, limit in zip(rows, matrix.limit[rows] / matrix.scale[rows], strict=True):
+            self._highs.changeRowBounds(int(row), -np.inf, limit)
 
     def solve(self, clock: Clock, ranges: Ranges | None = None) -> Relaxed:
         """Runs the dual simplex method, whose bound holds wherever it stops."""
@@ -126,6 +140,31 @@ class Relaxation:
             if has_ray and self._bound(np.zeros_like(low), ray, low, high).bound > 0:
                 return relaxed._replace(bound=math.inf)
         return relaxed
+
+    def approximate(self, clock: Clock, cutoff: float) -> Relaxed:
+        """Runs a first-order method until its bound stalls or passes `cutoff`. The bound is true.
+
+        Its point may break rows a little. Each run goes on from where the last one ended.
+        """
+        from meshplan.solver.engines.first_order import Iterate, LinearProgram  # Numba is slow.
+
+        row, column, entry, limit, scale, is_equality, _ = self._matrix
+        program = LinearProgram(row, column, entry, limit, is_equality, self._costs, self._upper)
+        iterate = self._iterate = self._iterate or Iterate(cutoff)
+        iterate.resize(len(self._upper), self.row_count)
+        low, constant = np.zeros_like(self._upper), self._objective.constant
+        best = latest = self._bound(self._costs, iterate.duals * scale, low, self._upper)
+        bounds = [best.bound]
+        while not clock.is_up and best.bound + constant < cutoff and len(bounds) < MOST_RESTARTS:
+            clock.charge(WORK_PER_STEP_ENTRY * iterate.advance(program, latest.reduced_costs))
+            clock.charge(WORK_PER_READ * len(entry))
+            latest = self._bound(self._costs, iterate.duals * scale, low, self._upper)
+            best = max(best, latest, key=lambda each: each.bound)
+            bounds.append(best.bound)
+            value = self._costs @ iterate.point
+            if max(abs(value - bound) for bound in bounds[-SETTLED_RESTARTS:]) < NEAR * cutoff:
+                break
+        return best._replace(bound=best.bound + constant, point=iterate.point.copy())
 
     def iterate(self) -> Floats:
         """Where the simplex method stopped, within the variables' ranges. It may break rows."""

@@ -79,6 +79,7 @@ def _drops(schedule: Schedule) -> list[Drop]:
     is_kept = (lives.born < forward_end) & (forward_end <= lives.last) & (lives.last != END)
     freed = lives.size_bytes * (is_idle + others * is_kept)
     revived = lives.size_bytes * ((lives.last < peak) + others * (lives.last < forward_end))
+    revived[_remade_lives(schedule)] = 0
     frees, freed_bytes, revived_bytes = freed > 0, freed.tolist(), revived.tolist()
     found: list[Drop] = []
     blockers = {node for trip in schedule.offloaded.values() for node in trip.blockers}
@@ -105,6 +106,14 @@ def _drops(schedule: Schedule) -> list[Drop]:
         time_s = price.local_s if redone[0].reshards_late_in_background else price.total_s
         add(time_s, [target], [source], redone)
     return found
+
+
+def _remade_lives(schedule: Schedule) -> Bools:
+    """The results and copies that backward makes anyway, so that a recompute keeps none alive."""
+    runs, _, lives, reshards, *_ = schedule.events
+    is_remade = np.isin(runs.node[lives.run], runs.node[runs.is_repeat]) & (lives.run != ABSENT)
+    is_remade[reshards.target] = np.isin(reshards.copy, reshards.copy[reshards.era != EARLY])
+    return is_remade
 
 
 def _idle_lives(schedule: Schedule, now: int) -> Bools:

@@ -74,7 +74,8 @@ class Constraints:
     ) -> None:
         """Backward makes each copy that it reads, unless forward made it; then it may keep that.
 
-        z[k, p] >= n * y[e, p] - n * (sum of the forward reads' y[e', p])   for each backward read
+        z[k, p] >= n * y[e, p] - n * w[k, p]   for each backward read
+        w[k, p] <= sum of the forward reads' y[e', p]
         """
         size = len(copies.buffers)
         for pair, needs in late.items():
@@ -83,8 +84,10 @@ class Constraints:
                 continue
             again = self._variables.count("made_late", size, made_late_among(copies.buffers, pair))
             copies.made_late[pair] = again
+            if needs:
+                self._program.at_most(copies.made_early[pair], total(_distinct(early[pair])))
             for need in _distinct(needs):
-                self._program.at_most(need - total(_distinct(early[pair])) * size, again)
+                self._program.at_most(need - copies.made_early[pair] * size, again)
 
     def pinned_to_one_reshard(self, copies: Copies, early: dict[Pair, list[Sum]]) -> None:
         """A pin can forbid making a copy again.

@@ -1,6 +1,6 @@
 """The joint model: the least step time with memory within the budget, or the least memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +19,7 @@ from meshplan.solver.space.flow import Node
 from meshplan.solver.space.space import Decisions, Space
 
 # A label with more than this weight in a relaxation is worth trying.
-LEAST_SUPPORT = 0.01
+LEAST_SUPPORT = 0.002
 
 
 class JointModel:
@@ -47,11 +47,11 @@ class JointModel:
 
     @cached_property
     def time(self) -> Sum:
-        return step_time(self.variables, self.unit_s, self.subspace.longest_lanes)
+        return step_time(self.variables, self.unit_s, self.subspace)
 
     @cached_property
     def _memory(self) -> MemoryRows:
-        return MemoryRows(self.variables, self.unit_bytes)
+        return MemoryRows(self.variables, self.unit_bytes, self.subspace.is_rough)
 
     def add_cut(self, moment: Moment) -> bool:
         """Adds the memory at a moment to `held`. Returns whether it is new."""
@@ -81,6 +81,22 @@ class JointModel:
             for index in indices:
                 values[index] = int(index == largest)
         return self.variables.decode(values)
+
+    def labelings(self, point: Floats) -> Iterator[tuple[int, ...]]:
+        """The labelings of which a point is a mixture, heaviest first.
+
+        Where a limit binds, the heaviest often breaks it, and a light one is what keeps it.
+        """
+        values = point.tolist()
+        left = [{at: x.at(values) for at, x in group.items()} for group in self.variables.label]
+        while True:
+            labels = tuple(max(weights, key=weights.__getitem__) for weights in left)
+            weight = min(weights[label] for weights, label in zip(left, labels, strict=True))
+            yield labels
+            for weights, label in zip(left, labels, strict=True):
+                weights[label] -= weight
+            if min(max(weights.values()) for weights in left) < LEAST_SUPPORT:
+                return
 
     def support(self, point: Floats, labels: Sequence[int]) -> Domains:
         """The labels that a point uses, and the given ones."""

@@ -108,12 +108,19 @@ class Liveness:
         ready = total(copies.values()) - total(transfers.values())
         needs_early += [pending - ready for pending in early.pending]
         needs_late += [pending - ready for pending in late.pending]
-        if gone := self.away(like, members, moment):
-            offloaded = self._variables.offloaded(like, gone)
-            needs_late = [need - offloaded for need in needs_late]
-        return Alive(
-            self.result_is_alive(buffers, needs_early, needs_late, moment), copies, transfers
-        )
+        originals = self.result_is_alive(like, members, needs_early, needs_late, moment)
+        return Alive(originals, copies, transfers)
+
+    def alive_in_some_layout(self, like: Copies, members: list[int], moment: Moment) -> Sum:
+        """How many of such buffers are in memory themselves or as a copy. This needs no pairs."""
+        needs_early: list[Sum] = []
+        needs_late: list[Sum] = []
+        for column in like.reads:
+            reads = [column[member] for member in members]
+            if status_of(reads[0], moment).is_pending:
+                (needs_late if reads[0].is_late else needs_early).append(Sum(len(reads)))
+            needs_late.append(self._second_runs_pending(reads, moment))
+        return self.result_is_alive(like, members, needs_early, needs_late, moment)
 
     def copy_is_alive(self, first: _ReadCounts, second: _ReadCounts, again: Sum, size: int) -> Sum:
         """A copy lives from its first read's issue through its last read, and between if kept.
@@ -147,7 +154,12 @@ class Liveness:
         return self._program.at_least("under_way", bounds, size)
 
     def result_is_alive(
-        self, buffers: list[Buffer], needs_early: list[Sum], needs_late: list[Sum], moment: Moment
+        self,
+        like: Copies,
+        members: list[int],
+        needs_early: list[Sum],
+        needs_late: list[Sum],
+        moment: Moment,
     ) -> Sum:
         """A result lives while it is written, and while a read needs it, unless it is made again.
 
@@ -155,10 +167,14 @@ class Liveness:
         result >= need                     for each read in forward
         result >= need - waiting[writer]   for each read in backward, less f while it is away
         """
+        buffers = [like.buffers[member] for member in members]
         writers = [buffer.writer for buffer in buffers if buffer.writer]
         if not writers or buffers[0].is_held:
             return Sum(len(writers))
         bounds = [*needs_early, self.runs_now(writers[0], moment)]
+        if gone := self.away(like, members, moment):
+            offloaded = self._variables.offloaded(like, gone)
+            needs_late = [need - offloaded for need in needs_late]
         if needs_late := [need for need in needs_late if self._program.highest(need) > 0]:
             done_by = _last_done(moment, writers[0], COMPUTE, inclusive=True)
             dropped = self._timing.waiting(writers, done_by)
@@ -209,12 +225,16 @@ class Liveness:
             if status.is_issued and status.is_pending:
                 entry.active.append(count)
 
+    def _second_runs_pending(self, reads: list[Read], moment: Moment) -> Sum:
+        done_by = _last_done(moment, reads[0].node, COMPUTE, inclusive=False)
+        return self._timing.waiting([read.node for read in reads], done_by)
+
     def _note_second_run(
         self, reads: list[Read], moment: Moment, side: _Side, is_exact: bool
     ) -> None:
         read, nodes, timing = reads[0], [read.node for read in reads], self._timing
         pairs, spread = self._variables.pairs(read), self._program.spread
-        pending = timing.waiting(nodes, _last_done(moment, read.node, COMPUTE, inclusive=False))
+        pending = self._second_runs_pending(reads, moment)
         side.pending.append(pending)
         pendings = spread(pending, pairs)
         for pair, count in pendings.items():

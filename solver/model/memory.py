@@ -3,9 +3,11 @@
 It is exact where every count is of one, and never too high elsewhere.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 
+from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.engines.program import ONE, ZERO, Sum, total, weighted
 from meshplan.solver.model.liveness import Liveness
 from meshplan.solver.model.variables import Copies, Variables
@@ -21,10 +23,10 @@ SizedCounts = Iterator[tuple[int, Sum]]
 class MemoryRows:
     """Writes the memory at a moment, in units of `unit_bytes`, with every size rounded down."""
 
-    def __init__(self, variables: Variables, unit_bytes: int) -> None:
+    def __init__(self, variables: Variables, unit_bytes: int, is_rough: bool) -> None:
         self._variables, self._program, self._unit_bytes = variables, variables.program, unit_bytes
         self._space = space = variables.space
-        self._liveness = Liveness(variables)
+        self._liveness, self._is_rough = Liveness(variables), is_rough
         # What idle buffers hold is the same in every cut.
         self._idle: dict[Hashable, list[tuple[int, Sum]]] = {}
         reserve = self._units(space.reserve_bytes)
@@ -127,7 +129,11 @@ class MemoryRows:
                 yield from self._idle[key]
 
     def _sized(self, like: Copies, members: list[int], moment: Moment) -> SizedCounts:
-        buffer, alive = like.buffers[members[0]], self._liveness.alive(like, members, moment)
+        buffer = like.buffers[members[0]]
+        if self._is_rough and not (buffer.is_weight or buffer.is_held):
+            yield from self.smallest_copy(like, members, moment)
+            return
+        alive = self._liveness.alive(like, members, moment)
         if alive.originals and buffer.writer:
             for cost, count in self._variables.by_cost(buffer.writer, alive.originals).items():
                 yield self._units(cost.output_bytes[buffer.output]), count
@@ -138,6 +144,25 @@ class MemoryRows:
         for pair, count in alive.transfers.items():
             if count:
                 yield self._units(router.route(*pair).price.scratch_bytes), count
+
+    def smallest_copy(self, like: Copies, members: list[int], moment: Moment) -> SizedCounts:
+        """For a rough model: each live result once, in the least layout that its ops give it.
+
+        sum of bytes * share[bytes],   with share <= n * x[its writer or a reader has that size]
+        """
+        if alive := self._liveness.alive_in_some_layout(like, members, moment):
+            space, buffer = self._space, like.buffers[members[0]]
+            having: defaultdict[int, list[Sum]] = defaultdict(list)
+            for port in dict.fromkeys([space.rests[buffer], *map(space.wants.get, buffer.reads)]):
+                assert port is not None
+                sizes = [local_bytes(buffer.tensor, layout, space.mesh) for layout in port.layouts]
+                for size_bytes, chosen in self._variables.cases(
+                    port.group, sizes.__getitem__
+                ).items():
+                    having[size_bytes].append(chosen)
+            cases = {size_bytes: total(having[size_bytes]) for size_bytes in sorted(having)}
+            for size_bytes, count in self._program.under_first(alive, len(members), cases).items():
+                yield self._units(size_bytes), count
 
     def other_passes(self, moment: Moment) -> SizedCounts:
         """What the other passes in flight hold, beside their inputs.

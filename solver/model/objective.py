@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshplan.solver.engines.program import Sum, total, weighted
+from meshplan.solver.model.subspace import Subspace
 from meshplan.solver.model.variables import Variables
 from meshplan.solver.space.flow import BACKWARD, FORWARD, OPTIMIZER
 from meshplan.solver.space.space import Space
@@ -24,7 +25,7 @@ class _Expense(NamedTuple):
     queues_s: Sequence[float] = ()
 
 
-def step_time(variables: Variables, unit_s: float, longest_lanes: Sequence[int]) -> Sum:
+def step_time(variables: Variables, unit_s: float, subspace: Subspace) -> Sum:
     """The sum of the phases' times t, in units of `unit_s`, over all passes.
 
     t >= the time of the phase's ops, recomputes, blocking reshards and starts of offloads
@@ -35,6 +36,7 @@ def step_time(variables: Variables, unit_s: float, longest_lanes: Sequence[int])
     flow, prices = space.flow, space.prices
     queues = len(prices.queues_s([0.0] * len(space.mesh), 0.0))
     expenses, times = [*_ops(variables), *_reshards(variables), *_offloads(variables)], []
+    longest = 64 * CEILING if subspace.beats_s is None else int(subspace.beats_s / unit_s) + 1
     for phase in (FORWARD, BACKWARD, OPTIMIZER):
         repeat = 1 if phase == OPTIMIZER else flow.passes
         own = [expense for expense in expenses if expense.phase == phase]
@@ -49,9 +51,10 @@ def step_time(variables: Variables, unit_s: float, longest_lanes: Sequence[int])
             )
             for lane, terms in lanes.items()
         }
-        most = min(max(map(program.highest, sums.values())), 64 * CEILING)
+        most = min(max(map(program.highest, sums.values())), longest)
         # As one lane and what exceeds it: each long row that binds slows every pivot.
-        base = sums.pop(longest_lanes[phase] if longest_lanes[phase] in sums else 0)
+        lane = subspace.longest_lanes[phase]
+        base = sums.pop(lane if lane in sums else 0)
         times += [base, program.at_least("exposed", [each - base for each in sums.values()], most)]
     return total(times)
 

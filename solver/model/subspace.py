@@ -18,7 +18,8 @@ class Subspace(NamedTuple):
     Without a `partition` every node has its own variables, and the model is exact. A partition
     numbers the nodes of repeated blocks, and like nodes of one number share an aggregated variable:
     the count of them that are recomputed. Such a model is a relaxation, whose bound holds and
-    whose plans must be replayed. What cannot be faster than `beats_s` is left out.
+    whose plans must be replayed. What cannot be faster than `beats_s` is left out. One that
+    `is_rough` is a relaxation too, a third the size: its cuts count one copy of each activation.
 
     `longest_lanes` says which lane will probably set each phase's time. It changes no solution, but
     the simplex method is far quicker if the guess is right.
@@ -29,6 +30,7 @@ class Subspace(NamedTuple):
     partition: dict[Node, int] | None = None
     beats_s: float | None = None
     may_offload: bool = False
+    is_rough: bool = False
     longest_lanes: tuple[int, ...] = (0, 0, 0)
 
     @classmethod

@@ -1,15 +1,16 @@
 """The stages that solve the joint model, each on a subspace. They serve either goal."""
 
-from meshplan.solver.model.subspace import pair_count
+from meshplan.solver.model.subspace import Subspace
 from meshplan.solver.search.context import Findings, StageContext
 from meshplan.solver.search.incumbent import ViolatedPeak
 from meshplan.solver.search.model_steps import (
     affordable_core,
+    branch_in_turns,
     coarse_gap,
     cut_and_round,
-    present_gap,
-    relax_in_steps,
-    round_layouts,
+    is_outgrown,
+    round_with_margins,
+    search_support,
     sketch,
     solve_pairwise,
     solve_subspace,
@@ -35,7 +36,8 @@ def local_recomputes(context: StageContext) -> Findings:
 def axis_by_axis(context: StageContext) -> Findings:
     """If the whole space is slow to relax, the layouts on one mesh axis at a time."""
     subspaces, tuning = context.subspaces, context.parameters
-    if subspaces.least_s(subspaces.aggregated) > tuning.slow_relaxation_share * context.clock.left:
+    rough_s = subspaces.relaxing_s(subspaces.aggregated._replace(is_rough=True))
+    if rough_s > tuning.slow_relaxation_share * context.clock.left:
         yield from sweep_axes(context)
 
 
@@ -44,16 +46,25 @@ def relaxation(context: StageContext) -> Findings:
     subspaces, tuning = context.subspaces, context.parameters
     if not subspaces.has_many_layouts:
         return
-    whole = subspaces.aggregated
-    is_large = pair_count(context.space, whole.domains) > tuning.many_pairs
-    starts_uncut = is_large and context.goal.name == "time"
-    if subspaces.least_s(whole, has_memory_rows=not starts_uncut) > context.clock.left:
-        return
-    wide = Refinement(context, whole, tuning.relaxation_share)
-    if starts_uncut:
-        yield from relax_in_steps(context, wide)
-    else:
+    whole, share = subspaces.aggregated, tuning.relaxation_share
+    is_slow = subspaces.relaxing_s(whole) > tuning.true_cuts_share * context.clock.left
+    subspace: Subspace | None = whole._replace(is_rough=is_slow and subspaces.is_large(whole))
+    for _ in range(1 + tuning.relaxed_cores):
+        if (
+            not (subspace and context.is_open)
+            or subspaces.relaxing_s(subspace) > context.clock.left
+        ):
+            return
+        wide = Refinement(context, subspace, share)
         yield from cut_and_round(context, wide, tuning.outgrown_share)
+        yield from round_with_margins(context, wide)
+        if not subspaces.is_large(subspace):
+            yield from branch_in_turns(context, wide)
+        yield from search_support(context, wide)
+        may_shrink = subspace.is_rough or is_outgrown(context, subspace, tuning.outgrown_share)
+        if not (subspaces.is_large(subspace) and may_shrink):
+            return
+        subspace = affordable_core(context, whole, share / 2, cost_s=subspaces.relaxing_s)
 
 
 def pairwise_layouts(context: StageContext) -> Findings:
@@ -83,15 +94,9 @@ def branch_and_cut(context: StageContext) -> Findings:
     subspace = affordable_core(context, finest, share / 2, tuning.fine_core_levels)
     if not (subspace := subspace or affordable_core(context, subspaces.aggregated, share / 2)):
         return
-    wide, amount, stalls = Refinement(context, subspace, share), tuning.first_turn_s, 0
+    wide = Refinement(context, subspace, share)
     yield from cut_and_round(context, wide)
-    while not wide.is_over and stalls < tuning.stalled_turns:
-        gap = present_gap(context)
-        yield from wide.branch(wide.clock.lasting(amount))
-        yield from round_layouts(context, wide)
-        wide.take_binding_cuts()
-        stalls = stalls + 1 if present_gap(context) >= gap * (1 - tuning.least_turn_gain) else 0
-        amount *= 2
+    yield from branch_in_turns(context, wide)
 
 
 def recomputes_per_block(context: StageContext) -> Findings:

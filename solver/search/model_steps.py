@@ -1,19 +1,27 @@
 """What the stages of the joint model are made of: cores, sketches, roundings and solves."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from itertools import islice
 
 from meshplan.solver.engines import LEAST_SECONDS_TO_COMPILE, OPTIMAL_GAP
+from meshplan.solver.engines.arrays import Floats
 from meshplan.solver.heuristics.pairwise import pairwise_labels
 from meshplan.solver.model.subspace import Domains, Subspace, pair_count
 from meshplan.solver.schedule.layouts import Layouts
+from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.search.context import Findings, StageContext
 from meshplan.solver.search.incumbent import Finding, Searched
 from meshplan.solver.search.refine import Refinement
+from meshplan.solver.space.space import Decisions
 
 
 def affordable_core(
-    context: StageContext, subspace: Subspace, share: float, levels: int | None = None
+    context: StageContext,
+    subspace: Subspace,
+    share: float,
+    levels: int | None = None,
+    cost_s: Callable[[Subspace], float] | None = None,
 ) -> Subspace | None:
     """The labels that could still beat the best, or as many as can be relaxed in that share."""
     goal, tuning = context.goal, context.parameters
@@ -23,36 +31,21 @@ def affordable_core(
     for _ in range(levels or tuning.core_levels):
         domains = goal.bounds.core(goal.bounds.value + room, goal.best.layouts.labels)
         core = subspace._replace(domains=domains)
-        if context.subspaces.least_s(core) <= share * context.clock.left:
+        if (cost_s or context.subspaces.least_s)(core) <= share * context.clock.left:
             return core
         room *= tuning.core_narrowing
     return None
 
 
-def relax_in_steps(context: StageContext, wide: Refinement) -> Findings:
-    """Relaxes a large model without memory, which often leaves few labels, and then with it.
-
-    Even its core is much for CP-SAT, which so begins with the labels that the relaxation uses.
-    """
-    tuning, whole = context.parameters, wide.model.subspace
-    yield from wide.relax()
-    yield from round_layouts(context, wide)
-    if _is_outgrown(context, whole, tuning.outgrown_share):
-        if not (
-            context.is_open and (core := affordable_core(context, whole, tuning.relaxation_share))
-        ):
-            return
-        wide = Refinement(context, core, tuning.relaxation_share)
-    yield from cut_and_round(context, wide, tuning.outgrown_share)
-    if wide.point is not None:
+def search_support(context: StageContext, wide: Refinement) -> Findings:
+    """Dives among the labels that a relaxation uses and those of the best schedule."""
+    if wide.point is not None and context.is_open:
         used = wide.model.support(wide.point, context.goal.best.layouts.labels)
         subspace = context.subspaces.within(used)
-        if present_gap(context) > tuning.weak_gap:  # Rounding has failed, so one label at a time.
-            yield from sketch(context, subspace, tuning.support_dive_share, is_brief=False)
-        yield from solve_subspace(context, subspace, tuning.support_share, coarse_gap(context))
+        yield from sketch(context, subspace, context.parameters.support_share, is_brief=False)
 
 
-def _is_outgrown(context: StageContext, subspace: Subspace, share: float) -> bool:
+def is_outgrown(context: StageContext, subspace: Subspace, share: float) -> bool:
     """Whether less than that share of a model's pairs can still beat the best schedule."""
     goal, space = context.goal, context.space
     if goal.bounds.by_label is None:
@@ -64,23 +57,23 @@ def _is_outgrown(context: StageContext, subspace: Subspace, share: float) -> boo
 def cut_and_round(context: StageContext, wide: Refinement, least_share: float = 0.0) -> Findings:
     """Relaxes a model of many layouts. Solving for its rounded layouts finds its next cuts.
 
-    It ends once less than `least_share` of the model's pairs can still beat the best schedule.
+    It ends once a cut hardly raises the bound, or less than `least_share` of the model's pairs can
+    still beat the best schedule.
     """
-    subspace = wide.model.subspace
-    round_s = context.subspaces.least_s(subspace) / 2
-    for _ in range(context.parameters.relaxation_rounds):
-        if (
-            wide.is_over
-            or round_s > wide.clock.left
-            or _is_outgrown(context, subspace, least_share)
-        ):
+    subspace, tuning = wide.model.subspace, context.parameters
+    growth = 1 if context.subspaces.is_large(subspace) else tuning.round_growth
+    round_s = context.subspaces.relaxing_s(subspace) / 4
+    for _ in range(1 if subspace.is_rough else tuning.relaxation_rounds):
+        if wide.is_over or round_s > wide.clock.left or is_outgrown(context, subspace, least_share):
             return
-        began = wide.clock.now
+        began, bound = wide.clock.now, context.goal.bounds.value
         if not (wide.take_binding_cuts() or (yield from wide.cut_off())):
             return
         yield from wide.relax()
-        round_s = context.parameters.round_growth * (wide.clock.now - began)
+        round_s = growth * (wide.clock.now - began)
         yield from round_layouts(context, wide)
+        if context.goal.bounds.value - bound < tuning.least_cut_gain * (context.goal.value - bound):
+            return
 
 
 def sweep_axes(context: StageContext) -> Findings:
@@ -143,9 +136,39 @@ def _relaxed(
     return refinement
 
 
-def round_layouts(context: StageContext, wide: Refinement) -> Findings:
-    if wide.point is not None:
-        yield from _sketch_with(context, wide.model.round(wide.point).labels)
+def round_layouts(context: StageContext, wide: Refinement, point: Floats | None = None) -> Findings:
+    """A small model for each of the labelings that a point mixes; by default, the latest."""
+    if (point := wide.point if point is None else point) is not None:
+        count = context.parameters.labelings if wide.is_solved else 1
+        for labels in islice(wide.model.labelings(point), count):
+            yield from _sketch_with(context, labels)
+
+
+def round_with_margins(context: StageContext, wide: Refinement) -> Findings:
+    """If the relaxation's layouts need more memory than its cuts can see, asks it for less."""
+    goal, tuning = context.goal, context.parameters
+    if goal.name != "time" or wide.point is None or not (rounded := wide.rounded()):
+        return
+    excess_bytes = rounded.needed_bytes - context.incumbent.budget_bytes
+    for share in tuning.margin_shares if excess_bytes > 0 else ():
+        if wide.is_over or present_gap(context) < tuning.margin_gap:
+            return
+        if (point := wide.leaner_point(int(share * excess_bytes))) is None:
+            return
+        yield from round_layouts(context, wide, point)
+
+
+def branch_in_turns(context: StageContext, wide: Refinement) -> Findings:
+    """Raises a model's bound in turns of growing length, and tries its layouts after each."""
+    tuning = context.parameters
+    amount, stalls = tuning.first_turn_s, 0
+    while not wide.is_over and stalls < tuning.stalled_turns:
+        gap = present_gap(context)
+        yield from wide.branch(wide.clock.lasting(amount))
+        yield from round_layouts(context, wide)
+        wide.take_binding_cuts()
+        stalls = stalls + 1 if present_gap(context) >= gap * (1 - tuning.least_turn_gain) else 0
+        amount *= 2
 
 
 def solve_pairwise(context: StageContext, domains: Domains, share: float) -> Findings:
@@ -159,8 +182,16 @@ def solve_pairwise(context: StageContext, domains: Domains, share: float) -> Fin
 
 
 def _sketch_with(context: StageContext, labels: Sequence[int]) -> Findings:
-    domains = [[label] for label in labels]
-    if domains not in context.incumbent.searched and Layouts(context.space, tuple(labels)).is_legal:
-        yield Searched(domains)
-        subspace = context.subspaces.within(domains)
-        yield from sketch(context, subspace, context.parameters.rounding_share)
+    domains, space = [[label] for label in labels], context.space
+    if (
+        domains in context.incumbent.searched
+        or not (layouts := Layouts(space, tuple(labels))).is_legal
+    ):
+        return
+    yield Searched(domains)
+    if context.goal.name == "time":  # Saving memory only takes more time.
+        plain = Schedule(space, Decisions(layouts.labels), layouts)
+        if plain.least_time_s >= context.goal.enough(coarse_gap(context)):
+            return
+    subspace = context.subspaces.within(domains)
+    yield from sketch(context, subspace, context.parameters.rounding_share)

@@ -30,6 +30,10 @@ class Parameters:
     before_fallback_share: float = 0.85
     # A refusal whose minimum is proved spends no longer than this on its last percent.
     polish_s: float = 2.0
+    # Within `settled_gap` of its bound, a search starts no further stage once this share of its
+    # limit has passed without a gain of 0.01%.
+    settled_gap: float = 0.001
+    patience_share: float = 0.2
 
     # recipes: for the layouts that each leaves open.
     recipe_share: float = 0.1
@@ -54,13 +58,22 @@ class Parameters:
     relaxation_share: float = 0.75
     relaxation_rounds: int = 4
     outgrown_share: float = 0.4
-    # It takes a further cut only with time for `round_growth` times its last round.
+    # It takes a further cut only with time for `round_growth` times its last round, and if that
+    # closed `least_cut_gain` of the gap.
     round_growth: float = 4
-    # With more pairs than this, its first round has no cuts, and CP-SAT follows its last.
-    many_pairs: int = 5000
-    support_share: float = 0.15
-    support_dive_share: float = 0.7
-    # A relaxation's layouts get a small model, which dives for at most `sketch_s`.
+    least_cut_gain: float = 0.02
+    # With more pairs than this it uses the first-order method. Its first model is rough if the
+    # true one would take more than `true_cuts_share`, and it relaxes so many ever smaller cores.
+    many_pairs: int = 3000
+    true_cuts_share: float = 0.4
+    relaxed_cores: int = 2
+    # It dives among the labels that a relaxation uses.
+    support_share: float = 0.2
+    # While the gap is above `margin_gap`, it asks for less memory, by these shares of the excess.
+    margin_gap: float = 0.06
+    margin_shares: tuple[float, ...] = (0.25, 0.5, 1.0)
+    # So many of the labelings that a relaxation mixes get a small model, which dives for `sketch_s`.
+    labelings: int = 4
     rounding_share: float = 0.2
     sketch_s: float = 0.35
     # pairwise_layouts: one search for each share of the background traffic that is charged.
@@ -92,7 +105,8 @@ class Parameters:
     # so many pairs, longer in proportion. Memory rows multiply that, and more so where they follow
     # long chains of recomputes. A model with variables per block also pays for each node.
     s_per_pair: float = 3.5e-5
-    easy_pairs: int = 60_000
+    easy_pairs: int = 2500
+    first_order_s_per_pair: float = 7e-5
     rows_factor: float = 2
     long_chain_factor: float = 8
     s_per_exact_node: float = 1.5e-4

@@ -53,6 +53,7 @@ class Refinement:
         self._layouts = goal.best.layouts
         self._cut_kinds: set[Hashable] = set()
         self._is_wide = len(self.model.program.upper) > self._tuning.wide_variables
+        self._is_approximate = context.subspaces.is_large(subspace)
         self.clock = context.clock.lasting(min(amount, context.clock.left))
         log.debug("%.1f for a model of %s", amount, Counter(self.model.program.names))
 
@@ -60,6 +61,11 @@ class Refinement:
     def is_over(self) -> bool:
         """Whether there is nothing more to gain here, or no time to gain it."""
         return self._is_closed or self.clock.is_up
+
+    @property
+    def is_solved(self) -> bool:
+        """Whether the last relaxation reached its optimum."""
+        return self._root is not None and self._root.point is not None
 
     def take_binding_cuts(self) -> bool:
         """Adds the cuts that other models have found to matter. Returns whether any is new."""
@@ -77,9 +83,7 @@ class Refinement:
             if done and (self._is_closed or not (yield from self.cut_off()) or self.is_over):
                 return
             self._load()
-            # Once the rows are written, it would be a waste not to solve them.
-            amount = max(self.clock.left, self._tuning.least_simplex_s)
-            relaxed = self._relaxation.solve(self.clock.lasting(amount))
+            relaxed = self._relaxed()
             yield from self._prove(relaxed.bound, relaxed.reduced_costs)
             self._root, self.point = relaxed, relaxed.point
             if self.point is None and self._is_wide and relaxed.bound < self._cutoff:
@@ -88,9 +92,21 @@ class Refinement:
             if binding := sorted(filter(duals.get, duals), key=duals.__getitem__):
                 yield BindingCuts(tuple(binding))
 
+    def rounded(self) -> Schedule | None:
+        """The schedule nearest to `point`, if its layouts are legal."""
+        return None if self.point is None else self._schedule(self.model.round(self.point))
+
+    def leaner_point(self, margin_bytes: int) -> Floats | None:
+        """The relaxation's optimum with that much less memory, if it could beat the best."""
+        self._load()
+        self._relaxation.tighten(margin := margin_bytes // self.model.unit_bytes)
+        relaxed = self._relaxed()
+        self._relaxation.tighten(-margin)
+        return relaxed.point if relaxed.bound < self._cutoff else None
+
     def cut_off(self) -> Generator[Finding, None, bool]:
         """Tries the rounding of `point`, and cuts at its peaks. Returns whether it added any."""
-        if self.point is None or (schedule := self._schedule(self.model.round(self.point))) is None:
+        if self.point is None or (schedule := self.rounded()) is None:
             return False
         yield schedule
         yield from self._context.repaired(schedule)
@@ -98,10 +114,13 @@ class Refinement:
         limit_bytes = self._context.goal.promised_bytes(self.model, values)
         return (yield from self._add_cuts(schedule, limit_bytes))
 
-    def dive(self, clock: Clock) -> Findings:
+    def dive(self, patience: Clock) -> Findings:
         """Tries the whole points that lie on a way down from the relaxation's optimum."""
         self._load()
-        for point in dive(self._relaxation, self.model.stakes(), clock, lambda: self._cutoff):
+        # Half a dive is worth little, so one that has begun may go on for a while.
+        amount = max(patience.left, min(self._tuning.sketch_s, self._context.clock.left))
+        clock, stakes = patience.lasting(amount), self.model.stakes()
+        for point in dive(self._relaxation, stakes, clock, patience, lambda: self._cutoff):
             self.point = point
             yield from self.cut_off()
             self._load()
@@ -160,6 +179,13 @@ class Refinement:
     def _useful_gap(self) -> float:
         goal = self._context.goal
         return 1 - goal.enough(self._gap) / goal.target if goal.target else self._gap
+
+    def _relaxed(self) -> Relaxed:
+        # Once the rows are written, it would be a waste not to solve them.
+        clock = self.clock.lasting(max(self.clock.left, self._tuning.least_simplex_s))
+        if self._is_approximate:
+            return self._relaxation.approximate(clock, self._cutoff)
+        return self._relaxation.solve(clock)
 
     def _load(self) -> None:
         self._relaxation.load(self.clock, self._context.goal.rows(self.model))

@@ -66,16 +66,27 @@ class Subspaces:
         is_slow = self._has_long_chains(subspace)
         return subspace._replace(repeatable=self._local) if is_slow else subspace
 
-    def least_s(self, subspace: Subspace, has_memory_rows: bool = True) -> float:
-        """The least that building and relaxing a model takes. Building cannot be interrupted."""
+    def is_large(self, subspace: Subspace) -> bool:
+        """Whether a model is better relaxed by the first-order method than by the simplex."""
+        return pair_count(self._space, subspace.domains) > self._parameters.many_pairs
+
+    def relaxing_s(self, subspace: Subspace) -> float:
+        """The least that building an aggregated model and a bound from its relaxation take."""
+        if not self.is_large(subspace):
+            return self.least_s(subspace)
+        tuning, count = self._parameters, pair_count(self._space, subspace.domains)
+        return (
+            tuning.first_order_s_per_pair * count * (1 if subspace.is_rough else tuning.rows_factor)
+        )
+
+    def least_s(self, subspace: Subspace) -> float:
+        """The same for any model and the simplex method. Building cannot be interrupted."""
         tuning = self._parameters
 
         def for_pairs(count: float) -> float:
             return tuning.s_per_pair * count * max(1, count / tuning.easy_pairs)
 
         count = pair_count(self._space, subspace.domains)
-        if not has_memory_rows:
-            return for_pairs(count)
         if self._has_long_chains(subspace):
             least_s = for_pairs(tuning.long_chain_factor * count)
         else:

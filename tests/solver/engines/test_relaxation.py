@@ -49,10 +49,33 @@ def test_a_tree_ends_at_the_optimum_though_rows_arrive_meanwhile(seed):
 def test_a_dive_ends_at_a_whole_point_that_keeps_the_rows(seed):
     (relaxation, cost, rows, least), clock = covering(seed), Clock.start(60)
     relaxation.load(clock, rows)
-    *_, last = dive(relaxation, STAKES, clock, lambda: math.inf)
+    *_, last = dive(relaxation, STAKES, clock, clock, lambda: math.inf)
     assert last == pytest.approx(last.round())
     assert all(row.expression.at(last.round()) <= 0 for row in rows)
     assert cost.at(last.round()) >= least(rows)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_first_order_bound_is_just_below_the_simplex_methods_as_rows_arrive(seed):
+    (relaxation, cost, rows, _), clock = covering(seed), Clock.start(60)
+    for known in (rows[:1], rows):
+        relaxation.load(clock, known)
+        optimum = relaxation.solve(clock).bound
+        relaxed = relaxation.approximate(clock, 1.1 * optimum)
+        assert 0.995 * optimum < relaxed.bound <= optimum * (1 + 1e-9)
+        assert cost.at(relaxed.point) == pytest.approx(optimum, rel=0.005)
+
+
+def test_tightened_rows_raise_the_bound_until_they_are_loosened():
+    (relaxation, _, rows, _), clock = covering(0), Clock.start(60)
+    relaxation.load(clock, rows)
+    optimum = relaxation.solve(clock).bound
+    relaxation.tighten(10**5)
+    tight = relaxation.solve(clock)
+    assert tight.bound > optimum
+    assert max(row.expression.at(tight.point) for row in rows) == pytest.approx(-(10**5))
+    relaxation.tighten(-(10**5))
+    assert relaxation.solve(clock).bound == pytest.approx(optimum)
 
 
 def test_ranges_with_no_point_have_an_infinite_bound_and_are_forgotten():

@@ -4,6 +4,7 @@ import math
 import random
 from itertools import count
 
+import numpy as np
 import pytest
 
 from meshplan.schemas.runtime import Kernels, Runtime
@@ -151,8 +152,9 @@ def assert_no_row_can_be_lower(model, values, loads):
     assert total(model.held.values()).at(result.solutions[-1]) == sum(size for size, _ in loads)
 
 
+@pytest.mark.parametrize("is_rough", [False, True])
 @pytest.mark.parametrize("seed", range(12))
-def test_an_aggregated_model_never_overstates(seed):
+def test_an_aggregated_model_never_overstates(seed, is_rough):
     rng = random.Random(seed)
     graph = mlp(blocks=24, cast=True)
     space = Space(graph, request(graph, devices(*MESHES[seed % 3]), in_flight=1 + seed // 8))
@@ -161,9 +163,10 @@ def test_an_aggregated_model_never_overstates(seed):
         n: seed % 2 * (space.blocks.block_of[n].number == 23) for n in space.blocks.part_of
     }
     schedule = random_schedule(space, rng)
-    model = JointModel(
-        space, Subspace.everything(space)._replace(partition=partition), schedule.time_s, 2**30
+    subspace = Subspace.everything(space)._replace(
+        partition=partition, is_rough=is_rough, longest_lanes=(seed % 3, seed % 4, 0)
     )
+    model = JointModel(space, subspace, schedule.time_s, 2**30)
     loads = rng.sample(loads_of(schedule), 8)
     for _, moment in loads:
         model.add_cut(moment)
@@ -173,3 +176,14 @@ def test_an_aggregated_model_never_overstates(seed):
     assert time.at(values) * model.unit_s <= schedule.time_s
     sizes = {moment: size for size, moment in loads_of(schedule)}
     assert all(held.at(values) <= sizes.get(at, math.inf) for at, held in model.held.items())
+
+
+def test_a_mixture_of_two_schedules_gives_both_labelings_back():
+    rng, graph = random.Random(0), mlp(blocks=2)
+    space = Space(graph, request(graph, devices(2)))
+    heavy, light = random_schedule(space, rng), random_schedule(space, rng)
+    assert heavy.layouts.labels != light.layouts.labels
+    model = JointModel(space, Subspace.everything(space), heavy.time_s, 2**30)
+    first, second = (np.array(model.program.values_in(each)) for each in (heavy, light))
+    found = list(model.labelings(0.98 * first + 0.02 * second))
+    assert found == [heavy.layouts.labels, light.layouts.labels]

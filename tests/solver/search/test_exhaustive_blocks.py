@@ -7,6 +7,7 @@ can be visited.
 import math
 import random
 from itertools import islice
+from operator import getitem
 
 import numpy as np
 import pytest
@@ -101,13 +102,16 @@ def test_no_point_is_below_a_bound_and_an_optimal_plan_is_the_best(seed, monkeyp
 def test_no_point_is_below_the_bound_of_one_of_its_labels(seed, monkeypatch):
     space, _, schedules, budget = small_problem(seed, monkeypatch)
     counted = Subspace.everything(space)._replace(partition=dict.fromkeys(space.blocks.part_of, 0))
-    model = JointModel(space, counted, schedules[0].time_s, budget)
-    model.add_cut(min(schedules, key=lambda schedule: schedule.time_s).peak_moment)
-    relaxation, clock = Relaxation(model.program, model.time), Clock.start(60)
-    relaxation.load(clock, model.memory_within(budget // model.unit_bytes))
-    relaxed = relaxation.solve(clock)
-    costs = label_costs(model.variables, relaxed.reduced_costs)
-    assert np.concatenate(costs).max() > 0
-    for schedule in (each for each in schedules if each.peak_bytes <= budget):
-        extra = max(row[label] for row, label in zip(costs, schedule.layouts.labels, strict=True))
-        assert (relaxed.bound + extra) * model.unit_s <= schedule.least_time_s * (1 + 1e-9)
+    fitting = [each for each in schedules if each.peak_bytes <= budget]
+    for is_rough in (False, True):
+        model = JointModel(space, counted._replace(is_rough=is_rough), schedules[0].time_s, budget)
+        model.add_cut(min(schedules, key=lambda schedule: schedule.time_s).peak_moment)
+        relaxation, clock = Relaxation(model.program, model.time), Clock.start(60, work_limit=1)
+        relaxation.load(clock, model.memory_within(budget // model.unit_bytes))
+        cutoff = max(each.time_s for each in fitting) / model.unit_s
+        for relaxed in (relaxation.solve(clock), relaxation.approximate(clock, cutoff)):
+            costs = label_costs(model.variables, relaxed.reduced_costs)
+            assert np.concatenate(costs).max() > 0
+            for schedule in fitting:
+                extra = max(map(getitem, costs, schedule.layouts.labels))
+                assert (relaxed.bound + extra) * model.unit_s <= schedule.least_time_s * (1 + 1e-9)

@@ -75,11 +75,10 @@ def test_a_space_too_large_for_the_joint_model_still_beats_the_recipes():
     graph, on = mlp(rows=8, width=256, hidden=1024, blocks=3), devices(2, 2, **FAST_LINKS)
     best_s = solve(graph, request(graph, on)).summary.step_time_s
     asked = request(graph, on, time_limit_s=600, work_limit=12)
-    # The budget does not bind, so the relaxation with no memory rows is tight.
-    only = frozenset(STAGE_NAMES) - {"recipes", "relaxation"}
-    uncut = Parameters(only, many_pairs=0, relaxation_rounds=0)
-    bounded = solve(graph, asked, parameters=uncut).summary
-    assert bounded.lower_bound_s == pytest.approx(best_s, rel=2e-4)
+    only = frozenset(STAGE_NAMES) - {"recipes", "first_cut", "relaxation"}
+    rough = Parameters(only, many_pairs=0, true_cuts_share=0, relaxed_cores=0)
+    bounded = solve(graph, asked, parameters=rough).summary
+    assert best_s * 0.99 < bounded.lower_bound_s <= best_s
 
     fallback = Parameters(frozenset(STAGE_NAMES) - {"recipes", "pairwise_layouts"})
     summary, plan = solve(graph, asked, parameters=fallback)
