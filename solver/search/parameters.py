@@ -72,7 +72,7 @@ class Parameters:
     # While the gap is above `margin_gap`, it asks for less memory, by these shares of the excess.
     margin_gap: float = 0.06
     margin_shares: tuple[float, ...] = (0.25, 0.5, 1.0)
-    # So many of the labelings that a relaxation mixes get a small model, which dives for `sketch_s`.
+    # So many of the labelings that it mixes get a small model, which dives for `sketch_s`.
     labelings: int = 4
     rounding_share: float = 0.2
     sketch_s: float = 0.35

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
 from meshplan.schemas.errors import InputError
@@ -29,7 +28,13 @@ from meshplan.solver.search.heuristic_stages import recipes
 from meshplan.solver.search.incumbent import Finding, Incumbent, MemoryBound, TimeBound
 from meshplan.solver.search.outcome import Outcome, OutcomeWriter, better, with_fallback
 from meshplan.solver.search.parameters import Parameters
-from meshplan.solver.search.stages import DEEP_STAGES, FIRST_STAGES, MODEL_STAGES, STAGE_NAMES
+from meshplan.solver.search.stages import (
+    DEEP_STAGES,
+    FIRST_STAGES,
+    MODEL_STAGES,
+    STAGE_NAMES,
+    while_promising,
+)
 from meshplan.solver.search.subspaces import Subspaces
 from meshplan.solver.search.time_limit import PARDONED_S, clock_for, first_plan_s, too_late
 from meshplan.solver.space.analyses import Analyses
@@ -269,7 +274,7 @@ class _OrderSearch:
     def _optimise(self, goal_of: Callable[[Incumbent], Goal], clock: Clock) -> None:
         self.incumbent = self.incumbent.for_new_goal()
         context = self._context(clock, goal_of)
-        self._run_stages(takewhile(lambda _: context.is_open, MODEL_STAGES), context)
+        self._run_stages(while_promising(MODEL_STAGES, context), context)
 
     def _context(
         self, clock: Clock, goal_of: Callable[[Incumbent], Goal] = LeastTime

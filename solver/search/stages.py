@@ -4,8 +4,12 @@ To add one, write a function from a `StageContext` to findings, give it its shar
 `Parameters`, and list it here.
 """
 
+from collections.abc import Iterable, Iterator
+
+from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.search import heuristic_stages, model_stages
-from meshplan.solver.search.context import SearchStage
+from meshplan.solver.search.context import SearchStage, StageContext
+from meshplan.solver.search.model_steps import present_gap
 
 FIRST_STAGES: tuple[SearchStage, ...] = (
     heuristic_stages.standing_bound,
@@ -40,3 +44,16 @@ MODEL_STAGES: tuple[SearchStage, ...] = (
 """These run for memory in that same case, and then for time, until the goal or the limit is met."""
 
 STAGE_NAMES = tuple(stage.__name__ for stage in (*FIRST_STAGES, *DEEP_STAGES, *MODEL_STAGES))
+
+
+def while_promising(stages: Iterable[SearchStage], context: StageContext) -> Iterator[SearchStage]:
+    """The stages, until time is up, the goal is met, or a small gap has stopped closing."""
+    tuning, clock = context.parameters, context.clock
+    patience, gap = clock, 1.0
+    for stage in stages:
+        if (latest := present_gap(context)) < gap - OPTIMAL_GAP:
+            patience, gap = clock.lasting(tuning.patience_share * clock.limit), latest
+        is_settled = context.goal.name == "time" and gap < tuning.settled_gap and patience.is_up
+        if is_settled or not context.is_open:
+            return
+        yield stage
