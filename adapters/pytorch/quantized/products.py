@@ -7,7 +7,7 @@ its `parts`, the packed values first and then their scales, and as a `Packing`.
 
 import importlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -99,16 +99,14 @@ def _dequantize(
 ) -> Tensor:
     require_runnable(scheme)
     packed, scales, *nested = parts
-    weight: Tensor
     if scheme == "int8":
-        weight = packed.to(dtype).mul_(scales.unsqueeze(1).mul(_INT8_STEP))
-        return weight
+        return packed.to(dtype).mul_(scales.unsqueeze(1).mul(_INT8_STEP))
     ops = _library_ops()
     if nested:
         outer, code, offset = nested
         scales = ops.dequantize_blockwise.default(scales, outer, code, NESTED_BLOCK, torch.float32)
         scales += offset
-    weight = ops.dequantize_4bit.default(packed, scales, block, scheme, shape, dtype)
+    weight: Tensor = ops.dequantize_4bit.default(packed, scales, block, scheme, shape, dtype)
     return weight
 
 
@@ -124,12 +122,11 @@ def _int8_matmul(
     """One op, since the number of outliers depends on the data."""
     ops = _library_ops()
     small, ranges, outliers = ops.int8_vectorwise_quant.default(rows.half(), threshold)
-    product: Tensor
     if threshold > 0:
         product, _ = ops.int8_mixed_scaled_mm(rows, small, weight, ranges, scales, outliers, bias)
     else:
         product = ops.int8_scaled_mm.default(small, weight, ranges, scales, bias, rows.dtype)
-    return product
+    return cast(Tensor, product)
 
 
 def _fake_int8_matmul(
