@@ -73,6 +73,7 @@ class OffloadConstraints:
         self._within(terms, window.room_bytes)
         for unit_bytes in sorted({size for size, _ in terms}, reverse=True)[:MOST_ROUNDED_ROWS]:
             self.link_carries_whole_results(terms, window.room_bytes, unit_bytes)
+        self.large_result_excludes_others(terms, window.room_bytes)
 
     def link_carries_whole_results(
         self, terms: list[tuple[int, Sum]], room_bytes: int, unit_bytes: int
@@ -90,6 +91,19 @@ class OffloadConstraints:
             return size_bytes // unit_bytes
 
         self._program.at_most(weighted([(weight(size), on) for size, on in terms]), units)
+
+    def large_result_excludes_others(self, terms: list[tuple[int, Sum]], room_bytes: int) -> None:
+        """Of a small result and those of over half the room that it cannot join, one travels.
+
+        o[small] + sum of o[large] <= 1
+        """
+        large = [(size_bytes, on) for size_bytes, on in terms if 2 * size_bytes > room_bytes]
+        for size_bytes, on in terms:
+            rivals = [
+                other for other_bytes, other in large if size_bytes + other_bytes > room_bytes
+            ]
+            if rivals and 2 * size_bytes <= room_bytes:
+                self._program.at_most(total([on, *rivals]), 1)
 
     def host_holds_them(self, offloading: list[Copies]) -> None:
         """The host holds the state that rests there, and what all passes in flight offload.
