@@ -99,5 +99,5 @@ if __name__ == "__main__":
         if is_full:
             check_one_command(installed, scratch)
             commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
-            url = f"meshplan @ git+{ROOT.as_uri()}@{commit}"
+            url = f"git+{ROOT.as_uri()}@{commit}"
             check_one_command(install(url, scratch), scratch)

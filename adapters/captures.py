@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from meshplan.adapters.models import bundled, hub_names, short_name
-from meshplan.schemas.document import content_hash, decode_json, decompress
+from meshplan.schemas.document import content_hash, decompress
 from meshplan.schemas.errors import InputError, require_extra
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.units import parse_length
@@ -31,7 +31,7 @@ CAPTURE_FLAGS = (
     *("mode", "target", "exact", "time_ops"),
 )
 FILES_KEPT = 256
-LARGEST_CONFIG_BYTES = 2**21
+LARGEST_CONFIG_BYTES = 2**20
 _DEFAULTS = {"precision": "bf16-mixed", "optimizer": "adamw", "mode": "train", "target": "cuda"}
 _LIBRARIES = ("meshplan", "torch", "transformers", "peft")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
@@ -50,9 +50,9 @@ def source_of(model: str | os.PathLike[str]) -> str | None:
 
 
 def _is_config(path: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, InputError):
+    with contextlib.suppress(OSError, ValueError, RecursionError):
         if path.is_file() and path.stat().st_size <= LARGEST_CONFIG_BYTES:
-            content = decode_json(data) if b"model_type" in (data := path.read_bytes()) else None
+            content = json.loads(path.read_bytes())
             return isinstance(content, dict) and "model_type" in content and "ops" not in content
     return False
 

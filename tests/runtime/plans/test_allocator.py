@@ -1,6 +1,7 @@
 """What the runtime does about CUDA's allocator, with stand-ins for the calls that need a GPU."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from meshplan.adapters.pytorch import internals
 from meshplan.runtime.distributed.collectives import streams
 from meshplan.runtime.plans import allocator
+from meshplan.runtime.plans.solved import devices_in_use
 from meshplan.simulator.cost.presets import preset_devices
 
 GIB = 2**30
@@ -95,3 +97,15 @@ def test_the_last_hop_is_staged_in_the_computing_streams_memory(monkeypatch):
     streams._CudaStream(torch.device("cuda")).start(TwoHops(), torch.empty(4))()
     assert made_on == [side, computing]
     computing.wait_event.assert_called_once()
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_gpu_in_use_gets_its_own_preset_and_memory(monkeypatch):
+    gpu = SimpleNamespace(name="NVIDIA H100 PCIe", total_memory=79 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    devices = devices_in_use(torch.device("cuda", 0), "cuda", "2")
+    assert (devices.name, devices.memory_bytes) == ("h100-pcie:2", 79 << 30)
+    gpu.name = "NVIDIA H200 NVL"
+    with pytest.warns(UserWarning, match="times are those of the h200"):
+        devices_in_use(torch.device("cuda", 0), "cuda")
