@@ -51,6 +51,7 @@ def source_in(model: str, dims: Sequence[str] | None, capture: dict[str, Any]) -
             f"For a model on the Hugging Face hub, write hf:{model}."
         )
     for name in capture:
+        read_input(Path(model), dims=dims)  # If it is a damaged config, that is the cause.
         raise InputError(
             f"--{name.replace('_', '-')} is for an hf: or py: source, and {model} is a file. "
             "Leave it out, or give the source."

@@ -148,6 +148,7 @@ def test_every_command_takes_a_model(run, config):
         (["org/model", "--seq", 8], "write hf:org/model"),
         (["llama-3-8"], "Did you mean 'llama-3-8b'"),
         (["hf:org/llama-3-8", "--seq", 8], "cannot be reached.*needs no hub"),
+        (["damaged.json", "--seq", 8], "damaged.json: This is not JSON"),
         (["."], "has no config.json"),
         (["hf:gpt2", "--seq", "lots"], "is no length"),
         (["hf:gpt2", "--time-limit", "soon"], "is no duration"),
@@ -158,6 +159,7 @@ def test_every_command_takes_a_model(run, config):
     ],
 )
 def test_a_bad_question_gets_its_cure(run, config, arguments, words):
+    Path("damaged.json").write_text('{"model_type": "llama",}')
     result = run("search", *arguments, "--devices", "h100")
     assert (result.status, bool(re.search(words, result.err))) == (2, True), result.err
 
