@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PLANNER_VERSION", "Outcome", "solve"]
 
-PLANNER_VERSION = "5"
+PLANNER_VERSION = "6"
 """Part of every cache key. Raise it when the search space or the cost model changes."""
 
 
