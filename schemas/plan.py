@@ -21,6 +21,16 @@ from meshplan.schemas.summary import Summary
 from meshplan.schemas.units import format_bytes
 
 BUCKET_ALIGNMENT = 64
+LARGE_FIELDS = (
+    "values",
+    "phases",
+    "edges",
+    "split_points",
+    "reuses",
+    "buckets",
+    "arena",
+    "ordering",
+)
 
 LayoutText = tuple[str, ...]
 ValueId = Annotated[int, Field(ge=0)]
@@ -309,21 +319,39 @@ class Plan(Document):
     @cached_property
     def id(self) -> str:
         """The SHA-256 of everything but the id itself, the solve's time and the capture."""
-        return self.id_given({})
-
-    def id_given(self, written: Mapping[str, bytes]) -> str:
-        """The id, for a caller that has the canonical JSON of some fields, without defaults."""
         exclude: dict[str, Any] = {"summary": {"plan_id", "solve_time_s"}, "capture": True}
         exclude["pipeline"] = {"plans": {"__all__": dict(exclude)}}
-        exclude |= dict.fromkeys(written, True)
+        large = self._large_json(*LARGE_FIELDS, "tensors")
+        exclude |= dict.fromkeys(large, True)
         others = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
-        return fields_hash({**written, **{name: canonical_json(others[name]) for name in others}})
+        return fields_hash(large | {name: canonical_json(others[name]) for name in others})
 
     def to_bytes(self) -> bytes:
         """Compact JSON, with the format first and defaults left out."""
+        large = self._large_json(*LARGE_FIELDS)
         # Pydantic's own writer is three times quicker, and all text in a plan has been checked.
-        rest = self.model_dump_json(exclude_defaults=True, ensure_ascii=True)
-        return f'{{"format":"{self.format}",{rest[1:]}'.encode()
+        rest = self.model_dump_json(exclude_defaults=True, exclude=set(large), ensure_ascii=True)
+        head = f'{{"format":"{self.format}",{rest[1:-1]}'.encode()
+        return b",".join([head, *(b'"%b":%b' % (n.encode(), large[n]) for n in large)]) + b"}"
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Keeps the JSON of the large fields that stay as they are."""
+        copy, changed = super().model_copy(update=update, deep=deep), update or ()
+        copy.known_json.update((n, text) for n, text in self.known_json.items() if n not in changed)
+        return copy
+
+    @cached_property
+    def known_json(self) -> dict[str, bytes]:
+        """The canonical JSON of large fields, which id and file share. A writer may supply it."""
+        return {}
+
+    def _large_json(self, *names: str) -> dict[str, bytes]:
+        """Of those fields that differ from their defaults."""
+        known = self.known_json
+        missing = set(names) - known.keys()
+        content = self.model_dump(mode="json", exclude_defaults=True, include=missing)
+        known |= {name: canonical_json(field) for name, field in content.items()}
+        return {name: known[name] for name in names if name in known}
 
     def __repr__(self) -> str:
         summary = self.summary

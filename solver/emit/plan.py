@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -17,20 +16,11 @@ from meshplan.solver.schedule.schedule import Schedule, Timed
 from meshplan.solver.space.flow import OPTIMIZER
 
 
-class Draft(NamedTuple):
-    """A plan whose summary lacks its figures, with the canonical JSON of its large fields."""
-
-    plan: Plan
-    written: dict[str, bytes]
-
-
 def draft_plan(schedule: Schedule, summary: Summary, merged: Timed | None = None) -> Plan:
-    """The plan's steps, under a summary that does not have their figures yet."""
-    return write_draft(schedule, summary, merged).plan
+    """The plan's steps, under a summary that does not have their figures yet.
 
-
-def write_draft(schedule: Schedule, summary: Summary, merged: Timed | None = None) -> Draft:
-    """`merged` is the schedule with buckets. The parts are validated in one call, for speed."""
+    `merged` is the schedule with buckets. The parts are validated in one call, for speed.
+    """
     graph, timed = schedule.space.graph, merged or schedule
     writer, targets = StepWriter(timed), timed.events.reshards.target.tolist()
     places = without_empty({"offsets": writer.offsets, "workspaces": writer.workspaces})
@@ -62,8 +52,9 @@ def write_draft(schedule: Schedule, summary: Summary, merged: Timed | None = Non
             **large,
         }
     )
-    written = {name: sorted_json(content) for name, content in large.items()}
-    return Draft(plan, written | {"tensors": tensors_json(graph)})
+    plan.known_json.update({name: sorted_json(content) for name, content in large.items()})
+    plan.known_json["tensors"] = tensors_json(graph)
+    return plan
 
 
 def _phases(writer: StepWriter, passes: int) -> list[JsonObject]:

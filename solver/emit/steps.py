@@ -1,6 +1,6 @@
 """Writes timed events as a plan's steps and values, in the form of their JSON.
 
-Every object has its keys in order and leaves out defaults, since the plan's id is taken from it.
+Every object has its keys in order and leaves out defaults, since the plan's id and file use it.
 """
 
 from collections.abc import Sequence

@@ -24,7 +24,7 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Choices
 from meshplan.schemas.request import Request
-from meshplan.solver.collector import PATIENT_THRESHOLDS
+from meshplan.solver.collector import PATIENT_THRESHOLDS, patient_collector
 
 if TYPE_CHECKING:
     from meshplan.solver.search.outcome import Outcome
@@ -145,17 +145,18 @@ def _run(
     def send_best(choices: Choices, cost: float) -> None:
         send("best", WarmStart(choices=choices, cost=cost).model_dump_json().encode())
 
-    summary, plan = solve(
-        graph,
-        task.request,
-        may_search=task.may_search,
-        start=task.start and task.start.choices,
-        workers=task.workers,
-        spent_s=time.monotonic() - (task.began or taken_up) if task.may_search else 0.0,
-        on_progress=lambda progress: send("progress", progress.model_dump_json().encode()),
-        on_choices=send_best,
-    )
-    send("solved", summary.to_bytes() + b"\n" + (plan.to_bytes() if plan else b""))
+    with patient_collector(len(graph.ops)):
+        summary, plan = solve(
+            graph,
+            task.request,
+            may_search=task.may_search,
+            start=task.start and task.start.choices,
+            workers=task.workers,
+            spent_s=time.monotonic() - (task.began or taken_up) if task.may_search else 0.0,
+            on_progress=lambda progress: send("progress", progress.model_dump_json().encode()),
+            on_choices=send_best,
+        )
+        send("solved", summary.to_bytes() + b"\n" + (plan.to_bytes() if plan else b""))
 
 
 def _load_solver() -> Callable[..., "Outcome"]:

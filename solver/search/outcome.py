@@ -13,7 +13,7 @@ from meshplan.simulator.cost.presets import caveats
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.verifier.replay import Replay, check_claims, replay
 from meshplan.solver import PLANNER_VERSION
-from meshplan.solver.emit.plan import Draft, draft_plan, write_draft
+from meshplan.solver.emit.plan import draft_plan
 from meshplan.solver.engines import OPTIMAL_GAP, PROVED_MEMORY_GAP
 from meshplan.solver.engines.clock import Clock
 from meshplan.solver.schedule.buckets import bucketed
@@ -105,11 +105,9 @@ class OutcomeWriter:
             throughput=throughput(self._space.graph, request, found.step_time_s),
             **least,
         )
-        plan = draft.plan.model_copy(
-            update={"summary": summary, "memory_bytes": found.memory_bytes}
-        )
+        plan = draft.model_copy(update={"summary": summary, "memory_bytes": found.memory_bytes})
         check_claims(plan, found)
-        stamp = {"plan_id": plan.id_given(draft.written), "solve_time_s": self._clock.elapsed_s}
+        stamp = {"plan_id": plan.id, "solve_time_s": self._clock.elapsed_s}
         summary = summary.model_copy(update=stamp)
         return Outcome(summary, plan.model_copy(update={"summary": summary}))
 
@@ -126,11 +124,11 @@ class OutcomeWriter:
             **_least_memory(within_reach(leanest.needed_bytes, bound_bytes), bound_bytes),
         )
 
-    def _replay(self, schedule: Schedule, budget_bytes: int) -> tuple[Draft, Replay]:
+    def _replay(self, schedule: Schedule, budget_bytes: int) -> tuple[Plan, Replay]:
         merged = schedule.merged or bucketed(schedule, budget_bytes)
         blank = self._summary(Incumbent(budget_bytes), status="feasible")
-        draft = write_draft(schedule, blank, merged)
-        return draft, replay(self._space.graph, draft.plan)
+        draft = draft_plan(schedule, blank, merged)
+        return draft, replay(self._space.graph, draft)
 
     def _summary(self, known: Incumbent, **figures: Any) -> Summary:
         request, own = self._space.request, [recipe.baseline for recipe in known.recipes]
