@@ -108,18 +108,61 @@ def _ties(sharding: Sharding) -> _Ties:
     return ties
 
 
+class _OpTies:
+    """The ties of every op, in numbered extents: those of its rule, shifted to its operands."""
+
+    def __init__(self, flow: Flow, first_dim: dict[str, int], dim_count: int) -> None:
+        shardings, self._rule_of = number_kinds(flow.shardings.values())
+        self._rules = list(map(_ties, shardings))
+        factor_counts = integers(len(ties.numbers) for ties in self._rules)
+        self.first_factor = dim_count + starts_of(factor_counts[self._rule_of])
+        operand_counts = integers(len(sharding.shapes) for sharding in shardings)
+        self._first_operand = starts_of(operand_counts[self._rule_of])
+        names = chain.from_iterable([op.inputs + op.outputs for op in flow.graph.ops])
+        self._first_dim = integers(map(first_dim.__getitem__, names))
+
+    def equals(self) -> Ints:
+        """The pairs of dims that are one factor."""
+        rows = [[(*one, *other) for one, other in ties.equals] for ties in self._rules]
+        op, *ends = _stamped(rows, self._rule_of, 4)
+        return np.stack((self._dims(op, *ends[:2]), self._dims(op, *ends[2:])), 1)
+
+    def parts(self, roots: Ints) -> list[_Part]:
+        """The distinct parts in the order of the ops, with each extent's root in its place."""
+        rows = [
+            [
+                (*place, *ties.homes.get(name, (ABSENT, ties.numbers[name])), before, size)
+                for place, name, before, size in ties.parts
+            ]
+            for ties in self._rules
+        ]
+        op, operand, dim, home, within, before, size = _stamped(rows, self._rule_of, 6)
+        at_home = self._dims(op, home, within)
+        factor = np.where(home == ABSENT, self.first_factor[op] + within, at_home)
+        parts = np.stack((roots[self._dims(op, operand, dim)], roots[factor], before, size), 1)
+        return list(dict.fromkeys(map(tuple, parts.tolist())))
+
+    def _dims(self, op: Ints, operand: Ints, dim: Ints) -> Ints:
+        dims: Ints = self._first_dim[self._first_operand[op] + operand] + dim
+        return dims
+
+
 class Factors:
     """The atoms of every extent, which is a tensor's dim or a factor that is no dim alone.
 
-    Extents are numbered: first all dims, then the factors of each op's rule. The ties of a rule are
-    worked out once and shifted to each of its ops, and like cuts are exchanged once.
+    Extents are numbered: first all dims, then the factors of each op's rule.
     """
 
     def __init__(self, flow: Flow, wanted: Iterable[DimCut] = ()) -> None:
         graph, self._shardings = flow.graph, flow.shardings
         firsts = starts_of(integers([len(tensor.shape) for tensor in graph.tensors])).tolist()
-        self._first_dim = dict(zip(graph.tensor_by_name, firsts, strict=False))
-        self._root, parts = self._tie(graph, firsts[-1])
+        self._first_dim: dict[str, int] = dict(zip(graph.tensor_by_name, firsts, strict=False))
+        ties = _OpTies(flow, self._first_dim, firsts[-1])
+        self._first_factor = dict(zip(self._shardings, ties.first_factor.tolist(), strict=False))
+        equals = np.concatenate((ties.equals(), self._gradient_ties(graph)))
+        roots = _components(int(ties.first_factor[-1]), *equals.T)
+        self._root: list[int] = roots[: firsts[-1]].tolist()
+        parts = ties.parts(roots)
         self._cuts: defaultdict[int, _Cuts] = defaultdict(_Cuts)
         for tensor in graph.tensors:
             if tensor.batch_dim is not None:
@@ -156,43 +199,15 @@ class Factors:
             for outer, inner in _spans(self._cuts[root].places, size)
         ]
 
-    def _tie(self, graph: Graph, dim_count: int) -> tuple[list[int], list[_Part]]:
-        """For each dim the one that stands for its equals, and the distinct parts in op order."""
-        shardings, rule_of = number_kinds(self._shardings.values())
-        rules = list(map(_ties, shardings))
-        first_factor = dim_count + starts_of(integers(len(t.numbers) for t in rules)[rule_of])
-        self._first_factor = dict(zip(self._shardings, first_factor.tolist(), strict=False))
-        names = chain.from_iterable([op.inputs + op.outputs for op in graph.ops])
-        first_dim = integers(map(self._first_dim.__getitem__, names))
-        first_operand = starts_of(integers(len(each.shapes) for each in shardings)[rule_of])
-
-        def dims(op: Ints, operand: Ints, dim: Ints) -> Ints:
-            return first_dim[first_operand[op] + operand] + dim
-
-        op, *ends = _stamped(
-            [[(*one, *other) for one, other in t.equals] for t in rules], rule_of, 4
-        )
-        gradients = [
+    def _gradient_ties(self, graph: Graph) -> Ints:
+        """Each dim of a parameter, beside that of its gradient."""
+        pairs = [
             (self._first_dim[owner] + dim, self._first_dim[tensor.name] + dim)
             for tensor in graph.tensors
             if (owner := tensor.gradient_of)
             for dim in range(len(tensor.shape))
         ]
-        equals = np.stack((dims(op, *ends[:2]), dims(op, *ends[2:])), 1)
-        equals = np.concatenate((equals, np.array(gradients, dtype=np.int64).reshape(-1, 2)))
-        root = _components(int(first_factor[-1]), *equals.T)
-
-        rows = [
-            [
-                (*place, *t.homes.get(name, (ABSENT, t.numbers[name])), before, size)
-                for place, name, before, size in t.parts
-            ]
-            for t in rules
-        ]
-        op, operand, dim, home, within, before, size = _stamped(rows, rule_of, 6)
-        factor = np.where(home == ABSENT, first_factor[op] + within, dims(op, home, within))
-        parts = np.stack((root[dims(op, operand, dim)], root[factor], before, size), 1)
-        return root[:dim_count].tolist(), list(dict.fromkeys(map(tuple, parts.tolist())))
+        return np.array(pairs, dtype=np.int64).reshape(-1, 2)
 
     def _settle(self, parts: list[_Part], exchange: _Exchange) -> None:
         """Lets each part's dim and factor tell each other what they know, until nothing changes."""
