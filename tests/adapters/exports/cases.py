@@ -62,8 +62,8 @@ QLORA = (*LORA, ("quantize", "nf4"))
 # The first of each runtime runs in every test run.
 CASES = {
     "torchtitan": [
-        Case("torchtitan", "odd", "h100:8", "fsdp/block", "tp=2,pp=2"),
         Case("torchtitan", "llama", "h100:2x2", "hsdp/selective"),
+        Case("torchtitan", "odd", "h100:8", "fsdp/block", "tp=2,pp=2"),
         Case("torchtitan", "llama", "h100:1", "ddp/none"),
         Case("torchtitan", "tied", "h100:4", "zero2/none", "cp=2", flags=BF16),
         Case("torchtitan", "deep", "h100:4", "fsdp/none", "pp=2,vpp=2", "looped-bfs"),

@@ -95,6 +95,7 @@ def test_a_plan_without_a_launch_is_refused_with_the_cure():
         restated(uneven, "meshplan")
 
 
+@pytest.mark.thorough
 def test_deepspeeds_stages_hold_what_the_zero_paper_says():
     count = captured("llama").capture.parameters
     for recipe, each_bytes in {"zero1": (2, 2, 6), "zero2": (2, 1, 6), "fsdp": (1, 1, 6)}.items():
@@ -104,6 +105,7 @@ def test_deepspeeds_stages_hold_what_the_zero_paper_says():
         assert 0 <= found[1] - each_bytes[1] < 1  # Some are on their way to their shard.
 
 
+@pytest.mark.thorough
 def test_a_search_for_a_framework_says_what_our_runtime_would_gain():
     case = CASES["deepspeed"][0]
     asked, graph = asked_for(case), captured(case.model)

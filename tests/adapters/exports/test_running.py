@@ -15,6 +15,7 @@ import transformers
 from torch import nn
 
 import meshplan
+from meshplan.adapters.pytorch import capture_source
 from meshplan.runtime.measure import peak_bytes
 from meshplan.schemas.request import Options
 from meshplan.simulator.resolve import resolve_request
@@ -24,6 +25,7 @@ from tests.adapters.exports.cases import (
     GLOBAL_BATCH,
     LORA,
     MODELS,
+    QLORA,
     SEQ,
     Case,
     asked_for,
@@ -97,6 +99,23 @@ def test_the_trainer_trains_on_two_ranks_as_one_device_does_on_the_global_batch(
 
 
 @pytest.mark.thorough
+def test_the_trainer_fine_tunes_the_quantized_model_that_was_planned():
+    eager_model("llama").save_pretrained("tiny")
+    graph = capture_source("hf:tiny", batch=2, seq=SEQ, target="cpu", **dict(QLORA))
+    graph = restated(graph, "accelerate")
+    options = Options(runtime="accelerate", recipe="ddp/block", accumulate=GLOBAL_BATCH // 2)
+    plan = solve(graph, resolve_request(graph.hash, "cpu", options=options), workers=1).plan
+    names = {}
+    exec(DATASET + meshplan.export(plan).pastes[0].text, names)
+    found = dict(names["model"].named_parameters())
+    planned = {name: t for name, t in plan.tensors.items() if t.role == "parameter"}
+    assert {name: (tuple(p.shape), str(p.dtype)) for name, p in found.items()} == {
+        name: (t.shape, f"torch.{t.dtype}") for name, t in planned.items()
+    }
+    assert all(p.abs().sum() > 0 for name, p in found.items() if "lora_B" in name)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", ["none", "block"])
 @pytest.mark.parametrize("flags", [(), LORA], ids=["all", "lora"])
 def test_the_trainer_stays_within_the_predicted_peak(flags, policy):
@@ -116,13 +135,9 @@ def test_the_trainer_stays_within_the_predicted_peak(flags, policy):
     assert measured <= predicted <= 1.15 * measured
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("devices", "degrees"),
-    [
-        ("cpu:1", ""),
-        pytest.param("cpu:2", "tp=2", marks=pytest.mark.thorough),
-        pytest.param("cpu:2", "pp=2", marks=pytest.mark.thorough),
-    ],
+    ("devices", "degrees"), [("cpu:1", ""), ("cpu:2", "tp=2"), ("cpu:2", "pp=2")]
 )
 def test_the_script_for_our_runtime_has_eagers_losses(devices, degrees, capsys):
     asked = asked_for(Case("meshplan", "llama", devices, "ddp/block", degrees, flags=EXACT), 2, 8)
