@@ -185,7 +185,7 @@ def _pipeline(plan: Plan, timeline: Timeline | None) -> dict[str, Any]:
 
 def _with_code(text: str) -> Markup:
     """A message, in which what stands between backticks is set as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _format_count(count: int) -> str:

@@ -15,7 +15,7 @@ from meshplan.service.db.questions import Asked, Course, Question
 from meshplan.service.jobs.lifecycle import document
 from meshplan.service.jobs.liveness import count_workers
 from meshplan.service.pages.answering import answering, found_question
-from meshplan.service.pages.listings import name_of
+from meshplan.service.pages.listings import Name, name_of
 from meshplan.service.pages.plans import written
 from meshplan.service.pages.views import attachment, file_stem, page
 from meshplan.service.problems import ProblemError
@@ -70,8 +70,10 @@ def ask_what_fits(id: str, service: Service, project: Project) -> Response:
 
 def _jobs_of(service: AppState, project: str, question: Question) -> dict[str, Any]:
     rows = service.jobs.with_ids([(project, job_id) for job_id in question.course.jobs])
-    refused = question.asked.refused_job
+    hashes, refused = {row.graph_hash for row in rows.values()}, question.asked.refused_job
+    titles = service.store.titles(project, hashes)
     return {
+        "shapes": {each: Name.of(titles.get(each), each).shape for each in hashes},
         "checks": [
             document(row) for row in sorted(rows.values(), key=lambda row: row.created_at_s)
         ],

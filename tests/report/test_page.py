@@ -10,7 +10,7 @@ from meshplan.report import memory
 from meshplan.report.charts import Axis
 from meshplan.report.frontier import frontier_chart
 from meshplan.report.memory import Life, bytes_by_kind, lives
-from meshplan.report.page import report_page
+from meshplan.report.page import report_page, templates
 from meshplan.report.tables import largest_at_peak, scope_table, traffic_table
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.gradients import gradient_terms
@@ -162,3 +162,17 @@ def test_ticks_are_round():
     labels = [tick.label for tick in Axis.upward(0, 41 * 2**30).byte_ticks()]
     assert labels == ["0 B", "10 GiB", "20 GiB", "30 GiB", "40 GiB"]
     assert [tick.label for tick in Axis.upward(0.95, 1.12).time_ticks()][-2:] == ["1.05 s", "1.1 s"]
+
+
+def test_a_message_keeps_its_text_and_sets_its_code():
+    shown = templates().from_string("{{ text | prose }}").render(text="<b> `a<b`")
+    assert shown == "&lt;b&gt; <code>a&lt;b</code>"
+
+
+def test_a_weights_gradient_is_never_an_activation_even_before_its_cast():
+    graph, plan = by_recipe("fsdp/none", 4)
+    shapes = {t.shape for t in graph.tensors if t.role == "parameter"}
+    turn, end = len(plan.phases[0].steps), len(plan.steps) - len(plan.phases[-1].steps)
+    made = [v for v in lives(plan) if turn <= v.first < end and v.kind == "activations"]
+    kinds = {(plan.tensors[v.tensor].shape in shapes, v.shown_kind) for v in made}
+    assert kinds == {(True, "gradients"), (False, "activations")}

@@ -231,5 +231,7 @@ def test_a_real_capture_outlives_its_worker_and_explains_a_bad_config(database):
         eventually(lambda: is_gone(child))
         done = eventually(lambda: (now := server.client.get_capture(job.id, 5)).ended and now)
         assert server.client.has_graph(done.graph_hash)
+        tuned = server.client.capture(TINY, name="tiny", seq=16, lora=4, quantize="nf4")
+        assert (tuned.title, tuned.capture.quantize) == ("tiny, QLoRA 4, 2 x 16", "nf4")
         with pytest.raises(InputError, match="Did you mean 'llama'"):
             server.client.capture({"model_type": "lama"}, seq=16)
