@@ -151,7 +151,8 @@ def _heading(plan: Plan) -> dict[str, Any]:
         "summary": plan.summary,
         "request": plan.request,
         "judged": verdict_on(plan.summary),
-        "parameters": sum(parameters.values()),
+        # The elements of packed weights are bytes, so a capture keeps the count before packing.
+        "parameters": (plan.capture and plan.capture.parameters) or sum(parameters.values()),
         "inputs": list(inputs.items())[:INPUTS_SHOWN],
         "words": in_words(plan),
     }

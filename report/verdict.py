@@ -90,4 +90,6 @@ def _why_missing(name: str, request: Request) -> str:
         return "the degrees already fix tensor parallelism"
     if name == "zero1" and not request.options.may_shard_state:
         return "the options do not let the optimizer's state be sharded alone"
+    if name == "zero1" and request.options.passes == 1:
+        return "with one pass per step zero2 is no slower"
     return "the batch or the model does not split that way, or no time was left to price it"

@@ -9,7 +9,6 @@ from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from meshplan.adapters.captures import capture_flags
 from meshplan.adapters.models import bundled
 from meshplan.schemas.capture import CaptureRequest
 from meshplan.schemas.devices import Devices
@@ -191,7 +190,7 @@ def _model_of(
         if not form.graph_hash:
             raise InputError("There is no graph. Choose a graph's file, or an ONNX model.")
         return None, None
-    flags = capture_flags(form.capture_flags(), devices)
+    flags = form.capture_flags(devices)
     if form.source == "config":
         pasted = {"config": form.pasted_config(limits), "name": form.name}
         return checked(CaptureRequest.parse(pasted | flags), limits), None

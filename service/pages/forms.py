@@ -11,6 +11,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 from starlette.datastructures import FormData, UploadFile
 
+from meshplan.schemas.devices import Devices
 from meshplan.schemas.document import GZIP_MAGIC, decode_json, decode_json_or_yaml
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.request import DEFAULT_TIME_LIMIT_S, Pins, Request
@@ -19,7 +20,7 @@ from meshplan.schemas.units import format_bytes, parse_bytes
 from meshplan.service.jobs.packaged import USUAL_RANK
 from meshplan.service.jobs.screening import screen
 from meshplan.service.limits import Limits
-from meshplan.simulator.cost.presets import preset_devices
+from meshplan.simulator.cost.presets import has_bfloat16, preset_devices
 
 PIECE_BYTES = 2**16
 TUNINGS: dict[str, tuple[str, str | None]] = {
@@ -107,10 +108,13 @@ class Form(BaseModel, frozen=True):
             getattr(self, name) for name in (*folded, "devices_text", "pins_text", "options_text")
         )
 
-    def capture_flags(self) -> dict[str, Any]:
+    def capture_flags(self, devices: Devices) -> dict[str, Any]:
+        """Those that are filled in, and those that the devices imply."""
         if self.tuning not in TUNINGS:
             raise InputError(f"There is no way to train called {self.tuning!r}. Choose one listed.")
-        flags = {"seq": self.seq, "precision": self.precision, "optimizer": self.optimizer}
+        precision = self.precision or ("" if has_bfloat16(devices) else "fp16-mixed")
+        flags = {"seq": self.seq, "precision": precision, "optimizer": self.optimizer}
+        flags["target"] = "cpu" if devices.name.startswith("cpu") else ""
         if self.tuning:
             flags |= {
                 "lora": self.rank or str(USUAL_RANK),

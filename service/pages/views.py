@@ -29,7 +29,7 @@ class Convergence(NamedTuple):
     bound: str
 
 
-def page(request: Request, template: str, status: int = 200, **parts: Any) -> Response:
+def page(request: Request, template: str, status: int = 200, /, **parts: Any) -> Response:
     is_signed_in = TOKEN_COOKIE in request.cookies and hasattr(request.state, "project")
     project = request.state.project if is_signed_in else None
     text = (

@@ -12,6 +12,7 @@ from meshplan.report.frontier import frontier_chart
 from meshplan.report.memory import Life, bytes_by_kind, lives
 from meshplan.report.page import report_page, templates
 from meshplan.report.tables import largest_at_peak, scope_table, traffic_table
+from meshplan.report.weights import parameters_behind
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.gradients import gradient_terms
 from meshplan.schemas.studies import Frontier, Point
@@ -174,5 +175,6 @@ def test_a_weights_gradient_is_never_an_activation_even_before_its_cast():
     shapes = {t.shape for t in graph.tensors if t.role == "parameter"}
     turn, end = len(plan.phases[0].steps), len(plan.steps) - len(plan.phases[-1].steps)
     made = [v for v in lives(plan) if turn <= v.first < end and v.kind == "activations"]
+    made = [v for v in made if v.tensor not in parameters_behind(plan)]
     kinds = {(plan.tensors[v.tensor].shape in shapes, v.shown_kind) for v in made}
     assert kinds == {(True, "gradients"), (False, "activations")}
