@@ -106,10 +106,12 @@ class Parameters:
     # long chains of recomputes. A model with variables per block also pays for each node.
     s_per_pair: float = 3.5e-5
     easy_pairs: int = 2500
-    first_order_s_per_pair: float = 7e-5
     rows_factor: float = 2
     long_chain_factor: float = 8
     s_per_exact_node: float = 1.5e-4
+    # The same under the first-order method, for a rough model; and for loading its kernel.
+    first_order_s_per_pair: float = 7e-5
+    numba_s: float = 0.8
 
     # Within one model. One that only seeks schedules stops within this share of the search's gap,
     # or else within `coarsest_gap`.

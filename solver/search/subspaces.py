@@ -1,5 +1,6 @@
 """The subspaces that the stages solve, and how long a model of each would take."""
 
+import sys
 from collections import Counter
 
 from meshplan.schemas.layout import Layout
@@ -75,9 +76,10 @@ class Subspaces:
         if not self.is_large(subspace):
             return self.least_s(subspace)
         tuning, count = self._parameters, pair_count(self._space, subspace.domains)
-        return (
-            tuning.first_order_s_per_pair * count * (1 if subspace.is_rough else tuning.rows_factor)
-        )
+        count_s = tuning.first_order_s_per_pair * count
+        # Under a work limit, what this process has done before must change nothing.
+        is_cold = self._space.request.options.work_limit is None and "numba" not in sys.modules
+        return count_s * (1 if subspace.is_rough else tuning.rows_factor) + is_cold * tuning.numba_s
 
     def least_s(self, subspace: Subspace) -> float:
         """The same for any model and the simplex method. Building cannot be interrupted."""
