@@ -29,7 +29,9 @@ from tests.service.running import eventually
 from tests.service.worker.test_captures import TINY
 
 OWN = {"Origin": "http://127.0.0.1:8000", "Sec-Fetch-Site": "same-origin"}
-pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
+pytestmark = pytest.mark.parametrize(
+    "kind", ["sqlite", pytest.param("postgresql", marks=pytest.mark.thorough)]
+)
 
 
 @pytest.fixture
@@ -196,7 +198,10 @@ def test_what_would_fit_is_a_series_of_jobs_of_which_some_may_fail(api):
         memory="5GiB",
         options=Options(deep=False),
     ).plan_id
-    assert plan_id in api.get("/ui/plans").text and api.get("/ui/jobs").text.count('id="row-') == 3
+    assert (
+        plan_id in api.get("/ui/plans?find=mlp H100").text
+        and api.get("/ui/jobs").text.count('id="row-') == 3
+    )
 
 
 def test_stopping_a_question_cancels_its_checks_and_asking_again_goes_on(api):
