@@ -111,7 +111,9 @@ def _drops(schedule: Schedule) -> list[Drop]:
 def _remade_lives(schedule: Schedule) -> Bools:
     """The results and copies that backward makes anyway, so that a recompute keeps none alive."""
     runs, _, lives, reshards, *_ = schedule.events
-    is_remade = np.isin(runs.node[lives.run], runs.node[runs.is_repeat]) & (lives.run != ABSENT)
+    is_remade: Bools = np.isin(runs.node[lives.run], runs.node[runs.is_repeat]) & (
+        lives.run != ABSENT
+    )
     is_remade[reshards.target] = np.isin(reshards.copy, reshards.copy[reshards.era != EARLY])
     return is_remade
 
