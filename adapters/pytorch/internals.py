@@ -436,6 +436,13 @@ def without_torch_function() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def naming_groups(name: str) -> AbstractContextManager[None]:
+    """A context in which a new process group gets this name, and is not counted among the rest."""
+    return replaced(
+        torch.distributed.distributed_c10d, "_process_group_name", lambda *_, **__: name
+    )
+
+
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     """The optimizer's own step, under the wrapper that runs the hooks."""
     step: Callable[..., object] = type(optimizer).step.__wrapped__  # type: ignore[attr-defined]

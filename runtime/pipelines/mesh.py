@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshplan.runtime.distributed.collectives.groups import AxisGroup
+from meshplan.runtime.distributed.collectives.groups import AxisGroup, own_group
 from meshplan.runtime.distributed.collectives.mesh import RankMesh
 
 _made: WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
@@ -33,15 +32,13 @@ class PipelineMesh:
         """The group of the peers in these ranks, if this is one. All must first ask together."""
         if len(ranks) == self.size:
             return self.group
-        group = self._group(self._devices[list(ranks)].t())
-        return None if group is None else type(self.group)(group)
+        group = self._group(self._devices[list(ranks)].t().tolist())
+        return type(self.group)(group) if self.rank in ranks else None
 
     def _stage_mesh(self) -> DeviceMesh:
         mesh, axes = self.whole.mesh, self.whole.axes[1:]
         if not axes:
-            alone = self._group(self._devices)
-            assert alone is not None
-            return DeviceMesh.from_group(alone, mesh.device_type)
+            return DeviceMesh.from_group(self._group(self._devices.tolist()), mesh.device_type)
         names = mesh.mesh_dim_names or [f"axis{axis}" for axis in range(mesh.ndim)]
         return DeviceMesh.from_group(
             [mesh.get_group(axis) for axis in axes],
@@ -50,14 +47,15 @@ class PipelineMesh:
             mesh_dim_names=tuple(names[axis] for axis in axes),
         )
 
-    def _group(self, table: Tensor) -> dist.ProcessGroup | None:
-        """Makes a group of each row, once, and gives this device's."""
-        lines, made = table.tolist(), _made.setdefault(self.group.process_group, {})
-        own = next((line for line in lines if dist.get_rank() in line), None)
+    def _group(self, lines: list[list[int]]) -> dist.ProcessGroup:
+        """Makes a group of each line, once, and gives this device's.
+
+        A device in no line gets a group of its own: the loop's later groups may hang if the ranks
+        differ in how many they have.
+        """
+        made = _made.setdefault(self.group.process_group, {})
         if (key := repr(lines)) not in made:
-            backend = dist.get_backend(self.group.process_group)
-            if self.whole.size == dist.get_world_size():
-                made[key], _ = dist.new_subgroups_by_enumeration(lines, backend=backend)  # type: ignore[no-untyped-call]
-            elif own:
-                made[key] = dist.new_group(own, backend=backend, use_local_synchronization=True)
-        return made[key] if own else None
+            rest = {*self._devices.flatten().tolist()}.difference(*lines)
+            every = lines + [[device] for device in sorted(rest)]
+            made[key] = own_group(every, dist.get_backend(self.group.process_group))
+        return made[key]

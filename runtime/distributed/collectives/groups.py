@@ -3,6 +3,8 @@
 Each returns once its result can be used: on a GPU, by later work on the current stream.
 """
 
+import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,8 +12,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from meshplan.adapters.pytorch import internals
+
 Sizes = tuple[list[int] | None, list[int] | None]
 """Of an all-to-all: the bytes from each rank, and those to each."""
+_times_made = Counter[str]()
+"""By their members and their backend, the groups that only their members have made."""
+
+
+def own_group(lines: Sequence[Sequence[int]], backend: str) -> dist.ProcessGroup:
+    """Makes a group of each line of global ranks, and gives this rank's. All of them must call."""
+    if sum(map(len, lines)) == dist.get_world_size():
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lines, backend=backend)[0]  # type: ignore[no-untyped-call]
+        return group
+    members = next(list(line) for line in lines if dist.get_rank() in line)
+    _times_made[key := f"{members} {backend}"] += 1
+    # Members meet under the group's name. PyTorch derives it from how many groups each has made,
+    # so two that differ in that would wait for each other for ever.
+    name = hashlib.sha256(f"{key} {_times_made[key]}".encode()).hexdigest()[:32]
+    with internals.naming_groups(f"meshplan{name}"):
+        group = dist.new_group(members, backend=backend, use_local_synchronization=True)
+    return group
 
 
 class AxisGroup:

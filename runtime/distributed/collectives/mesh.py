@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshplan.runtime.distributed.collectives.groups import AxisGroup, GlooGroup
+from meshplan.runtime.distributed.collectives.groups import AxisGroup, GlooGroup, own_group
 from meshplan.runtime.distributed.collectives.position import Position
 from meshplan.schemas.errors import InputError, NoPlanError
 from meshplan.schemas.request import Request
@@ -147,10 +147,7 @@ def _new_group(mesh: DeviceMesh, dims: Sequence[int], is_gpu: bool = False) -> A
     made = _made.setdefault(own[0], {})
     if tuple(members) not in made:
         backend = dist.get_backend(own[0]) if is_gpu else "gloo"
-        if mesh.size() == dist.get_world_size():
-            group, _ = dist.new_subgroups_by_enumeration(lines.tolist(), backend=backend)  # type: ignore[no-untyped-call]
-        else:
-            group = dist.new_group(members, backend=backend, use_local_synchronization=True)
+        group = own_group(lines.tolist(), backend)
         made[tuple(members)] = (AxisGroup if is_gpu else GlooGroup)(group)
     return made[tuple(members)]
 

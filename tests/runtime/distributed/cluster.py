@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import functools
 import gc
 import importlib
@@ -24,6 +25,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = 4
 PATIENCE_S = 240
+STALLED_S = 110
+"""A rank that takes so long prints its stacks."""
 CAN_MEASURE = platform.libc_ver()[0] == "glibc" and shutil.which("cc") is not None
 _PRELOADED = (
     "torch._dynamo",
@@ -137,12 +140,14 @@ def _serve(store, rank, line):
     )
     for request in line:
         module, name, arguments, guarded = json.loads(request)
+        faulthandler.dump_traceback_later(STALLED_S)
         try:
             stance = torch.compiler.set_stance("default" if guarded else "force_eager")
             with warnings.catch_warnings(), stance:
                 reply = {"result": getattr(importlib.import_module(module), name)(*arguments)}
         except BaseException:
             reply = {"error": traceback.format_exc()}
+        faulthandler.cancel_dump_traceback_later()
         print(json.dumps(reply), file=line, flush=True)
         if "error" in reply:
             return  # which ends the others' collectives

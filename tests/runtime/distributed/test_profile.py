@@ -81,7 +81,6 @@ def test_a_searched_plan_runs_from_the_meta_device_and_is_then_predicted_as_meas
 
     plan = best("cpu:4")
     first, *others = ranks.run(trying, source, saved(plan))
-    ranks.stop()  # Ranks that have run a pipeline may stall in a compiled step.
     were_meta, peak_bytes, devices = first
     assert others == [first] * 3 and were_meta == [True]
     assert peak_bytes == pytest.approx(plan.summary.peak_bytes, rel=0.15)
