@@ -17,6 +17,7 @@ from meshplan.runtime.distributed.collectives.buckets import BucketCollector
 from meshplan.runtime.distributed.collectives.mesh import RankMesh, digest
 from meshplan.runtime.distributed.collectives.resharding import Resharding, cut_out
 from meshplan.runtime.distributed.collectives.streams import background_stream
+from meshplan.runtime.distributed.lone_reads import require_all_reading
 from meshplan.runtime.distributed.parameters import dtensors
 from meshplan.runtime.distributed.parameters.held_back import HeldBack, final_reductions
 from meshplan.runtime.distributed.parameters.pending import Unreduced
@@ -246,6 +247,8 @@ class RankExecutable(Executable):
 
         def operands() -> dict[str, Tensor]:
             own = dict(shards())
+            if any(_gathers(layouts[name]) for name in wholes):
+                require_all_reading(ranks.mesh, ("operands", *map(int, logits.shape)))
             for name, whole in wholes.items():
                 if hops := _gathers(layouts[name]):
                     own[name] = Resharding(whole, hops, position, ranks.groups)(own[name])

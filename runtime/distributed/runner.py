@@ -21,6 +21,7 @@ from meshplan.runtime.distributed.collectives.mesh import RankMesh, digest, requ
 from meshplan.runtime.distributed.collectives.streams import background_stream
 from meshplan.runtime.distributed.evaluation import RankEvaluator, new_seed, share_seeds
 from meshplan.runtime.distributed.gathering import Gathering
+from meshplan.runtime.distributed.lone_reads import refuse_lone_reads
 from meshplan.runtime.distributed.lowering import PASS_SEED, RankExecutable, RankLowering
 from meshplan.runtime.distributed.parameters import dtensors
 from meshplan.runtime.distributed.parameters.held_back import HeldBack
@@ -28,6 +29,7 @@ from meshplan.runtime.distributed.parameters.placing import align_replicas, warn
 from meshplan.runtime.distributed.parameters.sharded_steps import ShardedSteps
 from meshplan.runtime.distributed.parameters.standing_sums import StandingSums
 from meshplan.runtime.lowering.executable import Executable
+from meshplan.runtime.passes import Pass
 from meshplan.runtime.plans.footprint import Load
 from meshplan.runtime.runner import ModelRunner
 from meshplan.schemas.errors import InputError
@@ -134,6 +136,12 @@ class RankRunner(ModelRunner):
 
     def _evaluator(self) -> StepEvaluator:
         return RankEvaluator(self._budget.room_bytes, self._ranks, self._meet)
+
+    def _pass(self, traced: Traced) -> tuple[Pass, dict[str, Tensor]]:
+        own, outputs = super()._pass(traced)
+        for path in own.executable.program.unmade:
+            refuse_lone_reads(outputs[path])
+        return own, outputs
 
     def _admitted(self, traced: Traced) -> Executable:
         """Every rank runs the same executable on the same batch, or all raise an error."""

@@ -1,9 +1,13 @@
 """A loss in chunks, offloads and state on the host: one device's results, in the planned memory."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+import torch.distributed as dist
 
 import meshplan
+from meshplan.runtime.distributed import lone_reads
 from meshplan.schemas.request import Options
 from meshplan.simulator.cost.presets import preset_devices
 from meshplan.simulator.resolve import resolve_request
@@ -111,6 +115,36 @@ def test_each_rank_reads_its_own_logits_and_backward_may_start_at_them(ranks, sa
     plan = recipe_plan(meshplan.capture(model, (), kwargs), (4,), "fsdp", inputs="local")
     assert split_of(plan) == ("rows",)
     ranks.run(backward_from_own_logits, saved(plan))
+
+
+def reading_on_one_rank(path, is_head_whole):
+    (model, kwargs), (eager, _), mesh = case("tied"), case("tied"), mesh_of(4)
+    model = meshplan.apply(model, meshplan.Plan.load(path), mesh=mesh)
+    output, expected = model(**kwargs), eager(**kwargs)
+    logits = output["logits"]
+    reads = [lambda: logits.argmax(), lambda: logits.float().argmax(-1)[0], logits.full_tensor]
+    with patch.object(lone_reads, "PATIENCE_S", 0.02):
+        for read in reads if dist.get_rank() == 0 else ():
+            with pytest.raises(meshplan.InputError, match=r"Rank 0 reads the logits.*every rank"):
+                read()
+        if dist.get_rank() == 0 and is_head_whole:
+            assert_close(logits.to_local(), own_rows(expected["logits"], mesh))
+        elif dist.get_rank() == 0:
+            with pytest.raises(meshplan.InputError, match="Rank 0 reads the logits"):
+                repr(logits)
+    if not is_head_whole:  # Otherwise the others are at their next read by now.
+        dist.barrier()
+    for own in (output, expected):
+        (own["loss"] + whole(own["logits"].tanh().square().mean())).backward()
+    assert whole(logits.argmax()) == expected["logits"].argmax()
+    assert_close(model.head.weight.grad, eager.head.weight.grad)
+
+
+@pytest.mark.parametrize("recipe", ["ddp", "fsdp"])
+def test_a_rank_that_reads_the_logits_alone_is_right_or_refused(ranks, saved, recipe):
+    model, kwargs = case("tied")
+    plan = recipe_plan(meshplan.capture(model, (), kwargs), (4,), recipe)
+    ranks.run(reading_on_one_rank, saved(plan), recipe == "ddp")
 
 
 @pytest.mark.parametrize("name", ["tall", "wide"])
