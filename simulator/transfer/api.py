@@ -9,6 +9,7 @@ from meshplan.schemas.layout import PARTIAL
 from meshplan.schemas.plan import Plan, tensor_infos
 from meshplan.schemas.request import Pin, Request
 from meshplan.schemas.summary import Summary
+from meshplan.simulator.cost.host import given_on_host
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.pins import Pinned
 from meshplan.simulator.transfer.layouts import TaskLayouts, resting_layouts
@@ -65,7 +66,8 @@ def _problem(plan: Plan, graph: Graph) -> TransferContext:
     old, pinned = Precedent(plan), Pinned(graph, request)
     passes = graph.passes * request.options.passes
     resting = resting_layouts(graph, request, old, passes)
-    tasks = Tasks(graph, [name for name, layout in resting.items() if PARTIAL in layout])
+    held_back = [name for name, layout in resting.items() if PARTIAL in layout]
+    tasks = Tasks(graph, held_back, given_on_host(plan))
     matching = Matching(graph, tasks, old)
     layouts = TaskLayouts(graph, request.mesh, resting, old, pinned)
     layouts.choose(tasks, matching)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph, Op, PhaseName
+from meshplan.simulator.cost.host import in_turns
 
 
 class ViewStep(NamedTuple):
@@ -43,7 +44,7 @@ def delivery_name(tensor: str, phase: PhaseName) -> str:
 class Tasks:
     """The tasks of a graph, in its order. Any that keeps their prerequisites gives the same."""
 
-    def __init__(self, graph: Graph, held_back: list[str]) -> None:
+    def __init__(self, graph: Graph, held_back: list[str], on_host: list[str]) -> None:
         self._graph = graph
         self.order: list[Task] = []
         self.writer: dict[str, Task] = {}
@@ -62,7 +63,7 @@ class Tasks:
         for tensor in graph.tensors:
             if tensor.role == "gradient":
                 self._viewed.pop(tensor.name, None)
-        for op in graph.ordered_ops:
+        for op in in_turns(graph, graph.ordered_ops, on_host):
             if op.phase == "optimizer":
                 self._add_op(op)
 

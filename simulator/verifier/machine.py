@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from itertools import dropwhile
+from itertools import dropwhile, filterfalse
 from typing import Any
 
 from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role, Tensor, once_per_graph
@@ -13,6 +13,7 @@ from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start, Ste
 from meshplan.schemas.summary import MemoryKind
 from meshplan.simulator.cost import layouts
 from meshplan.simulator.cost.collectives import Hop
+from meshplan.simulator.cost.host import given_on_host, lone_updates
 from meshplan.simulator.cost.parallel import experts
 from meshplan.simulator.cost.parallel.states import first_states, last_updates, regathering
 from meshplan.simulator.cost.prices import (
@@ -112,7 +113,9 @@ class Machine:
         self.blocked_on: int | None = None
         self.dense_count = self.dense_left = sum([own.is_dense for own in self.traits.values()])
         self.reductions: dict[Allocation, str] = {}
-        self.effects = iter(_effects(graph))
+        self.lone_updates = lone_updates(graph, given_on_host(plan))
+        """They keep their order only for their own parameter, which its versions check."""
+        self.effects = filterfalse(self.lone_updates.__contains__, _effects(graph))
         self.versions: defaultdict[str, int] = defaultdict(int)
         self.origin: dict[int, tuple[str, int]] = {}
         self.due_versions = versions_read(graph)
@@ -296,7 +299,7 @@ class Machine:
                 raise Violation.computed_twice.error(name)
             if traits.phase != self.phase:
                 raise Violation.wrong_phase.error(name)
-            if traits.has_effects and name != next(self.effects):
+            if traits.has_effects and name not in self.lone_updates and name != next(self.effects):
                 raise Violation.effect_order.error(name)
             self.computed.add(name)
             self.dense_left -= traits.is_dense

@@ -14,7 +14,7 @@ from meshplan.schemas.layout import Layout, Placement, Shard
 from meshplan.schemas.request import Request
 from meshplan.schemas.rule import Shape
 from meshplan.simulator.cost.collectives import Hop
-from meshplan.simulator.cost.host import HostPrices
+from meshplan.simulator.cost.host import HostPrices, in_turns
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.simulator.cost.parallel.states import last_updates
 from meshplan.simulator.cost.prices import Prices
@@ -113,22 +113,16 @@ class Space:
     ) -> None:
         self.graph, self.request, self.mesh = graph, request, request.mesh
         self.prices = Prices(request)
-        self.flow = Flow(graph, request, order or graph.ordered_ops)
-        self.is_reordered = order is not None
-        self.blocks = Blocks(self.flow, ties_blocks)
-        roles = self.roles = request.roles
-        self.offers = (
-            RoleOffers(self.flow, self.mesh, roles) if roles else Offers(self.flow, self.mesh)
-        )
+        self.is_reordered, self.roles = order is not None, request.roles
+        self._group(ops := order or graph.ordered_ops, ties_blocks)
+        self.host = HostPrices(request.devices, graph.target) if request.may_offload else None
+        self.host_state = state_on_host(self.flow, self.grouping, self.host, state_share)
+        if (stepped := in_turns(graph, ops, self.host_state)) is not ops:
+            self._group(stepped, ties_blocks)
         self._last_updates = last_updates(graph) if self.flow.may_shard_state else {}
-        self.grouping = Groups(
-            self.flow, self.blocks, self.offers, local_inputs=request.options.inputs == "local"
-        )
         self.groups = self.grouping.groups
         self.rests, self.wants = self.grouping.rests, self.grouping.wants
         self.buffers = [buffer for buffer in self.flow.buffers if buffer in self.rests]
-        self.host = HostPrices(request.devices, graph.target) if request.may_offload else None
-        self.host_state = state_on_host(self.flow, self.grouping, self.host, state_share)
         self.passage = self.grouping.passage
         self._op_kinds = self.prices.kinds(graph)
         self._like_costs: dict[Hashable, Costs] = {}
@@ -169,6 +163,15 @@ class Space:
         self.op_counts = Counter([(costs, node.phase) for node, costs in self.costs.items()])
         # What solves have found that holds at any budget. Spaces that serve others share it.
         self.memo: dict[Hashable, Any] = {}
+
+    def _group(self, order: Sequence[Op], ties_blocks: bool) -> None:
+        flow = self.flow = Flow(self.graph, self.request, order)
+        self.blocks = Blocks(flow, ties_blocks)
+        self.offers = (
+            RoleOffers(flow, self.mesh, self.roles) if self.roles else Offers(flow, self.mesh)
+        )
+        has_own_rows = self.request.options.inputs == "local"
+        self.grouping = Groups(flow, self.blocks, self.offers, local_inputs=has_own_rows)
 
     def serving(self, request: Request) -> Self | None:
         """This space under another request, if that differs only in its budget and its effort."""

@@ -12,6 +12,7 @@ from meshplan.runtime.measure import peak_bytes
 from meshplan.runtime.plans.host_memory import host_memory_bytes
 from meshplan.schemas.devices import Host
 from meshplan.simulator.cost.presets import preset_devices
+from meshplan.simulator.transfer import transfer
 from tests.runtime.checks import assert_same, observe
 
 pytestmark = pytest.mark.usefixtures("solves", "without_dynamo")
@@ -110,6 +111,28 @@ def test_state_on_the_host_keeps_the_measured_peak(state_on_host):
         <= planned.plan.summary.peak_bytes
         < 3 * sum(p.nbytes for p in planned.parameters())
     )
+
+
+@pytest.mark.parametrize("share", [0.55, pytest.param(0.8, marks=pytest.mark.thorough)])
+def test_foreach_holds_no_temporaries_for_the_parameters_that_it_steps_alone(share):
+    torch.manual_seed(0)
+    model, x = Blocks(256, 4), torch.randn(8, 256)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    # With all at once it takes the parameters five times, and three without its state.
+    budget = int(share * 5 * sum(p.nbytes for p in model.parameters()))
+    options = {"devices": WITH_HOST, "memory": budget, "work_limit": 0.05}
+    planned = meshplan.optimize(model, x, optimizer=optimizer, **options)
+
+    def steps():
+        for _ in range(2):
+            planned(x).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    smaller = meshplan.capture(model, x[:4], optimizer=optimizer)
+    assert transfer(planned.plan, smaller).summary.peak_bytes <= budget
+    predicted = planned.plan.summary.peak_bytes
+    assert 0.9 * predicted < peak_bytes(steps, [x, *planned.parameters()]) <= predicted
 
 
 def test_an_optimizer_that_may_need_all_parameters_at_once_is_refused(state_on_host):
