@@ -28,6 +28,11 @@ def planned_model(runner: ModelRunner) -> Any:
     return planned
 
 
+def runner_of(planned: nn.Module) -> ModelRunner:
+    runner: ModelRunner = getattr(planned, _RUNNER)
+    return runner
+
+
 def original(model: nn.Module) -> nn.Module:
     runner: ModelRunner | None = getattr(model, _RUNNER, None)
     return model if runner is None else runner.model

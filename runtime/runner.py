@@ -22,6 +22,7 @@ from meshplan.adapters.pytorch.trace.dynamo import MISS
 from meshplan.runtime.budget import Budget, Plans
 from meshplan.runtime.calls.deferred import Backwards, DeferredStep
 from meshplan.runtime.calls.guarded import GuardedCalls
+from meshplan.runtime.calls.repeated import RepeatedCall, bare_result
 from meshplan.runtime.calls.traced import Traced
 from meshplan.runtime.compiling.fusing import fusing
 from meshplan.runtime.lowering.executable import Executable
@@ -51,6 +52,9 @@ class ModelRunner:
         """Whether the model's Python may see its tensors as they are."""
         self.is_in_use = False
         """Whether the loop has taken a parameter or a submodule from the planned model."""
+        self.repeats = False
+        """Whether every call is taken to go as the first, as in a trial. See `RepeatedCall`."""
+        self._first_call: RepeatedCall | None = None
         self._forward: Callable[..., Any] = model.forward
         self._binder = Binder(model, plans.settings.loss_fn)
         self._budget = Budget(model, plans, self._lowered)
@@ -137,10 +141,25 @@ class ModelRunner:
         return executable
 
     def _with_plan(self, invocation: Invocation) -> Any:
-        if (result := self.guarded(invocation)) is not MISS:
+        if (result := self._without_python(invocation)) is not MISS:
             return result
+        step, traced = self._recorded(invocation, self._evaluator())
+        own, outputs = self._pass(traced)
+        result = step.result(outputs, self.plain)
+        own.watch(outputs)
+        return result
+
+    def _without_python(self, invocation: Invocation) -> Any:
+        """What the model returns, or `MISS` if its Python must run."""
+        if self._first_call:
+            return bare_result(self.run(self._first_call.on(invocation)))
+        return MISS if self.repeats else self.guarded(invocation)
+
+    def _recorded(
+        self, invocation: Invocation, evaluator: StepEvaluator
+    ) -> tuple[DeferredStep, Traced]:
         with internals.collector_paused():
-            step = DeferredStep(*self.tracing_for(invocation), self._evaluator())
+            step = DeferredStep(*self.tracing_for(invocation), evaluator)
             traced = step.record(
                 self.model,
                 self._forward,
@@ -149,10 +168,10 @@ class ModelRunner:
                 self.shares_memory,
                 self._backwards,
             )
-        own, outputs = self._pass(traced)
-        result = step.result(outputs, self.plain)
-        own.watch(outputs)
-        return result
+        if self.repeats:
+            self._first_call = RepeatedCall(invocation, traced)
+            traced = self._first_call.on(invocation)
+        return step, traced
 
     def _evaluator(self) -> StepEvaluator:
         return StepEvaluator(self._budget.room_bytes)

@@ -21,7 +21,6 @@ from meshplan.adapters.pytorch.step import CapturedStep, capture_step
 from meshplan.adapters.pytorch.trace.dynamo import MISS
 from meshplan.adapters.pytorch.trace.tracing import OUTPUT, find_loss
 from meshplan.runtime.budget import PROGRAMS_KEPT, VARIANTS_KEPT, Plans
-from meshplan.runtime.calls.deferred import DeferredStep
 from meshplan.runtime.calls.guarded import TraceQuota
 from meshplan.runtime.calls.traced import Traced
 from meshplan.runtime.distributed import batches
@@ -196,14 +195,10 @@ class PipelineRunner(ModelRunner):
         }
 
     def _trace(self, invocation: Invocation) -> Any:
-        if (result := self.guarded(invocation)) is not MISS:
+        if (result := self._without_python(invocation)) is not MISS:
             return result
         evaluator = _InputsOnly(self._mesh.stage)
-        with internals.collector_paused():
-            step = DeferredStep(*self.tracing_for(invocation), evaluator)
-            traced = step.record(
-                self.model, self._forward, invocation, self.starts, False, self._backwards
-            )
+        step, traced = self._recorded(invocation, evaluator)
         outputs = self.run(traced)
         changed = {value.name for value in self._traced[-1].step.program.changed}
         if stale := changed & evaluator.read:

@@ -18,6 +18,7 @@ from meshplan.runtime.distributed.collectives.mesh import RankMesh
 from meshplan.runtime.distributed.parameters.dtensors import local_part
 from meshplan.runtime.measure import peak_bytes
 from meshplan.runtime.pipelines.absent import Absent
+from meshplan.runtime.planned import runner_of
 from meshplan.runtime.profile.machine import started_ranks
 from meshplan.runtime.profile.subject import fill, subject_of
 from meshplan.schemas.errors import InputError, MeshplanError
@@ -73,7 +74,7 @@ def trial_on(
     try:
         report("Building the model")
         loop = _Loop(source, plan, ranks, device)
-        report("Tracing the first step")
+        report("Recording the first step")
         loop.step()
         report("Measuring memory")
         tensor_bytes, times_s = loop.peak_bytes(), list[float]()
@@ -119,6 +120,7 @@ class _Loop:
             torch.backends.cuda.matmul.fp32_precision = "tf32"
         mesh, compiles = ranks.mesh if ranks else None, options.fused or record.fused
         self._model = apply(model, plan, mesh=mesh, inputs="whole", compile=compiles)
+        runner_of(self._model).repeats = True
         if ranks and is_blank:
             fill(self._model, device, ranks.mesh.get_rank())
         self._call, self._device = call.on(lambda _, tensor: tensor.to(device)), device

@@ -1,6 +1,7 @@
 """`meshplan profile --plan`. Steps really run, but a clock that is patched says how long for."""
 
 import json
+from itertools import count
 from unittest.mock import patch
 
 import pytest
@@ -11,12 +12,13 @@ from typer.testing import CliRunner
 import meshplan
 from meshplan.adapters.pytorch import capture_source
 from meshplan.cli.app import app
+from meshplan.runtime.passes import Pass
 from meshplan.runtime.profile import subject, trial
 from meshplan.schemas.request import Options
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
 
-pytestmark = pytest.mark.usefixtures("without_dynamo", "two_threads")
+pytestmark = pytest.mark.usefixtures("two_threads")
 FACTORY = f"py:{__name__}:small"
 STEP_S = 0.25
 LLAMA = {
@@ -73,9 +75,11 @@ def test_planning_again_predicts_what_was_measured(tmp_path, monkeypatch, small_
     monkeypatch.setattr(subject, "SMALL_MODEL_BYTES", small_bytes)
     graph = capture_source(FACTORY, batch=16, target="cpu", precision="fp32")
     plan, path = planned(graph, accumulate=3), tmp_path / "devices.json"
-    Small.calls = 0
+    Small.calls, passes, run = 0, count(), Pass.run
+    monkeypatch.setattr(Pass, "run", lambda own: (next(passes), run(own))[1])
     found = json.loads(command(tmp_path, plan, FACTORY, "--json", "-o", path))
-    assert Small.calls == 3 * 3  # a step each to trace, for memory and for time
+    assert next(passes) == 3 * 3  # a step each to record, for memory and for time
+    assert Small.calls == 1
     assert found["predicted"]["step_time_s"] == plan.summary.step_time_s < STEP_S / 10
     assert found["measured"]["peak_bytes"] == pytest.approx(plan.summary.peak_bytes, rel=0.02)
     again = planned(graph, meshplan.Devices.load(path), accumulate=3).summary
