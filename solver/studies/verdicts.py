@@ -1,11 +1,13 @@
 """Ranks the set-ups of a search, gives the gap over all of them, and says why each one lost."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
 from meshplan.schemas.studies import Setup, SetupSearch
 from meshplan.schemas.summary import TimeSplit
 from meshplan.schemas.units import format_bytes, format_seconds
+from meshplan.solver.search.bounds import ROUNDING, UnsoundBoundWarning
 from meshplan.solver.studies.study import StudyAttempt
 
 _PARTS = {
@@ -24,7 +26,7 @@ def concluded(
     attempts: Sequence[StudyAttempt],
     other_bound_s: float = math.inf,
 ) -> SetupSearch:
-    """The search with these set-ups. `other_bound_s` holds for those that are not listed."""
+    """The search with these set-ups. `other_bound_s` holds for all that their summaries omit."""
     ended = not any(attempt.is_open for attempt in attempts)
     ranked = sorted(setups, key=lambda s: (time_s(s), s.estimate_s or math.inf, s.bound_s))
     best = ranked[0] if ranked and ranked[0].step_time_s is not None else None
@@ -37,6 +39,8 @@ def concluded(
         return setup.model_copy(update={"verdict": _verdict(setup, best)})
 
     bound_s = min([best_s, other_bound_s, *map(_bound_s, setups)])
+    if any(refutation(s.bound_s, time_s(s)) for s in setups):
+        bound_s = 0.0  # The others' bounds come from the same formula.
     return SetupSearch(
         global_batch=global_batch,
         ended=ended,
@@ -45,6 +49,18 @@ def concluded(
         gap=1 - bound_s / best_s if best and best_s else None,
         jobs=tuple(sorted({attempt.job_id for attempt in attempts if attempt.job_id})),
     )
+
+
+def refutation(bound_s: float, plan_s: float) -> str | None:
+    """Warns of a bound that is above a plan which it covers, and returns that warning."""
+    if bound_s <= plan_s * (1 + ROUNDING):
+        return None
+    text = (
+        f"A bound of {bound_s:.9g} s was above a real plan's {plan_s:.9g} s, so the set-up's bound "
+        "was discarded. This is a fault in meshplan; please report it. The plan itself is verified."
+    )
+    warnings.warn(text, UnsoundBoundWarning, stacklevel=1)
+    return text
 
 
 def time_s(setup: Setup) -> float:

@@ -20,14 +20,12 @@ from meshplan.simulator.resolve import stage_options
 from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.studies.rewriting import tied_layout
 from meshplan.solver.studies.study import with_options
+from meshplan.solver.studies.verdicts import refutation
 
 Cuts = tuple[int, ...]
 """The first unit of each stage, and then the number of units."""
 
-SEARCH_SPACE = (
-    "This set-up, with the cuts that were tried. Where a rank has several stages, each keeps to "
-    "its share of the memory. Within a stage: "
-)
+SEARCH_SPACE = "This set-up, with the cuts that were tried. Within a stage: "
 
 
 def unpipelined_request(whole: Request, degrees: Degrees, passes: int) -> Request:
@@ -106,12 +104,15 @@ def pipeline_summary(
 
 
 def with_bound(summary: Summary, bound_s: float) -> Summary:
-    """Stages that lend each other memory may beat the bound for their shares, which then yields."""
-    time_s = summary.step_time_s or 0.0
-    bound_s = min(bound_s, time_s)
+    """The summary with this bound; or, if its plan refutes that, with none and a warning."""
+    time_s, warnings = summary.step_time_s or 0.0, summary.warnings
+    if text := refutation(bound_s, time_s):
+        bound_s, warnings = 0.0, (*warnings, text)
+    bound_s = min(bound_s, time_s)  # They may differ by rounding.
     gap = 1 - bound_s / time_s if time_s else 0.0
     status = "optimal" if gap <= OPTIMAL_GAP else "feasible"
-    return summary.model_copy(update={"lower_bound_s": bound_s, "gap": gap, "status": status})
+    changes = {"lower_bound_s": bound_s, "gap": gap, "status": status, "warnings": warnings}
+    return summary.model_copy(update=changes)
 
 
 def pipeline_refusal(whole: Request, degrees: Degrees, stage: Summary) -> Summary:

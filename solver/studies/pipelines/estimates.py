@@ -61,12 +61,16 @@ class Estimates:
 
     def is_too_large(self, candidate: Candidate) -> bool:
         """Whether the model's state cannot fit, though it were shared evenly by all devices."""
-        whole, request = self._whole, self.request
-        size_bytes = whole.dense_bytes + whole.expert_bytes
-        size_bytes += whole.gradient_bytes * (candidate.shape.micro_batches > 1)
+        return self.least_state_bytes(candidate.shape, self._whole) / candidate.pp > self.room_bytes
+
+    def least_state_bytes(self, shape: Shape, costs: Costs) -> float:
+        """What some device of a rank holds throughout the step for these pieces, under any plan."""
+        request = self.request
+        size_bytes = costs.dense_bytes + costs.expert_bytes
+        size_bytes += costs.gradient_bytes * (shape.micro_batches > 1)
         may_leave = request.may_offload and request.options.deep and not request.recipes
-        size_bytes += whole.state_bytes * (not may_leave)
-        return size_bytes / request.devices.count > self.room_bytes
+        size_bytes += costs.state_bytes * (not may_leave)
+        return size_bytes / shape.devices
 
     def least_pass_s(self, shape: Shape, costs: Costs) -> float:
         shared_s = shape.rows * costs.row_s + costs.weights_s
@@ -109,7 +113,7 @@ class Estimates:
                 backward_s=load.pass_s * (1 - FORWARD_SHARE),
                 optimizer_s=load.optimizer_s,
                 sent_forward_bytes=self.sent_bytes(shape, end),
-                sent_backward_bytes=self.sent_bytes(shape, start),
+                sent_backward_bytes=self.returned_bytes(shape, start),
             )  # type: ignore[call-arg]
             for load, (start, end) in zip(stages, pairwise(cuts), strict=True)
         ]
@@ -141,6 +145,10 @@ class Estimates:
     def sent_bytes(self, shape: Shape, cut: int) -> int:
         """What crosses before this piece. The last piece sends nothing, so -1 stands for none."""
         return int(self.outline.pieces[cut - 1].sent_row_bytes * _rows_each(shape))
+
+    def returned_bytes(self, shape: Shape, cut: int) -> int:
+        """What this piece sends back to the one before it."""
+        return int(self.outline.pieces[cut].returned_row_bytes * _rows_each(shape))
 
     def load(self, shape: Shape, costs: Costs, in_flight: float, stages: float = 1) -> Load:
         """The fastest of the ways to hold the state, for a rank with these pieces in its stages."""

@@ -57,6 +57,7 @@ class Piece(NamedTuple):
 
     costs: Costs
     sent_row_bytes: float
+    returned_row_bytes: float
     passing_row_bytes: float
     weight_bytes: int
     remaking: tuple[tuple[float, float], ...]
@@ -74,21 +75,24 @@ class Outline:
         graph = chain.graph
         self.units = (0, *chain.cuts, len(chain))
         self.rows, self.tied = batch_of(graph), tied_parameters(chain)
-        self.traits = traits_of(graph)._replace(is_tied=bool(self.tied))
         self._rates = throughput(graph, request, 1.0)
         spans = list(pairwise(self.units))
         self.kinds, self._pair_kinds = _kinds(chain, spans)
-        found: dict[int, Piece] = {}
-        for kind, span in zip(self.kinds, spans, strict=True):
-            if kind not in found:
+        borrowed = [_borrowed(chain, span) for span in spans]
+        self.traits = traits_of(graph)._replace(is_tied=bool(self.tied) or any(borrowed))
+        found: dict[tuple[int, frozenset[str]], Piece] = {}
+        for kind, others, span in zip(self.kinds, borrowed, spans, strict=True):
+            if (kind, others) not in found:
                 few, many = (stage_graph(chain, *span, dims.at(n)) for n in (1, max(2, most_rows)))
-                found[kind] = _piece(chain, span, few, many, max(2, most_rows), request)
-        self.pieces = [found[kind] for kind in self.kinds]
+                found[kind, others] = _piece(chain, others, few, many, max(2, most_rows), request)
+        self.pieces = [found[key] for key in zip(self.kinds, borrowed, strict=True)]
         self._sums = list(accumulate((p.costs for p in self.pieces), Costs.plus, initial=Costs()))
         self._ops = list(accumulate(map(len, chain.ops_of), initial=0))
         self.ops = len(graph.ops)
-        heaviest = max(found, key=lambda kind: self.kinds.count(kind) * found[kind].costs.row_s)
-        self.typical = self.kinds.index(heaviest)
+        counts = Counter(self.kinds)
+        self.typical = max(
+            range(len(spans)), key=lambda at: counts[self.kinds[at]] * self.pieces[at].costs.row_s
+        )
         self.key_heads = math.gcd(*(piece.key_heads for piece in found.values()))
         self.length = math.gcd(*(piece.length for piece in found.values()))
         self.experts = math.gcd(*(piece.experts for piece in found.values()))
@@ -136,17 +140,25 @@ def _kinds(chain: Chain, spans: list[tuple[int, int]]) -> tuple[list[int], list[
     return kinds, [numbers.setdefault(pair, len(numbers)) for pair in pairs]
 
 
+def _borrowed(chain: Chain, span: tuple[int, int]) -> frozenset[str]:
+    """The parameters, trained or frozen, that these units share with earlier ones."""
+    return frozenset(
+        name
+        for name, units in chain.units_of_parameter.items()
+        if len(units) > 1 and min(units) < span[0] and not units.isdisjoint(range(*span))
+    )
+
+
 def _piece(
-    chain: Chain, span: tuple[int, int], few: Graph, many: Graph, rows: int, request: Request
+    chain: Chain, others: frozenset[str], few: Graph, many: Graph, rows: int, request: Request
 ) -> Piece:
     """The figures of a piece, from its graphs for one row and for many.
 
     No time is more than the piece takes at any batch between them, so that they give a bound.
+    The parameters `others` count in the first piece that has them.
     """
     prices, launch_s = Prices(_lone_device(request)), request.devices.launch_s
     tensors, base, weights = few.tensor_by_name, few.base_of_view, weight_tensors(few)
-    # A tied parameter counts in the first piece that has it.
-    others = {name for name in chain.sums if min(chain.units_of_parameter[name]) < span[0]}
     own = [t for t in few.tensors if (t.gradient_of or t.state_of or t.name) not in others]
     of_others = {op.name for name in others for op in chain.optimizer_ops.get(name, ())}
     total, row_s = defaultdict[str, float](float), dict[str, float]()
@@ -202,6 +214,7 @@ def _piece(
     return Piece(
         costs,
         sum(size(op.outputs) for op in few.ops if (op.kind, op.phase) == (SEND, "forward")),
+        sum(size(op.outputs) for op in few.ops if (op.kind, op.phase) == (SEND, "backward")),
         max(size(op.inputs + op.outputs) for op in few.ops if op.phase != "optimizer"),
         max((t.size_bytes for t in own if t.role == "parameter"), default=0),
         _remaking(kept, costs),

@@ -14,25 +14,22 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from meshplan.schemas.errors import MeshplanError
 from meshplan.schemas.request import MOST_IN_FLIGHT, MOST_PASSES, Request
 from meshplan.schemas.studies import DEFAULT_MAX_SOLVES, JOBS_PER_SETUP, MOST_JOBS, SetupRequest
-from meshplan.schemas.summary import Summary
 from meshplan.solver.studies.pipelines import assembly
-from meshplan.solver.studies.pipelines.assembly import Cuts
 from meshplan.solver.studies.pipelines.candidates import Candidate, Shape, candidates
-from meshplan.solver.studies.pipelines.cuts import offered_cuts
 from meshplan.solver.studies.pipelines.estimates import Estimates, Load
 from meshplan.solver.studies.pipelines.outline import Costs, Outline
-from meshplan.solver.studies.pipelines.sharing import Shared, Sharing
+from meshplan.solver.studies.pipelines.settling import Effort, Result, Settling
 from meshplan.solver.studies.pipelines.solves import Demand, Solves, Waiting, side_by_side
 from meshplan.solver.studies.study import StudyAttempt, Trial, with_options
 
 # Without a time limit, the seconds of all solves together: after which no more probes begin, within
 # which the set-ups are to end, and within which even unlikely set-ups are worth a try.
 PROBING_S, SOLVING_S, CHEAP_S = 30.0, 85.0, 10.0
-# A pipeline among others is given up if its stages have taken this long and do not fit yet.
-REPAIRING_S = 40.0
+# A pipeline among others that does not fit yet gets no more repairs once its stages have taken so
+# long, and no other cuts after so long.
+REPAIRING_S, RECUTTING_S = 40.0, 10.0
 # Without a time limit, a solve has so many seconds, and so many more for each op, up to a most.
 LEAST_SOLVE_S, SOLVE_S_PER_OP, MOST_SOLVE_S = 2.0, 1.5e-3, 25.0
 # A stage's seconds are counted as work, which load does not change, and may take this much longer.
@@ -53,20 +50,6 @@ POLISHED_LEVELS = 4
 class Ranked(NamedTuple):
     estimate_s: float
     candidate: Candidate
-
-
-class Result(NamedTuple):
-    """How the solves of a set-up ended. A pipeline with a plan has its cuts and their stages."""
-
-    summary: Summary | None
-    error: MeshplanError | None = None
-    cuts: Cuts = ()
-    stages: tuple[Summary, ...] = ()
-
-    @property
-    def time_s(self) -> float:
-        time_s = self.summary.step_time_s if self.summary else None
-        return math.inf if time_s is None else time_s
 
 
 @dataclass
@@ -99,12 +82,10 @@ class DegreeSearch:
         self._is_thorough = asked.time_limit_s is not None or asked.max_solves > DEFAULT_MAX_SOLVES
         self._most_jobs = min(MOST_JOBS, JOBS_PER_SETUP * max(asked.max_solves, DEFAULT_MAX_SOLVES))
         self._corrected: dict[tuple[object, ...], dict[Candidate, float]] = {}
-        self._cuts: dict[Candidate, list[tuple[float, Cuts]]] = {}
-        self._sharings: dict[tuple[Candidate, Cuts], Sharing] = {}
-        self._summaries: dict[tuple[object, ...], Summary] = {}
+        self._pipelines: dict[Candidate, Settling] = {}
 
     def course(self, attempts: Sequence[StudyAttempt]) -> Course:
-        course = Course(Solves(attempts))
+        course = Course(Solves(attempts, self._work if self.request.options.work_limit else None))
         try:
             if len(self._rough_s) > (self.asked.max_solves if self._is_thorough else 1):
                 self._probe(course)
@@ -126,15 +107,22 @@ class DegreeSearch:
         # A recipe's solve ends by itself, and one that is cut short misprices the set-up.
         is_limited = self.asked.time_limit_s is None or demand.purpose == "probe"
         if is_limited and not candidate.shape.recipe:
-            limit_s = self._limit_s(outline.ops_in(*pieces)) * (
-                PROBE_SHARE if demand.purpose == "probe" else 1
-            )
-            if demand.pieces and request.options.work_limit is None:
+            limit_s = self._work(demand)
+            if whole.options.work_limit:  # No clock of ours may end the solve before its count.
+                request = with_options(request, work_limit=limit_s)
+                limit_s = max(whole.time_limit_s, SLOWEST_WORK * limit_s)
+            elif demand.pieces:
                 request, limit_s = with_options(request, work_limit=limit_s), SLOWEST_WORK * limit_s
             limit_s = min(limit_s, self.asked.time_limit_s or math.inf)
             request = request.model_copy(update={"time_limit_s": limit_s})
         units = demand.pieces and (outline.units[pieces[0]], outline.units[pieces[1]])
         return Trial(request, candidate.shape.rows, units=units, key=demand.key)
+
+    def _work(self, demand: Demand) -> float:
+        """The seconds, or the units of work, that a solve has unless the user gives a time."""
+        limit_s = self._limit_s(self.outline.ops_in(*demand.pieces or (0, len(self.outline))))
+        limit_s *= PROBE_SHARE if demand.purpose == "probe" else 1
+        return min(limit_s, self.request.options.work_limit or math.inf)
 
     def rough_estimates(self, course: Course) -> dict[Candidate, float]:
         """For each set-up that may fit, its estimate before any choice of cuts; the least first."""
@@ -167,15 +155,15 @@ class DegreeSearch:
         for candidate, estimate_s in islice(rough.items(), count + MOST_CUT):
             if len(ranked) >= count and ranked[count - 1].estimate_s <= estimate_s:
                 break
-            if cuts := self._offered(candidate):
+            if cuts := self._pipeline(candidate).offered:
                 factor = estimate_s / (self._rough_s[candidate] or 1.0)
                 bisect.insort(ranked, Ranked(cuts[0][0] * factor, candidate), key=_time_of)
         return ranked
 
-    def _offered(self, candidate: Candidate) -> list[tuple[float, Cuts]]:
-        if candidate not in self._cuts:
-            self._cuts[candidate] = offered_cuts(self.estimates, candidate)
-        return self._cuts[candidate]
+    def _pipeline(self, candidate: Candidate) -> Settling:
+        if candidate not in self._pipelines:
+            self._pipelines[candidate] = Settling(self.estimates, candidate, self.asked.step_rows)
+        return self._pipelines[candidate]
 
     def _probe(self, course: Course) -> None:
         probes = 0
@@ -228,7 +216,12 @@ class DegreeSearch:
         while due := self._next(course, ranked):
             settle = partial(self._settle, course, best_s=course.best_s, polishes=self._is_thorough)
             side_by_side(settle, due)
-        if not self._is_thorough and course.best_s < math.inf:
+        if self._is_thorough:
+            return
+        for each in list(results):  # While nothing fits, the time that is left goes to other cuts.
+            if course.best_s == math.inf and self._has_time(course, SOLVING_S):
+                self._settle(course, each, math.inf, polishes=not self._is_full(course))
+        if course.best_s < math.inf:
             best = min(results, key=lambda each: results[each].time_s)
             self._settle(course, best, course.best_s, polishes=True)
 
@@ -268,55 +261,17 @@ class DegreeSearch:
         )
 
     def _settle(self, course: Course, candidate: Candidate, best_s: float, polishes: bool) -> None:
-        """Solves a set-up with each of its cuts that may beat both `best_s` and the others."""
         if candidate.pp == 1:
             (attempt,) = course.solves.of([Demand(candidate)])
             course.results[candidate] = Result(attempt.summary, attempt.error)
             return
-        found, bounds = list[Result](), list[float]()
         is_one_of_many = len(self._rough_s) > 1 and not self._is_thorough
-        repairing_s = REPAIRING_S if is_one_of_many else math.inf
-        for _, cuts in self._offered(candidate):
-            bounds.append(self.estimates.bound_s(candidate, cuts))
-            if found and bounds[-1] >= min(best_s, *(result.time_s for result in found)):
-                continue
-            levels = POLISHED_LEVELS * (1 + self._is_thorough) * polishes
-            shared = self._sharing(candidate, cuts).solve(course.solves, levels, repairing_s)
-            found.append(self._result(candidate, cuts, shared))
-            if found[-1].stages:
-                # A solve for the pass has the optimizer in its bound, which takes less than a step.
-                excess_s = candidate.pp * found[-1].time_s / MOST_PASSES
-                bounds[-1] = max(bounds[-1], shared.bound_s - excess_s)
-            elif _is_impossible(found[-1]):
-                bounds[-1] = math.inf
-        best = min(found, key=lambda result: (result.time_s, _is_impossible(result)))
-        if best.summary and best.stages:
-            best = best._replace(summary=assembly.with_bound(best.summary, min(bounds)))
-        course.results[candidate] = best
-
-    def _sharing(self, candidate: Candidate, cuts: Cuts) -> Sharing:
-        if (candidate, cuts) not in self._sharings:
-            self._sharings[candidate, cuts] = Sharing(self.estimates, candidate, cuts)
-        return self._sharings[candidate, cuts]
-
-    def _result(self, candidate: Candidate, cuts: Cuts, shared: Shared) -> Result:
-        request = with_options(self.request, recipe=candidate.shape.recipe)
-        outline, stages = self.outline, shared.stages
-        if shared.refusal:
-            return Result(assembly.pipeline_refusal(request, candidate.degrees, shared.refusal))
-        if not stages:
-            return Result(None, shared.error)
-        key = (candidate, cuts, *(stage.plan_id for stage in stages))
-        if key not in self._summaries:
-            units = tuple(outline.units[cut] for cut in cuts)
-            ties = assembly.ties_of(outline.tied, units, stages[0].request)
-            table = candidate.timetable(request)
-            summary = assembly.pipeline_summary(
-                request, table, candidate.degrees, units, stages, ties
-            )
-            rates = outline.throughput(self.asked.step_rows, summary.step_time_s or 0.0)
-            self._summaries[key] = summary.model_copy(update={"throughput": rates})
-        return Result(self._summaries[key], None, cuts, stages)
+        effort = Effort(
+            levels=POLISHED_LEVELS * (1 + self._is_thorough) * polishes,
+            repairing_s=REPAIRING_S if is_one_of_many else math.inf,
+            recutting_s=RECUTTING_S if is_one_of_many and not polishes else math.inf,
+        )
+        course.results[candidate] = self._pipeline(candidate).settle(course.solves, best_s, effort)
 
 
 _OPEN = Result(None)
@@ -324,7 +279,3 @@ _OPEN = Result(None)
 
 def _time_of(ranked: Ranked) -> float:
     return ranked.estimate_s
-
-
-def _is_impossible(result: Result) -> bool:
-    return bool(result.summary and result.summary.status == "infeasible")

@@ -3,6 +3,9 @@
 A stage's plan is legal with any number of passes in flight, so like stages draw on one menu of
 plans. The first is solved for the stage that has least room. If a rank is then over its budget,
 its stages are solved again for less; and to polish, stages with more room get plans of their own.
+
+Stages of one rank may lend each other memory, so the bound of a solve for a share says nothing of
+the pipeline. Only one that had all the room that its stage could ever get does.
 """
 
 import math
@@ -34,12 +37,17 @@ Kind = tuple[int, int]
 
 
 class Shared(NamedTuple):
-    """The summary of each stage's plan and a bound on the step; or else why there is none."""
+    """The summary of each stage's plan and a bound on the step; or else why there is none.
+
+    `overfull` has the ranks that are in the way, each with the budget that it is known to need.
+    """
 
     stages: tuple[Summary, ...] = ()
     bound_s: float = 0.0
     refusal: Summary | None = None
     error: MeshplanError | None = None
+    overfull: tuple[tuple[int, int | None], ...] = ()
+    spent_s: float = 0.0
 
 
 class _Solved(NamedTuple):
@@ -67,7 +75,10 @@ class Sharing:
             max(need / sum(needs[at % table.ranks :: table.ranks]), 1 / candidate.vpp)
             for at, need in enumerate(needs)
         ]
+        self._costs = [estimates.outline.costs(*ends) for ends in pairwise(cuts)]
+        self._rooms = list(map(self._room_bytes, range(table.ranks)))
         self._first = [self._first_demand(at) for at in range(table.stages)]
+        self._roomy = list(map(self._roomiest, range(table.stages)))
         self._choices: dict[Hashable, tuple[list[Summary], int]] = {}
 
     def solve(self, solves: Solves, levels: int, repairing_s: float) -> Shared:
@@ -80,15 +91,19 @@ class Sharing:
         for _ in range(1 + MOST_REPAIRS):
             if error := self._add(solves, due, menus):
                 return Shared(error=error)
-            spent_s = sum(each.summary.solve_time_s for menu in menus.values() for each in menu)
+            spent_s = sum(solves.cost_s(each.demand) for menu in menus.values() for each in menu)
             if self._is_fixed or spent_s > repairing_s or not (due := self._repairs(menus)):
                 break
-        if refusal := self._refusal(menus):
-            return Shared(refusal=refusal)
-        passes = self._polish(solves, menus, levels) if levels and not self._is_fixed else []
+        if refusals := self._refusals(menus):
+            overfull = tuple((rank, each.min_memory_bytes) for rank, each in refusals)
+            proof = (each for _, each in refusals if each.status == "infeasible")
+            return Shared(refusal=next(proof, refusals[0][1]), overfull=overfull, spent_s=spent_s)
+        proofs = self._polish(solves, menus, levels) if levels and not self._is_fixed else []
+        return Shared(self._chosen(menus), self._bound_s(menus, proofs))
+
+    def _chosen(self, menus: dict[Kind, list[_Solved]]) -> tuple[Summary, ...]:
         chosen = [self._choose(rank, menus)[0] for rank in range(self._table.ranks)]
-        stages = tuple(stage for lap in zip(*chosen, strict=True) for stage in lap)
-        return Shared(stages, self._bound_s(menus, passes))
+        return tuple(stage for lap in zip(*chosen, strict=True) for stage in lap)
 
     def _passes_of(self, at: int) -> float:
         """A stage's passes in flight; for like stages of one rank, their average."""
@@ -96,14 +111,21 @@ class Sharing:
         alike = [count for stage, count in most.items() if self.kinds[stage] == self.kinds[at]]
         return sum(alike) / len(alike)
 
+    def _room_bytes(self, rank: int) -> int:
+        """What a rank has for its stages, beside its reserve and its transfers."""
+        estimates, shape, cuts = self._estimates, self._candidate.shape, self._cuts
+        sent_bytes = max(
+            max(
+                estimates.returned_bytes(shape, cuts[at]), estimates.sent_bytes(shape, cuts[at + 1])
+            )
+            for at in self._table.stages_of(rank)
+        )
+        return estimates.room_bytes - (most_waiting(*self._table[1:], rank) + 2) * sent_bytes
+
     def _first_demand(self, at: int) -> Demand:
         """The stage is solved as if its rank had so many like it that its share came about."""
-        estimates, shape, share = self._estimates, self._candidate.shape, self._shares[at]
-        own = self._table.stages_of(at % self._table.ranks)
-        ends = (cut for stage in own for cut in self._cuts[stage : stage + 2])
-        buffers = most_waiting(*self._table[1:], at % self._table.ranks) + 2
-        sent_bytes = max(estimates.sent_bytes(shape, cut) for cut in ends)
-        room_bytes = estimates.room_bytes - buffers * sent_bytes
+        estimates, share = self._estimates, self._shares[at]
+        room_bytes = self._rooms[at % self._table.ranks]
         copies = max(1, int(min(1 / share + ROUNDING, MOST_IN_FLIGHT / self._in_flight[at])))
         in_flight = min(math.ceil(copies * self._in_flight[at]), MOST_IN_FLIGHT)
         budget_bytes = estimates.request.devices.reserve_bytes
@@ -111,6 +133,19 @@ class Sharing:
         if self._is_fixed:  # Only its rank is held to the budget.
             budget_bytes = MAX_BYTES
         return Demand(self._candidate, self.kinds[at], in_flight, max(1, budget_bytes), copies)
+
+    def _roomiest(self, at: int) -> Demand:
+        """The stage with all that its rank's other stages must leave, whatever their plans."""
+        estimates, rank = self._estimates, at % self._table.ranks
+        others_bytes = sum(
+            estimates.least_state_bytes(self._candidate.shape, self._costs[other])
+            for other in self._table.stages_of(rank)
+            if other != at
+        )
+        budget_bytes = estimates.request.devices.reserve_bytes + self._rooms[rank]
+        budget_bytes = max(1, budget_bytes - math.floor(others_bytes))
+        in_flight = min(self._most[rank][at], MOST_IN_FLIGHT)
+        return Demand(self._candidate, self.kinds[at], in_flight, budget_bytes)
 
     def _by_kind(self) -> list[list[int]]:
         """Like stages, each list from the one with the least room for each pass in flight."""
@@ -174,7 +209,7 @@ class Sharing:
     ) -> list[_Solved]:
         """Solves for the stages with the least and the most room, and then for some between.
 
-        Returns the solve that bounds a pass through the commonest stage, and so the bubble.
+        Returns the solves that serve only the bound.
         """
 
         def demands(stages: list[int]) -> list[Demand]:
@@ -185,9 +220,8 @@ class Sharing:
 
         by_kind = self._by_kind()
         ends = demands([at for stages in by_kind for at in (stages[0], stages[-1])])
-        early = max(([at for at in own if at < self._table.ranks - 1] for own in by_kind), key=len)
-        passes = [self._first[early[-1]]._replace(purpose="pass")]
-        attempt = solves.of(passes + ends)[0]
+        due = self._proofs(menus)
+        attempts = solves.of(due + ends)
         self._add(solves, ends, menus)
         between: list[int] = []
         for stages in by_kind:
@@ -198,7 +232,27 @@ class Sharing:
                     loads[n * (len(loads) - 1) // (levels - 1)] for n in range(1, levels - 1)
                 } - {loads[0], loads[-1]}
         self._add(solves, demands(sorted(between)), menus)
-        return [_Solved(passes[0], attempt.summary)] if attempt.summary else []
+        return [_Solved(d, a.summary) for d, a in zip(due, attempts, strict=False) if a.summary]
+
+    def _proofs(self, menus: dict[Kind, list[_Solved]]) -> list[Demand]:
+        """Solves that bound a pass through the commonest early stage, and the slowest rank."""
+
+        def for_all(stages: Iterable[int]) -> Demand:
+            each = [self._roomy[at] for at in stages]
+            in_flight = min(demand.in_flight for demand in each)
+            return max(each, key=lambda demand: demand.budget_bytes)._replace(in_flight=in_flight)
+
+        ranks, by_kind = self._table.ranks, self._by_kind()
+        early = max(([at for at in own if at < ranks - 1] for own in by_kind), key=len)
+        due = [for_all(early)._replace(purpose="pass")]
+        if self._candidate.vpp > 1:
+            plans = self._chosen(menus)
+            pass_s = [own.forward_s + own.backward_s for own in map(_figures, plans)]
+            own_s = [plan.step_time_s or 0.0 for plan in plans]
+            last = max(range(ranks), key=lambda r: sum(pass_s[:r]) + sum(own_s[r::ranks]))
+            kinds = self.kinds[last::ranks]
+            due += [for_all(own) for own in by_kind if self.kinds[own[0]] in kinds]
+        return due
 
     def _choose(self, rank: int, menus: dict[Kind, list[_Solved]]) -> tuple[list[Summary], int]:
         """The plans of a rank's stages, and its slack: the leanest, then faster ones that fit."""
@@ -235,40 +289,39 @@ class Sharing:
             for at, own in zip(self._table.stages_of(rank), map(_figures, plans), strict=True)
         )
 
-    def _refusal(self, menus: dict[Kind, list[_Solved]]) -> Summary | None:
-        """The summary of a stage without a plan, or of one on a rank that is over its budget."""
-        whole_bytes = self._estimates.request.memory_budget_bytes
-        for menu in menus.values():
-            if not _plans(menu):
+    def _refusals(self, menus: dict[Kind, list[_Solved]]) -> list[tuple[int, Summary]]:
+        """The ranks with a stage that has no plan, or else those that are over their budget."""
+        whole_bytes, ranks = self._estimates.request.memory_budget_bytes, self._table.ranks
+        is_alone, found = self._candidate.vpp == 1, list[tuple[int, Summary]]()
+        for at, *_ in self._by_kind():
+            if not _plans(menu := menus[self.kinds[at]]):
                 demand, last = menu[-1]
-                least_bytes = last.min_memory_bytes or 0
-                is_alone = self._candidate.vpp == 1
-                extra_bytes = (whole_bytes - demand.budget_bytes) * is_alone
+                least_bytes, extra_bytes = last.min_memory_bytes, whole_bytes - demand.budget_bytes
                 least = least_bytes + extra_bytes if least_bytes and is_alone else None
-                status = last.status if is_alone else "unknown"
-                return last.model_copy(update={"status": status, "min_memory_bytes": least})
-        chosen, slack_bytes = min(
-            (self._choose(rank, menus) for rank in range(self._table.ranks)), key=lambda c: c[1]
-        )
-        if slack_bytes >= 0:
-            return None
-        status = "infeasible" if self._is_fixed else "unknown"
-        changes = {"status": status, "min_memory_bytes": whole_bytes - slack_bytes}
-        return chosen[0].model_copy(update=changes)
+                status: str = last.status if is_alone else "unknown"
+                changes = {"status": status, "min_memory_bytes": least}
+                found.append((at % ranks, last.model_copy(update=changes)))
+        for rank in () if found else range(ranks):
+            chosen, slack_bytes = self._choose(rank, menus)
+            if slack_bytes < 0:
+                status = "infeasible" if self._is_fixed else "unknown"
+                changes = {"status": status, "min_memory_bytes": whole_bytes - slack_bytes}
+                found.append((rank, chosen[0].model_copy(update=changes)))
+        return sorted(found, key=lambda pair: -(pair[1].min_memory_bytes or math.inf))
 
-    def _bound_s(self, menus: dict[Kind, list[_Solved]], passes: list[_Solved]) -> float:
-        """As `Estimates.bound_s`, with the bounds of solves that had at least a stage's room."""
-        estimates, shape, table = self._estimates, self._candidate.shape, self._table
-        costs = [estimates.outline.costs(*ends) for ends in pairwise(self._cuts)]
-        least_s = [estimates.least_pass_s(shape, own) for own in costs]
+    def _bound_s(self, menus: dict[Kind, list[_Solved]], proofs: list[_Solved]) -> float:
+        """As `Estimates.bound_s`, with the bounds of solves that had all of a stage's room."""
+        shape, table = self._candidate.shape, self._table
+        least_s = [self._estimates.least_pass_s(shape, own) for own in self._costs]
         own_s = [shape.micro_batches * pass_s for pass_s in least_s]
-        for at, room in enumerate(self._first):
-            for demand, summary in menus[self.kinds[at]]:
-                if demand.is_as_roomy(room):
-                    own_s[at] = max(own_s[at], summary.lower_bound_s or 0.0)
-            for demand, summary in passes:
-                if demand.pieces == room.pieces and demand.is_as_roomy(room):
-                    least_s[at] = max(least_s[at], (summary.lower_bound_s or 0.0) / MOST_PASSES)
+        for at, room in enumerate(self._roomy):
+            for demand, summary in menus[self.kinds[at]] + proofs:
+                if demand.pieces == room.pieces and (self._is_fixed or demand.is_as_roomy(room)):
+                    bound_s = summary.lower_bound_s or 0.0
+                    if demand.purpose == "pass":
+                        least_s[at] = max(least_s[at], bound_s / MOST_PASSES)
+                    else:
+                        own_s[at] = max(own_s[at], bound_s)
         ranks = table.ranks
         return max(sum(least_s[:rank]) + sum(own_s[rank::ranks]) for rank in range(ranks))
 

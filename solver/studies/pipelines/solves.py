@@ -4,6 +4,7 @@ A study keeps no state, so the search is written as if every solve answered at o
 from its start in each turn. A solve that has not ended raises `Waiting`.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -47,11 +48,18 @@ class Waiting(Exception):
 
 
 class Solves:
-    """The attempts so far. `used` has those that this run of the search has come to."""
+    """The attempts so far. `used` has those that this run of the search has come to.
 
-    def __init__(self, attempts: Iterable[StudyAttempt]) -> None:
+    With `work_of`, a solve counts for the work that it is allowed, and not for the seconds that it
+    took, so that the machine's load decides nothing.
+    """
+
+    def __init__(
+        self, attempts: Iterable[StudyAttempt], work_of: Callable[[Demand], float] | None = None
+    ) -> None:
         self.attempts = {attempt.trial.key: attempt for attempt in attempts}
-        self.used: dict[Hashable, StudyAttempt] = {}
+        self.used: dict[Hashable, float] = {}
+        self._work_of = work_of
 
     def of(self, demands: Sequence[Demand]) -> list[StudyAttempt]:
         """The ended attempts of demands that may be solved side by side."""
@@ -59,12 +67,19 @@ class Solves:
         pairs = list(zip(demands, found, strict=True))
         if waiting := [demand for demand, attempt in pairs if not attempt or attempt.is_open]:
             raise Waiting(waiting)
-        self.used |= {demand.key: attempt for demand, attempt in pairs if attempt}
+        self.used |= {demand.key: self.cost_s(demand) for demand in demands}
         return [attempt for attempt in found if attempt]
+
+    def cost_s(self, demand: Demand) -> float:
+        """What a solve that has ended counts for."""
+        summary = self.attempts[demand.key].summary
+        if summary is None:
+            return 0.0
+        return self._work_of(demand) if self._work_of else summary.solve_time_s
 
     @property
     def spent_s(self) -> float:
-        return sum(a.summary.solve_time_s for a in self.used.values() if a.summary)
+        return math.fsum(self.used.values())
 
 
 def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -67,6 +67,7 @@ class DegreeStudy(Study[SetupSearch]):
         count = len(course.results.keys() | jobs.keys()) + MOST_LISTED
         setups = [self._setup(course, c, bounds[c], estimates[c], jobs) for c in ranked[:count]]
         others = [bounds[each] for each in ranked[count:] if estimates[each] is not None]
+        others += [result.untried_bound_s for result in course.results.values()]
         found = concluded(search.asked.step_rows, setups, attempts, min(others, default=math.inf))
         return found.model_copy(update={"unlisted": len(ranked[count:])})
 

@@ -44,6 +44,7 @@ def test_candidates_are_jobs_for_as_many_workers_as_there_are(inside):
     assert len(api.get("/v1/jobs").json()["jobs"]) == 4
 
 
+@pytest.mark.filterwarnings("ignore:A bound of")  # No real plan is as fast as this answer.
 def test_a_set_up_keeps_its_job_when_a_later_answer_rules_it_out(inside):
     api = inside()
     api.desk.run(tables.workers.insert().values([{"id": name, "beats": 0} for name in "ab"]))
