@@ -79,7 +79,7 @@ def _verdict(setup: Setup, best: Setup | None) -> str:
     if setup is best:
         return "best"
     if setup.state == "too_large":
-        return "cannot fit, however it is sharded"
+        return setup.verdict or "cannot fit, however it is sharded"
     if setup.state == "slower":
         return f"takes at least {format_seconds(setup.bound_s)}"
     if setup.state == "untried" and setup.estimate_s:

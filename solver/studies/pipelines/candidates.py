@@ -70,6 +70,15 @@ class Candidate(NamedTuple):
         fewer, more = sorted((self.pp, self.shape.micro_batches))
         return more + (fewer - 1) / self.vpp
 
+    def is_leaner_than(self, other: "Candidate") -> bool:
+        """Whether the other cannot fit unless this does, since it only has more rows in a pass.
+
+        A step of one pass holds no summed gradients, and a pipeline's passes in flight may differ.
+        """
+        own, its = self.shape, other.shape
+        is_alike = self.pp == other.pp == 1 and (own[:5], own.recipe) == (its[:5], its.recipe)
+        return is_alike and own.micro_batch < its.micro_batch and its.micro_batches > 1
+
     def timetable(self, request: Request) -> Timetable:
         """One rank alone runs each backward after its forward, as 1F1B does."""
         schedule = self.schedule or "1f1b"

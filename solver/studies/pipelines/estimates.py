@@ -56,6 +56,7 @@ class Estimates:
         self.room_bytes = request.memory_budget_bytes - request.devices.reserve_bytes
         self._whole = outline.costs(0, len(outline))
         self._rates: dict[Shape, _Rates] = {}
+        self._first_pieces: dict[int, Costs] = {}
         self._traffic = request.runtime.traffic
         self._droppable = CHECKPOINTED | {"selective": SELECTED[request.runtime.selective]}
 
@@ -89,9 +90,18 @@ class Estimates:
             return optimizer_s + max(sum(times[:r]) + passes * sum(times[r::pp]) for r in range(pp))
         pass_s = self.least_pass_s(shape, self._whole)
         if candidate.vpp > 1:
-            return optimizer_s + max(passes / pp, 1.0) * pass_s
+            # The average rank waits for as many pieces, at least, as there are ranks before it.
+            waiting_s = self.least_pass_s(shape, self._before(pp))
+            return optimizer_s + max(waiting_s + passes / pp * pass_s, pass_s)
         # It is least if each stage is shorter than the one before by one part in `passes`.
         return optimizer_s + pass_s / (1 - (1 - 1 / passes) ** pp)
+
+    def _before(self, ranks: int) -> Costs:
+        """The mean over so many ranks of the first pieces, one for each rank before it."""
+        if ranks not in self._first_pieces:
+            total = reduce(Costs.plus, (self.outline.costs(0, rank) for rank in range(ranks)))
+            self._first_pieces[ranks] = Costs(*[figure / ranks for figure in total])
+        return self._first_pieces[ranks]
 
     def in_flight(self, candidate: Candidate, rank: int) -> float:
         """The passes that each stage of a rank has in flight, on average."""
@@ -102,6 +112,17 @@ class Estimates:
         share = Costs(*[figure / candidate.pp for figure in self._whole])
         load = self.load(candidate.shape, share, self.in_flight(candidate, 0), candidate.vpp)
         return candidate.rounds * load.pass_s + load.optimizer_s
+
+    def lean_bytes(self, candidate: Candidate) -> float:
+        """About the least that the first rank holds, with equal stages."""
+        shape, in_flight = candidate.shape, self.in_flight(candidate, 0)
+        share = Costs(*[figure / candidate.pp for figure in self._whole])
+        replicates = bool(shape.recipe and self.request.runtime.replicates(shape.recipe))
+        load = self._load(shape, share, in_flight, candidate.vpp, replicates)
+        dropped = self._droppable[(shape.recipe or "").partition("/")[2] or "block"]
+        row_bytes = in_flight * share.kept_row_bytes * (1 - dropped)
+        row_bytes += self.outline.pieces[self.outline.typical].passing_row_bytes
+        return load.standing_bytes + _rows_each(shape) * row_bytes
 
     def step_s(self, candidate: Candidate, cuts: Cuts) -> float:
         """The step time with these cuts, from a few rounds of the schedule."""

@@ -2,7 +2,8 @@
 
 Every set-up has an estimate and a bound without a solve. One block is solved for the likeliest
 shapes, which corrects their estimates. Then the best set-ups are solved, a few at a time, and the
-winner is polished. One whose bound cannot beat the best plan is skipped.
+winner is polished. One whose bound cannot beat the best plan is skipped, and so is one that
+needs more memory than another that was refused.
 """
 
 import bisect
@@ -10,7 +11,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -65,6 +66,16 @@ class Course:
     @property
     def best_s(self) -> float:
         return min((result.time_s for result in self.results.values()), default=math.inf)
+
+    def is_open(self, candidate: Candidate) -> bool:
+        return candidate not in self.results and not self.rules_out(candidate)
+
+    def rules_out(self, candidate: Candidate) -> bool:
+        """Whether it is proved that a leaner set-up does not fit."""
+        return any(
+            each.is_leaner_than(candidate) and result.is_refused
+            for each, result in self.results.items()
+        )
 
 
 class DegreeSearch:
@@ -235,11 +246,16 @@ class DegreeSearch:
         left = [
             each
             for time_s, each in ranked
-            if each not in results and time_s <= limit_s and self.estimates.bound_s(each) < best_s
+            if time_s <= limit_s and course.is_open(each) and self.estimates.bound_s(each) < best_s
         ]
         if left and not results:
             rivals = (each for each in left if (each.pp > 1) != (left[0].pp > 1))
             left = list(dict.fromkeys([left[0], *islice(rivals, 1), *left]))
+        elif results and best_s == math.inf:
+            # The leanest is the likeliest to fit, and its refusal says the most about the others.
+            lean = (e for e in self._by_size if course.is_open(e) and self._pipeline(e).offered)
+            left = list(dict.fromkeys([*islice(lean, 1), *left]))
+            left = [each for each in left if not left[0].is_leaner_than(each)]
         due, planned_s = list[Candidate](), 0.0
         for each in left if not self._is_full(course) else ():
             cost_s = min(each.stages, USUAL_KINDS) * self._limit_s(self.outline.ops // each.stages)
@@ -247,6 +263,10 @@ class DegreeSearch:
                 due.append(each)
                 planned_s += cost_s
         return due[: min(SETUPS_AT_ONCE, self.asked.max_solves - len(results))]
+
+    @cached_property
+    def _by_size(self) -> list[Candidate]:
+        return sorted(self._rough_s, key=self.estimates.lean_bytes)
 
     def _limit_s(self, ops: int) -> float:
         return round(min(MOST_SOLVE_S, LEAST_SOLVE_S + SOLVE_S_PER_OP * ops), 1)

@@ -46,6 +46,10 @@ class Result(NamedTuple):
         time_s = self.summary.step_time_s if self.summary else None
         return math.inf if time_s is None else time_s
 
+    @property
+    def is_refused(self) -> bool:
+        return self.summary is not None and self.summary.status == "infeasible"
+
 
 class Effort(NamedTuple):
     """The levels of a polish, and the solves' seconds after which no repair or other cut begins."""

@@ -58,6 +58,7 @@ class DegreeStudy(Study[SetupSearch]):
                 jobs[demand.candidate] = attempt.job_id
         bounds = {each: search.estimates.bound_s(each) for each in search.candidates}
         estimates = dict.fromkeys(search.candidates) | search.rough_estimates(course)
+        estimates |= dict.fromkeys(filter(course.rules_out, search.candidates))
 
         def rank(each: Candidate) -> tuple[bool, bool, float]:
             is_untouched = each not in course.results and each not in jobs
@@ -117,6 +118,8 @@ class DegreeStudy(Study[SetupSearch]):
             job_id=jobs.get(candidate, whole and whole.job_id),
         )
         changes: dict[str, object] = {}
+        if course.rules_out(candidate):
+            changes["verdict"] = "does not fit, since a smaller micro-batch does not"
         if result:
             changes = {"summary": result.summary, "error": result.error and str(result.error)}
             changes["state"] = "solved" if result.summary else "failed"

@@ -7,6 +7,7 @@ import pytest
 from meshplan import verify
 from meshplan.schemas.degrees import Degrees
 from meshplan.schemas.plan import Answer
+from meshplan.schemas.request import Options
 from meshplan.simulator.pipeline.course import Timetable
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver.search.bounds import UnsoundBoundWarning
@@ -16,6 +17,7 @@ from meshplan.solver.studies.pipelines.estimates import Estimates
 from meshplan.solver.studies.pipelines.outline import Outline
 from meshplan.solver.studies.pipelines.search import DegreeSearch
 from meshplan.solver.studies.pipelines.sharing import Sharing
+from meshplan.solver.studies.rebatch import rebatch
 from meshplan.solver.studies.rewriting import Rewriter
 from meshplan.solver.studies.setups import resolve_search, search_setups
 from meshplan.solver.studies.study import Trial
@@ -112,7 +114,7 @@ def test_a_set_up_is_infeasible_only_once_every_cut_is_refused(blocks, memory, s
 
 
 @pytest.mark.parametrize("freedom", ["any", "ends", "even"])
-def test_other_cuts_are_found_wherever_the_runtime_has_some_within_the_caps(freedom):
+def test_bounds_and_capped_cuts_agree_with_a_list_of_all_that_the_runtime_allows(freedom):
     asked, rewriter = asking(DEEP, devices(4), 16, micro_batch=1), Rewriter(DEEP)
     request = resolve_search(asked)
     limits = request.runtime.setups.model_copy(update={"degrees": ("pp", "vpp"), "cuts": freedom})
@@ -128,9 +130,28 @@ def test_other_cuts_are_found_wherever_the_runtime_has_some_within_the_caps(free
         ways = ((0, *inner, 10) for inner in combinations(range(1, 10), each.stages - 1))
         allowed = set(filter(is_allowed, ways))
         assert set(every_cut(search.estimates, each)) == allowed
+        least_s = min(search.estimates.bound_s(each, cuts) for cuts in allowed)
+        assert search.estimates.bound_s(each) <= least_s * (1 + 1e-9)
         for rank, most in ((rank, most) for rank in range(each.pp) for most in range(6)):
             within = {cuts for cuts in allowed if pieces_by_rank(cuts, each.pp)[rank] <= most}
             assert cuts_within(search.estimates, each, {rank: most}) in (within or {None})
+
+
+@pytest.mark.parametrize("spare_bytes", [-1, 0])
+def test_a_refusal_rules_out_larger_micro_batches_so_that_the_search_can_decide(spare_bytes):
+    one, options = devices(1), {"runtime": "accelerate"}
+    roomy = search_setups(TINY, asking(TINY, one, 16, options=options), solved).search.setups
+    peaks = []
+    for setup in roomy:
+        graph = rebatch(TINY, setup.batch)
+        own = Options(**options, recipe=setup.recipe, accumulate=setup.accumulate)
+        request = resolve_request(graph.hash, one, None, 60, own)
+        peaks.append(solved(graph, request).summary.peak_bytes)
+    asked = asking(TINY, one, 16, min(peaks) + spare_bytes, options=options)
+    search = search_setups(TINY, asked, solved).search
+    assert len(search.setups) > asked.max_solves
+    assert (search.is_refused, search.best is None) == (spare_bytes < 0,) * 2
+    assert search.best or any("smaller micro-batch" in each.verdict for each in search.setups)
 
 
 def with_frozen_table(readers):
