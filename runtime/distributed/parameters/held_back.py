@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from meshplan.adapters.pytorch import internals
 from meshplan.runtime.distributed.collectives.mesh import RankMesh
-from meshplan.runtime.distributed.parameters.pending import PendingGradient, Unreduced
+from meshplan.runtime.distributed.parameters.pending import PendingGradient, Unreduced, has_hooks
 from meshplan.schemas.plan import Deliver, Plan, Run, Start
 from meshplan.schemas.units import format_bytes
 
@@ -63,7 +62,7 @@ class HeldBack:
         if not self.is_holding:
             return
         named = self._model.named_parameters()
-        self._hooked = {name for name, leaf in named if any(internals.gradient_hooks(leaf))}
+        self._hooked = {name for name, leaf in named if has_hooks(leaf)}
         self._ranks.require_same(sorted(self._hooked), _OTHER_HOOKS)
         if self._has_warned:
             return

@@ -4,6 +4,7 @@ So a loop may clip, scale, log or zero its gradients after any pass, as on one d
 to such a gradient with no communication, and `zero_grad()` drops all that it has gathered.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -53,6 +54,8 @@ class PendingGradient(DTensor):
         if gradient is None:
             local = dtensors.local_part(parameter)
             gradient = parameter.grad = _like(parameter, local.new_zeros(()).expand_as(local))
+            handle = parameter.register_hook(_BeforeAdding(gradient))  # type: ignore[no-untyped-call]
+            weakref.finalize(gradient, handle.remove)
         gradient.__class__ = PendingGradient
         pending = cast(PendingGradient, gradient)
         pending.finish = partial(DTensor.redistribute, placements=parameter.placements)
@@ -100,6 +103,26 @@ class PendingGradient(DTensor):
         """Only zeroing and autograd's additions get here, and neither needs a reduction."""
         with _as_dtensors(list(_pending_among(args))):
             return kernel(*args, **(kwargs or {}))
+
+
+class _BeforeAdding:
+    """Gives a blank its memory before autograd adds to it, which PyTorch 2.11 does unseen."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, blank: Tensor) -> None:
+        self._blank = weakref.ref(blank)
+
+    def __call__(self, term: Tensor | None) -> None:
+        if term is not None:
+            with _as_dtensors(list(_pending_among([self._blank()]))):
+                pass
+
+
+def has_hooks(parameter: Tensor) -> bool:
+    """Whether the loop has hooks on its gradient."""
+    tables = internals.gradient_hooks(parameter)
+    return any(not isinstance(hook, _BeforeAdding) for table in tables for hook in table.values())
 
 
 def _pending_among(arguments: Iterable[Any]) -> Iterator[PendingGradient]:

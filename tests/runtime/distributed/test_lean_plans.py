@@ -136,7 +136,7 @@ def reading_on_one_rank(path, is_head_whole):
         dist.barrier()
     for own in (output, expected):
         (own["loss"] + whole(own["logits"].tanh().square().mean())).backward()
-    assert whole(logits.argmax()) == expected["logits"].argmax()
+    assert torch.equal(whole(logits.argmax(-1)), expected["logits"].argmax(-1))
     assert_close(model.head.weight.grad, eager.head.weight.grad)
 
 
