@@ -1,5 +1,7 @@
 """LoRA and QLoRA, against real peft and bitsandbytes."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import meshplan
 from meshplan.adapters.pytorch import capture_source
 from meshplan.adapters.pytorch.quantized.layers import named_scales
 from tests.runtime.checks import assert_same, measured_peak_bytes, observe, solved
+from tests.runtime.compiling.cases import compiled_runs, quickly_built
 from tests.runtime.schedules import forced_plan
 
 pytest.importorskip("bitsandbytes")
@@ -157,6 +160,18 @@ def test_a_frozen_base_has_no_copy_in_float32(folder, precision):
     planned = meshplan.apply(model, forced_plan(graph, recompute=False))
     seen, expected = observe(planned, (), batch()), observe(eager, (), batch())
     assert_same(seen, expected, rtol=0.05, atol=0.02)
+
+
+@thorough
+def test_compiled_blocks_train_quantised_layers_within_the_budget(folder, solves):
+    eager, model = (tuned(folder, four_bits(torch.float32), torch.float32) for _ in range(2))
+    with quickly_built(), compiled_runs() as runs, warnings.catch_warnings():
+        warnings.filterwarnings("error", "Inductor failed")
+        planned = meshplan.optimize(model, kwargs=batch(), compile=True, time_limit=2)
+        seen, expected = observe(planned, (), batch()), observe(eager, (), batch())
+    assert runs
+    assert_same(seen, expected, rtol=1e-3, atol=1e-5)
+    assert measured_peak_bytes(planned, batch()) <= 1.01 * planned.plan.summary.peak_bytes
 
 
 def test_a_layer_that_is_not_quantised_yet_is_refused():
