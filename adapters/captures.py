@@ -1,18 +1,15 @@
 """Captures an `hf:` or `py:` source once, and keeps its graph on disk. A hit needs no PyTorch.
 
 A graph, or an answer about it, is used again while the flags, the libraries' versions, the
-source's own file and all the Python files outside the installed packages that were loaded for it
-are as they were.
+source's own file and its `dependencies` are as they were; for a `py:` source, the environment too.
 """
 
 import contextlib
 import gzip
-import hashlib
 import json
 import os
 import platform
 import sys
-import sysconfig
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -20,6 +17,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from meshplan.adapters.dependencies import Digests, digest, recording
 from meshplan.adapters.models import bundled, hub_names, short_name
 from meshplan.schemas.document import content_hash, decompress
 from meshplan.schemas.errors import InputError, require_extra
@@ -35,6 +33,8 @@ LARGEST_CONFIG_BYTES = 2**20
 _DEFAULTS = {"precision": "bf16-mixed", "optimizer": "adamw", "mode": "train", "target": "cuda"}
 _LIBRARIES = ("meshplan", "torch", "transformers", "peft")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+# As it was given, since importing PyTorch adds to it. A shell changes these two by itself.
+_ENVIRONMENT = {name: text for name, text in os.environ.items() if name not in ("_", "OLDPWD")}
 
 
 def source_of(model: str | os.PathLike[str]) -> str | None:
@@ -76,7 +76,7 @@ class Source:
 
     def __init__(self, name: str, *, reads_cache: bool = True) -> None:
         self.name, self._reads_cache = name, reads_cache
-        self._files: dict[str, str | None] = {}
+        self._files: Digests = {}
         self._warnings: list[str] = []
         self._may_keep = not name.startswith("py:__main__:")
 
@@ -88,12 +88,13 @@ class Source:
         require_extra("torch")
         from meshplan.adapters.pytorch import capture_source
 
-        with warnings.catch_warnings(record=True) as caught:
+        made_from = recording(runs_user_code=self.name.startswith("py:"))
+        with warnings.catch_warnings(record=True) as caught, made_from as dependencies:
             warnings.simplefilter("always", UserWarning)
             graph = capture_source(self.name, **flags)
         self._warn([str(each.message) for each in caught if each.category is UserWarning])
-        self._files |= _own_files()
-        self._may_keep &= not flags.get("time_ops")
+        self._files |= dependencies.files
+        self._may_keep &= not (flags.get("time_ops") or dependencies.is_stale)
         self.keep(flags, [graph.to_bytes()])
         return graph
 
@@ -112,7 +113,7 @@ class Source:
             content = decompress(self._path(question).read_bytes()) if self._reads_cache else b""
             head, *parts = content.split(b"\n")
             files, warned = json.loads(head)
-            if all(_digest(Path(name)) == digest for name, digest in dict(files).items()):
+            if all(digest(name) == known for name, known in dict(files).items()):
                 self._files |= files
                 self._warn(warned)
                 return parts
@@ -142,8 +143,8 @@ def _key(source: str, question: object) -> str:
         [
             source,
             question,
-            [_digest(named), _digest(named / "config.json"), shipped and _digest(shipped)],
-            [os.getcwd(), sys.path] if scheme == "py" else None,
+            [digest(named), digest(named / "config.json"), shipped and digest(shipped)],
+            [os.getcwd(), sys.path, _ENVIRONMENT] if scheme == "py" else None,
             [_version(library) for library in _LIBRARIES],
             [platform.node(), *map(os.environ.get, _VARIABLES)],
         ]
@@ -154,23 +155,6 @@ def _version(library: str) -> str | None:
     try:
         return version(library)
     except PackageNotFoundError:
-        return None
-
-
-def _own_files() -> dict[str, str | None]:
-    """The loaded modules that no installer owns, with the digest of each."""
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    names = {
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    }
-    own = (name for name in names if isinstance(name, str) and not name.startswith(installed))
-    return {name: _digest(Path(name)) for name in own}
-
-
-def _digest(path: Path) -> str | None:
-    try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()
-    except (OSError, ValueError):
         return None
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from meshplan.adapters.exports.launch import Code, call
 from meshplan.adapters.exports.planned import weight_dtype
 from meshplan.adapters.exports.shape import architecture_of, is_causal_lm
-from meshplan.adapters.models import hub_names, short_name
 from meshplan.schemas.graph import Capture
 from meshplan.schemas.plan import Plan
 
@@ -32,7 +31,7 @@ def hub_name(capture: Capture) -> str | None:
     is_ours = capture.loss_only or (capture.mode == "infer" and not capture.lora)
     if not (scheme == "hf" and is_ours and architecture_of(capture)):
         return None
-    return hub_names()[short] if (short := short_name(name)) else name
+    return name
 
 
 def loading(plan: Plan, capture: Capture) -> Loading | None:

@@ -11,6 +11,7 @@ from meshplan.schemas.plan import Plan
 from meshplan.schemas.runtime import OWN_RUNTIME
 
 FILE_NAME = "train_planned.py"
+_OWN_DEVICE = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
 TRIAL_STEPS = 3
 
 _OPTIMIZERS = {
@@ -96,7 +97,7 @@ def _applying(plan: Plan, capture: Capture, plan_file: str) -> list[str]:
     lines, options = [], dict[str, object]()
     if request.mesh:
         if target == "cuda":
-            lines.append('torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))')
+            lines.append(_OWN_DEVICE)
         lines.append(f"mesh = init_device_mesh({target!r}, {request.mesh!r})")
         options["mesh"] = Code("mesh")
     elif not capture.quantize:  # A quantized model is loaded onto its device.
@@ -175,7 +176,9 @@ def _trial(plan: Plan, capture: Capture, model: Loading, function: str) -> str:
             maker = "zeros" if "int" in tensor.dtype else "rand"
             fields.append(f"{name!r}: torch.{maker}({shape!r}, dtype=torch.{tensor.dtype})")
     count = TRIAL_STEPS * _calls(plan)
-    lines = ["torch.manual_seed(0)", *model.lines]
+    # A quantized model is loaded onto the current device.
+    loads_on_device = bool(capture.quantize and request.mesh) and plan.target == "cuda"
+    lines = [*[_OWN_DEVICE] * loads_on_device, "torch.manual_seed(0)", *model.lines]
     lines.append(f"batches = [{{{', '.join(fields)}}} for _ in range({count})]")
     if is_causal_lm(capture) and capture.mode == "train":
         lines.append("batches = [batch | {'labels': batch['input_ids']} for batch in batches]")

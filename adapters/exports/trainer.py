@@ -60,6 +60,8 @@ def accelerate_launch(planned: Planned, file_name: str | None) -> Launch:
     elif count > 1:
         arguments["ddp_find_unused_parameters"] = False
     command = f"accelerate launch --config_file {shell_path(file_name)}"
+    if count == 1 and not is_on_cpu:  # The Trainer would multiply the batch by the GPUs it sees.
+        command = f"gpus=${{CUDA_VISIBLE_DEVICES:-0}}; CUDA_VISIBLE_DEVICES=${{gpus%%,*}} {command}"
     if hosts.number > 1:
         command += ' --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR"'
         command += " --main_process_port 29500"

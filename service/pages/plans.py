@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse
 
 from meshplan.schemas.errors import InputError
+from meshplan.service.api.routes.captures import get_capture
 from meshplan.service.api.routes.plans import stored_content
 from meshplan.service.api.state import AppState, Cursor, Project, Service
 from meshplan.service.db.questions import Question
@@ -25,6 +26,9 @@ from meshplan.service.problems import unknown_plan
 
 QuestionId = Annotated[
     str, Query(description="A question of the pages, whose model the launch is then for.")
+]
+CaptureId = Annotated[
+    str, Query(description="A capture, whose model the launch is then for, among those of a shape.")
 ]
 
 router = APIRouter(tags=["plans"])
@@ -61,12 +65,17 @@ async def comparison_page(
 
 @router.get("/v1/plans/{id}/report", response_class=HTMLResponse)
 async def get_report(
-    id: str, request: Request, service: Service, project: Project, question: QuestionId = ""
+    id: str,
+    request: Request,
+    service: Service,
+    project: Project,
+    question: QuestionId = "",
+    capture: CaptureId = "",
 ) -> Response:
     """The plan as one HTML page."""
     asked = await run_sync(service.questions.get, project, question) if question else None
     found, entry = (
-        await written(service, project, id, asked),
+        await written(service, project, id, asked, capture),
         await _entry(service, project, id, asked),
     )
     job_id = await run_sync(job_of_plan, service, project, entry)
@@ -84,18 +93,22 @@ async def get_report(
 
 @router.get("/v1/plans/{id}/launch", response_class=Response)
 async def get_launch(
-    id: str, service: Service, project: Project, question: QuestionId = ""
+    id: str, service: Service, project: Project, question: QuestionId = "", capture: CaptureId = ""
 ) -> Response:
     """The file that `meshplan export` writes. The report has the lines that go with it."""
     asked = await run_sync(service.questions.get, project, question) if question else None
-    launch = (await written(service, project, id, asked)).launch
+    launch = (await written(service, project, id, asked, capture)).launch
     if isinstance(launch, str):
         raise InputError(launch)
     return attachment(launch.text.encode(), launch.file_name, launch.media_type)
 
 
 async def written(
-    service: AppState, project: str, plan_id: str, question: Question | None = None
+    service: AppState,
+    project: str,
+    plan_id: str,
+    question: Question | None = None,
+    capture_id: str = "",
 ) -> Written:
     """A plan's report and launch. A large plan takes seconds to read, so another process does."""
     content = await stored_content(service, project, plan_id)
@@ -103,6 +116,8 @@ async def written(
     naming = Naming(str(entry.name), _plan_file(entry))
     if question and (capture := question.course.capture):
         naming = Naming(*naming[:2], capture.model_dump_json(), f"?question={question.id}")
+    elif capture_id and (job := await get_capture(capture_id, service, project)).capture:
+        naming = Naming(*naming[:2], job.capture.model_dump_json(), f"?capture={job.id}")
     write = partial(service.bodies.read_stored, project, partial(write_report, naming), content)
     return await service.reports.get((project, plan_id, naming), write)
 

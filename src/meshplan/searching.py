@@ -126,6 +126,8 @@ class _Search(contextlib.ExitStack):
         summaries = (setup.summary for setup in found.search.setups if setup.summary)
         if self._watcher.is_stopped() or any(summary.interrupted for summary in summaries):
             return False
+        if found.search.largest and found.search.largest.limit is None:  # It was cut short.
+            return False
         has_failures = any(setup.error for setup in found.search.setups)
         return (found.plan is not None or found.search.is_refused) and not has_failures
 

@@ -150,3 +150,22 @@ def test_the_command_needs_neither_torch_nor_the_solver(tmp_path):
     assert yaml.safe_load(ended.stdout)["num_processes"] == 4, ended.stderr
     assert "per_device_train_batch_size=2" in ended.stderr
     assert "accelerate launch --config_file accelerate.yaml" in ended.stderr
+
+
+def with_record(plan, **fields):
+    return plan.model_copy(update={"capture": plan.capture.model_copy(update=fields)})
+
+
+def test_a_folder_with_a_bundled_models_name_keeps_its_own_weights():
+    launch = meshplan.export(with_record(planned("accelerate", "h100"), source="hf:llama-3-8b"))
+    script = ast.parse(launch.pastes[0].text)
+    texts = {node.value for node in ast.walk(script) if isinstance(node, ast.Constant)}
+    assert "llama-3-8b" in texts
+    assert "meta-llama" not in launch.pastes[0].text
+
+
+@pytest.mark.parametrize(("given", "seen"), [({}, "0"), ({"CUDA_VISIBLE_DEVICES": "2,3"}, "2")])
+def test_the_trainer_on_one_gpu_sees_no_other(given, seen):
+    command = meshplan.export(planned("accelerate", "h100")).pastes[-1].text
+    shown = command.partition("accelerate launch")[0] + "/usr/bin/printenv CUDA_VISIBLE_DEVICES"
+    assert subprocess.check_output(["/bin/sh", "-c", shown], env=given, text=True).strip() == seen

@@ -222,6 +222,19 @@ def test_the_service_captures_what_the_command_would(server, tmp_path):
 
 
 @pytest.mark.thorough
+@on_sqlite
+def test_models_of_one_shape_share_a_plan_and_each_gets_its_own_launch(server):
+    names = ("org/first", "org/second")
+    asked = [CaptureRequest(config=TINY, hub_name=name, seq=16) for name in names]
+    graph, other = (server.client.capture(TINY, hub_name=name, seq=16) for name in names)
+    assert graph.hash == other.hash
+    plan = server.client.plan(graph, "h100", time_limit=1)
+    for name, request in zip(names, asked, strict=True):
+        query = {"capture": server.client.submit_capture(request).id}
+        assert repr(name) in server.http.get(f"/v1/plans/{plan.id}/launch", params=query).text
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["postgresql"])
 def test_a_real_capture_outlives_its_worker_and_explains_a_bad_config(database):
     with Server(database, heartbeat_s=0.2) as server:
