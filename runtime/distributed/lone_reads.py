@@ -6,6 +6,7 @@ So the ranks first meet in their store, where one that finds itself alone can le
 
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,10 +23,21 @@ from meshplan.schemas.errors import InputError
 PATIENCE_S = 20.0
 _COLLECTIVES = ("_c10d_functional.all_", "_c10d_functional.reduce_", "_dtensor.shard_dim_")
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_MEETING: ContextVar["_Meeting | None"] = ContextVar("meeting", default=None)
 
 
 def require_all_reading(mesh: DeviceMesh, read: object) -> None:
-    """`read` tells this read from any other that the rest of the ranks may be making."""
+    """`read` tells this read from any other that the rest of the ranks may be making.
+
+    Within one op they meet once, since a rank that pads its shard computes it before the others.
+    """
+    if meeting := _MEETING.get():
+        meeting.convene()
+    else:
+        _await_all(mesh, read)
+
+
+def _await_all(mesh: DeviceMesh, read: object) -> None:
     key = f"meshplan/readers/{digest(read)}"
     if not all(_all_arrive(group, key) for group in mesh.get_all_groups()):
         raise InputError(
@@ -59,10 +71,12 @@ class Logits(DTensor):
                 return function(*args, **kwargs)
         for operand in own:
             operand.__class__ = DTensor  # type: ignore[assignment]
+        token = _MEETING.set(meeting := _Meeting(own[0], getattr(function, "__name__", "")))
         try:
-            with _Meeting(own[0], getattr(function, "__name__", "")):
+            with meeting:
                 result = function(*args, **kwargs)
         finally:
+            _MEETING.reset(token)
             for operand in own:
                 operand.__class__ = Logits
         for made in flatten([result]):
@@ -85,10 +99,14 @@ class _Meeting(internals.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented  # DTensor comes back with its local ops and its collectives
-        if not self._has_met and str(op).startswith(_COLLECTIVES):
-            require_all_reading(self._mesh, self._read)
-            self._has_met = True
+        if str(op).startswith(_COLLECTIVES):
+            self.convene()
         return op(*args, **kwargs or {})
+
+    def convene(self) -> None:
+        if not self._has_met:
+            _await_all(self._mesh, self._read)
+            self._has_met = True
 
 
 def _all_arrive(group: dist.ProcessGroup, key: str) -> bool:

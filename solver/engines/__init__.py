@@ -9,8 +9,15 @@ LEAST_SECONDS_TO_COMPILE = 10.0
 OPTIMAL_GAP = 1e-4
 """An answer this close to its bound counts as optimal."""
 
+ROUNDING = 1e-9
+"""Two sums of the same terms in another order differ by less than this share."""
+
 PROVED_MEMORY_GAP = 0.01
 """A least memory this close to its bound counts as proved."""
 
 STATE_STEPS = 8
 """The optimizer's state goes to the host in so many steps."""
+
+
+class UnsoundBoundWarning(RuntimeWarning):
+    """A bound was above a real schedule, which shows a fault in the solver."""

@@ -10,13 +10,6 @@ import numpy as np
 from meshplan.solver.engines.arrays import Floats
 from meshplan.solver.model.subspace import Domains
 
-# Two sums of the same terms in another order differ by less than this share.
-ROUNDING = 1e-9
-
-
-class UnsoundBoundWarning(RuntimeWarning):
-    """A bound was above a real schedule, which shows a fault in the solver."""
-
 
 @dataclass(frozen=True)
 class Bounds:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self, assert_never
 
 from meshplan.schemas.graph import Op
+from meshplan.solver.engines import ROUNDING, UnsoundBoundWarning
 from meshplan.solver.engines.arrays import Floats
 from meshplan.solver.heuristics.nested import NestedSchedule
 from meshplan.solver.heuristics.recipes import PricedRecipe
@@ -14,7 +15,7 @@ from meshplan.solver.model.subspace import Domains
 from meshplan.solver.schedule.buckets import SAME_TIME, bucketed_if_faster
 from meshplan.solver.schedule.events import Moment
 from meshplan.solver.schedule.schedule import Schedule
-from meshplan.solver.search.bounds import ROUNDING, Bounds, UnsoundBoundWarning
+from meshplan.solver.search.bounds import Bounds
 
 
 class TimeBound(NamedTuple):

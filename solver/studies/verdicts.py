@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from meshplan.schemas.studies import Setup, SetupSearch
 from meshplan.schemas.summary import TimeSplit
 from meshplan.schemas.units import format_bytes, format_seconds
-from meshplan.solver.search.bounds import ROUNDING, UnsoundBoundWarning
+from meshplan.solver.engines import ROUNDING, UnsoundBoundWarning
 from meshplan.solver.studies.study import StudyAttempt
 
 _PARTS = {

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from meshplan.schemas.errors import MeshplanError
 from meshplan.schemas.request import MOST_PASSES
 from meshplan.schemas.summary import Summary
-from meshplan.solver.search.bounds import ROUNDING
+from meshplan.solver.engines import ROUNDING
 from meshplan.solver.studies.pipelines import assembly
 from meshplan.solver.studies.pipelines.assembly import Cuts
 from meshplan.solver.studies.pipelines.candidates import Candidate

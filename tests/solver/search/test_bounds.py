@@ -5,8 +5,8 @@ import pytest
 from meshplan.schemas.graph import Capture
 from meshplan.simulator import verify
 from meshplan.solver import solve
+from meshplan.solver.engines import UnsoundBoundWarning
 from meshplan.solver.model import joint
-from meshplan.solver.search.bounds import UnsoundBoundWarning
 from meshplan.solver.search.parameters import Parameters
 from meshplan.solver.space.analyses import Analyses
 from tests.solver.graphs import Builder, devices, mlp, request

@@ -10,7 +10,7 @@ from meshplan.schemas.plan import Answer
 from meshplan.schemas.request import Options
 from meshplan.simulator.pipeline.course import Timetable
 from meshplan.simulator.resolve import resolve_request
-from meshplan.solver.search.bounds import UnsoundBoundWarning
+from meshplan.solver.engines import UnsoundBoundWarning
 from meshplan.solver.studies.pipelines import assembly
 from meshplan.solver.studies.pipelines.cuts import cuts_within, every_cut, pieces_by_rank
 from meshplan.solver.studies.pipelines.estimates import Estimates
