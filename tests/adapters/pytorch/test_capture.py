@@ -47,6 +47,7 @@ X = torch.ones(8, 4)
 
 
 @pytest.mark.parametrize("name", zoo.BUILDERS)
+@pytest.mark.sampled(3)
 def test_every_op_has_a_rule_on_both_targets(name):
     for graph in (graph_of(name), graph_of(name, "cuda", "bf16-mixed")):
         assert [op.name for op in graph.ops if op.rule is None] == []

@@ -153,7 +153,7 @@ def train(model, number):
 
 
 @pytest.mark.parametrize("number", range(SEEDS))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_a_random_model_trains_as_eager_does(number, solves):
     expected, _ = train(build(number), number)
     model, x = build(number), torch.randn(ROWS, WIDTH)

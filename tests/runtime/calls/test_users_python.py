@@ -56,7 +56,7 @@ def least_plan(model):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 def test_optimize_at_the_least_budget(name):
     expected, _ = train(built(name))
     model, x = built(name), torch.zeros(ROWS, WIDTH)
@@ -69,6 +69,7 @@ def test_optimize_at_the_least_budget(name):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(2)
 def test_apply_with_the_python_run_in_every_step(name):
     expected, _ = train(built(name))
     model = built(name)

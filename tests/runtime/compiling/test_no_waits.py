@@ -72,6 +72,7 @@ def waits_in_a_step(model, kwargs):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "resnet"])
+@pytest.mark.sampled(2)
 def test_a_step_with_recomputes_draws_and_buffers_never_waits(name):
     model, kwargs = zoo.build(name)
     model(**kwargs)  # it settles its configuration in its first call

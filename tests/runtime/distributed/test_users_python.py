@@ -68,6 +68,7 @@ def test_guarded_python(ranks):
         ["HooksOnGradients", "AveragedTeacher", "ScaledByFirstBatch", "Branches", "Memory"],
     ],
 )
+@pytest.mark.sampled(2)
 def test_python_that_runs_in_every_step(ranks, names):
     assert ranks.run(as_on_one_device, names, "whole") == [1] * 4
 

@@ -207,6 +207,7 @@ def test_the_child_reaches_no_socket_program_or_file(tmp_path):
 
 
 @on_sqlite
+@pytest.mark.thorough
 def test_the_service_captures_what_the_command_would(server, tmp_path):
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     code = {"auto_map": {"AutoModelForCausalLM": f"{tmp_path}--mine.Model"}}

@@ -154,6 +154,7 @@ def assert_no_row_can_be_lower(model, values, loads):
 
 @pytest.mark.parametrize("is_rough", [False, True])
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(5)
 def test_an_aggregated_model_never_overstates(seed, is_rough):
     rng = random.Random(seed)
     graph = mlp(blocks=24, cast=True)

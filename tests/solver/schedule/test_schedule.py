@@ -47,6 +47,7 @@ def test_a_chain_fits_with_nearly_the_least_extra_work(layers, activations):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(2)
 def test_the_stated_minimum_fits_and_one_percent_less_does_not(seed):
     on = devices(2) if seed % 3 == 0 else devices()
     graph = random_graph(seed, layers=3 if seed % 3 == 0 else 12)

@@ -58,6 +58,7 @@ def test_the_verifier_finds_the_time_and_peak_of_schedules_that_offload():
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(24) if seed % 4 < 3])
+@pytest.mark.sampled(2)
 def test_an_exact_model_has_their_time_and_memory(seed):
     assert_no_row_can_be_lower(*assert_exact(*offloading_space(seed)))
 

@@ -135,6 +135,7 @@ def test_losses_and_clipped_norms_match_one_device(trained, schedule):
 
 @pytest.mark.skipif(not CAN_MEASURE, reason="needs glibc and a C compiler")
 @pytest.mark.parametrize("schedule", RUNS)
+@pytest.mark.sampled(2)
 def test_no_ranks_peak_passes_its_prediction(trained, schedule):
     plan, results = trained(schedule)
     predicted = [rank.peak_bytes for rank in plan.summary.pipeline.ranks for _ in range(2)]
