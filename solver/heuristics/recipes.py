@@ -250,11 +250,12 @@ def _domain(space: Space, recipe: ShardingRecipe, group: Group) -> tuple[int, ..
             lambda label: sum(label.atoms[a] in offers.batch_atoms for a in recipe.data_axes)
         )
     if isinstance(leader, Node) and leader.is_dense and not space.roles:
-        # Beyond an op that takes the whole batch, such as batch norm, the rows are other atoms.
-        not_rows = {None, *offers.parameter_atoms}
-        domain = keep_most(
-            lambda label: sum(label.atoms[a] not in not_rows for a in recipe.data_axes)
-        )
+        if leader.op and "convolution" in leader.op.kind:
+            # Batch norm takes the whole batch, so beyond it the rows are other atoms.
+            not_rows = {None, *offers.parameter_atoms}
+            domain = keep_most(
+                lambda label: sum(label.atoms[a] not in not_rows for a in recipe.data_axes)
+            )
         domain = keep_most(
             lambda label: sum(label.atoms[a] in offers.parameter_atoms for a in recipe.tensor_axes)
         )
