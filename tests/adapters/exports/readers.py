@@ -265,8 +265,8 @@ def _by_accelerate(path, pastes, layers):
     from accelerate.utils import launch as launching
 
     line = pastes[-1].replace('"$NODE_RANK"', "0").replace('"$MASTER_ADDR"', "127.0.0.1")
-    parser = launch.launch_command_parser()
-    args, given, _ = launch._validate_launch_command(parser.parse_args(shlex.split(line)[2:]))
+    parser, flags = launch.launch_command_parser(), line.partition("accelerate launch")[2]
+    args, given, _ = launch._validate_launch_command(parser.parse_args(shlex.split(flags)))
     known = {action.dest for action in parser._actions}
     assert known >= {*given.fsdp_config, *given.parallelism_config}, "it ignores unknown keys"
     config = {"num_processes": args.num_processes, "distributed_type": given.distributed_type.value}
