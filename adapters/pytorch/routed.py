@@ -21,6 +21,7 @@ from torch import Tensor
 
 from meshplan.adapters.ops import calls
 from meshplan.adapters.ops.calls import ROUTED_MATMUL, ROUTED_OUTER
+from meshplan.adapters.pytorch.custom_ops import define_op
 
 MATMUL, OUTER = ROUTED_MATMUL, ROUTED_OUTER
 DISPATCH, COMBINE = calls.DISPATCH, calls.COMBINE
@@ -167,23 +168,19 @@ def _fake_temporaries(
     return first.new_empty(slots, first.shape[1]), second.new_empty(slots, second.shape[1]), order
 
 
-def _define(kind: str, arguments: str, kernel: Any, fake: Any, results: int = 4) -> None:
-    name = kind.replace(".", "::")
-    torch.library.define(name, f"({arguments}) -> ({', '.join(['Tensor'] * results)})")
-    torch.library.impl(name, "default", kernel)
-    torch.library.register_fake(name, fake)
-
-
-_define(
+define_op(
     MATMUL,
     "Tensor rows, Tensor experts, Tensor weights, bool sums_slots=False, bool skips=False",
     _matmul,
     _fake_matmul,
+    results=4,
 )
-_define(OUTER, "Tensor left, Tensor experts, Tensor right, int count", _outer, _fake_outer)
+define_op(
+    OUTER, "Tensor left, Tensor experts, Tensor right, int count", _outer, _fake_outer, results=4
+)
 _SLOTS = "Tensor rows, Tensor experts, int count"
-_define(DISPATCH, _SLOTS, _dispatch, _fake_dispatch, results=1)
-_define(COMBINE, f"{_SLOTS}, bool sums_slots", _combine, _fake_combine, results=1)
+define_op(DISPATCH, _SLOTS, _dispatch, _fake_dispatch)
+define_op(COMBINE, f"{_SLOTS}, bool sums_slots", _combine, _fake_combine)
 
 
 ROW_ALIGNMENT_BYTES = 16

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from meshplan.adapters.ops.calls import DEQUANTIZE, INT8_MATMUL
+from meshplan.adapters.pytorch.custom_ops import define_op
 from meshplan.schemas.errors import InputError, MissingExtraError
 
 FOUR_BIT = ("nf4", "fp4")
@@ -135,20 +136,13 @@ def _fake_int8_matmul(
     return rows.new_empty(rows.shape[0], weight.shape[0])
 
 
-def _define(kind: str, arguments: str, kernel: Any, fake: Any) -> None:
-    name = kind.replace(".", "::")
-    torch.library.define(name, f"({arguments}) -> Tensor")
-    torch.library.impl(name, "default", kernel)
-    torch.library.register_fake(name, fake)
-
-
-_define(
+define_op(
     DEQUANTIZE,
     "Tensor[] parts, str scheme, int[] shape, int block, ScalarType dtype",
     _dequantize,
     _fake_dequantize,
 )
-_define(
+define_op(
     INT8_MATMUL,
     "Tensor rows, Tensor weight, Tensor scales, Tensor? bias, float threshold",
     _int8_matmul,
