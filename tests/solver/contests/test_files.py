@@ -34,7 +34,7 @@ def read(tmp_path):
     "content",
     [
         HEADER + '007,0,2,8\n"né, b",1,3,4',
-        gzip.compress((HEADER + '007,0,2,8\n"né, b",1,3,4\n').encode()),
+        gzip.compress((HEADER + '007,0,2,8\n"né, b",1,3,4\n').encode(), mtime=0),
         "\ufeffID;Lower;Upper;Size\r\n007;0;2;8,0\r\n;;;\r\n\r\nné, b;1;3;4\r\n",
         "Buffers, all\n\nsize\tnote\t upper\tlower\tid\n8\tx\t2\t0\t007\n 4.00\t\t3\t1\tné, b\n",
         "sep=|\rid|lower|upper|size\r007|0|2|8.000e+00|\rid|lower|upper|size\rné, b|1|3|4",
