@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from meshplan.schemas.degrees import Degrees
-from meshplan.schemas.graph import Tensor
+from meshplan.schemas.graph import MAX_BYTES, Tensor
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Pipeline, Plan, Stage
 from meshplan.schemas.request import Request
@@ -47,6 +47,14 @@ def stage_request(
     own = whole.model_copy(update={"devices": devices, "memory_budget_bytes": budget_bytes})
     own = unpipelined_request(own, degrees, micro_batches)
     return with_options(own, in_flight=in_flight, pipelined=True, like_stages=like_stages)
+
+
+def with_hosts(request: Request, count: int) -> Request:
+    """The request with so many times the host's memory."""
+    if (host := request.devices.host) is None:
+        return request
+    host = host.model_copy(update={"memory_bytes": min(count * host.memory_bytes, MAX_BYTES)})
+    return request.model_copy(update={"devices": request.devices.model_copy(update={"host": host})})
 
 
 def ties_of(tied: Mapping[Tensor, set[int]], cuts: Cuts, request: Request) -> list[Tie]:

@@ -37,7 +37,7 @@ LEAST_SOLVE_S, SOLVE_S_PER_OP, MOST_SOLVE_S = 2.0, 1.5e-3, 25.0
 SLOWEST_WORK = 3
 # A pipeline has about so many stages that differ: the first, the last, and those between.
 USUAL_KINDS = 3
-# A probe has up to so many blocks, and this share of a stage's seconds.
+# A probe has up to so many blocks. It and a solve for the holding have this share of the seconds.
 PROBED_BLOCKS, PROBE_SHARE = 3, 0.5
 PROBES_AT_ONCE, MOST_PROBES, SETUPS_AT_ONCE = 4, 20, 2
 # A shape is probed, and a set-up solved, if its estimate is within this share of the best.
@@ -110,13 +110,15 @@ class DegreeSearch:
         degrees, passes = candidate.degrees, candidate.shape.micro_batches
         pieces = demand.pieces or (0, len(outline))
         whole = with_options(self.request, recipe=candidate.shape.recipe)
+        if demand.purpose == "holding":
+            whole = assembly.with_hosts(whole, demand.in_flight)
         if demand.pieces:
             passes = MOST_PASSES if demand.purpose == "pass" else passes
             request = assembly.stage_request(whole, degrees, passes, *demand[2:5])
         else:
             request = assembly.unpipelined_request(whole, degrees, passes)
         # A recipe's solve ends by itself, and one that is cut short misprices the set-up.
-        is_limited = self.asked.time_limit_s is None or demand.purpose == "probe"
+        is_limited = self.asked.time_limit_s is None or demand.purpose in ("probe", "holding")
         if is_limited and not candidate.shape.recipe:
             limit_s = self._work(demand)
             if whole.options.work_limit:  # No clock of ours may end the solve before its count.
@@ -132,7 +134,7 @@ class DegreeSearch:
     def _work(self, demand: Demand) -> float:
         """The seconds, or the units of work, that a solve has unless the user gives a time."""
         limit_s = self._limit_s(self.outline.ops_in(*demand.pieces or (0, len(self.outline))))
-        limit_s *= PROBE_SHARE if demand.purpose == "probe" else 1
+        limit_s *= PROBE_SHARE if demand.purpose in ("probe", "holding") else 1
         return min(limit_s, self.request.options.work_limit or math.inf)
 
     def rough_estimates(self, course: Course) -> dict[Candidate, float]:

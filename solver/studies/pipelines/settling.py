@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from meshplan.schemas.errors import MeshplanError
-from meshplan.schemas.request import MOST_PASSES
 from meshplan.schemas.summary import Summary
 from meshplan.solver.engines import ROUNDING
 from meshplan.solver.studies.pipelines import assembly
@@ -139,9 +138,7 @@ class Settling:
             rates = outline.throughput(self._step_rows, summary.step_time_s or 0.0)
             self._summaries[key] = summary.model_copy(update={"throughput": rates})
         summary = self._summaries[key]
-        # A solve for the pass has the optimizer in its bound, which takes less than a step.
-        excess_s = candidate.pp * (summary.step_time_s or 0.0) / MOST_PASSES
-        summary = assembly.with_bound(summary, max(least_s, shared.bound_s - excess_s))
+        summary = assembly.with_bound(summary, max(least_s, shared.bound_s))
         return Result(summary, None, cuts, stages), summary.lower_bound_s or 0.0
 
 

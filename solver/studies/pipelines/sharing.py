@@ -3,9 +3,6 @@
 A stage's plan is legal with any number of passes in flight, so like stages draw on one menu of
 plans. The first is solved for the stage that has least room. If a rank is then over its budget,
 its stages are solved again for less; and to polish, stages with more room get plans of their own.
-
-Stages of one rank may lend each other memory, so the bound of a solve for a share says nothing of
-the pipeline. Only one that had all the room that its stage could ever get does.
 """
 
 import math
@@ -16,12 +13,13 @@ from typing import NamedTuple
 from meshplan.schemas.errors import MeshplanError
 from meshplan.schemas.graph import MAX_BYTES
 from meshplan.schemas.pipeline import in_flight_by_stage, most_waiting
-from meshplan.schemas.request import MOST_IN_FLIGHT, MOST_PASSES
-from meshplan.schemas.summary import StageFigures, Summary
+from meshplan.schemas.request import MOST_IN_FLIGHT
+from meshplan.schemas.summary import Summary
 from meshplan.simulator.pipeline.course import rank_peak
 from meshplan.solver.studies.pipelines.assembly import Cuts
 from meshplan.solver.studies.pipelines.candidates import Candidate
 from meshplan.solver.studies.pipelines.estimates import Estimates
+from meshplan.solver.studies.pipelines.proofs import Proofs, Solved, figures_of
 from meshplan.solver.studies.pipelines.solves import Demand, Solves
 
 MOST_REPAIRS = 3
@@ -50,11 +48,6 @@ class Shared(NamedTuple):
     spent_s: float = 0.0
 
 
-class _Solved(NamedTuple):
-    demand: Demand
-    summary: Summary
-
-
 class Sharing:
     """The stages of one set-up with given cuts. It remembers only what follows from its inputs."""
 
@@ -75,10 +68,10 @@ class Sharing:
             max(need / sum(needs[at % table.ranks :: table.ranks]), 1 / candidate.vpp)
             for at, need in enumerate(needs)
         ]
-        self._costs = [estimates.outline.costs(*ends) for ends in pairwise(cuts)]
         self._rooms = list(map(self._room_bytes, range(table.ranks)))
         self._first = [self._first_demand(at) for at in range(table.stages)]
-        self._roomy = list(map(self._roomiest, range(table.stages)))
+        self._proofs = Proofs(estimates, candidate, cuts, self._rooms)
+        self._bounds: dict[Hashable, float] = {}
         self._choices: dict[Hashable, tuple[list[Summary], int]] = {}
 
     def solve(self, solves: Solves, levels: int, repairing_s: float) -> Shared:
@@ -86,7 +79,7 @@ class Sharing:
 
         No repair begins once the solves have taken `repairing_s`.
         """
-        menus: dict[Kind, list[_Solved]] = {kind: [] for kind in self.kinds}
+        menus: dict[Kind, list[Solved]] = {kind: [] for kind in self.kinds}
         due = [self._first[stages[0]] for stages in self._by_kind()]
         for _ in range(1 + MOST_REPAIRS):
             if error := self._add(solves, due, menus):
@@ -101,7 +94,7 @@ class Sharing:
         proofs = self._polish(solves, menus, levels) if levels and not self._is_fixed else []
         return Shared(self._chosen(menus), self._bound_s(menus, proofs))
 
-    def _chosen(self, menus: dict[Kind, list[_Solved]]) -> tuple[Summary, ...]:
+    def _chosen(self, menus: dict[Kind, list[Solved]]) -> tuple[Summary, ...]:
         chosen = [self._choose(rank, menus)[0] for rank in range(self._table.ranks)]
         return tuple(stage for lap in zip(*chosen, strict=True) for stage in lap)
 
@@ -134,19 +127,6 @@ class Sharing:
             budget_bytes = MAX_BYTES
         return Demand(self._candidate, self.kinds[at], in_flight, max(1, budget_bytes), copies)
 
-    def _roomiest(self, at: int) -> Demand:
-        """The stage with all that its rank's other stages must leave, whatever their plans."""
-        estimates, rank = self._estimates, at % self._table.ranks
-        others_bytes = sum(
-            estimates.least_state_bytes(self._candidate.shape, self._costs[other])
-            for other in self._table.stages_of(rank)
-            if other != at
-        )
-        budget_bytes = estimates.request.devices.reserve_bytes + self._rooms[rank]
-        budget_bytes = max(1, budget_bytes - math.floor(others_bytes))
-        in_flight = min(self._most[rank][at], MOST_IN_FLIGHT)
-        return Demand(self._candidate, self.kinds[at], in_flight, budget_bytes)
-
     def _by_kind(self) -> list[list[int]]:
         """Like stages, each list from the one with the least room for each pass in flight."""
 
@@ -157,17 +137,17 @@ class Sharing:
         return [[at for at in ordered if self.kinds[at] == k] for k in dict.fromkeys(self.kinds)]
 
     def _add(
-        self, solves: Solves, due: Iterable[Demand], menus: dict[Kind, list[_Solved]]
+        self, solves: Solves, due: Iterable[Demand], menus: dict[Kind, list[Solved]]
     ) -> MeshplanError | None:
         known = {solved.demand for menu in menus.values() for solved in menu}
         new = [demand for demand in dict.fromkeys(due) if demand not in known]
         attempts = solves.of(new)
         for demand, attempt in zip(new, attempts, strict=True):
             if attempt.summary and demand.pieces:
-                menus[demand.pieces].append(_Solved(demand, attempt.summary))
+                menus[demand.pieces].append(Solved(demand, attempt.summary))
         return next((attempt.error for attempt in attempts if attempt.error), None)
 
-    def _repairs(self, menus: dict[Kind, list[_Solved]]) -> list[Demand]:
+    def _repairs(self, menus: dict[Kind, list[Solved]]) -> list[Demand]:
         """More room for a stage without a plan; or else less for those of the fullest rank."""
         due, whole_bytes = [], self._estimates.request.memory_budget_bytes
         for menu in menus.values():
@@ -188,12 +168,12 @@ class Sharing:
             {d.pieces: d for d in self._retuned(self._table.stages_of(rank), menus)}.values()
         )
 
-    def _retuned(self, stages: Iterable[int], menus: dict[Kind, list[_Solved]]) -> list[Demand]:
+    def _retuned(self, stages: Iterable[int], menus: dict[Kind, list[Solved]]) -> list[Demand]:
         """For each stage, the peak of the plan that it has, and its share of its rank's slack."""
         due, ranks = [], self._table.ranks
         for at in stages:
             chosen, slack_bytes = self._choose(at % ranks, menus)
-            own, first = _figures(chosen[at // ranks]), self._first[at]
+            own, first = figures_of(chosen[at // ranks]), self._first[at]
             pass_bytes = max(own.forward_bytes, own.backward_bytes)
             pass_bytes += (first.in_flight - 1) * own.kept_bytes
             size_bytes = first.copies * own.standing_bytes + max(pass_bytes, own.optimizer_bytes)
@@ -204,9 +184,7 @@ class Sharing:
             due.append(first._replace(budget_bytes=max(1, size_bytes)))
         return due
 
-    def _polish(
-        self, solves: Solves, menus: dict[Kind, list[_Solved]], levels: int
-    ) -> list[_Solved]:
+    def _polish(self, solves: Solves, menus: dict[Kind, list[Solved]], levels: int) -> list[Solved]:
         """Solves for the stages with the least and the most room, and then for some between.
 
         Returns the solves that serve only the bound.
@@ -220,8 +198,8 @@ class Sharing:
 
         by_kind = self._by_kind()
         ends = demands([at for stages in by_kind for at in (stages[0], stages[-1])])
-        due = self._proofs(menus)
-        attempts = solves.of(due + ends)
+        due = self._proofs.with_all_room(self._chosen(menus))
+        solves.of(due + ends)
         self._add(solves, ends, menus)
         between: list[int] = []
         for stages in by_kind:
@@ -232,29 +210,10 @@ class Sharing:
                     loads[n * (len(loads) - 1) // (levels - 1)] for n in range(1, levels - 1)
                 } - {loads[0], loads[-1]}
         self._add(solves, demands(sorted(between)), menus)
-        return [_Solved(d, a.summary) for d, a in zip(due, attempts, strict=False) if a.summary]
+        proofs = _solved(solves, due)
+        return proofs + _solved(solves, self._proofs.ladders(self._chosen(menus), proofs))
 
-    def _proofs(self, menus: dict[Kind, list[_Solved]]) -> list[Demand]:
-        """Solves that bound a pass through the commonest early stage, and the slowest rank."""
-
-        def for_all(stages: Iterable[int]) -> Demand:
-            each = [self._roomy[at] for at in stages]
-            in_flight = min(demand.in_flight for demand in each)
-            return max(each, key=lambda demand: demand.budget_bytes)._replace(in_flight=in_flight)
-
-        ranks, by_kind = self._table.ranks, self._by_kind()
-        early = max(([at for at in own if at < ranks - 1] for own in by_kind), key=len)
-        due = [for_all(early)._replace(purpose="pass")]
-        if self._candidate.vpp > 1:
-            plans = self._chosen(menus)
-            pass_s = [own.forward_s + own.backward_s for own in map(_figures, plans)]
-            own_s = [plan.step_time_s or 0.0 for plan in plans]
-            last = max(range(ranks), key=lambda r: sum(pass_s[:r]) + sum(own_s[r::ranks]))
-            kinds = self.kinds[last::ranks]
-            due += [for_all(own) for own in by_kind if self.kinds[own[0]] in kinds]
-        return due
-
-    def _choose(self, rank: int, menus: dict[Kind, list[_Solved]]) -> tuple[list[Summary], int]:
+    def _choose(self, rank: int, menus: dict[Kind, list[Solved]]) -> tuple[list[Summary], int]:
         """The plans of a rank's stages, and its slack: the leanest, then faster ones that fit."""
         plans = [_plans(menus[self.kinds[at]]) for at in self._table.stages_of(rank)]
         key = (rank, *(plan.plan_id for own in plans for plan in own))
@@ -273,11 +232,11 @@ class Sharing:
     def _weight(self, rank: int, plan: Summary) -> tuple[bool, int]:
         """How little room a rank would have with this plan on all its stages."""
         alike = [plan] * self._candidate.vpp
-        size_bytes = rank_peak(self._table, rank, list(map(_figures, alike))).size_bytes
+        size_bytes = rank_peak(self._table, rank, list(map(figures_of, alike))).size_bytes
         return self._host_slack_bytes(rank, alike) < 0, size_bytes
 
     def _slack_bytes(self, rank: int, plans: list[Summary]) -> int:
-        size_bytes = rank_peak(self._table, rank, list(map(_figures, plans))).size_bytes
+        size_bytes = rank_peak(self._table, rank, list(map(figures_of, plans))).size_bytes
         slack_bytes = self._estimates.request.memory_budget_bytes - size_bytes
         host_bytes = self._host_slack_bytes(rank, plans)
         return slack_bytes if host_bytes >= 0 else min(slack_bytes, -1)
@@ -286,10 +245,10 @@ class Sharing:
         host, most = self._estimates.request.devices.host, self._most[rank]
         return (host.memory_bytes if host else 0) - sum(
             own.host_standing_bytes + most[at] * own.host_kept_bytes
-            for at, own in zip(self._table.stages_of(rank), map(_figures, plans), strict=True)
+            for at, own in zip(self._table.stages_of(rank), map(figures_of, plans), strict=True)
         )
 
-    def _refusals(self, menus: dict[Kind, list[_Solved]]) -> list[tuple[int, Summary]]:
+    def _refusals(self, menus: dict[Kind, list[Solved]]) -> list[tuple[int, Summary]]:
         """The ranks with a stage that has no plan, or else those that are over their budget."""
         whole_bytes, ranks = self._estimates.request.memory_budget_bytes, self._table.ranks
         is_alone, found = self._candidate.vpp == 1, list[tuple[int, Summary]]()
@@ -309,29 +268,20 @@ class Sharing:
                 found.append((rank, chosen[0].model_copy(update=changes)))
         return sorted(found, key=lambda pair: -(pair[1].min_memory_bytes or math.inf))
 
-    def _bound_s(self, menus: dict[Kind, list[_Solved]], proofs: list[_Solved]) -> float:
-        """As `Estimates.bound_s`, with the bounds of solves that had all of a stage's room."""
-        shape, table = self._candidate.shape, self._table
-        least_s = [self._estimates.least_pass_s(shape, own) for own in self._costs]
-        own_s = [shape.micro_batches * pass_s for pass_s in least_s]
-        for at, room in enumerate(self._roomy):
-            for demand, summary in menus[self.kinds[at]] + proofs:
-                if demand.pieces == room.pieces and (self._is_fixed or demand.is_as_roomy(room)):
-                    bound_s = summary.lower_bound_s or 0.0
-                    if demand.purpose == "pass":
-                        least_s[at] = max(least_s[at], bound_s / MOST_PASSES)
-                    else:
-                        own_s[at] = max(own_s[at], bound_s)
-        ranks = table.ranks
-        return max(sum(least_s[:rank]) + sum(own_s[rank::ranks]) for rank in range(ranks))
+    def _bound_s(self, menus: dict[Kind, list[Solved]], proofs: list[Solved]) -> float:
+        solved = [each for menu in menus.values() for each in menu] + proofs
+        key = tuple((demand, own.status, own.lower_bound_s) for demand, own in solved)
+        if key not in self._bounds:
+            self._bounds[key] = self._proofs.bound_s(self._chosen(menus), solved)
+        return self._bounds[key]
 
 
-def _plans(menu: list[_Solved]) -> list[Summary]:
+def _solved(solves: Solves, due: list[Demand]) -> list[Solved]:
+    pairs = zip(due, solves.of(due), strict=True)
+    return [Solved(demand, attempt.summary) for demand, attempt in pairs if attempt.summary]
+
+
+def _plans(menu: list[Solved]) -> list[Summary]:
     """The fastest first."""
     found = {solved.summary.plan_id: solved.summary for solved in menu if solved.summary.stage}
     return sorted(found.values(), key=lambda plan: plan.step_time_s or 0.0)
-
-
-def _figures(plan: Summary) -> StageFigures:
-    assert plan.stage is not None
-    return plan.stage

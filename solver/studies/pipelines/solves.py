@@ -19,7 +19,8 @@ class Demand(NamedTuple):
     """One solve: of these pieces, within a set-up. Without pieces, of the whole step.
 
     The budget is for `copies` such stages, with `in_flight` passes among them. A solve for
-    the `pass` has so many passes that its bound is one on the time of a pass alone.
+    the `pass` has so many passes that its bound is one on the time of a pass alone. One for the
+    `holding` has many copies, and a host for each pass; see `proofs`.
     """
 
     candidate: Candidate
@@ -27,7 +28,7 @@ class Demand(NamedTuple):
     in_flight: int = 1
     budget_bytes: int = 0
     copies: int = 1
-    purpose: Literal["plan", "probe", "pass"] = "plan"
+    purpose: Literal["plan", "probe", "pass", "holding"] = "plan"
 
     @property
     def key(self) -> Hashable:
