@@ -5,18 +5,17 @@ source's own file and its `dependencies` are as they were; for a `py:` source, t
 """
 
 import contextlib
-import gzip
 import json
 import os
 import platform
 import sys
-import tempfile
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from meshplan.adapters.cache_files import cache_folder, write_cached
 from meshplan.adapters.dependencies import Digests, digest, recording
 from meshplan.adapters.models import bundled, hub_names, short_name
 from meshplan.schemas.document import content_hash, decompress
@@ -55,12 +54,6 @@ def _is_config(path: Path) -> bool:
             content = json.loads(path.read_bytes())
             return isinstance(content, dict) and "model_type" in content and "ops" not in content
     return False
-
-
-def cache_folder() -> Path:
-    if own := os.environ.get("MESHPLAN_CACHE_DIR"):
-        return Path(own)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshplan"
 
 
 def capture_flags(given: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +116,8 @@ class Source:
         """Keeps lines of JSON that follow from the question and the graphs made so far."""
         if self._may_keep:
             head = json.dumps([self._files, self._warnings]).encode()
-            _store(self._path(question), gzip.compress(b"\n".join([head, *parts]), compresslevel=1))
+            write_cached(path := self._path(question), b"\n".join([head, *parts]), "graph")
+            _forget_oldest(path.parent)
 
     def _path(self, question: object) -> Path:
         return cache_folder() / "graphs" / f"{_key(self.name, question)}.json.gz"
@@ -158,17 +152,7 @@ def _version(library: str) -> str | None:
         return None
 
 
-def _store(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # Others may be reading.
-            Path(scratch, path.name).write_bytes(content)
-            Path(scratch, path.name).replace(path)
-        with contextlib.suppress(FileNotFoundError):  # Another process may be doing the same.
-            for old in sorted(path.parent.glob("*.gz"), key=os.path.getmtime)[:-FILES_KEPT]:
-                old.unlink()
-    except OSError as error:
-        warnings.warn(
-            f"The graph was not cached ({error}). Set MESHPLAN_CACHE_DIR to a writable folder.",
-            stacklevel=3,
-        )
+def _forget_oldest(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Another process may be doing the same.
+        for old in sorted(folder.glob("*.gz"), key=os.path.getmtime)[:-FILES_KEPT]:
+            old.unlink()

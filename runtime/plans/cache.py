@@ -1,10 +1,8 @@
 """Plans on disk, so that a restarted job does not solve again."""
 
-import tempfile
-import warnings
 from pathlib import Path
 
-from meshplan.adapters.captures import cache_folder
+from meshplan.adapters.cache_files import cache_folder, write_cached
 from meshplan.schemas.document import content_hash
 from meshplan.schemas.errors import InputError, InvalidPlanError
 from meshplan.schemas.graph import Graph
@@ -26,17 +24,7 @@ def find(graph: Graph, request: Request) -> Plan | None:
 
 
 def store(request: Request, plan: Plan) -> None:
-    path = _path(request)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # others may be reading
-            plan.save(Path(scratch, path.name))
-            Path(scratch, path.name).replace(path)
-    except (OSError, InputError) as error:
-        warnings.warn(
-            f"The plan was not cached ({error}). Set MESHPLAN_CACHE_DIR to a writable folder.",
-            stacklevel=2,
-        )
+    write_cached(_path(request), plan.to_bytes(), "plan")
 
 
 def _key(request: Request) -> str:
