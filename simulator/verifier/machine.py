@@ -1,36 +1,26 @@
 """A naive interpreter of a plan's steps. It shares no code with the solver."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from itertools import dropwhile, filterfalse
 from typing import Any
 
-from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role, Tensor, once_per_graph
-from meshplan.schemas.layout import PARTIAL, Layout
+from meshplan.schemas.graph import GIVEN_ROLES, Graph, Op, PhaseName, Role
+from meshplan.schemas.layout import PARTIAL
 from meshplan.schemas.plan import Deliver, Free, HostCopy, Plan, Run, Start, Step, Wait
 from meshplan.schemas.summary import MemoryKind
-from meshplan.simulator.cost import layouts
 from meshplan.simulator.cost.collectives import Hop
-from meshplan.simulator.cost.host import given_on_host, lone_updates
-from meshplan.simulator.cost.parallel import experts
-from meshplan.simulator.cost.parallel.states import first_states, last_updates, regathering
-from meshplan.simulator.cost.prices import (
-    OpPrice,
-    Prices,
-    ReshardPrice,
-    phase_time_s,
-    weight_tensors,
-)
+from meshplan.simulator.cost.prices import OpPrice, Prices, ReshardPrice, weight_tensors
 from meshplan.simulator.cost.reserve import reserve_bytes
-from meshplan.simulator.cost.strategies import Strategy, exchanging_axes
 from meshplan.simulator.pins import Pinned
-from meshplan.simulator.seeds import Redraw, redraws
+from meshplan.simulator.verifier.clocks import PhaseTime
 from meshplan.simulator.verifier.host import Host
 from meshplan.simulator.verifier.ledger import Allocation, Ledger
+from meshplan.simulator.verifier.pin_checks import PinChecks
+from meshplan.simulator.verifier.resting import Resting
+from meshplan.simulator.verifier.turns import Turns
 from meshplan.simulator.verifier.values import Form, Values
 from meshplan.simulator.verifier.verdicts import Traits, Verdicts, traits_of
+from meshplan.simulator.verifier.versions import Versions
 from meshplan.simulator.verifier.violations import Violation, require
 
 KIND_OF_ROLE: dict[Role, MemoryKind] = {
@@ -40,30 +30,6 @@ KIND_OF_ROLE: dict[Role, MemoryKind] = {
     "state": "optimizer_state",
     "gradient": "gradients",
 }
-
-
-@dataclass
-class PhaseTime:
-    """The seconds that one pass through a phase spends."""
-
-    traffic_s: list[float]
-    compute_s: float = 0.0
-    recompute_s: float = 0.0
-    blocking_s: float = 0.0
-    background_s: float = 0.0
-    launches: int = 0
-
-    @property
-    def busy_s(self) -> float:
-        return self.compute_s + self.recompute_s + self.blocking_s
-
-    def device_s(self, prices: Prices) -> float:
-        """The time until compute and the network are both done."""
-        return phase_time_s(self.busy_s, prices.queues_s(self.traffic_s, self.background_s))
-
-    def starved_s(self, prices: Prices) -> float:
-        """How much longer than that the host takes to issue the kernels."""
-        return max(0.0, self.launches * prices.dispatch_s - self.device_s(prices))
 
 
 @dataclass
@@ -99,8 +65,6 @@ class Machine:
         self.host = Host(plan.request, graph.target)
         self.clocks: dict[PhaseName, PhaseTime] = {}
         self.phase: PhaseName = "forward"
-        self.computed: set[str] = set()
-        self.recomputed: set[str] = set()
         self.partial_views: set[int] = set()
         self.delivered: set[str] = set()
         self.held_back: set[str] = set()
@@ -109,25 +73,12 @@ class Machine:
         self.overwritten: list[tuple[Allocation, Allocation]] = []
         self.standing_count = 0
         self.pinned = Pinned(graph, plan.request)
-        self.moved: set[tuple[str, Layout]] = set()
+        self.pins = PinChecks(graph, self.pinned, self.mesh)
         self.blocked_on: int | None = None
-        self.dense_count = self.dense_left = sum([own.is_dense for own in self.traits.values()])
         self.reductions: dict[Allocation, str] = {}
-        self.lone_updates = lone_updates(graph, given_on_host(plan))
-        """They keep their order only for their own parameter, which its versions check."""
-        self.effects = filterfalse(self.lone_updates.__contains__, _effects(graph))
-        self.versions: defaultdict[str, int] = defaultdict(int)
-        self.origin: dict[int, tuple[str, int]] = {}
-        self.due_versions = versions_read(graph)
-        self.drawn_in: dict[str, Strategy] = {}
-        self.states, self.last_updates = first_states(graph), last_updates(graph)
-        self.expert_axes = experts.expert_axes(plan.request.roles)
-        self.dispatched_in: dict[str, Layout] = {}
-        self.redraws: defaultdict[str, list[Redraw]] = defaultdict(list)
-        for redraw in redraws(graph) if self.mesh else ():
-            self.redraws[redraw.again.name].append(redraw)
-        self._has_recompute_pins = bool(self.pinned.always) or self.pinned.split_points is not None
-        self._regathering = cache(regathering)
+        self.versions = Versions(graph, plan, self.values, self.ledger)
+        self.resting = Resting(graph, plan, self.prices, self.values)
+        self.turns = Turns(graph, plan, self.pinned)
 
     def receive_given(self) -> None:
         """Takes in the tensors that exist before the step."""
@@ -138,14 +89,14 @@ class Machine:
             raise Violation.given_mismatch.error(name)
         for name, value in self.plan.given.items():
             tensor, layout = self.values.decode(value, name)
-            require(self._may_rest(tensor, layout), Violation.resting_layout, name)
+            require(self.resting.allows(tensor, layout), Violation.resting_layout, name)
             form, role = self.values.form(value), tensor.role
             on_host = role == "state" and form.on_host
             self._make(value, form, KIND_OF_ROLE[role], on_host).is_protected = True
-            self.origin[value] = (name, 0)
+            self.versions.origin[value] = (name, 0)
             if PARTIAL in layout:
                 self.held_back.add(name)
-            self._check_pinned_layout(name, layout)
+            self.pins.check_layout(name, layout)
         self.standing_count = len(self.ledger.buffers)
 
     def begin(self, phase: PhaseName) -> None:
@@ -171,9 +122,7 @@ class Machine:
             clock.background_s -= latency_s * transfer.step.background
 
     def finish(self) -> None:
-        for name, traits in self.traits.items():
-            if not (traits.is_view or name in self.computed):
-                raise Violation.never_runs.error(name)
+        self.turns.finish()
         for tensor in self.graph.tensors:
             if tensor.role in ("gradient", "output"):
                 require(tensor.name in self.delivered, Violation.never_delivered, tensor.name)
@@ -187,15 +136,15 @@ class Machine:
         op, traits = self.ops.get(name), self.traits.get(name)
         if op is None or traits is None:
             raise Violation.unknown_op.error(name)
-        self._check_turn(name, traits, do)
+        self.turns.take(name, traits, do, self.phase)
         operands, expected = inputs + outputs, op.inputs + op.outputs
         if len(inputs) != traits.input_count or len(operands) != len(expected):
             raise Violation.operand_count.error(name)
         forms = self.values.forms(operands, expected)
-        stepped = self._stepped(op) if traits.updates else None
+        stepped = self.resting.stepped(op) if traits.updates else None
         if stepped:
             forms = tuple(
-                self.values.form(self.plan.given[self.states[stepped[slot]]])
+                self.values.form(self.plan.given[self.resting.states[stepped[slot]]])
                 if slot in stepped
                 else form
                 for slot, form in enumerate(forms)
@@ -206,12 +155,12 @@ class Machine:
             if step.overwrites is not None:
                 raise Violation.view_overwrites.error(name)
             return self._view(inputs[0], sources[0], outputs, forms[1:])
-        if traits.updates or not self.origin.keys().isdisjoint(inputs):
-            self._check_versions(name, traits, inputs)
-        if traits.is_random or name in self.redraws:
-            self._check_draws(op, strategy)
+        if traits.updates or not self.versions.origin.keys().isdisjoint(inputs):
+            self.versions.check(name, traits, inputs)
+        if traits.is_random or name in self.turns.redraws:
+            self.turns.check_draws(op, strategy)
         if traits.may_exchange:
-            self._check_exchange(op, strategy)
+            self.turns.check_exchange(op, strategy)
         for source in sources:
             self._use(source, do == "recompute")
         if (slot := step.overwrites) is not None:
@@ -221,13 +170,13 @@ class Machine:
             result.is_first_result = do == "compute"
             result.is_protected = result.tensor in self.pinned.preserved
             if self.pinned.layouts:
-                self._check_pinned_layout(result.tensor, form.layout)
+                self.pins.check_layout(result.tensor, form.layout)
         if slot is not None:
             self.overwritten.append((sources[slot], self.ledger.buffer_of[outputs[0]]))
         if self.host.peak_bytes and not self.host.holds_none_of(sources):
             price = self._with_staging(price, traits, inputs, sources)
         if stepped:
-            price = self._with_gathers(price, name, stepped)
+            price = self.resting.with_gathers(price, name, stepped)
         self._charge(name, price, do == "recompute")
 
     def _view(
@@ -240,7 +189,7 @@ class Machine:
             if viewed in self.partial_views or form.whole_bytes != base_bytes:
                 self.partial_views.add(value)
             self.ledger.define(value, source)
-            self._inherit_origin(value, viewed)
+            self.versions.inherit(value, viewed)
 
     def _charge(self, name: str, price: OpPrice, is_repeat: bool) -> None:
         time_s, workspace_bytes, launches, wire_s = price
@@ -253,21 +202,6 @@ class Machine:
             clock.recompute_s += time_s - wire_s
         else:
             clock.compute_s += time_s - wire_s
-
-    def _stepped(self, op: Op) -> dict[int, str]:
-        """By slot, the parameters that an op of the optimizer updates on their state's shards."""
-        slots, names = op.updates if op.phase == "optimizer" else (), op.inputs
-        return {slot: names[slot] for slot in slots if names[slot] in self.states}
-
-    def _check_exchange(self, op: Op, strategy: Strategy) -> None:
-        """Checks that rows come back from their experts by the way that they went."""
-        if matrices := self.traits[op.name].sharding.matrices:
-            is_placed = set(exchanging_axes(strategy, matrices)) <= set(self.expert_axes)
-            require(is_placed, Violation.exchange_axis, op.name)
-        elif self.expert_axes:
-            name, layout = op.inputs[experts.CHOICES], strategy[experts.CHOICES]
-            is_same = self.dispatched_in.setdefault(name, layout) == layout
-            require(is_same, Violation.exchange_layout, op.name)
 
     def _with_staging(
         self, price: OpPrice, traits: Traits, inputs: tuple[int, ...], sources: list[Allocation]
@@ -282,88 +216,11 @@ class Machine:
                 price = price.plus(OpPrice(staging_s, size_bytes, 0))
         return price
 
-    def _with_gathers(self, price: OpPrice, name: str, stepped: dict[int, str]) -> OpPrice:
-        """Under ZeRO-1, the op that updates a parameter last also gathers it."""
-        for parameter in stepped.values():
-            state, resting = self._state_layout(parameter), self._resting(parameter)
-            if state != resting and self.last_updates[parameter] == name:
-                tensor = self.graph.tensor_by_name[parameter]
-                price = price.plus(self.prices.regathering(tensor, state, resting))
-        return price
-
-    def _check_turn(self, name: str, traits: Traits, do: str) -> None:
-        if traits.is_view != (do == "view"):
-            raise Violation.view_mismatch.error(name, do)
-        if do == "compute":
-            if name in self.computed:
-                raise Violation.computed_twice.error(name)
-            if traits.phase != self.phase:
-                raise Violation.wrong_phase.error(name)
-            if traits.has_effects and name not in self.lone_updates and name != next(self.effects):
-                raise Violation.effect_order.error(name)
-            self.computed.add(name)
-            self.dense_left -= traits.is_dense
-        elif do == "recompute":
-            require(name in self.computed, Violation.early_recompute, name)
-            require(traits.phase == "forward", Violation.recompute_not_forward, name)
-            require(not (self.ops[name].impure or traits.updates), Violation.recompute_impure, name)
-            require(name not in self.pinned.single_run, Violation.recompute_forbidden, name)
-            is_plain = name not in self.recomputed and self.phase == "backward"
-            may_repeat = is_plain or self.options.deep or self.graph.mode == "infer"
-            require(may_repeat, Violation.recompute_deep, name)
-            self.recomputed.add(name)
-
-    def _check_draws(self, op: Op, strategy: Strategy) -> None:
-        """Checks that random numbers are drawn again on the same shards, or they would differ."""
-        if op.random:
-            is_same = self.drawn_in.setdefault(op.name, strategy) == strategy
-            require(is_same, Violation.random_layout, op.name)
-        for redraw in self.redraws.get(op.name, ()):
-            require(
-                redraw.agrees(self.drawn_in[redraw.first.name], strategy),
-                Violation.seed_layout,
-                op.name,
-                redraw.first.name,
-            )
-
     def _use(self, buffer: Allocation, by_recompute: bool = False) -> None:
         """Notes a read, and holds a kept forward result against the pins."""
         buffer.users.append(self.ledger.step)
-        if not (self._has_recompute_pins and self.phase == "backward" and buffer.is_first_result):
-            return
-        writer, pinned = self.graph.writer_of[buffer.tensor].name, self.pinned
-        if writer in pinned.single_run:
-            return
-        require(writer not in pinned.always, Violation.pinned_recompute, writer)
-        if by_recompute and pinned.split_points is not None:
-            is_allowed = buffer.tensor in pinned.split_points
-            require(is_allowed, Violation.pinned_split_point, buffer.tensor)
-
-    def _check_pinned_layout(self, name: str, layout: Layout) -> None:
-        if pinned := self.pinned.layouts.get(name):
-            shape = self.graph.tensor_by_name[name].shape
-            is_kept = layouts.plainly(layout, shape, self.mesh) == pinned
-            require(is_kept, Violation.pinned_layout, name)
-
-    def _check_versions(self, op: str, traits: Traits, inputs: tuple[int, ...]) -> None:
-        """Checks that an op sees each given tensor as it would in the graph's own order."""
-        for value in filter(self.origin.__contains__, inputs):
-            name, version = self._version(value)
-            if version != self.due_versions.get((op, name), 0):
-                raise Violation.stale_read.error(op, name)
-        for slot in traits.updates:
-            name = self.values.names[inputs[slot]]
-            require(inputs[slot] == self.plan.given[name], Violation.updates_copy, op, name)
-            self.versions[name] += 1
-
-    def _version(self, value: int) -> tuple[str, int]:
-        name, version = self.origin[value]
-        is_original = self.ledger.buffer_of[value].owner == self.plan.given[name]
-        return name, self.versions[name] if is_original else version
-
-    def _inherit_origin(self, value: int, source: int) -> None:
-        if source in self.origin:
-            self.origin[value] = self._version(source)
+        if self.pins.binds_recomputes and self.phase == "backward" and buffer.is_first_result:
+            self.pins.check_kept(buffer.tensor, by_recompute)
 
     def _overwrite(
         self,
@@ -400,12 +257,10 @@ class Machine:
         self._require_on_device(source)
         hops, price, uses_network = self.verdicts.on_copy(step, self.phase)
         self._use(source)
-        if uses_network and self.phase != "optimizer" and tensor.name in self.pinned.moved_once:
-            copy = (tensor.name, hops[-1].after)
-            require(copy not in self.moved, Violation.pinned_collective, tensor.name)
-            self.moved.add(copy)
+        if uses_network and self.phase != "optimizer":
+            self.pins.check_move(tensor.name, hops[-1].after)
         target = self._make(step.target, self.values.form(step.target), "copies")
-        self._inherit_origin(step.target, step.source)
+        self.versions.inherit(step.target, step.source)
         if source in self.reductions:  # A gradient's view may need a second copy to be delivered.
             self.reductions[target] = self.reductions.pop(source)
         scratch = self.ledger.hold(tensor.name, "workspace", price.scratch_bytes)
@@ -424,7 +279,7 @@ class Machine:
         clock.background_s += sum(price.wire_s)
         require(self.options.overlap, Violation.overlap_forbidden)
         if tensor.name not in self.weights:
-            require(self.dense_left, Violation.no_work_after, tensor.name)
+            require(self.turns.dense_left, Violation.no_work_after, tensor.name)
             self.reductions[target] = tensor.name
 
     def _wait(self, step: Wait) -> None:
@@ -438,7 +293,7 @@ class Machine:
         target = transfer.target
         self.finished[step.target] = transfer
         if transfer.step.background and target.tensor in self.weights:
-            has_cover = self.dense_left < self.dense_count
+            has_cover = self.turns.dense_left < self.turns.dense_count
             require(has_cover, Violation.no_work_before, target.tensor)
         target.is_arriving = False
         transfer.source.transfers -= 1
@@ -459,7 +314,7 @@ class Machine:
             step.target, self.values.form(step.target), "activations", on_host=leaves
         )
         target.is_first_result = source.is_first_result
-        self._inherit_origin(step.target, step.source)
+        self.versions.inherit(step.target, step.source)
         clock = self.clocks[self.phase]
         clock.blocking_s += self.host.prices.local_s(source.size_bytes + target.size_bytes)
         clock.launches += 1
@@ -488,9 +343,9 @@ class Machine:
         require(self.phase == "backward", Violation.delivery_phase, name)
         require(step.value != self.plan.given.get(name), Violation.added_to_itself, name)
         if name in self.held_back:
-            require(layout == self._resting(name), Violation.sum_layout, name)
+            require(layout == self.resting.layout(name), Violation.sum_layout, name)
         else:
-            rests = layout == self._state_layout(tensor.gradient_of)
+            rests = layout == self.resting.state_layout(tensor.gradient_of)
             require(rests, Violation.delivery_layout, name)
         self.reductions.pop(buffer, None)
         if self.passes > 1:
@@ -509,36 +364,10 @@ class Machine:
             and transfer.step.source == self.plan.given[name]
         )
         require(is_of_sum, Violation.not_from_sum, name)
-        rests = layout == self._state_layout(tensor.gradient_of or "")
+        rests = layout == self.resting.state_layout(tensor.gradient_of or "")
         require(rests, Violation.delivery_layout, name)
         self.held_back.remove(name)
         buffer.kind, buffer.is_protected = "gradients", True
-
-    def _may_rest(self, tensor: Tensor, layout: Layout) -> bool:
-        if tensor.role == "parameter":
-            return layouts.can_rest(layout, tensor.shape, self.mesh)
-        if (
-            tensor.role == "input"
-            and self.options.inputs == "local"
-            and tensor.batch_dim is not None
-        ):
-            return layouts.holds_own_rows(layout, tensor, self.mesh)
-        if tensor.gradient_of and self.options.may_hold_gradients:
-            pairs = zip(layout, self._state_layout(tensor.gradient_of), strict=True)
-            return all(placement in (resting, PARTIAL) for placement, resting in pairs)
-        owner = tensor.state_of or tensor.gradient_of
-        if owner and self.graph.tensor_by_name[owner].shape == tensor.shape:
-            hops = self._regathering(layout, self._resting(owner), tensor.shape, self.mesh)
-            may_gather = hops == [] or (hops and self.options.may_shard_state)
-            return bool(may_gather) and layout == self._state_layout(owner)
-        return layout == layouts.replicated(self.mesh)
-
-    def _resting(self, name: str) -> Layout:
-        return self.values.form(self.plan.given[name]).layout
-
-    def _state_layout(self, parameter: str) -> Layout:
-        """How its state and its reduced gradient lie: as it does itself, unless under ZeRO-1."""
-        return self._resting(self.states.get(parameter, parameter))
 
     def _make(self, value: int, form: Form, kind: MemoryKind, on_host: bool = False) -> Allocation:
         name, size_bytes = self.values.names[value], 0 if on_host else form.local_bytes
@@ -563,24 +392,3 @@ _ACTIONS: dict[type[Step], Callable[[Machine, Any], None]] = {
     Deliver: Machine._deliver,
     Free: Machine._free,
 }
-
-
-@once_per_graph
-def _effects(graph: Graph) -> list[str]:
-    """The ops that must keep their order."""
-    traits = graph.per_op(traits_of)
-    return [op.name for op in graph.ordered_ops if traits[op.name].has_effects]
-
-
-@once_per_graph
-def versions_read(graph: Graph) -> Mapping[tuple[str, str], int]:
-    """How often a tensor has been updated when an op reads it or a view of it, if at all."""
-    updates: Counter[str] = Counter()
-    versions = {}
-    for op in dropwhile(lambda op: not op.updates, graph.ordered_ops):
-        bases = [graph.base_of_view.get(name, name) for name in op.inputs]
-        for name in filter(updates.__contains__, bases):
-            versions[op.name, name] = updates[name]
-        for index in op.updates:
-            updates[op.inputs[index]] += 1
-    return versions

@@ -180,7 +180,7 @@ def _prepare(graph: Graph) -> Iterator[object]:
     from meshplan.simulator.cost.prices import weight_tensors
     from meshplan.simulator.cost.reserve import kept_sizes
     from meshplan.simulator.pins import unrepeatable_ops
-    from meshplan.simulator.verifier.machine import versions_read
+    from meshplan.simulator.verifier.versions import versions_read
     from meshplan.solver.emit.plan import tensors_json
 
     facts = (weight_tensors, unrepeatable_ops, kept_sizes, versions_read, tensors_json)
