@@ -24,7 +24,6 @@ from meshplan.report.verdict import (
     budget_words,
     missing_recipes,
     outcome_words,
-    shown_warnings,
     verdict_on,
 )
 from meshplan.report.words import in_words
@@ -33,6 +32,7 @@ from meshplan.schemas.plan import Plan, Timeline
 from meshplan.schemas.request import CHECKPOINT_RECIPES
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import Frontier
+from meshplan.schemas.summary import other_warnings
 from meshplan.schemas.units import format_bytes, format_seconds
 
 INPUTS_SHOWN = 3
@@ -91,7 +91,7 @@ def templates() -> jinja2.Environment:
         "frontier_ends": ends,
         "recipe_grid": recipe_grid,
         "missing_recipes": missing_recipes,
-        "shown_warnings": shown_warnings,
+        "other_warnings": other_warnings,
         "time_split": time_split,
         "OWN_RUNTIME": OWN_RUNTIME,
         "CHECKPOINT_RECIPES": CHECKPOINT_RECIPES,

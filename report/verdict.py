@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from meshplan.schemas.request import SHARDING_RECIPES, Request
-from meshplan.schemas.summary import Baseline, Summary
+from meshplan.schemas.summary import Baseline, Summary, other_warnings
 from meshplan.schemas.units import format_bytes
 
 # A budget of so many devices' memory stands for none, as in a frontier's first solve.
@@ -27,6 +27,7 @@ class Verdict(NamedTuple):
     within: str
     """That allowance, in words."""
     warnings: list[str]
+    """Without that of a budget beyond the device's memory, since `fit` says what fits."""
 
 
 def has_limit(request: Request) -> bool:
@@ -41,11 +42,6 @@ def budget_words(request: Request) -> str:
 
 def outcome_words(summary: Summary) -> str:
     return OUTCOMES[summary.status] + ", cut short" * summary.interrupted
-
-
-def shown_warnings(summary: Summary) -> list[str]:
-    """All but that of a budget beyond the device's memory, since a page says what fits."""
-    return [text for text in summary.warnings if not text.startswith("The budget of")]
 
 
 def verdict_on(summary: Summary) -> Verdict:
@@ -65,7 +61,7 @@ def verdict_on(summary: Summary) -> Verdict:
         for each in summary.baselines
     ]
     fit = f"fits in {limit}" if fits else f"is more than {limit}"
-    return Verdict(limit_bytes, fit, fits, recipes, within, shown_warnings(summary))
+    return Verdict(limit_bytes, fit, fits, recipes, within, other_warnings(summary))
 
 
 def missing_recipes(request: Request, recipes: list[Baseline]) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """The outcome of a solve in a few figures. All times and sizes are predicted."""
 
+import re
 from typing import Literal, Self
 
 from pydantic import Field
@@ -9,12 +10,14 @@ from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.graph import PhaseName
 from meshplan.schemas.pipeline import ScheduleName
 from meshplan.schemas.request import Hash, Request
+from meshplan.schemas.units import format_bytes
 
 MemoryKind = Literal[
     "parameters", "gradients", "optimizer_state", "inputs", "activations", "copies",
     "workspace", "reserve",
 ]  # fmt: skip
 RemedyKind = Literal["devices", "batch", "pins", "recipe"]
+_OVER_DEVICE = "The budget of {} is more than the device's {}; the plan may not fit on it."
 
 
 class HeldTensor(Record):
@@ -229,3 +232,17 @@ class Summary(Document):
             warnings=(warning,),
             solve_time_s=solve_time_s,
         )
+
+
+def budget_warning(request: Request) -> str | None:
+    """What a summary says if the budget is more than the device has."""
+    if request.memory_budget_bytes <= request.devices.memory_bytes:
+        return None
+    sizes = (request.memory_budget_bytes, request.devices.memory_bytes)
+    return _OVER_DEVICE.format(*map(format_bytes, sizes))
+
+
+def other_warnings(summary: Summary) -> list[str]:
+    """All but the `budget_warning`, which in a pipeline may also be a stage's."""
+    pattern = ".+".join(map(re.escape, _OVER_DEVICE.split("{}")))
+    return [text for text in summary.warnings if not re.fullmatch(pattern, text)]

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from meshplan.schemas.graph import Graph, once_per_graph
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.runtime import OWN_RUNTIME
-from meshplan.schemas.summary import Progress, Summary
-from meshplan.schemas.units import format_bytes
+from meshplan.schemas.summary import Progress, Summary, budget_warning
 from meshplan.simulator.cost.parallel.experts import expert_axes
 from meshplan.simulator.cost.presets import caveats
 from meshplan.simulator.cost.throughput import throughput
@@ -253,11 +252,8 @@ def _unruled(graph: Graph) -> dict[str, list[str]]:
 def _warnings(space: Space) -> tuple[str, ...]:
     request = space.request
     warnings = caveats(space.graph, request.devices)
-    if request.memory_budget_bytes > request.devices.memory_bytes:
-        warnings.append(
-            f"The budget of {format_bytes(request.memory_budget_bytes)} is more than the device's "
-            f"{format_bytes(request.devices.memory_bytes)}; the plan may not fit on it."
-        )
+    if over_device := budget_warning(request):
+        warnings.append(over_device)
     if request.options.runtime != OWN_RUNTIME and expert_axes(space.roles):
         warnings.append(
             "Time and memory assume that each rank's experts get equally many tokens. In "

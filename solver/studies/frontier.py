@@ -12,7 +12,7 @@ from itertools import pairwise
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.request import Request
 from meshplan.schemas.studies import DEFAULT_SOLVE_S, Frontier, FrontierRequest, Point
-from meshplan.schemas.summary import Summary
+from meshplan.schemas.summary import Summary, other_warnings
 from meshplan.simulator.resolve import resolve_request
 from meshplan.simulator.verifier.replay import TIME_TOLERANCE
 from meshplan.solver.studies.study import (
@@ -170,8 +170,7 @@ def _bounded_bytes(summary: Summary) -> int:
 
 def _warnings(done: Sequence[Summary]) -> tuple[str, ...]:
     """The solves' warnings, but for a budget beyond the device's memory, which is meant here."""
-    texts = (text for summary in done for text in summary.warnings)
-    return tuple(dict.fromkeys(text for text in texts if not text.startswith("The budget of")))
+    return tuple(dict.fromkeys(text for summary in done for text in other_warnings(summary)))
 
 
 def _time(summary: Summary) -> float:
