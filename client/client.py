@@ -21,6 +21,8 @@ from meshplan.schemas.plan import Answer, Plan
 from meshplan.schemas.studies import (
     Frontier,
     FrontierRequest,
+    LongestRequest,
+    LongestSearch,
     SetupAnswer,
     SetupRequest,
     SetupSearch,
@@ -160,6 +162,13 @@ class Client:
         Until the reply has `ended`, ask again with its `jobs` in `asked.jobs`.
         """
         return self._service.call(SetupSearch, "POST", "/v1/setups", self._by_hash(asked))
+
+    def seek_longest(self, asked: LongestRequest) -> LongestSearch:
+        """Takes one turn of a search for the longest sequence: starts what is due at a length.
+
+        Until the reply has `ended`, ask again with its `jobs` in `asked.jobs`.
+        """
+        return self._service.call(LongestSearch, "POST", "/v1/longest", asked)
 
     def trace_frontier(self, asked: FrontierRequest) -> Frontier:
         """Takes one turn of a frontier: starts the next solve, and gives the points so far.

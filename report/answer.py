@@ -55,7 +55,7 @@ def describe_run(run: TrainingRun) -> str:
 def describe_largest(largest: Largest) -> str:
     size = _size(largest, largest.size or 0) + " in one pass" * (largest.kind == "batch")
     if largest.limit == "model":
-        return f"{size}, the model's own limit. To look beyond it, give a longer --seq."
+        return f"{size}, the model's own limit."
     if largest.limit == "asked":
         return f"{size}, the most that was tried."
     if largest.limit is None:
@@ -70,7 +70,8 @@ def _rows(search: SetupSearch, plan: Plan) -> Iterator[tuple[str, str]]:
     assert best
     if search.largest:
         label = "Longest" if search.largest.kind == "seq" else "Largest"
-        yield label, describe_largest(search.largest)
+        beyond = " To look beyond it, give a longer --seq." * (search.largest.limit == "model")
+        yield label, describe_largest(search.largest) + beyond
     speed = f"{format_seconds(summary.step_time_s or 0.0)} per step"
     if summary.throughput:
         speed += f", {throughput(summary.throughput, summary.request.devices.count)}"

@@ -11,7 +11,14 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job, JobRequest
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Request
-from meshplan.schemas.studies import Frontier, FrontierRequest, SetupRequest, SetupSearch
+from meshplan.schemas.studies import (
+    Frontier,
+    FrontierRequest,
+    LongestRequest,
+    LongestSearch,
+    SetupRequest,
+    SetupSearch,
+)
 from meshplan.schemas.summary import Summary
 
 DOCUMENTS: dict[str, type[Document]] = {
@@ -28,6 +35,8 @@ DOCUMENTS: dict[str, type[Document]] = {
     "frontier": Frontier,
     "setup-request": SetupRequest,
     "setup-search": SetupSearch,
+    "longest-request": LongestRequest,
+    "longest-search": LongestSearch,
 }
 
 

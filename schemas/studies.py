@@ -1,11 +1,12 @@
-"""The documents of two series of solves: the frontier, and the search over set-ups."""
+"""The documents of series of solves: the frontier, the search over set-ups, the longest length."""
 
 import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
+from meshplan.schemas.capture import CaptureJob, CaptureRequest
 from meshplan.schemas.degrees import Degrees
 from meshplan.schemas.document import Document, Record, format_field
 from meshplan.schemas.errors import InputError
@@ -79,6 +80,7 @@ PRICED_TOKENS = 10**9
 # A set-up of a pipeline takes a solve for each distinct stage, and some for other budgets.
 JOBS_PER_SETUP, MOST_JOBS = 12, 4096
 
+JobId = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 SetupState = Literal["waiting", "solving", "solved", "failed", "slower", "too_large", "untried"]
 
 
@@ -111,7 +113,7 @@ class SetupRequest(JobRequest):
     )
     tokens: Tokens | None = Field(None, description="The tokens to train on, such as 15T.")
     price: Price | None = Field(None, description="The price of one device for one hour.")
-    jobs: tuple[Annotated[str, Field(pattern="^[0-9a-f]{32}$")], ...] = Field(
+    jobs: tuple[JobId, ...] = Field(
         (), max_length=MOST_JOBS, description="To go on: the `jobs` of the last reply."
     )
 
@@ -268,6 +270,37 @@ class SetupSearch(Document):
     @property
     def best(self) -> Setup | None:
         return next((setup for setup in self.setups if setup.step_time_s is not None), None)
+
+
+class LongestRequest(Document):
+    """Asks for the longest sequence of a Hugging Face model that fits, and its fastest set-up."""
+
+    format: Literal["meshplan.longest-request/1"] = format_field("meshplan.longest-request/1")
+    capture: CaptureRequest = Field(
+        description="The model. Its `seq` is the most to try; by default the limit in its config."
+    )
+    search: dict[str, JsonValue] = Field(
+        description="The fields of a `SetupRequest`, such as `devices`, but for `graph`, `largest` "
+        "and `jobs`. By default the global batch is the least that the devices can share."
+    )
+    jobs: tuple[JobId, ...] = Field(
+        (), max_length=MOST_JOBS, description="To go on: the `jobs` of the last reply."
+    )
+
+
+class LongestSearch(Document):
+    """How a search for the longest sequence stands."""
+
+    format: Literal["meshplan.longest-search/1"] = format_field("meshplan.longest-search/1")
+    ended: bool = Field(description="No capture or solve is under way or still to come.")
+    capture: CaptureJob = Field(
+        description="Of the length at hand; in the end, of the answer, or the one that failed."
+    )
+    search: SetupSearch | None = Field(
+        None,
+        description="At that length, once it is captured. In the end its `largest` is the answer.",
+    )
+    jobs: tuple[str, ...] = Field((), description="The jobs of the solves at all lengths.")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from meshplan.schemas.capture import CaptureRequest
 from meshplan.schemas.job import JobRequest, Problem
-from meshplan.schemas.studies import FrontierRequest, SetupRequest
+from meshplan.schemas.studies import FrontierRequest, LongestRequest, SetupRequest
 from meshplan.service.api.routes import captures, graphs, jobs, operations, plans, studies
 from meshplan.service.api.state import AppState
 from meshplan.service.gate import GUARDED_PREFIX, Gate
@@ -32,6 +32,7 @@ class _Api(FastAPI):
                     for model in (
                         JobRequest,
                         SetupRequest,
+                        LongestRequest,
                         FrontierRequest,
                         CaptureRequest,
                         Problem,

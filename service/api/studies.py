@@ -17,6 +17,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import Job
 from meshplan.schemas.plan import Plan
 from meshplan.schemas.request import Options, Request
+from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
 from meshplan.service.api.bodies import Bodies
@@ -29,6 +30,7 @@ from meshplan.service.jobs.intake import (
     Submission,
     pack_parts,
     pack_pipeline,
+    pack_restated,
     read_stored_graph,
 )
 from meshplan.service.jobs.lifecycle import Jobs, document
@@ -41,7 +43,8 @@ from meshplan.solver.studies.study import JobCancelledError, Study, StudyAttempt
 
 T = TypeVar("T")
 
-REMEMBERED_READS, REMEMBERED_PARTS = 32, 256
+# A search for the longest sequence comes back to three reads for each of up to 24 lengths.
+REMEMBERED_READS, REMEMBERED_PARTS = 80, 256
 
 
 class Studies:
@@ -55,7 +58,9 @@ class Studies:
         self._reads: Memo[Hashable, Any] = Memo(REMEMBERED_READS)
         self._parts: Memo[Hashable, Rewritten | InputError] = Memo(REMEMBERED_PARTS)
 
-    async def search(self, project: str, asked: SetupRequest, jobs: Sequence[str]) -> SetupSearch:
+    async def search(
+        self, project: str, asked: SetupRequest, jobs: Sequence[str], is_answer: bool = True
+    ) -> SetupSearch:
         """Takes one turn of a search over set-ups, for a graph that is stored."""
         make = partial(setup_study, asked=asked)
         study = await self.from_graph(project, asked.graph_hash, asked.to_bytes(), make)
@@ -66,9 +71,23 @@ class Studies:
             winner = await run_sync(study.winner, attempts)
         if winner:
             search = search.with_best(await self.store_pipeline(project, winner))
+        if is_answer:
+            await self.list_answer(project, search)
+        return search.with_run(asked)
+
+    async def list_answer(self, project: str, search: SetupSearch) -> None:
+        """Shows the best plan of a search that has ended among the project's plans."""
         if search.ended and search.best and search.best.summary:
             await run_sync(self._store.list_as_answer, project, search.best.summary.plan_id)
-        return search.with_run(asked)
+
+    async def restated(self, project: str, graph_hash: str, runtime: str) -> str:
+        """The stored graph that a runtime would run in place of this one."""
+        if runtime == OWN_RUNTIME:
+            return graph_hash
+        make = partial(pack_restated, runtime)
+        graph = await self.from_graph(project, graph_hash, ("restated", runtime), make)
+        await run_sync(self._store.add_graph, project, graph)
+        return graph.hash
 
     async def from_graph(
         self, project: str, graph_hash: str, key: Hashable, make: Callable[[Graph], T]

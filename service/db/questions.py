@@ -22,7 +22,7 @@ ID_DIGITS = 32
 class Asked(Record):
     """A question. Its graph is stored, or is to come from a capture."""
 
-    kind: Literal["search", "frontier", "what-fits"]
+    kind: Literal["search", "longest", "frontier", "what-fits"]
     title: str
     devices: str
     graph_hash: str | None = None
@@ -41,6 +41,8 @@ class Course(Record):
     error: str = ""
     warnings: tuple[str, ...] = ()
     capture_id: str | None = None
+    length: int | None = None
+    """In a search for the longest sequence, the one at hand."""
     graph_hash: str | None = None
     capture: Capture | None = None
     """Models of one shape share their graph and plans, but each has a launch of its own."""

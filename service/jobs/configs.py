@@ -4,12 +4,15 @@ What names code is taken out, since the library's own model is built in its plac
 another file could describe, or is too large to trace, is refused.
 """
 
+import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshplan.schemas.capture import CaptureRequest
 from meshplan.schemas.document import decode_json
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.studies import LongestRequest, SetupRequest
+from meshplan.service.jobs.intake import ANY_GRAPH, read_setup_turn
 from meshplan.service.limits import Limits
 
 _NAMES_CODE = frozenset({"auto_map", "custom_pipelines", "trust_remote_code", "use_kernels"})
@@ -28,12 +31,47 @@ _LONGEST_KEY, _LONGEST_SEQ = 80, 2**24
 _DESCRIBE_IT = "Describe it in backbone_config, or capture the model with `meshplan capture`."
 
 
+class LongestTurn(NamedTuple):
+    """One call of a search for the longest sequence. The capture's `seq` is the most to try."""
+
+    capture: CaptureRequest
+    is_models_limit: bool
+    asked: SetupRequest
+    jobs: tuple[str, ...]
+
+
 def read_capture(body: bytes, limits: Limits) -> CaptureRequest:
     limits.require("max_request_bytes", len(body), "The request takes {} bytes", "Send less.")
     content = decode_json(body)
     if isinstance(content, dict) and "model_type" in content:
         raise InputError('This is a bare config.json. Send it as {"config": ..., "seq": 4096}.')
     return checked(CaptureRequest.parse(content), limits)
+
+
+def read_longest_turn(body: bytes, limits: Limits) -> LongestTurn:
+    limits.require("max_request_bytes", len(body), "The request takes {} bytes", "Send less.")
+    return longest_turn_of(LongestRequest.parse(decode_json(body)), limits)
+
+
+def longest_turn_of(asked: LongestRequest, limits: Limits) -> LongestTurn:
+    for name in sorted(asked.search.keys() & {"graph", "largest", "jobs"}):
+        raise InputError(f"In a search for the longest sequence, leave search.{name} out.")
+    most = asked.capture.seq or stated_length(asked.capture.config)
+    if most is None:
+        raise InputError(
+            "The config has no max_position_embeddings. Give the longest length to try, as seq."
+        )
+    capture = checked(asked.capture.model_copy(update={"seq": most}), limits)
+    search = json.dumps(asked.search | {"graph": ANY_GRAPH, "jobs": asked.jobs}).encode()
+    turn = read_setup_turn(search, limits)
+    return LongestTurn(capture, asked.capture.seq is None, turn.asked, turn.jobs)
+
+
+def stated_length(config: dict[str, Any]) -> int | None:
+    """The most tokens in a row, if the configuration names a limit."""
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    limit = text.get("max_position_embeddings", text.get("n_positions"))
+    return min(limit, _LONGEST_SEQ) if type(limit) is int and limit > 0 else None
 
 
 def checked(asked: CaptureRequest, limits: Limits) -> CaptureRequest:

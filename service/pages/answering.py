@@ -15,21 +15,20 @@ from typing import Any
 from anyio.to_thread import run_sync
 from fastapi import Request
 
+from meshplan.schemas.capture import CaptureJob
 from meshplan.schemas.errors import MeshplanError
 from meshplan.schemas.runtime import OWN_RUNTIME
-from meshplan.schemas.studies import MOST_SOLVES, Setup, SetupSearch
+from meshplan.schemas.studies import MOST_SOLVES, LongestRequest, Setup, SetupSearch
 from meshplan.service import logs
 from meshplan.service.api.coalescing import Memo
+from meshplan.service.api.longest import longest_turn
 from meshplan.service.api.routes.jobs import MAX_WAIT_S, found_job
 from meshplan.service.api.state import AppState
 from meshplan.service.db.connections import FAILURES
 from meshplan.service.db.questions import Asked, Course, Question
 from meshplan.service.jobs.captures import capture_document
-from meshplan.service.jobs.intake import (
-    pack_restated,
-    read_frontier_turn,
-    read_setup_turn,
-)
+from meshplan.service.jobs.configs import longest_turn_of
+from meshplan.service.jobs.intake import read_frontier_turn, read_setup_turn
 from meshplan.service.jobs.packaged import PACKAGED, Packaged, Unpacked, unpack
 from meshplan.service.problems import ProblemError
 from meshplan.solver.studies.frontier import FrontierStudy
@@ -107,6 +106,8 @@ class Answering:
         return _with(question.course, state="failed", error=cause)
 
     async def _turn(self, project: str, asked: Asked, course: Course) -> Course:
+        if asked.kind == "longest":
+            return await self._longest(project, asked, course)
         if course.graph_hash is None:
             return await self._get_graph(project, asked, course)
         studies, limits = self._service.studies, self._service.settings
@@ -144,15 +145,29 @@ class Answering:
             job = capture_document(
                 row or await run_sync(service.captures.submit, project, asked.capture)
             )
-            course = _with(course, capture_id=job.id, capture=job.capture, warnings=job.warnings)
-            graph_hash = job.graph_hash
-            if job.error:
-                return _with(course, state="failed", error=job.error.detail)
-            if job.state == "cancelled":
-                return _with(course, state="stopped")
+            course, graph_hash = _with_capture(course, job), job.graph_hash
         if graph_hash is None:
             return course
         return _with(course, graph_hash=await for_runtime(service, project, graph_hash, asked.body))
+
+    async def _longest(self, project: str, asked: Asked, course: Course) -> Course:
+        service = self._service
+        row = await service.waiting_for_captures.job(project, course.capture_id or "", 0)
+        if row and row.state == "cancelled":
+            return _with(course, state="stopped")
+        assert asked.capture
+        whole = LongestRequest(capture=asked.capture, search=asked.body, jobs=course.jobs)
+        turn = await run_sync(longest_turn_of, whole, service.settings)
+        found = await longest_turn(service, project, turn)
+        course = _with(
+            course,
+            length=found.capture.request.seq,
+            graph_hash=found.capture.graph_hash,
+            jobs=found.jobs,
+            search=found.search and _brief(found.search),
+            state=_state(found.ended),
+        )
+        return _with_capture(course, found.capture)
 
     async def _wait(self, project: str, course: Course) -> None:
         """Returns when any of the course's open jobs has ended."""
@@ -191,16 +206,18 @@ async def for_runtime(
 ) -> str:
     """The stored graph that the request's runtime would run in place of this one."""
     runtime = body.get("options", {}).get("runtime", OWN_RUNTIME)
-    if runtime == OWN_RUNTIME:
-        return graph_hash
-    make = partial(pack_restated, runtime)
-    graph = await service.studies.from_graph(project, graph_hash, ("restated", runtime), make)
-    await run_sync(service.store.add_graph, project, graph)
-    return graph.hash
+    return await service.studies.restated(project, graph_hash, runtime)
 
 
 def _with(course: Course, **changes: object) -> Course:
     return course.model_copy(update=changes)
+
+
+def _with_capture(course: Course, job: CaptureJob) -> Course:
+    course = _with(course, capture_id=job.id, capture=job.capture, warnings=job.warnings)
+    if job.error:
+        return _with(course, state="failed", error=job.error.detail)
+    return _with(course, state="stopped") if job.state == "cancelled" else course
 
 
 def _state(has_ended: bool) -> str:

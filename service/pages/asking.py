@@ -16,8 +16,10 @@ from meshplan.schemas.errors import InputError
 from meshplan.service.api.routes.jobs import found_job
 from meshplan.service.api.state import AppState, Project, Service
 from meshplan.service.db.questions import Asked, Course
-from meshplan.service.jobs.configs import checked
+from meshplan.service.jobs.captures import MISSING_EXTRA
+from meshplan.service.jobs.configs import checked, stated_length
 from meshplan.service.jobs.intake import (
+    ANY_GRAPH,
     GraphReader,
     read_frontier_turn,
     read_setup_turn,
@@ -43,7 +45,6 @@ from meshplan.simulator.cost.runtimes import runtimes
 from meshplan.solver.studies.setups import resolve_search
 
 RECENT_ROWS = 6
-ANY_GRAPH = "0" * 64
 
 router = APIRouter(include_in_schema=False)
 
@@ -126,6 +127,9 @@ async def _ask(request: Request, service: AppState, project: str, form: Form, do
     if packaged:
         found = await answering(request).store_packaged(project, packaged)
         course, graph_hash, capture = Course(capture=found.capture), found.graph.hash, None
+    elif capture and kind == "longest":
+        if not await run_sync(service.captures.are_possible):
+            raise ProblemError("missing-extra", MISSING_EXTRA)
     elif capture:
         course = Course(capture_id=await run_sync(_submit_capture, service, project, capture, form))
     elif not await run_sync(service.store.has_graph, project, graph_hash := form.graph_hash):
@@ -140,7 +144,8 @@ async def _ask(request: Request, service: AppState, project: str, form: Form, do
         name = await run_sync(name_of, service, project, form.graph_hash)
     else:
         tuning = forms.TUNINGS[form.tuning][0].partition(",")[0] if form.tuning else ""
-        shape = ", ".join(filter(None, [form.seq and f"length {form.seq}", tuning]))
+        length = f"length {form.seq}" if form.seq and kind != "longest" else ""
+        shape = ", ".join(filter(None, [length, tuning]))
         name = Name(capture.name if capture else form.model, shape)
     question = Asked.model_validate(
         {"kind": kind, "title": str(name), "devices": devices, "body": body}
@@ -180,7 +185,12 @@ class _FormReader:
         else:
             kind, request = "plan", read_submission(with_graph(body, ANY_GRAPH), limits).request
         devices = request.devices.name or f"{request.devices.count} devices"
-        return Checked(kind, body, devices, *_model_of(form, request.devices, limits))
+        capture, packaged = _model_of(form, request.devices, limits)
+        if capture and form.longest:
+            # The typed length is the most to try only where the model names no limit.
+            own_limit = {"seq": None} if stated_length(capture.config) else {}
+            return Checked("longest", body, devices, capture.model_copy(update=own_limit), None)
+        return Checked(kind, body, devices, capture, packaged)
 
 
 def _model_of(

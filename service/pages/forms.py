@@ -41,6 +41,7 @@ class Form(BaseModel, frozen=True):
     config: str = ""
     name: str = ""
     seq: str = "8k"
+    longest: str = ""
     global_batch: str = "64"
     largest: str = ""
     tuning: str = ""
@@ -125,9 +126,12 @@ class Form(BaseModel, frozen=True):
     def search_fields(self) -> dict[str, Any]:
         if self.source == "graph":
             return {"global_batch": self.graph_batch}
-        if not (self.global_batch or self.largest):
+        if self.largest and self.longest:
+            raise InputError("Only one can grow, the length or the batch. Untick the other.")
+        if not (self.global_batch or self.largest or self.longest):
             raise InputError("There is no global batch. Give the rows per optimizer step.")
-        size = {"largest": self.largest} if self.largest else {"global_batch": self.global_batch}
+        rows = {"global_batch": self.global_batch or None}
+        size = {"largest": self.largest} if self.largest else rows
         return size | {"tokens": self.tokens or None, "price": self.price or None}
 
     def pasted_config(self, limits: Limits) -> object:

@@ -1,4 +1,4 @@
-"""The page of a question: a search, a frontier, or what else would fit."""
+"""The page of a question: a search, the longest sequence, a frontier, or what else would fit."""
 
 from http import HTTPStatus
 from typing import Any

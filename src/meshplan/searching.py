@@ -5,7 +5,6 @@ A source is captured at the sizes that the question needs, and its answer is kep
 
 import contextlib
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -28,7 +27,8 @@ from meshplan.simulator.restated import restated
 from meshplan.solver import PLANNER_VERSION
 from meshplan.solver.collector import patient_collector
 from meshplan.solver.process.pool import SolverPool
-from meshplan.solver.studies.largest import LENGTH_BITS, Check, Ladder, check_s, largest_of
+from meshplan.solver.studies.largest import check_s
+from meshplan.solver.studies.longest import LengthSearch, answering_length, is_as_fast
 from meshplan.solver.studies.rebatch import RebatchError, rebatch
 from meshplan.solver.studies.rival import beside_own_runtime
 from meshplan.solver.studies.setups import resolve_search, search_setups
@@ -37,9 +37,6 @@ NO_GRAPH = "0" * 64
 """Stands for the graph's hash while a request is checked, before the capture."""
 # The least from which other batches can be made.
 CAPTURED_ROWS = 2
-# For a model that names no longest length: the first to try, and the last.
-USUAL_LENGTH, MOST_LENGTH = 2**11, 2**24
-LENGTH_UNIT = 64
 
 
 @dataclass(frozen=True)
@@ -152,58 +149,22 @@ class _Search(contextlib.ExitStack):
     def _longest(self, source: Source) -> SetupAnswer:
         """Captures and tries lengths on the leanest set-up; then seeks the fastest set-up."""
         most = self._flags.get("seq") or source.longest_length()
-        lean = self._leanest()
-        unit = math.lcm(LENGTH_UNIT, 2 * self.request.devices.count)
-        ladder = Ladder(unit, most or MOST_LENGTH, LENGTH_BITS)
-        checks: list[Check] = []
+        lengths = LengthSearch(self.asked, most, "seq" not in self._flags, self._flags.get("batch"))
+        tried: dict[int, SetupSearch] = {}
         kept: tuple[Graph, SetupAnswer] | None = None
-        while length := ladder.next_size(checks, most or USUAL_LENGTH):
-            graph = self._captured(source, lean, seq=length)
-            _require_length(graph, length)
-            limit = {"time_limit_s": lean.time_limit_s or check_s(graph)}
-            found = self._search(graph, lean.model_copy(update=limit), f"{length:,} tokens")
-            if found.plan or not (kept and kept[1].plan):
+        while (length := lengths.next_length(tried)) and not (kept and self._watcher.is_stopped()):
+            graph = self._captured(source, lengths.lean, seq=length)
+            found = self._search(graph, lengths.check(length, graph), f"{length:,} tokens")
+            tried[length] = found.search
+            if answering_length(tried) == length:
                 kept = graph, found
-            if found.search.nearest is None and not found.search.is_refused:
-                break  # It failed, or was stopped.
-            checks.append(Check(length, found.search.nearest, found.search.is_refused))
-            if self._watcher.is_stopped():
-                break
         assert kept
         graph, found = kept
-        if found.plan and self.request.devices.count * lean.step_rows > 1 and not length:
-            rows = {"global_batch": lean.step_rows}
-            free = self._search(graph, self.asked.model_copy(update=rows))
-            if free.plan and _step_s(free.plan) <= _step_s(found.plan):
-                found = free
+        if (last := lengths.last_search(tried)) and not self._watcher.is_stopped():
+            free = self._search(graph, last)
+            found = free if is_as_fast(free.search, found.search) else found
         found = self._compared(found, graph)
-        is_over = ladder.next_size(checks, 1) is None
-        is_models = most and "seq" not in self._flags
-        largest = largest_of(
-            "seq", checks, ("model" if is_models else "asked") if is_over else None
-        )
-        return replace(found, search=found.search.model_copy(update={"largest": largest}))
-
-    def _leanest(self) -> SetupRequest:
-        """The request in which as many devices as the runtime allows share each row."""
-        asked, request = self.asked, self.request
-        options, count = asked.options, request.devices.count
-        rows = (asked.micro_batch or 1) * options.in_flight
-        has_own_axes = options.mesh or options.pins or options.arena or options.in_flight > 1
-        changes: dict[str, object] = {}
-        if has_own_axes or options.inputs == "local":
-            rows *= count
-        elif count > 1:
-            named, allowed = options.degrees or Degrees(), request.runtime.setups.degrees
-            tp, pp = named.tp or 1, named.pp or (count if asked.schedule else 1)
-            left = max(1, count // (tp * pp))
-            cp = named.cp or (left if "cp" in allowed else 1)
-            rows *= max(1, left // cp) * pp
-            degrees = named.model_copy(update={"tp": tp, "pp": pp, "cp": cp})
-            changes["options"] = options.model_copy(update={"degrees": degrees})
-            changes["micro_batch"] = asked.micro_batch or 1
-        rows = asked.global_batch or self._flags.get("batch") or rows
-        return asked.model_copy(update=changes | {"global_batch": rows})
+        return replace(found, search=lengths.concluded(tried, found.search))
 
     def _is_plain(self, asked: SetupRequest) -> bool:
         """Whether the rows per pass are the only choice of set-up."""
@@ -269,19 +230,6 @@ def _flags_on(devices: Devices, given: dict[str, Any]) -> dict[str, Any]:
     if not has_bfloat16(devices):
         implied["precision"] = "fp16-mixed"
     return capture_flags(implied | {n: value for n, value in given.items() if value is not None})
-
-
-def _require_length(graph: Graph, length: int) -> None:
-    sizes = (size for tensor in graph.tensors if tensor.role == "input" for size in tensor.shape)
-    if max(sizes, default=0) < length - 1:  # A factory may shift its tokens by one.
-        raise InputError(
-            f"No input of this model grew to a length of {length:,}. Seek its largest batch, or "
-            "give a factory that takes seq."
-        )
-
-
-def _step_s(plan: Plan) -> float:
-    return plan.summary.step_time_s or 0.0
 
 
 def _unpacked(search: bytes, graph: bytes | None = None, plan: bytes | None = None) -> SetupAnswer:

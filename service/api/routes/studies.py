@@ -1,13 +1,15 @@
-"""Series of solves: the search over set-ups, and the frontier. Each call takes one turn."""
+"""Series of solves: set-ups, the longest sequence and the frontier. Each call takes one turn."""
 
 from http import HTTPStatus
 
 from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request, Response
 
-from meshplan.schemas.studies import Frontier, SetupSearch
+from meshplan.schemas.studies import Frontier, LongestSearch, SetupSearch
 from meshplan.service.api.bodies import documented_body
+from meshplan.service.api.longest import longest_turn
 from meshplan.service.api.state import Project, Service
+from meshplan.service.jobs.configs import read_longest_turn
 from meshplan.service.jobs.intake import read_frontier_turn, read_setup_turn
 from meshplan.solver.studies.frontier import FrontierStudy
 
@@ -32,6 +34,24 @@ async def search_setups(
     if search.ended:
         response.status_code = HTTPStatus.OK
     return search
+
+
+@router.post(
+    "/longest",
+    status_code=HTTPStatus.ACCEPTED,
+    response_description="Its capture or some set-ups are under way. Ask again with `jobs`.",
+    responses={200: {"model": LongestSearch, "description": "The search has ended."}},
+    openapi_extra=documented_body("LongestRequest"),
+)
+async def seek_longest(
+    request: Request, response: Response, service: Service, project: Project
+) -> LongestSearch:
+    """Captures a Hugging Face config.json at several lengths, to find the longest that fits."""
+    turn = await service.bodies.read(request, project, read_longest_turn)
+    found = await longest_turn(service, project, turn)
+    if found.ended:
+        response.status_code = HTTPStatus.OK
+    return found
 
 
 @router.post(

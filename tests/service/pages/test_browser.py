@@ -122,7 +122,8 @@ def test_from_upload_to_a_report_that_says_how_to_run_the_plan(page, site):
     indirect=True,
 )
 def test_a_mistake_loses_nothing_and_asking_again_asks_the_same(page, site):
-    fill_in(page, named("refused"), memory="lots", options_text="{seed: 7}", time_limit_s="2m")
+    typed = {"memory": "lots", "options_text": "{seed: 7}", "time_limit_s": "2m", "mesh": "4"}
+    fill_in(page, named("refused"), **typed)
     upload(page, "devices_file", DEVICES_YAML)
     upload(page, "pins", PINS.encode("utf-16"))
     ask(page)
@@ -131,7 +132,7 @@ def test_a_mistake_loses_nothing_and_asking_again_asks_the_same(page, site):
     ask(page)
     first = shown_job(page, site).request
     assert (first.devices.name, first.options.pins[0].op) == ("two workstations", "down")
-    assert (first.options.seed, first.time_limit_s) == (7, 120)
+    assert (first.options.seed, first.time_limit_s, first.mesh) == (7, 120, (4,))
     expect(page.locator("#state")).to_have_text("Does not fit")
     follow(page, "Ask again with")
     ask(page)
@@ -296,6 +297,25 @@ def test_a_model_gets_its_answer_and_its_launch_file(page, site, source, runtime
     )
     follow(page, "Plans")
     assert page.locator(f"[value='{plan_id}']").count() == 1
+
+
+@pytest.mark.thorough
+def test_a_model_gets_its_longest_sequence(page):
+    page.get_by_label("Paste a config").check()
+    config = TINY | {"max_position_embeddings": 256}
+    for name, text in {
+        "config": json.dumps(config),
+        "devices": "2xH100",
+        "global_batch": "",
+    }.items():
+        page.fill(f"[name={name}]", text)
+    page.get_by_label("or the longest that fits").check()
+    ask(page)
+    expect(page.locator("#state")).to_have_text("It fits")
+    assert "256 tokens, the model's own limit" in page.inner_text("#longest-found")
+    assert_readable_on_a_phone(page)
+    follow(page, "Change and ask again")
+    expect(page.get_by_label("or the longest that fits")).to_be_checked()
 
 
 def test_the_client_takes_the_turns_of_a_frontier(site):
