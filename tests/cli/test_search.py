@@ -16,6 +16,8 @@ from meshplan.adapters.models import bundled
 from meshplan.adapters.pytorch import capture_source
 from meshplan.adapters.pytorch.huggingface.models import build_hub_model
 from meshplan.adapters.pytorch.settings import CaptureSettings
+from meshplan.solver.process.supervisor import SolverError
+from meshplan.solver.studies import longest
 from tests import warm
 from tests.cli import test_commands
 from tests.schemas.examples import MLP_FILE
@@ -43,7 +45,9 @@ def build(batch, seq):
 """
 
 
-def test_a_source_is_captured_until_it_changes_and_its_pipeline_verifies(run, monkeypatch):
+def test_a_source_is_captured_until_it_changes_and_its_pipeline_verifies(
+    run, monkeypatch, warm_solver
+):
     monkeypatch.setenv("MESHPLAN_CACHE_DIR", os.path.abspath("cache"))
     Path("two_layers.py").write_text(f"WIDTH = 16{MODEL}")
     asked = ["search", "py:two_layers.py:build", "--seq", "1k", "--devices", "h100:2"]
@@ -105,6 +109,25 @@ def test_the_longest_sequence_fits_and_the_next_does_not(run, config):
 def test_the_longest_sequence_ends_at_the_models_own(run, config):
     roomy = run("search", config, "--devices", "h100", "--largest", "seq")
     assert "4,096 tokens, the model's own limit" in roomy.words
+
+
+def test_a_search_for_the_longest_that_was_cut_short_is_made_again(config, monkeypatch):
+    real, lengths = searching.search_setups, []
+
+    def failing_at_first(graph, asked, solve, *others):
+        def fail(*_):
+            raise SolverError("The solver died.")
+
+        lengths.append(graph.tensor_by_name["input_ids"].shape[1])
+        return real(graph, asked, fail if len(lengths) == 2 else solve, *others)
+
+    monkeypatch.setattr(searching, "search_setups", failing_at_first)
+    monkeypatch.setattr(Source, "longest_length", lambda self: None)
+    monkeypatch.setattr(longest, "USUAL_LENGTH", 64)
+    monkeypatch.setattr(longest, "MOST_LENGTH", 128)
+    found = [meshplan.search(config, "h100", largest="seq").search.largest for _ in range(3)]
+    assert [(each.size, each.limit) for each in found] == [(64, None), *[(128, "asked")] * 2]
+    assert lengths == [64, 128] * 2
 
 
 def test_a_device_without_bfloat16_gets_float16_or_a_warning(run, config):

@@ -4,6 +4,7 @@ import ast
 import shlex
 import subprocess
 import sys
+from unittest.mock import MagicMock, patch
 
 import pytest
 import yaml
@@ -162,6 +163,20 @@ def test_a_folder_with_a_bundled_models_name_keeps_its_own_weights():
     texts = {node.value for node in ast.walk(script) if isinstance(node, ast.Constant)}
     assert "llama-3-8b" in texts
     assert "meta-llama" not in launch.pastes[0].text
+
+
+def test_each_rank_loads_a_quantized_model_onto_its_own_gpu(monkeypatch):
+    plan = planned("meshplan", graph=captured("llama"), recipe="ddp")
+    script = meshplan.export(with_record(plan, lora=4, quantize="nf4")).text
+    torch, transformers, devices = MagicMock(), MagicMock(), []
+    loader = transformers.AutoModelForCausalLM.from_pretrained
+    loader.side_effect = lambda *_, **__: devices.append(torch.cuda.set_device.call_args)
+    modules = dict.fromkeys(("meshplan", "peft", "torch.distributed.device_mesh"), MagicMock())
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("RANK", "1")
+    with patch.dict(sys.modules, modules | {"torch": torch, "transformers": transformers}):
+        exec(script, {"__name__": "__main__"})
+    assert [call and call.args for call in devices] == [(1,)]
 
 
 @pytest.mark.parametrize(("given", "seen"), [({}, "0"), ({"CUDA_VISIBLE_DEVICES": "2,3"}, "2")])
