@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# pip would compile on one core, and also the libraries' own tests. Like pip, this skips bad files.
+BYTECODE = $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' \
+  src/meshplan src/meshplan/*/ $(VENV)/lib/python*/site-packages
 # The oldest and the newest that adapters/pytorch/internals.py accepts.
 TORCH_VERSIONS ?= 2.11 2.16
 TORCH_VENVS ?= .venv-torch
@@ -37,7 +40,7 @@ lint: install
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
 unit: install  # Three processes on two cores, since servers and ranks spend much time waiting.
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 wheel-check: install  ## a built wheel works outside the checkout
 	$(BIN)/python .ci/check_wheel.py
@@ -76,9 +79,8 @@ $(BIN)/python:
 
 $(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing meshplan[$*] into $(VENV) ..."
-	$(INSTALL) --editable '.[$*]'
-	$(BIN)/python -m compileall -q src/meshplan src/meshplan/*/
-	$(BIN)/python -m meshplan.solver.precompile
+	$(INSTALL) --no-compile --editable '.[$*]'
+	$(BYTECODE) & $(BIN)/python -m meshplan.solver.precompile; status=$$?; wait; exit $$status
 	@touch $@
 
 # PyTorch chooses the versions of what it needs itself, so their pins are left out.

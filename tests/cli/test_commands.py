@@ -10,9 +10,13 @@ import meshplan
 from meshplan.cli import main
 from meshplan.schemas.plan import Answer
 from meshplan.schemas.units import format_bytes
+from meshplan.solver.process.supervisor import SolverProcess
+from tests import warm
 from tests.schemas.examples import DEVICES_FILE, MLP_FILE, mlp, mlp_json
 from tests.service.canned import canned_summary
 from tests.service.running import Server
+
+warm_solver = warm.warm_solver
 
 
 class Result(NamedTuple):
@@ -54,6 +58,7 @@ def test_a_plan_is_shown_saved_and_verified(run, tmp_path):
     assert (result.status, "the true peak is" in result.err) == (2, True)
 
 
+@pytest.mark.usefixtures("warm_solver")
 def test_json_is_alone_on_standard_output_and_the_flags_reach_the_request(run):
     flags = ["--devices", "H100:4", "--mesh", "2x2", "--recipe", "FSDP", "--accumulate", 2]
     result = run("plan", MLP_FILE, *flags, "--time-limit", 20, "--json")
@@ -63,6 +68,7 @@ def test_json_is_alone_on_standard_output_and_the_flags_reach_the_request(run):
     assert (options.mesh, options.recipe, options.accumulate) == ((2, 2), "fsdp/none", 2)
 
 
+@pytest.mark.usefixtures("warm_solver")
 def test_just_under_the_minimum_is_refused_with_the_minimum_and_its_peak(run, tmp_path):
     least = json.loads(run("plan", MLP_FILE, "--objective", "memory", "--json").out)
     result = run("plan", MLP_FILE, "--memory", int(least["peak_bytes"] * 0.99), "-o", "plan.json")
@@ -73,22 +79,24 @@ def test_just_under_the_minimum_is_refused_with_the_minimum_and_its_peak(run, tm
     assert not (tmp_path / "plan.json").exists()
 
 
+@pytest.mark.usefixtures("warm_solver")
 def test_optimizer_state_over_the_budget_is_itemised(run):
     content = mlp_json()
     state = {"name": "moments", "shape": [64, 4096, 16384], "role": "state"}
     content["tensors"].append(state | {"state_of": "up.weight"})
     meshplan.Graph.parse(content).save("heavy.json.gz")
-    result = run("plan", "heavy.json.gz", "--memory", "15GiB")
+    result = run("plan", "heavy.json.gz", "--memory", "15GiB", "--what-fits", 0)
     assert result.status == 3
     for item in ("parameters 512.00 MiB", "gradients", "optimizer state 16.00 GiB", "activations"):
         assert item in result.words
 
 
+@pytest.mark.usefixtures("warm_solver")
 def test_no_plan_in_time_has_its_own_status(run, monkeypatch):
     def give_up(solver, graph_json, request, **callbacks):
         return Answer(canned_summary(request, "unknown"), None)
 
-    monkeypatch.setattr("meshplan.cli.planner.SolverProcess.solve", give_up)
+    monkeypatch.setattr(SolverProcess, "solve", give_up)
     result = run("plan", MLP_FILE, "--json")
     assert (result.status, json.loads(result.out)["status"]) == (4, "unknown")
     assert "Raise the time limit" in result.err
@@ -111,6 +119,7 @@ def test_no_plan_in_time_has_its_own_status(run, monkeypatch):
         (["serve", "--port", "0", "--data", "mine.json"], "Cannot keep a database"),
     ],
 )
+@pytest.mark.usefixtures("warm_solver")
 def test_bad_input_has_status_2_and_a_cure(run, arguments, words):
     mlp().save("mine.json")
     result = run(*arguments)
@@ -131,6 +140,7 @@ def test_plan_on_a_server_and_again_from_its_cache(run, tmp_path):
     assert ("cache" in first.err, "cache" in second.err) == (False, True)
 
 
+@pytest.mark.usefixtures("warm_solver")
 def test_capture_writes_a_graph_that_can_be_planned(run, tmp_path):
     (tmp_path / "tiny_factory.py").write_text(
         "import torch\n"
@@ -167,6 +177,7 @@ def test_the_base_install_names_the_missing_extra(tmp_path, arguments, extra):
     assert (done.returncode, f"pip install 'meshplan[{extra}]'" in done.stderr) == (2, True)
 
 
+@pytest.mark.usefixtures("warm_solver")
 def test_a_search_saves_the_best_plan_with_the_graph_at_its_batch(run):
     asked = ["search", MLP_FILE, "--devices", "h100:2", "--global-batch", 2**18, "--recipe", "ddp"]
     result = run(*asked, "--memory", "8GiB", "-o", "plan.json", "--graph-output", "graph.json")

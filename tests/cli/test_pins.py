@@ -5,12 +5,12 @@ import pytest
 
 import meshplan
 from meshplan.schemas.units import format_seconds
-from tests.cli.test_commands import run  # noqa: F401
+from tests.cli.test_commands import run, warm_solver  # noqa: F401
 from tests.schemas.examples import MLP_FILE, mlp
 
 
 @pytest.fixture
-def plan_with(run, tmp_path):  # noqa: F811
+def plan_with(run, tmp_path, warm_solver):  # noqa: F811
     def run_plan(pins, *flags):
         (tmp_path / "pins.json").write_text(json.dumps(pins))
         return run("plan", MLP_FILE, "--pins", "pins.json", *flags)

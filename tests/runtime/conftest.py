@@ -1,7 +1,5 @@
 import pytest
 
-from tests.adapters.heap import frozen_heap  # noqa: F401
-
 torch = pytest.importorskip("torch")
 
 

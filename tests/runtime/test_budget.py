@@ -110,6 +110,16 @@ def test_optimize_adapts_to_a_loop_that_was_not_declared(loop, budget, either_wa
     assert peak <= budget
 
 
+@pytest.fixture(scope="module")
+def graph():
+    return meshplan.capture(Tagger(), (batch(),), optimizer="sgd")
+
+
+@pytest.fixture(scope="module")
+def plan_of_one_pass(graph):
+    return solved(graph, solved(graph, objective="memory").summary.peak_bytes)
+
+
 @pytest.mark.parametrize(
     ("loop", "options", "named"),
     [
@@ -119,16 +129,14 @@ def test_optimize_adapts_to_a_loop_that_was_not_declared(loop, budget, either_wa
     ],
 )
 def test_apply_runs_a_declared_loop_and_names_the_option_for_another(
-    loop, options, named, without_dynamo
+    loop, options, named, graph, plan_of_one_pass, without_dynamo
 ):
-    graph = meshplan.capture(Tagger(), (batch(),), optimizer="sgd")
     least = solved(graph, objective="memory", **options).summary.peak_bytes
     seen, peak = run(meshplan.apply(Tagger(), solved(graph, least, **options)), loop)
     assert_same(seen, run(Tagger(), loop)[0])
     assert 0.8 * least < peak <= least
-    plan = solved(graph, solved(graph, objective="memory").summary.peak_bytes)
     with pytest.raises(InputError, match=named):
-        run(meshplan.apply(Tagger(), plan), loop)
+        run(meshplan.apply(Tagger(), plan_of_one_pass), loop)
 
 
 def test_a_declared_loop_takes_one_solve(budget, solves):

@@ -153,7 +153,6 @@ def test_the_skewed_router_sends_every_token_to_the_last_rank():
 
 
 @pytest.mark.parametrize("run", RUNS)
-@pytest.mark.sampled(2)
 def test_losses_match_one_device(trained, run):
     expected, _ = eager_run(RUNS[run][0], plan_for(run).request.options.passes)
     assert expected[-1] < expected[0] - 0.01

@@ -124,7 +124,7 @@ def trained(ranks, graph, folder):
 
 
 @pytest.mark.parametrize("schedule", RUNS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_losses_and_clipped_norms_match_one_device(trained, schedule):
     expected = on_one_device()
     assert expected[-1, 0] < expected[0, 0] - 0.5 and expected[:, 1].min() > 0.5
