@@ -1,6 +1,6 @@
 """Predictions against published runs with pipeline, context and expert parallelism.
 
-    python -m benchmarks.parallel_runs [--data FOLDER] [--lines N ...] [--search]
+    python -m benchmarks.parallel_runs [--data FOLDER] [--lines N ...] [--search [--precision P]]
 
 Each bf16 row of `FOLDER/published/parallel-runs.csv` that gives a time is priced by `meshplan
 search` from its model's configuration, with its degrees, micro-batch, schedule, recipe and runtime.
@@ -9,7 +9,8 @@ fitted to the Llama and Qwen rows. No constant was fitted to the others, but the
 view while the runtimes were written.
 
 With `--search`, each row of dgxc-benchmarking is searched from its model, cluster and batch alone,
-and the best set-up is held against the published one, priced alike.
+and the best set-up is held against the published one, priced alike. A published set-up that is
+said not to fit may be faster than all that do; `--precision` gives both sides another precision.
 
 These runs trained, but are said not to fit:
 
@@ -80,9 +81,9 @@ def _resident_bytes(pid: int) -> int:
         return 0
 
 
-def published(row: Row, folder: Path) -> tuple[float, int, bool]:
+def published(row: Row, folder: Path, **flags: object) -> tuple[float, int, bool]:
     """The published set-up's predicted time and peak, and whether that fits the devices."""
-    best = search(row, folder, memory=AMPLE_MEMORY, **row.set_up).best
+    best = search(row, folder, memory=AMPLE_MEMORY, **row.set_up, **flags).best
     if not (best and (summary := best.summary) and summary.step_time_s and summary.peak_bytes):
         raise SystemExit(f"{row} has no plan.")
     fits = summary.peak_bytes <= summary.request.devices.memory_bytes
@@ -111,14 +112,14 @@ def check_predictions(rows: Sequence[Row], folder: Path) -> bool:
     return is_near and statistics.median(errors["all"]) <= MOST_MEDIAN_ERROR
 
 
-def check_search(row: Row, folder: Path) -> bool:
-    best, elapsed_s, resident_bytes = search(row, folder)
-    published_s = published(row, folder)[0]
+def check_search(row: Row, folder: Path, precision: str | None) -> bool:
+    best, elapsed_s, resident_bytes = search(row, folder, precision=precision)
+    published_s, _, fits = published(row, folder, precision=precision)
     found_s = (best and best.step_time_s) or float("inf")
     found = f"{best.degrees}, {best.recipe}, {best.micro_batch} rows" if best else "nothing"
     print(
-        f"{row}: {published_s:.2f} s; found {found}: {found_s:.2f} s, "
-        f"in {elapsed_s:.0f} s and {resident_bytes / GIB:.1f} GiB",
+        f"{row}: {published_s:.2f} s{'' if fits else ', said not to fit'}; "
+        f"found {found}: {found_s:.2f} s, in {elapsed_s:.0f} s and {resident_bytes / GIB:.1f} GiB",
         flush=True,
     )
     is_quick = elapsed_s <= MOST_SEARCH_S and resident_bytes <= MOST_SEARCH_BYTES
@@ -130,6 +131,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared/data")
     parser.add_argument("--lines", type=int, nargs="+", help="Only these lines of the file.")
     parser.add_argument("--search", action="store_true", help="Search the dgxc rows' set-ups.")
+    parser.add_argument("--precision", help="With --search: the precision of both set-ups.")
     parser.add_argument("--cache", type=Path, help="A folder in which captures are kept.")
     arguments = parser.parse_args()
     rows = [
@@ -144,7 +146,7 @@ def main() -> None:
         folder = arguments.cache or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         if arguments.search:
-            is_met = all([check_search(row, folder) for row in rows])
+            is_met = all([check_search(row, folder, arguments.precision) for row in rows])
         else:
             is_met = check_predictions(rows, folder)
     if not is_met:

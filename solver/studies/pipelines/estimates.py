@@ -218,7 +218,12 @@ class Estimates:
             room_bytes -= rows * self.outline.pieces[-1].scratch_row_bytes
         needed = max(0.0, 1 - room_bytes / max(1.0, in_flight * kept_bytes))
         dropped = self._droppable[policy] if policy else min(needed, CHECKPOINTED["block"])
-        pass_s += rows * costs.row_s * self._remaking(dropped)
+        again = self._remaking(dropped)
+        if policy in ("half", "block"):  # These repeat whole blocks, their dearest ops too.
+            blocks = max(1, round(_ratio(costs.row_s, stages * block.costs.row_s)))
+            chosen = math.ceil(blocks / 2) / blocks if policy == "half" else 1.0
+            dropped, again = chosen * CHECKPOINTED["block"], chosen * self._remaking(1.0)
+        pass_s += rows * costs.row_s * again
         pass_s = max(pass_s, state_s * (not replicates))
         if dropped < needed:
             excess = (needed - dropped) * in_flight * kept_bytes / max(1, self.room_bytes)

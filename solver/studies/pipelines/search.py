@@ -212,6 +212,8 @@ class DegreeSearch:
         estimates, outline, shape = self.estimates, self.outline, candidate.shape
         start, in_flight = outline.typical, estimates.in_flight(candidate, 0)
         most = min(PROBED_BLOCKS, max(1, round((len(outline) - 2) / candidate.stages)))
+        if (shape.recipe or "").endswith("/half") and len(outline) - 2 > most * candidate.stages:
+            most = min(most, 2)  # Of an odd number, more than half would be checkpointed.
         kinds = outline.kinds[start : start + most]
         pieces = start, start + len(list(takewhile(kinds[0].__eq__, kinds)))
         own = outline.costs(*pieces)

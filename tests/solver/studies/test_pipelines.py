@@ -155,3 +155,14 @@ def test_a_runtime_narrows_the_set_ups_and_their_cuts(cuts):
 def test_a_set_up_that_cannot_run_is_refused_with_the_cause(options, fields, words):
     with pytest.raises(InputError, match=words):
         search_setups(TINY, asking(TINY, devices(4), 8, options=options, **fields), solved)
+
+
+@pytest.mark.parametrize("policy", ["half", "block"])
+def test_the_estimate_of_a_checkpointing_recipe_counts_whole_blocks(policy):
+    def times(recipe):
+        asked = asking(DEEP, devices(1), 32, options={"recipe": recipe}, micro_batch=32)
+        (setup,) = search_setups(DEEP, asked, solved).search.setups
+        return setup.estimate_s, setup.step_time_s
+
+    (guess_s, true_s), (plain_guess_s, plain_s) = times(f"ddp/{policy}"), times("ddp/none")
+    assert guess_s - plain_guess_s == pytest.approx(true_s - plain_s, rel=0.25)
