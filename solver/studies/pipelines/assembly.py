@@ -25,7 +25,8 @@ from meshplan.solver.studies.verdicts import refutation
 Cuts = tuple[int, ...]
 """The first unit of each stage, and then the number of units."""
 
-SEARCH_SPACE = "This set-up, with the cuts that were tried. Within a stage: "
+SEARCH_SPACE = "This set-up, with the cuts that were tried{}. Within a stage: {}"
+SAME_SHARES = ", and as much of each stage's optimizer state on the host as this plan has there"
 
 
 def unpipelined_request(whole: Request, degrees: Degrees, passes: int) -> Request:
@@ -86,6 +87,7 @@ def pipeline_summary(
     request = _request_of(whole, table.ranks, own)
     blocks = [min(end, cuts[-1] - 1) - max(start, 1) for start, end in pairwise(cuts)]
     distinct = {stage.plan_id: stage for stage in stages}.values()
+    shares = SAME_SHARES if whole.devices.host else ""
     return Summary(
         graph_hash=request.graph_hash,
         request=request,
@@ -104,7 +106,7 @@ def pipeline_summary(
             ranks=ranks,
         ),
         interrupted=any(stage.interrupted for stage in distinct),
-        search_space=SEARCH_SPACE + stages[0].search_space,
+        search_space=SEARCH_SPACE.format(shares, stages[0].search_space),
         warnings=tuple(dict.fromkeys(warning for stage in distinct for warning in stage.warnings)),
         solve_time_s=math.fsum(stage.solve_time_s for stage in distinct),
         planner_version=stages[0].planner_version,
@@ -132,7 +134,7 @@ def pipeline_refusal(whole: Request, degrees: Degrees, stage: Summary) -> Summar
         memory_budget_bytes=whole.memory_budget_bytes,
         min_memory_bytes=stage.min_memory_bytes,
         peak=stage.peak,
-        search_space=SEARCH_SPACE + stage.search_space,
+        search_space=SEARCH_SPACE.format("", stage.search_space),
         warnings=stage.warnings,
         planner_version=stage.planner_version,
     )

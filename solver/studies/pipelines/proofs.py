@@ -90,7 +90,7 @@ class Proofs:
 
     def ladders(self, plans: Sequence[Summary], solved: Sequence[Solved]) -> list[Demand]:
         """Solves that bound the time against the memory, for the stages that pay most to fit."""
-        if self._candidate.vpp == 1 or any(map(_has_state_on_host, plans)):
+        if self._candidate.vpp == 1 or any(map(has_state_on_host, plans)):
             return []
         times = [plan.step_time_s or 0.0 for plan in plans]
         held = [self._held_bytes(plan, self._live[at]) for at, plan in enumerate(plans)]
@@ -127,10 +127,14 @@ class Proofs:
         return own.standing_bytes + passes * own.kept_bytes
 
     def bound_s(self, plans: Sequence[Summary], solved: Sequence[Solved]) -> float:
-        """What these solves prove. All plans of a stage send what its plan in `plans` does."""
+        """What these solves prove, with as much of each stage's state on the host as in `plans`.
+
+        All plans of a stage send what its plan there does.
+        """
         devices, ranks, stages = self._table.devices, self._ranks, []
         for at, pass_s in enumerate(self._least_s):
-            for summary in self._as_roomy(at, solved, "pass"):
+            own = [each for each in solved if _covers(each.summary, plans[at])]
+            for summary in self._as_roomy(at, own, "pass"):
                 pass_s = max(pass_s, (summary.lower_bound_s or 0.0) / MOST_PASSES)
             transfers_s = sum(
                 transfer_s(devices, ranks, at % ranks, (at + 1) % ranks, size_bytes)
@@ -140,7 +144,7 @@ class Proofs:
                     after.sent_backward_bytes,
                 )
             )
-            stages.append(StageBound(pass_s, self._corners(at, pass_s, solved), transfers_s))
+            stages.append(StageBound(pass_s, self._corners(at, pass_s, own), transfers_s))
         return least_step_s(self._table, stages, self._rooms)
 
     def _as_roomy(self, at: int, solved: Sequence[Solved], purpose: str) -> list[Summary]:
@@ -167,14 +171,19 @@ class Proofs:
             corners.append(Corner(least_bytes + share * max(held_bytes - least_bytes, 0), time_s))
             if summary.status == "infeasible":
                 return corners
-            if not _has_state_on_host(summary):
-                time_s = max(time_s, summary.lower_bound_s or 0.0)
+            time_s = max(time_s, summary.lower_bound_s or 0.0)
         return [*corners, Corner(least_bytes, time_s)]
 
 
-def _has_state_on_host(summary: Summary) -> bool:
-    """The bound of a solve holds only for plans with as much state there as its own."""
-    return bool(summary.stage and summary.stage.host_standing_bytes)
+def _covers(solve: Summary, plan: Summary) -> bool:
+    """A solve's bound holds only with as much state on the host as it has; a refusal, with any."""
+    if solve.stage is None:
+        return solve.status == "infeasible"
+    return solve.stage.host_standing_bytes == figures_of(plan).host_standing_bytes
+
+
+def has_state_on_host(plan: Summary) -> bool:
+    return figures_of(plan).host_standing_bytes > 0
 
 
 def figures_of(plan: Summary) -> StageFigures:

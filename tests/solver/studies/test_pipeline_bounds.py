@@ -16,7 +16,7 @@ from meshplan.solver.studies.pipelines.paths import Corner, StageBound, least_st
 from meshplan.solver.studies.rewriting import Rewriter
 from meshplan.solver.studies.setups import search_setups
 from meshplan.solver.studies.study import Trial
-from tests.solver.graphs import Builder, devices
+from tests.solver.graphs import Builder, devices, host
 from tests.solver.studies.test_pipelines import asking, solved
 
 SENT_BYTES = 10_000
@@ -94,17 +94,32 @@ def test_with_equal_stages_the_bound_has_the_whole_bubble_and_every_transfer(tim
     assert bound_s(table, menus, 2**40) == pytest.approx(fastest_s(table, menus, 2**40), rel=1e-5)
 
 
-def with_dear_activations(blocks):
+def with_dear_activations(blocks, width=8, **finish):
     """Each block keeps the results of a few activations, or pays to make them again."""
     build = Builder()
-    x = build.linear(build.input(4, 8), 8)
+    x = build.linear(build.input(4, 8), width)
     for block in range(blocks):
         build.scope = f"layers.{block}"
         h = build.linear(x, 32)
         for _ in range(3):
             h = build.activation(h, flops=4096)
-        x = build.add(x, build.linear(h, 8))
-    return build.finish(x)
+        x = build.add(x, build.linear(h, width))
+    return build.finish(x, **finish)
+
+
+def test_a_solve_bounds_only_plans_with_as_much_state_on_the_host():
+    """A late stage fits on its device by recomputing, but an early one's plan is faster."""
+    graph, on = (
+        with_dear_activations(6, 32, optimizer=True),
+        devices(6, link=1e7, host=host(1e6, 2**16)),
+    )
+    fixed = {"options": {"degrees": "pp=6,vpp=1"}, "micro_batch": 8, "schedule": "1f1b"}
+    roomy = search_setups(graph, asking(graph, on, 1024, **fixed), solved).plan.summary
+    asked = asking(graph, on, 1024, int(0.612 * roomy.peak_bytes), **fixed)
+    summary = search_setups(graph, asked, solved).plan.summary
+    assert summary.host_bytes and not summary.warnings
+    assert 0 < summary.lower_bound_s <= summary.step_time_s
+    assert "state on the host as this plan has" in summary.search_space
 
 
 @pytest.mark.parametrize(
