@@ -277,7 +277,9 @@ class LongestRequest(Document):
 
     format: Literal["meshplan.longest-request/1"] = format_field("meshplan.longest-request/1")
     capture: CaptureRequest = Field(
-        description="The model. Its `seq` is the most to try; by default the limit in its config."
+        description="The model. Its `seq` is the most to try; by default the limit in its config. "
+        "A `batch` that is given is the default global batch. The devices decide a `precision` or "
+        "`target` that is left out."
     )
     search: dict[str, JsonValue] = Field(
         description="The fields of a `SetupRequest`, such as `devices`, but for `graph`, `largest` "

@@ -24,7 +24,7 @@ class _Captured(NamedTuple):
 
 async def longest_turn(service: AppState, project: str, turn: LongestTurn) -> LongestSearch:
     studies, asked = service.studies, turn.asked
-    lengths = LengthSearch(asked, turn.capture.seq, turn.is_models_limit)
+    lengths = LengthSearch(asked, turn.capture.seq, turn.is_models_limit, turn.rows)
     tried: dict[int, SetupSearch] = {}
     captured: dict[int, _Captured] = {}
     jobs: dict[str, None] = {}
@@ -40,7 +40,7 @@ async def longest_turn(service: AppState, project: str, turn: LongestTurn) -> Lo
         return LongestSearch(ended=ended, capture=capture, search=search, jobs=tuple(jobs))
 
     while length := lengths.next_length(tried):
-        at_length = turn.capture.model_copy(update={"seq": length})
+        at_length = turn.capture.model_copy(update={"seq": length, "batch": lengths.captured_rows})
         job = capture_document(await run_sync(service.captures.submit, project, at_length))
         if job.graph_hash is None:
             return reply(job)

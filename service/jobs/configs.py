@@ -14,6 +14,8 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.studies import LongestRequest, SetupRequest
 from meshplan.service.jobs.intake import ANY_GRAPH, read_setup_turn
 from meshplan.service.limits import Limits
+from meshplan.simulator.cost.presets import capture_defaults
+from meshplan.solver.studies.setups import resolve_search
 
 _NAMES_CODE = frozenset({"auto_map", "custom_pipelines", "trust_remote_code", "use_kernels"})
 _NAMES_KERNEL = frozenset({"attn_implementation", "experts_implementation"})
@@ -36,6 +38,8 @@ class LongestTurn(NamedTuple):
 
     capture: CaptureRequest
     is_models_limit: bool
+    rows: int | None
+    """The capture's batch, if the caller gave one."""
     asked: SetupRequest
     jobs: tuple[str, ...]
 
@@ -64,7 +68,10 @@ def longest_turn_of(asked: LongestRequest, limits: Limits) -> LongestTurn:
     capture = checked(asked.capture.model_copy(update={"seq": most}), limits)
     search = json.dumps(asked.search | {"graph": ANY_GRAPH, "jobs": asked.jobs}).encode()
     turn = read_setup_turn(search, limits)
-    return LongestTurn(capture, asked.capture.seq is None, turn.asked, turn.jobs)
+    given, devices = asked.capture.model_fields_set, resolve_search(turn.asked).devices
+    unset = {name: value for name, value in capture_defaults(devices).items() if name not in given}
+    capture, rows = capture.model_copy(update=unset), capture.batch if "batch" in given else None
+    return LongestTurn(capture, asked.capture.seq is None, rows, turn.asked, turn.jobs)
 
 
 def stated_length(config: dict[str, Any]) -> int | None:

@@ -15,7 +15,7 @@ from typing import Any
 from anyio.to_thread import run_sync
 from fastapi import Request
 
-from meshplan.schemas.capture import CaptureJob
+from meshplan.schemas.capture import CaptureJob, CaptureRequest
 from meshplan.schemas.errors import MeshplanError
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import MOST_SOLVES, LongestRequest, Setup, SetupSearch
@@ -156,7 +156,9 @@ class Answering:
         if row and row.state == "cancelled":
             return _with(course, state="stopped")
         assert asked.capture
-        whole = LongestRequest(capture=asked.capture, search=asked.body, jobs=course.jobs)
+        # The form asks for no batch of the capture, but a stored question has every field.
+        capture = CaptureRequest.parse(asked.capture.model_dump(exclude={"batch"}))
+        whole = LongestRequest(capture=capture, search=asked.body, jobs=course.jobs)
         turn = await run_sync(longest_turn_of, whole, service.settings)
         found = await longest_turn(service, project, turn)
         course = _with(

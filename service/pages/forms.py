@@ -20,7 +20,7 @@ from meshplan.schemas.units import format_bytes, parse_bytes
 from meshplan.service.jobs.packaged import USUAL_RANK
 from meshplan.service.jobs.screening import screen
 from meshplan.service.limits import Limits
-from meshplan.simulator.cost.presets import has_bfloat16, preset_devices
+from meshplan.simulator.cost.presets import capture_defaults, preset_devices
 
 PIECE_BYTES = 2**16
 TUNINGS: dict[str, tuple[str, str | None]] = {
@@ -113,15 +113,13 @@ class Form(BaseModel, frozen=True):
         """Those that are filled in, and those that the devices imply."""
         if self.tuning not in TUNINGS:
             raise InputError(f"There is no way to train called {self.tuning!r}. Choose one listed.")
-        precision = self.precision or ("" if has_bfloat16(devices) else "fp16-mixed")
-        flags = {"seq": self.seq, "precision": precision, "optimizer": self.optimizer}
-        flags["target"] = "cpu" if devices.name.startswith("cpu") else ""
+        flags = {"seq": self.seq, "precision": self.precision, "optimizer": self.optimizer}
         if self.tuning:
             flags |= {
                 "lora": self.rank or str(USUAL_RANK),
                 "quantize": TUNINGS[self.tuning][1] or "",
             }
-        return {name: value for name, value in flags.items() if value}
+        return capture_defaults(devices) | {name: value for name, value in flags.items() if value}
 
     def search_fields(self) -> dict[str, Any]:
         if self.source == "graph":

@@ -174,3 +174,9 @@ def caveats(graph: Graph, devices: Devices) -> list[str]:
 
 def has_bfloat16(devices: Devices) -> bool:
     return devices.architecture != "turing"
+
+
+def capture_defaults(devices: Devices) -> dict[str, str]:
+    """The flags of a capture whose usual values do not suit these devices."""
+    implied = {"target": "cpu"} if devices.name.startswith("cpu") else {}
+    return implied if has_bfloat16(devices) else implied | {"precision": "fp16-mixed"}

@@ -12,7 +12,7 @@ from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
 from meshplan.schemas.studies import SetupRequest, SetupSearch
 from meshplan.solver.studies.largest import LENGTH_BITS, Check, Ladder, check_s, largest_of
-from meshplan.solver.studies.setups import resolve_search
+from meshplan.solver.studies.setups import resolve_search, rows_to_capture
 
 # For a model that names no longest length: the first to try, and the last.
 USUAL_LENGTH, MOST_LENGTH = 2**11, 2**24
@@ -34,6 +34,7 @@ class LengthSearch:
         unit = math.lcm(LENGTH_UNIT, 2 * self._count)
         self._ladder = Ladder(unit, most or MOST_LENGTH, LENGTH_BITS)
         self.lean = _leanest(asked, request, rows)
+        self.captured_rows = rows_to_capture(self.lean, request, rows)
 
     def next_length(self, tried: Tried) -> int | None:
         """None at the end, and once a search has failed or was stopped."""

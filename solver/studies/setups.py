@@ -7,9 +7,11 @@ anything (`meshes`).
 
 from collections.abc import Callable
 
+from meshplan.schemas.capture import CAPTURED_ROWS
 from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.request import Request
+from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import SetupAnswer, SetupRequest, SetupSearch
 from meshplan.simulator.pipeline.chain import Chain
 from meshplan.simulator.resolve import resolve_job_request
@@ -29,6 +31,19 @@ def resolve_search(asked: SetupRequest) -> Request:
     """The request that all solves of a search start from. Each set-up has its own degrees."""
     options = asked.options.model_copy(update={"degrees": None})
     return resolve_job_request(asked.model_copy(update={"options": options}))
+
+
+def is_plain(asked: SetupRequest, request: Request) -> bool:
+    """Whether the rows per pass are the only choice of set-up."""
+    has_choices = asked.largest or asked.options.degrees or asked.micro_batch or asked.schedule
+    is_alone = request.devices.count == 1
+    return is_alone and not has_choices and request.options.runtime == OWN_RUNTIME
+
+
+def rows_to_capture(asked: SetupRequest, request: Request, given_rows: int | None) -> int:
+    """The only batch that the search can use, or else one from which it makes others."""
+    is_one_row = is_plain(asked, request) and asked.global_batch == 1
+    return 1 if is_one_row else max(CAPTURED_ROWS, given_rows or 0)
 
 
 def setup_study(

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from meshplan.adapters.captures import CAPTURE_FLAGS, Source, capture_flags
+from meshplan.schemas.capture import CAPTURED_ROWS
 from meshplan.schemas.degrees import Degrees
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
@@ -21,7 +22,7 @@ from meshplan.schemas.request import Request
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import SetupAnswer, SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
-from meshplan.simulator.cost.presets import has_bfloat16
+from meshplan.simulator.cost.presets import capture_defaults
 from meshplan.simulator.resolve import resolve_job_request
 from meshplan.simulator.restated import restated
 from meshplan.solver import PLANNER_VERSION
@@ -31,12 +32,10 @@ from meshplan.solver.studies.largest import check_s
 from meshplan.solver.studies.longest import LengthSearch, answering_length, is_as_fast
 from meshplan.solver.studies.rebatch import RebatchError, rebatch
 from meshplan.solver.studies.rival import beside_own_runtime
-from meshplan.solver.studies.setups import resolve_search, search_setups
+from meshplan.solver.studies.setups import is_plain, resolve_search, rows_to_capture, search_setups
 
 NO_GRAPH = "0" * 64
 """Stands for the graph's hash while a request is checked, before the capture."""
-# The least from which other batches can be made.
-CAPTURED_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ class _Search(contextlib.ExitStack):
             rows = (self._flags.get("batch") or rows) * asked.options.in_flight
             asked = asked.model_copy(update={"global_batch": rows})
         graph = self._captured(source, asked)
-        if asked.time_limit_s is None and self._is_plain(asked):
+        if asked.time_limit_s is None and is_plain(asked, self.request):
             # On one device the first seconds give nearly all of the gain.
             asked = asked.model_copy(update={"time_limit_s": check_s(graph)})
         return self._compared(self._search(graph, asked), graph)
@@ -166,16 +165,8 @@ class _Search(contextlib.ExitStack):
         found = self._compared(found, graph)
         return replace(found, search=lengths.concluded(tried, found.search))
 
-    def _is_plain(self, asked: SetupRequest) -> bool:
-        """Whether the rows per pass are the only choice of set-up."""
-        has_choices = asked.largest or asked.options.degrees or asked.micro_batch or asked.schedule
-        is_alone = self.request.devices.count == 1
-        return is_alone and not has_choices and self.request.options.runtime == OWN_RUNTIME
-
     def _captured(self, source: Source, asked: SetupRequest, **flags: Any) -> Graph:
-        """At the only batch that the search can use, or else at one from which it makes others."""
-        is_one_row = self._is_plain(asked) and asked.global_batch == 1
-        rows = 1 if is_one_row else max(CAPTURED_ROWS, self._flags.get("batch", 0))
+        rows = rows_to_capture(asked, self.request, self._flags.get("batch"))
         flags = self._flags | flags | {"batch": rows}
         length = f" at {flags['seq']:,} tokens" if "seq" in flags else ""
         self._watcher.show(f"Capturing {source.name}{length}")
@@ -226,10 +217,8 @@ class _Search(contextlib.ExitStack):
 
 def _flags_on(devices: Devices, given: dict[str, Any]) -> dict[str, Any]:
     """The flags of a capture, with the defaults that suit these devices."""
-    implied = {"target": "cpu"} if devices.name.startswith("cpu") else {}
-    if not has_bfloat16(devices):
-        implied["precision"] = "fp16-mixed"
-    return capture_flags(implied | {n: value for n, value in given.items() if value is not None})
+    stated = {name: value for name, value in given.items() if value is not None}
+    return capture_flags(capture_defaults(devices) | stated)
 
 
 def _unpacked(search: bytes, graph: bytes | None = None, plan: bytes | None = None) -> SetupAnswer:

@@ -1,12 +1,14 @@
 """The longest sequence on a service. The test plays the worker, and decides what fits."""
 
 import re
+import time
 
 import pytest
 
 from meshplan import Graph
 from meshplan.schemas.capture import CaptureRequest
 from meshplan.schemas.studies import LongestSearch
+from meshplan.service.db import tables
 from meshplan.service.jobs import captures
 from meshplan.service.worker import capture_child
 from meshplan.service.worker.captures import CaptureRunner
@@ -64,6 +66,38 @@ def test_the_longest_that_fits_is_found_and_is_the_only_plan_listed(inside, monk
         found = sought(api, 999, capture=capture, global_batch=2, max_solves=1)
         assert (found.search.largest.limit, found.search.largest.size) == (limit, size)
         assert found.search.global_batch == 2
+
+
+@pytest.mark.parametrize(
+    ("capture", "search", "rows"), [({"batch": 8}, {}, 8), ({"batch": 1}, {"global_batch": 2}, 2)]
+)
+def test_the_captures_batch_is_the_default_global_batch(
+    inside, monkeypatch, tmp_path, capture, search, rows
+):
+    monkeypatch.chdir(tmp_path)
+    found = sought(inside(), 999, capture=capture | {"seq": 64}, max_solves=1, **search)
+    assert (found.search.global_batch, found.search.largest.size) == (rows, 64)
+
+
+def test_flags_that_are_left_out_suit_the_devices(inside):
+    def flags(devices, **given):
+        asked = LongestSearch.from_bytes(turn(api, (), given, devices=devices).content)
+        return asked.capture.request.precision, asked.capture.request.target
+
+    api = inside()
+    assert flags("t4") == ("fp16-mixed", "cuda") and flags("cpu") == ("bf16-mixed", "cpu")
+    assert flags("t4", precision="fp32")[0] == "fp32" and flags("cpu", target="cuda")[1] == "cuda"
+
+
+def test_the_form_seeks_the_longest_for_the_least_batch(inside):
+    api = inside()
+    form = {"longest": "seq", "devices": "t4", "global_batch": ""}
+    api.post("/ui/jobs", data=form, files={"graph": ("", b"")}, headers=OWN)
+    deadline = time.monotonic() + 60
+    while not (rows := api.desk.run(tables.jobs.select())) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    asked = CaptureRequest.model_validate_json(rows[0].request)
+    assert (asked.batch, asked.precision) == (1, "fp16-mixed")
 
 
 def test_a_capture_that_fails_ends_the_search_with_its_cause(inside, monkeypatch, tmp_path):
