@@ -127,9 +127,8 @@ class Studies:
             graph, content = await self._read(project, winner.summary.graph_hash, make)
             return graph, await run_sync(Plan.from_bytes, content)
 
-        graph, plan = await self._reads.get(
-            (project, winner.summary.to_bytes(), *winner[1:]), write
-        )
+        key = (project, winner.summary.to_bytes(), winner.rows, winner.cuts, winner.plan_ids)
+        graph, plan = await self._reads.get(key, write)
         await run_sync(self._store.add_graph, project, graph)
         await run_sync(self._store.add_plan, project, plan)
         summary: Summary = plan.summary

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from meshplan.schemas.degrees import Degrees
-from meshplan.schemas.graph import MAX_BYTES, Tensor
+from meshplan.schemas.graph import MAX_BYTES, Graph, Tensor
 from meshplan.schemas.layout import parse_layout
 from meshplan.schemas.plan import Pipeline, Plan, Stage
 from meshplan.schemas.request import Request
-from meshplan.schemas.summary import PipelineFigures, Summary
+from meshplan.schemas.summary import PipelineFigures, Summary, other_warnings
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.simulator.cost.throughput import throughput
 from meshplan.simulator.pipeline.chain import Chain
@@ -17,6 +17,7 @@ from meshplan.simulator.pipeline.course import Tie, Timetable
 from meshplan.simulator.pipeline.placement import devices_of_rank
 from meshplan.simulator.pipeline.replay import figures_of, verify_pipeline
 from meshplan.simulator.resolve import stage_options
+from meshplan.simulator.verifier.replay import replay
 from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.studies.rewriting import tied_layout
 from meshplan.solver.studies.study import with_options
@@ -56,6 +57,50 @@ def with_hosts(request: Request, count: int) -> Request:
         return request
     host = host.model_copy(update={"memory_bytes": min(count * host.memory_bytes, MAX_BYTES)})
     return request.model_copy(update={"devices": request.devices.model_copy(update={"host": host})})
+
+
+def under_request_of(like: Summary, stage: Summary) -> Summary | None:
+    """What a pipeline reads of a stage's summary, were its plan for a like stage's request.
+
+    None if that request's host has no room for it. `rewritten_for` makes the plan itself.
+    """
+    request, own, peak = like.request, stage.stage, stage.peak
+    assert own and like.stage and peak
+    host, options = request.devices.host, request.options
+    host_bytes = own.host_standing_bytes + options.in_flight * own.host_kept_bytes
+    if host_bytes > (host.memory_bytes if host else 0):
+        return None
+    by_kind = {
+        kind: size_bytes // stage.request.options.state_copies * options.state_copies
+        for kind, size_bytes in peak.bytes_by_kind.items()
+    }
+    changes = {
+        "request": request,
+        "stage": own.model_copy(update={"reserve_bytes": like.stage.reserve_bytes}),
+        "peak": peak.model_copy(update={"bytes_by_kind": by_kind}),
+        "warnings": tuple(other_warnings(stage)),
+    }
+    return stage.model_copy(update=changes)
+
+
+def rewritten_for(request: Request, graph: Graph, plan: Plan) -> Plan:
+    """A stage's steps under another request, whose budget grows to what they need there."""
+    found = replay(graph, plan.with_summary(plan.summary.model_copy(update={"request": request})))
+    budget_bytes = max(request.memory_budget_bytes, found.peak_bytes)
+    changes = {
+        "request": request.model_copy(update={"memory_budget_bytes": budget_bytes}),
+        "memory_budget_bytes": budget_bytes,
+        "status": "feasible",
+        "warnings": tuple(other_warnings(plan.summary)),
+        "baselines": (),
+    }
+    changes |= dict.fromkeys(("lower_bound_s", "gap", "proved_by"))
+    changes |= {
+        name: getattr(found, name)
+        for name in ("peak_bytes", "arena_peak_bytes", "host_bytes", "peak", "stage")
+    }
+    plan = plan.model_copy(update={"memory_bytes": found.memory_bytes})
+    return plan.with_summary(plan.summary.model_copy(update=changes))
 
 
 def ties_of(tied: Mapping[Tensor, set[int]], cuts: Cuts, request: Request) -> list[Tie]:

@@ -90,7 +90,7 @@ class Proofs:
 
     def ladders(self, plans: Sequence[Summary], solved: Sequence[Solved]) -> list[Demand]:
         """Solves that bound the time against the memory, for the stages that pay most to fit."""
-        if self._candidate.vpp == 1 or any(map(has_state_on_host, plans)):
+        if self._candidate.vpp == 1:
             return []
         times = [plan.step_time_s or 0.0 for plan in plans]
         held = [self._held_bytes(plan, self._live[at]) for at, plan in enumerate(plans)]

@@ -7,7 +7,7 @@ its stages are solved again for less; and to polish, stages with more room get p
 
 import math
 from collections.abc import Hashable, Iterable
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
 from meshplan.schemas.errors import MeshplanError
@@ -15,14 +15,18 @@ from meshplan.schemas.graph import MAX_BYTES
 from meshplan.schemas.pipeline import in_flight_by_stage, most_waiting
 from meshplan.schemas.request import MOST_IN_FLIGHT
 from meshplan.schemas.summary import Summary
-from meshplan.simulator.pipeline.course import rank_peak
+from meshplan.simulator.pipeline.course import course
+from meshplan.solver.studies.pipelines import assembly
 from meshplan.solver.studies.pipelines.assembly import Cuts
 from meshplan.solver.studies.pipelines.candidates import Candidate
+from meshplan.solver.studies.pipelines.choosing import Rank
 from meshplan.solver.studies.pipelines.estimates import Estimates
-from meshplan.solver.studies.pipelines.proofs import Proofs, Solved, figures_of
+from meshplan.solver.studies.pipelines.proofs import Proofs, Solved, figures_of, has_state_on_host
 from meshplan.solver.studies.pipelines.solves import Demand, Solves
 
 MOST_REPAIRS = 3
+# Stages whose solves took less than so many seconds get those that seldom help too.
+QUICK_S = 20.0
 # A repair asks for this much more than the excess, and a polish takes this share of the slack.
 OVERSHOOT, UNDERSHOOT = 1.1, 0.98
 # Like stages get plans for loads between their extremes only if those differ by this much in time.
@@ -32,6 +36,7 @@ ROUNDING = 0.25
 
 Kind = tuple[int, int]
 """The earliest pieces that are like a stage's."""
+Plans = tuple[Summary, ...]
 
 
 class Shared(NamedTuple):
@@ -40,7 +45,7 @@ class Shared(NamedTuple):
     `overfull` has the ranks that are in the way, each with the budget that it is known to need.
     """
 
-    stages: tuple[Summary, ...] = ()
+    stages: Plans = ()
     bound_s: float = 0.0
     refusal: Summary | None = None
     error: MeshplanError | None = None
@@ -72,7 +77,9 @@ class Sharing:
         self._first = [self._first_demand(at) for at in range(table.stages)]
         self._proofs = Proofs(estimates, candidate, cuts, self._rooms)
         self._bounds: dict[Hashable, float] = {}
-        self._choices: dict[Hashable, tuple[list[Summary], int]] = {}
+        self._times: dict[Hashable, float] = {}
+        budget_bytes = estimates.request.memory_budget_bytes
+        self._ranks = [Rank(table, rank, budget_bytes) for rank in range(table.ranks)]
 
     def solve(self, solves: Solves, levels: int, repairing_s: float) -> Shared:
         """With `levels`, like stages get plans for up to so many of their loads.
@@ -81,27 +88,67 @@ class Sharing:
         """
         menus: dict[Kind, list[Solved]] = {kind: [] for kind in self.kinds}
         due = [self._first[stages[0]] for stages in self._by_kind()]
-        for _ in range(1 + MOST_REPAIRS):
+        for repairs in count():
             if error := self._add(solves, due, menus):
                 return Shared(error=error)
             spent_s = sum(solves.cost_s(each.demand) for menu in menus.values() for each in menu)
-            if self._is_fixed or spent_s > repairing_s or not (due := self._repairs(menus)):
+            if self._is_fixed or spent_s > repairing_s:
+                break
+            due = _new(self._repairs(menus), menus) if repairs < MOST_REPAIRS else []
+            if not (due := due or _new(self._leanest(menus, spent_s), menus)):
                 break
         if refusals := self._refusals(menus):
             overfull = tuple((rank, each.min_memory_bytes) for rank, each in refusals)
             proof = (each for _, each in refusals if each.status == "infeasible")
             return Shared(refusal=next(proof, refusals[0][1]), overfull=overfull, spent_s=spent_s)
-        proofs = self._polish(solves, menus, levels) if levels and not self._is_fixed else []
-        return Shared(self._chosen(menus), self._bound_s(menus, proofs))
+        plans, proofs = self._chosen(menus), list[Solved]()
+        if levels and not self._is_fixed:
+            proofs = self._polish(solves, menus, levels, is_quick=spent_s < QUICK_S)
+            plans = min(self._chosen(menus), plans, key=self._time_s)
+            plans = self._with_proofs_plans(plans, menus, proofs)
+        solved = [each for menu in menus.values() for each in menu] + proofs
+        return Shared(plans, self._bound_s(plans, solved))
 
-    def _chosen(self, menus: dict[Kind, list[Solved]]) -> tuple[Summary, ...]:
+    def _with_proofs_plans(
+        self, plans: Plans, menus: dict[Kind, list[Solved]], proofs: list[Solved]
+    ) -> Plans:
+        """These plans, or faster ones among which are some that the solves for the bound found."""
+        offers = {kind: list(menu) for kind, menu in menus.items()}
+        for demand, summary in proofs:
+            # A solve for the pass has another number of passes, and so another kind of plan.
+            if (
+                demand.pieces
+                and summary.stage
+                and demand.purpose != "pass"
+                and _new([demand], menus)
+            ):
+                like = next(each.summary for each in menus[demand.pieces] if each.summary.stage)
+                if found := assembly.under_request_of(like, summary):
+                    offers[demand.pieces].append(Solved(demand, found))
+        on_device = {
+            kind: menus[kind]
+            + [s for s in own[len(menus[kind]) :] if not has_state_on_host(s.summary)]
+            for kind, own in offers.items()
+        }
+        # More state on the host costs the stage its bounds, so that must gain something.
+        for own, gain in ((on_device, 0.0), (offers, WORTHWHILE_GAIN)):
+            if not self._overfull(own) and (
+                self._time_s(other := self._chosen(own)) < (1 - gain) * self._time_s(plans)
+            ):
+                plans = other
+        return plans
+
+    def _overfull(self, menus: dict[Kind, list[Solved]]) -> list[int]:
+        return [rank for rank in range(self._table.ranks) if self._choose(rank, menus)[1] < 0]
+
+    def _chosen(self, menus: dict[Kind, list[Solved]]) -> Plans:
         chosen = [self._choose(rank, menus)[0] for rank in range(self._table.ranks)]
         return tuple(stage for lap in zip(*chosen, strict=True) for stage in lap)
 
     def _passes_of(self, at: int) -> float:
         """A stage's passes in flight; for like stages of one rank, their average."""
         most = self._most[at % self._table.ranks]
-        alike = [count for stage, count in most.items() if self.kinds[stage] == self.kinds[at]]
+        alike = [passes for stage, passes in most.items() if self.kinds[stage] == self.kinds[at]]
         return sum(alike) / len(alike)
 
     def _room_bytes(self, rank: int) -> int:
@@ -139,8 +186,7 @@ class Sharing:
     def _add(
         self, solves: Solves, due: Iterable[Demand], menus: dict[Kind, list[Solved]]
     ) -> MeshplanError | None:
-        known = {solved.demand for menu in menus.values() for solved in menu}
-        new = [demand for demand in dict.fromkeys(due) if demand not in known]
+        new = _new(due, menus)
         attempts = solves.of(new)
         for demand, attempt in zip(new, attempts, strict=True):
             if attempt.summary and demand.pieces:
@@ -168,6 +214,18 @@ class Sharing:
             {d.pieces: d for d in self._retuned(self._table.stages_of(rank), menus)}.values()
         )
 
+    def _leanest(self, menus: dict[Kind, list[Solved]], spent_s: float) -> list[Demand]:
+        """The last resort of a full rank: a stage's least memory, and then its plan for that."""
+        due = []
+        for rank in self._overfull(menus) if all(map(_plans, menus.values())) else ():
+            for at in self._table.stages_of(rank):
+                refused = [each for each in menus[self.kinds[at]] if each.summary.stage is None]
+                if refused and (least_bytes := refused[0].summary.min_memory_bytes):
+                    due.append(refused[0].demand._replace(budget_bytes=least_bytes))
+                elif not refused and spent_s < QUICK_S:
+                    due.append(self._first[at]._replace(budget_bytes=1))
+        return list({demand.pieces: demand for demand in reversed(due)}.values())
+
     def _retuned(self, stages: Iterable[int], menus: dict[Kind, list[Solved]]) -> list[Demand]:
         """For each stage, the peak of the plan that it has, and its share of its rank's slack."""
         due, ranks = [], self._table.ranks
@@ -176,6 +234,9 @@ class Sharing:
             own, first = figures_of(chosen[at // ranks]), self._first[at]
             pass_bytes = max(own.forward_bytes, own.backward_bytes)
             pass_bytes += (first.in_flight - 1) * own.kept_bytes
+            # A rank adds up what its optimizers need. Leaner passes would not help with that.
+            if slack_bytes < 0 and self._ranks[at % ranks].is_fullest_in_optimizer(chosen):
+                pass_bytes = 0
             size_bytes = first.copies * own.standing_bytes + max(pass_bytes, own.optimizer_bytes)
             size_bytes += self._estimates.request.devices.reserve_bytes + own.reserve_bytes
             factor = OVERSHOOT if slack_bytes < 0 else UNDERSHOOT
@@ -184,10 +245,12 @@ class Sharing:
             due.append(first._replace(budget_bytes=max(1, size_bytes)))
         return due
 
-    def _polish(self, solves: Solves, menus: dict[Kind, list[Solved]], levels: int) -> list[Solved]:
+    def _polish(
+        self, solves: Solves, menus: dict[Kind, list[Solved]], levels: int, is_quick: bool
+    ) -> list[Solved]:
         """Solves for the stages with the least and the most room, and then for some between.
 
-        Returns the solves that serve only the bound.
+        Returns the solves that are made for the bound.
         """
 
         def demands(stages: list[int]) -> list[Demand]:
@@ -210,43 +273,15 @@ class Sharing:
                     loads[n * (len(loads) - 1) // (levels - 1)] for n in range(1, levels - 1)
                 } - {loads[0], loads[-1]}
         self._add(solves, demands(sorted(between)), menus)
-        proofs = _solved(solves, due)
-        return proofs + _solved(solves, self._proofs.ladders(self._chosen(menus), proofs))
+        proofs, plans = _solved(solves, due), self._chosen(menus)
+        if is_quick or not any(map(has_state_on_host, plans)):  # Else few rungs would bound them.
+            proofs += _solved(solves, self._proofs.ladders(plans, proofs))
+        return proofs
 
     def _choose(self, rank: int, menus: dict[Kind, list[Solved]]) -> tuple[list[Summary], int]:
-        """The plans of a rank's stages, and its slack: the leanest, then faster ones that fit."""
-        plans = [_plans(menus[self.kinds[at]]) for at in self._table.stages_of(rank)]
-        key = (rank, *(plan.plan_id for own in plans for plan in own))
-        if key not in self._choices:
-            chosen = [own[0] for own in plans]
-            if self._slack_bytes(rank, chosen) < 0:
-                chosen = [min(own, key=lambda plan: self._weight(rank, plan)) for own in plans]
-                for at, own in reversed(list(enumerate(plans))):
-                    for plan in own[: own.index(chosen[at])]:
-                        if self._slack_bytes(rank, [*chosen[:at], plan, *chosen[at + 1 :]]) >= 0:
-                            chosen[at] = plan
-                            break
-            self._choices[key] = chosen, self._slack_bytes(rank, chosen)
-        return self._choices[key]
-
-    def _weight(self, rank: int, plan: Summary) -> tuple[bool, int]:
-        """How little room a rank would have with this plan on all its stages."""
-        alike = [plan] * self._candidate.vpp
-        size_bytes = rank_peak(self._table, rank, list(map(figures_of, alike))).size_bytes
-        return self._host_slack_bytes(rank, alike) < 0, size_bytes
-
-    def _slack_bytes(self, rank: int, plans: list[Summary]) -> int:
-        size_bytes = rank_peak(self._table, rank, list(map(figures_of, plans))).size_bytes
-        slack_bytes = self._estimates.request.memory_budget_bytes - size_bytes
-        host_bytes = self._host_slack_bytes(rank, plans)
-        return slack_bytes if host_bytes >= 0 else min(slack_bytes, -1)
-
-    def _host_slack_bytes(self, rank: int, plans: list[Summary]) -> int:
-        host, most = self._estimates.request.devices.host, self._most[rank]
-        return (host.memory_bytes if host else 0) - sum(
-            own.host_standing_bytes + most[at] * own.host_kept_bytes
-            for at, own in zip(self._table.stages_of(rank), map(figures_of, plans), strict=True)
-        )
+        """The plans of a rank's stages, and its slack."""
+        stages = self._table.stages_of(rank)
+        return self._ranks[rank].choose([_plans(menus[self.kinds[at]]) for at in stages])
 
     def _refusals(self, menus: dict[Kind, list[Solved]]) -> list[tuple[int, Summary]]:
         """The ranks with a stage that has no plan, or else those that are over their budget."""
@@ -268,12 +303,26 @@ class Sharing:
                 found.append((rank, chosen[0].model_copy(update=changes)))
         return sorted(found, key=lambda pair: -(pair[1].min_memory_bytes or math.inf))
 
-    def _bound_s(self, menus: dict[Kind, list[Solved]], proofs: list[Solved]) -> float:
-        solved = [each for menu in menus.values() for each in menu] + proofs
-        key = tuple((demand, own.status, own.lower_bound_s) for demand, own in solved)
+    def _bound_s(self, plans: Plans, solved: list[Solved]) -> float:
+        key = (*_ids(plans), *((demand, own.status, own.lower_bound_s) for demand, own in solved))
         if key not in self._bounds:
-            self._bounds[key] = self._proofs.bound_s(self._chosen(menus), solved)
+            self._bounds[key] = self._proofs.bound_s(plans, solved)
         return self._bounds[key]
+
+    def _time_s(self, plans: Plans) -> float:
+        if (key := _ids(plans)) not in self._times:
+            table = self._candidate.timetable(self._estimates.request)
+            self._times[key] = course(table, list(map(figures_of, plans))).step_time_s
+        return self._times[key]
+
+
+def _ids(plans: Plans) -> tuple[str | None, ...]:
+    return tuple(plan.plan_id for plan in plans)
+
+
+def _new(due: Iterable[Demand], menus: dict[Kind, list[Solved]]) -> list[Demand]:
+    known = {solved.demand for menu in menus.values() for solved in menu}
+    return [demand for demand in dict.fromkeys(due) if demand not in known]
 
 
 def _solved(solves: Solves, due: list[Demand]) -> list[Solved]:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.plan import Plan
+from meshplan.schemas.request import Request
 from meshplan.schemas.studies import Setup, SetupSearch
 from meshplan.schemas.summary import Summary
 from meshplan.simulator.pipeline.chain import Chain
+from meshplan.simulator.pipeline.stages import stage_graph
 from meshplan.solver.studies.pipelines import assembly
 from meshplan.solver.studies.pipelines.assembly import Cuts
 from meshplan.solver.studies.pipelines.candidates import Candidate
@@ -30,9 +32,17 @@ class Winner(NamedTuple):
     cuts: Cuts
     written_for: tuple[int, ...]
     plan_ids: tuple[str | None, ...]
+    requests: tuple[Request, ...]
+    """What each plan is to be for. One that was found for the bound was solved for another."""
 
     def assemble(self, graph: Graph, plans: Mapping[str | None, Plan]) -> GraphAndPlan:
-        chain, stages = Chain(rebatch(graph, self.rows)), [plans[each] for each in self.plan_ids]
+        chain, written = Chain(rebatch(graph, self.rows)), dict[str | None, Plan]()
+        for at, (name, request) in enumerate(zip(self.plan_ids, self.requests, strict=True)):
+            if name not in written and plans[name].request != request:
+                start, size = self.written_for[at], self.cuts[at + 1] - self.cuts[at]
+                stage = stage_graph(chain, start, start + size)
+                written[name] = assembly.rewritten_for(request, stage, plans[name])
+        stages = [written.get(name) or plans[name] for name in self.plan_ids]
         plan = assembly.pipeline_plan(chain, self.summary, self.cuts, self.written_for, stages)
         return GraphAndPlan(chain.graph, plan)
 
@@ -91,6 +101,7 @@ class DegreeStudy(Study[SetupSearch]):
                     tuple(outline.units[cut] for cut in result.cuts),
                     tuple(outline.units[like] for like in likes),
                     tuple(stage.plan_id for stage in result.stages),
+                    tuple(stage.request for stage in result.stages),
                 )
         return None
 

@@ -6,12 +6,14 @@ from itertools import product
 
 import pytest
 
+from meshplan import Plan, verify
 from meshplan.schemas.degrees import Degrees
+from meshplan.schemas.devices import Allocator
 from meshplan.schemas.summary import StageFigures
 from meshplan.simulator.pipeline.course import Timetable, buffer_bytes, course, rank_peak
 from meshplan.simulator.pipeline.placement import transfer_s
 from meshplan.simulator.resolve import resolve_request
-from meshplan.solver.studies.pipelines import assembly, proofs
+from meshplan.solver.studies.pipelines import assembly, proofs, sharing
 from meshplan.solver.studies.pipelines.paths import Corner, StageBound, least_step_s, warmed_up
 from meshplan.solver.studies.rewriting import Rewriter
 from meshplan.solver.studies.setups import search_setups
@@ -105,6 +107,56 @@ def with_dear_activations(blocks, width=8, **finish):
             h = build.activation(h, flops=4096)
         x = build.add(x, build.linear(h, width))
     return build.finish(x, **finish)
+
+
+def interleaved(share):
+    graph = with_dear_activations(4, 32, optimizer=True)
+    on = devices(2, link=1e7, host=host(1e6, 2**18))
+    fixed = {"options": {"degrees": "pp=2,vpp=3"}, "micro_batch": 8, "schedule": "interleaved-1f1b"}
+    roomy = search_setups(graph, asking(graph, on, 256, **fixed), solved).plan.summary
+    asked = asking(graph, on, 256, int(share * roomy.peak_bytes), **fixed)
+    return search_setups(graph, asked, solved)
+
+
+def test_stages_take_the_plans_that_were_found_for_the_bound(monkeypatch):
+    found = interleaved(0.86)
+    plan = Plan.from_bytes(found.plan.to_bytes())
+    assert verify(found.graph, plan).step_time_s == found.search.best.step_time_s
+    assert all(own.request.options.like_stages <= 3 for own in plan.pipeline.plans)
+    monkeypatch.setattr(assembly, "under_request_of", lambda like, stage: None)
+    assert plan.summary.step_time_s < 0.9 * interleaved(0.86).plan.summary.step_time_s
+
+
+def test_a_plan_for_many_passes_is_rewritten_with_the_allocators_waste_for_few():
+    graph, degrees = with_dear_activations(4), Degrees.parse("pp=2,vpp=3")
+    on = devices(2).model_copy(update={"allocator": Allocator(page_bytes=2**21)})
+    whole = resolve_request(graph.hash, on, None, 60)
+    stage, ends = Rewriter(graph).rewritten(4096, (1, 2))
+
+    def plan(in_flight, copies):
+        request = assembly.stage_request(whole, degrees, 2, in_flight, 2**40, copies)
+        return solved(stage, Trial(request).request_for(stage.hash, ends)).plan
+
+    like, many = plan(6, 2).summary, plan(1024, 512)
+    found = verify(stage, assembly.rewritten_for(like.request, stage, many)).stage
+    assert found == assembly.under_request_of(like, many.summary).stage
+    assert found.reserve_bytes < many.summary.stage.reserve_bytes
+
+
+@pytest.mark.parametrize("repairs", [sharing.MOST_REPAIRS, 0])
+def test_a_rank_whose_optimizers_overfill_it_gets_leaner_plans(monkeypatch, repairs):
+    """Either by its repairs, or as the last resort."""
+    monkeypatch.setattr(sharing, "MOST_REPAIRS", repairs)
+    monkeypatch.setattr(sharing, "QUICK_S", 0 if repairs else math.inf)
+    found = interleaved(0.8)
+    assert verify(found.graph, found.plan).peak_bytes <= found.plan.summary.memory_budget_bytes
+
+
+def test_a_rank_whose_repairs_end_early_is_not_called_infeasible(monkeypatch):
+    monkeypatch.setattr(sharing, "MOST_REPAIRS", 0)
+    monkeypatch.setattr(sharing, "QUICK_S", 0)
+    search = interleaved(0.8).search
+    assert search.nearest.status == "unknown" and not search.is_refused
 
 
 def test_a_solve_bounds_only_plans_with_as_much_state_on_the_host():
