@@ -166,7 +166,7 @@ class Relaxation:
                 break
         return best._replace(bound=best.bound + constant, point=iterate.point.copy())
 
-    def iterate(self) -> Floats:
+    def last_point(self) -> Floats:
         """Where the simplex method stopped, within the variables' ranges. It may break rows."""
         values = np.nan_to_num(self._highs.getSolution().col_value)
         if len(values) != len(self._upper):

@@ -16,6 +16,7 @@ from meshplan.solver.search.model_steps import (
     solve_subspace,
     sweep_axes,
 )
+from meshplan.solver.search.neighbourhoods import cross_with, free_parameters, free_regions
 from meshplan.solver.search.refine import Refinement
 
 
@@ -48,23 +49,38 @@ def relaxation(context: StageContext) -> Findings:
         return
     whole, share = subspaces.aggregated, tuning.relaxation_share
     is_slow = subspaces.relaxing_s(whole) > tuning.true_cuts_share * context.clock.left
-    subspace: Subspace | None = whole._replace(is_rough=is_slow and subspaces.is_large(whole))
-    for _ in range(1 + tuning.relaxed_cores):
-        if (
-            not (subspace and context.is_open)
-            or subspaces.relaxing_s(subspace) > context.clock.left
-        ):
-            return
+    subspace = whole._replace(is_rough=is_slow and subspaces.is_large(whole))
+    if subspaces.relaxing_s(subspace) > context.clock.left:
+        return
+    for cores_left in reversed(range(1 + tuning.relaxed_cores)):
         wide = Refinement(context, subspace, share)
         yield from cut_and_round(context, wide, tuning.outgrown_share)
-        yield from round_with_margins(context, wide)
-        if not subspaces.is_large(subspace):
-            yield from branch_in_turns(context, wide)
-        yield from search_support(context, wide)
-        may_shrink = subspace.is_rough or is_outgrown(context, subspace, tuning.outgrown_share)
-        if not (subspaces.is_large(subspace) and may_shrink):
-            return
-        subspace = affordable_core(context, whole, share / 2, cost_s=subspaces.relaxing_s)
+        if not (cores_left and (core := _finer_core(context, subspace))):
+            break
+        subspace = core
+    yield from free_parameters(context)
+    yield from cross_with(context, wide.labelings())
+    yield from round_with_margins(context, wide)
+    if not (subspace.is_rough or wide.is_approximate):
+        yield from branch_in_turns(context, wide)
+    yield from search_support(context, wide)
+
+
+def _finer_core(context: StageContext, relaxed: Subspace) -> Subspace | None:
+    """What to relax after a large model that was rough, or whose labels are mostly ruled out."""
+    subspaces, tuning = context.subspaces, context.parameters
+    is_spent = relaxed.is_rough or is_outgrown(context, relaxed, tuning.outgrown_share)
+    if not (context.is_open and subspaces.is_large(relaxed) and is_spent):
+        return None
+    share = tuning.relaxation_share / 2
+    return affordable_core(context, subspaces.aggregated, share, cost_s=subspaces.relaxing_s)
+
+
+def neighbourhoods(context: StageContext) -> Findings:
+    """The best layouts with a part of them set free, where the relaxation has left a gap."""
+    if (by_label := context.goal.bounds.by_label) is not None:
+        yield from free_parameters(context)
+        yield from free_regions(context, by_label)
 
 
 def pairwise_layouts(context: StageContext) -> Findings:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Generator, Sequence
-from itertools import islice
 
 from meshplan.solver.engines import LEAST_SECONDS_TO_COMPILE, OPTIMAL_GAP
 from meshplan.solver.engines.arrays import Floats
@@ -61,7 +60,6 @@ def cut_and_round(context: StageContext, wide: Refinement, least_share: float = 
     still beat the best schedule.
     """
     subspace, tuning = wide.model.subspace, context.parameters
-    growth = 1 if context.subspaces.is_large(subspace) else tuning.round_growth
     round_s = context.subspaces.relaxing_s(subspace) / 4
     for _ in range(1 if subspace.is_rough else tuning.relaxation_rounds):
         if wide.is_over or round_s > wide.clock.left or is_outgrown(context, subspace, least_share):
@@ -70,7 +68,7 @@ def cut_and_round(context: StageContext, wide: Refinement, least_share: float = 
         if not (wide.take_binding_cuts() or (yield from wide.cut_off())):
             return
         yield from wide.relax()
-        round_s = growth * (wide.clock.now - began)
+        round_s = (1 if wide.is_approximate else tuning.round_growth) * (wide.clock.now - began)
         yield from round_layouts(context, wide)
         if context.goal.bounds.value - bound < tuning.least_cut_gain * (context.goal.value - bound):
             return
@@ -110,10 +108,13 @@ def coarse_gap(context: StageContext) -> float:
 def sketch(
     context: StageContext, subspace: Subspace, share: float, is_brief: bool = True
 ) -> Findings:
-    """A good schedule from a small model, soon: by its relaxation, with no proof."""
+    """A good schedule from a small model, soon: by diving, and by CP-SAT if that leaves much."""
+    tuning = context.parameters
     if small := (yield from _relaxed(context, subspace, share, coarse_gap(context))):
-        amount = min(small.clock.left, context.parameters.sketch_s if is_brief else math.inf)
+        amount = min(small.clock.left, tuning.sketch_s if is_brief else math.inf)
         yield from small.dive(small.clock.lasting(amount))
+        if small.promise > max(tuning.least_promise, tuning.promise_share * present_gap(context)):
+            yield from small.solve(small.clock.lasting(min(small.clock.left, tuning.rescue_s)))
 
 
 def solve_subspace(
@@ -121,7 +122,7 @@ def solve_subspace(
 ) -> Findings:
     """The best schedule of a model, by CP-SAT."""
     if refinement := (yield from _relaxed(context, subspace, share, gap)):
-        yield from refinement.solve()
+        yield from refinement.solve(refinement.clock)
 
 
 def _relaxed(
@@ -138,10 +139,8 @@ def _relaxed(
 
 def round_layouts(context: StageContext, wide: Refinement, point: Floats | None = None) -> Findings:
     """A small model for each of the labelings that a point mixes; by default, the latest."""
-    if (point := wide.point if point is None else point) is not None:
-        count = context.parameters.labelings if wide.is_solved else 1
-        for labels in islice(wide.model.labelings(point), count):
-            yield from _sketch_with(context, labels)
+    for labels in wide.labelings(point):
+        yield from _sketch_with(context, labels)
 
 
 def round_with_margins(context: StageContext, wide: Refinement) -> Findings:

@@ -62,9 +62,10 @@ class Parameters:
     # closed `least_cut_gain` of the gap.
     round_growth: float = 4
     least_cut_gain: float = 0.02
-    # With more pairs than this it uses the first-order method. Its first model is rough if the
-    # true one would take more than `true_cuts_share`, and it relaxes so many ever smaller cores.
+    # With `many_pairs`, the simplex method gets a trial of so long for each. The first model is
+    # rough if the true one would take over `true_cuts_share`, and so many smaller cores follow.
     many_pairs: int = 3000
+    simplex_s_per_pair: float = 7e-5
     true_cuts_share: float = 0.4
     relaxed_cores: int = 2
     # It dives among the labels that a relaxation uses.
@@ -76,6 +77,17 @@ class Parameters:
     labelings: int = 4
     rounding_share: float = 0.2
     sketch_s: float = 0.35
+    # CP-SAT then gets `rescue_s`, if the model's bound leaves this much, and this share of the gap.
+    least_promise: float = 0.015
+    promise_share: float = 0.4
+    rescue_s: float = 0.8
+    # neighbourhoods: none is searched within this gap. A region has so many groups, each with so
+    # many other labels; the search ends after `region_patience` in a row without a gain.
+    neighbourhood_gap: float = 0.01
+    regions_share: float = 0.6
+    region_groups: int = 10
+    region_labels: int = 4
+    region_patience: int = 16
     # pairwise_layouts: one search for each share of the background traffic that is charged.
     pairwise_share: float = 0.4
     exposed_shares: tuple[float, ...] = (0.1, 1.0)
@@ -109,9 +121,8 @@ class Parameters:
     rows_factor: float = 2
     long_chain_factor: float = 8
     s_per_exact_node: float = 1.5e-4
-    # The same under the first-order method, for a rough model; and for loading its kernel.
-    first_order_s_per_pair: float = 7e-5
-    numba_s: float = 0.8
+    # The same for a rough model of many pairs, where the first-order method can take over.
+    large_s_per_pair: float = 5e-5
 
     # Within one model. One that only seeks schedules stops within this share of the search's gap,
     # or else within `coarsest_gap`.

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Generator, Hashable
-from itertools import cycle
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -31,7 +31,8 @@ class Refinement:
 
     It stops within `gap` of the best schedule. A model that allows every recompute yields bounds,
     as far as the labels that it leaves out have them; a narrower one just finds candidates.
-    `point` is the latest optimum of its relaxation, or of the branch with the lowest bound.
+    `point` is the latest optimum of its relaxation, or of the branch with the lowest bound. It
+    `is_approximate` once the simplex method has proved too slow, and the first-order one took over.
     """
 
     def __init__(
@@ -53,7 +54,8 @@ class Refinement:
         self._layouts = goal.best.layouts
         self._cut_kinds: set[Hashable] = set()
         self._is_wide = len(self.model.program.upper) > self._tuning.wide_variables
-        self._is_approximate = context.subspaces.is_large(subspace)
+        self._simplex_s = context.subspaces.simplex_s(subspace)
+        self.is_approximate = False
         self.clock = context.clock.lasting(min(amount, context.clock.left))
         log.debug("%.1f for a model of %s", amount, Counter(self.model.program.names))
 
@@ -63,9 +65,17 @@ class Refinement:
         return self._is_closed or self.clock.is_up
 
     @property
-    def is_solved(self) -> bool:
-        """Whether the last relaxation reached its optimum."""
-        return self._root is not None and self._root.point is not None
+    def promise(self) -> float:
+        """The share of the best schedule's value that this model might still save."""
+        goal = self._context.goal
+        return 0.0 if self._is_closed else 1 - max(self._bound, 0) * self._unit / goal.value
+
+    def labelings(self, point: Floats | None = None) -> list[tuple[int, ...]]:
+        """The heaviest labelings that a point mixes; by default, the latest."""
+        point = self.point if point is None else point
+        is_solved = self._root is not None and self._root.point is not None
+        count = self._tuning.labelings if is_solved else 1
+        return [] if point is None else list(islice(self.model.labelings(point), count))
 
     def take_binding_cuts(self) -> bool:
         """Adds the cuts that other models have found to matter. Returns whether any is new."""
@@ -87,7 +97,7 @@ class Refinement:
             yield from self._prove(relaxed.bound, relaxed.reduced_costs)
             self._root, self.point = relaxed, relaxed.point
             if self.point is None and self._is_wide and relaxed.bound < self._cutoff:
-                self.point = self._relaxation.iterate()  # Time ran out; this still has layouts.
+                self.point = self._relaxation.last_point()  # Time ran out; this still has layouts.
             duals = dict(zip(self.model.held, relaxed.duals, strict=True))
             if binding := sorted(filter(duals.get, duals), key=duals.__getitem__):
                 yield BindingCuts(tuple(binding))
@@ -138,16 +148,16 @@ class Refinement:
             if is_stuck and not (yield from self.cut_off()):
                 return
 
-    def solve(self) -> Findings:
+    def solve(self, clock: Clock) -> Findings:
         """Runs CP-SAT in slices of growing length, so that little is spent on too few cuts."""
         tuning, amount = self._tuning, self._tuning.first_slice_s
         styles = (Style.RELAXATION, Style.CONFLICTS)
         is_weak = self._bound < self._cutoff * (1 - tuning.weak_gap)
         turns = cycle(reversed(styles) if is_weak else styles)
         style = next(turns)
-        while not self.is_over:
+        while not (self._is_closed or clock.is_up):
             gap = self._useful_gap
-            result = self._minimise(min(amount, self.clock.left), style)
+            result = self._minimise(min(amount, clock.left), style)
             if not self._margin_bytes:
                 yield from self._prove(math.inf if result.bound is None else result.bound)
             excess_bytes, has_cuts = 0, False
@@ -183,9 +193,15 @@ class Refinement:
     def _relaxed(self) -> Relaxed:
         # Once the rows are written, it would be a waste not to solve them.
         clock = self.clock.lasting(max(self.clock.left, self._tuning.least_simplex_s))
-        if self._is_approximate:
+        if self.is_approximate:
             return self._relaxation.approximate(clock, self._cutoff)
-        return self._relaxation.solve(clock)
+        # To change methods just before the end would waste both.
+        is_long = clock.left > 2 * self._simplex_s
+        relaxed = self._relaxation.solve(clock.lasting(self._simplex_s) if is_long else clock)
+        if not is_long or relaxed.point is not None or relaxed.bound >= self._cutoff:
+            return relaxed
+        self.is_approximate = True
+        return self._relaxation.approximate(clock, self._cutoff)
 
     def _load(self) -> None:
         self._relaxation.load(self.clock, self._context.goal.rows(self.model))

@@ -33,6 +33,7 @@ MODEL_STAGES: tuple[SearchStage, ...] = (
     model_stages.local_recomputes,
     model_stages.axis_by_axis,
     model_stages.relaxation,
+    model_stages.neighbourhoods,
     model_stages.pairwise_layouts,
     model_stages.core_layouts,
     model_stages.branch_and_cut,

@@ -1,6 +1,6 @@
 """The subspaces that the stages solve, and how long a model of each would take."""
 
-import sys
+import math
 from collections import Counter
 
 from meshplan.schemas.layout import Layout
@@ -68,18 +68,21 @@ class Subspaces:
         return subspace._replace(repeatable=self._local) if is_slow else subspace
 
     def is_large(self, subspace: Subspace) -> bool:
-        """Whether a model is better relaxed by the first-order method than by the simplex."""
+        """Whether the simplex method may be too slow for a model."""
         return pair_count(self._space, subspace.domains) > self._parameters.many_pairs
+
+    def simplex_s(self, subspace: Subspace) -> float:
+        """How long the simplex method gets, before the first-order method takes over."""
+        if not self.is_large(subspace):
+            return math.inf
+        return self._parameters.simplex_s_per_pair * pair_count(self._space, subspace.domains)
 
     def relaxing_s(self, subspace: Subspace) -> float:
         """The least that building an aggregated model and a bound from its relaxation take."""
         if not self.is_large(subspace):
             return self.least_s(subspace)
         tuning, count = self._parameters, pair_count(self._space, subspace.domains)
-        count_s = tuning.first_order_s_per_pair * count
-        # Under a work limit, what this process has done before must change nothing.
-        is_cold = self._space.request.options.work_limit is None and "numba" not in sys.modules
-        return count_s * (1 if subspace.is_rough else tuning.rows_factor) + is_cold * tuning.numba_s
+        return tuning.large_s_per_pair * count * (1 if subspace.is_rough else tuning.rows_factor)
 
     def least_s(self, subspace: Subspace) -> float:
         """The same for any model and the simplex method. Building cannot be interrupted."""
