@@ -12,18 +12,17 @@ from meshplan.simulator.cost.frameworks import usable_recipes
 from meshplan.simulator.cost.layouts import local_bytes
 from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.engines.clock import Clock
-from meshplan.solver.engines.cpsat import Effort, minimise
-from meshplan.solver.engines.relaxation import Relaxation
+from meshplan.solver.engines.cpsat import Effort
 from meshplan.solver.heuristics.checkpoints import checkpointed, decide
-from meshplan.solver.model.joint import JointModel
-from meshplan.solver.model.subspace import Domains, Subspace
+from meshplan.solver.heuristics.fastest import Fastest, fastest_layouts
+from meshplan.solver.model.subspace import Domains
 from meshplan.solver.schedule.buckets import bucketed_if_faster
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.schedule import Schedule
 from meshplan.solver.space.flow import Node
 from meshplan.solver.space.groups import Group
 from meshplan.solver.space.labels import Label
-from meshplan.solver.space.space import Decisions, RunCost, Space
+from meshplan.solver.space.space import RunCost, Space
 
 # A recipe gives up this share of an op's time to run it in more pieces, as a fused loss does.
 VARIANT_SLACK = 0.1
@@ -59,20 +58,13 @@ class PricedRecipe(NamedTuple):
     is_proved: bool
 
 
-class Fastest(NamedTuple):
-    """The fastest layouts that a search found, and whether it proved them so."""
-
-    layouts: Layouts
-    is_proved: bool
-
-
 def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> list[PricedRecipe]:
     """The recipes that apply, each solved with an `effort` for the layouts that it leaves open.
 
     However late it is, the first is priced, so that there is an answer; and so is the request's.
     """
     policies, asked = checkpointed(space), (space.request.options.recipe or "").partition("/")[0]
-    layouts_of = cache(lambda domains: fastest_layouts(space, domains, effort()))
+    layouts_of = cache(lambda domains, ties: fastest_layouts(space, domains, effort(), ties))
     # Those that differ on this mesh, likeliest to fit first.
     names = ["fsdp", "zero2", "ddp", "fsdp+tp", "hsdp"]
     names = (["ddp"], names[:4], names)[min(len(space.mesh), 2)]
@@ -94,7 +86,9 @@ def priced_recipes(space: Space, clock: Clock, effort: Callable[[], Effort]) -> 
             continue
         if (own_priced := _remembered(space, name, policies)) is None:
             domains = _domains(space, recipes[name])
-            if domains is None or not (fastest := layouts_of(domains)):
+            # Under tensor parallelism, equally fast layouts can differ much in what they keep.
+            breaks_ties = bool(recipes[name].tensor_axes)
+            if domains is None or not (fastest := layouts_of(domains, breaks_ties)):
                 continue
             own_priced = [
                 _priced(space, recipes[name], fastest, *each) for each in policies.items()
@@ -127,43 +121,14 @@ def _remembered(space: Space, name: str, policies: Iterable[str]) -> list[Priced
     ]
 
 
-def fastest_layouts(space: Space, domains: Domains, effort: Effort) -> Fastest | None:
-    """The labels of least time within the domains, whatever their memory."""
-    first, amount = Layouts(space, tuple(domain[0] for domain in domains)), effort.clock.left
-    if all(len(domain) == 1 for domain in domains):
-        return Fastest(first, True) if first.is_legal else None
-    start = Schedule(space, Decisions(first.labels), first) if first.is_legal else None
-    typical_s = start.time_s if start else sum(map(max, space.label_times))
-    subspace = Subspace(domains, frozenset(), dict.fromkeys(space.blocks.part_of, 0))
-    model = JointModel(space, subspace, typical_s, 1)
-    # With no memory rows the relaxation is nearly always whole, and far quicker than a search.
-    relaxation = Relaxation(model.program, model.time)
-    relaxation.load(effort.clock)
-    if (relaxed := relaxation.solve(effort.clock.lasting(amount))).point is not None:
-        rounded = Layouts(space, model.round(relaxed.point).labels)
-        if rounded.is_legal:
-            start = Schedule(space, Decisions(rounded.labels), rounded)
-            if start.least_time_s * (1 - OPTIMAL_GAP) <= relaxed.bound * model.unit_s:
-                return Fastest(rounded, True)
-    hint = model.program.values_in(start) if start else None
-    effort = effort._replace(clock=effort.clock.lasting(amount / 2))
-    result = minimise(model.program, model.time, [], effort, hint)
-    if result.solutions:
-        labels = model.variables.decode(result.solutions[-1]).labels
-        return Fastest(Layouts(space, labels), result.is_finished)
-    return Fastest(start.layouts, False) if start else None
-
-
 def _priced(
     space: Space, recipe: ShardingRecipe, fastest: Fastest, policy: str, nodes: set[Node]
 ) -> PricedRecipe:
-    layouts = fastest.layouts
-    decisions = decide(space, layouts, nodes, recipe.gathers_again)
-    if not recipe.parameter_axes or not space.mesh:
-        # Without a gather to keep, a checkpoint repeats the casts of its weights too.
-        decisions = decisions._replace(recomputed=frozenset(nodes))
-    schedule = Schedule(space, decisions, layouts)
-    schedule = bucketed_if_faster(schedule, schedule.needed_bytes)
+    tied = [
+        _scheduled(space, recipe, each, nodes) for each in (fastest.layouts, fastest.leaner) if each
+    ]
+    limit_s = min(each.time_s for each in tied) * (1 + OPTIMAL_GAP)
+    schedule = min((s for s in tied if s.time_s <= limit_s), key=lambda s: s.needed_bytes)
     settings = [recipe.settings, CHECKPOINT_SETTINGS[policy]]
     if any(group.labels[0].variant for group in space.groups):
         settings.append("the loss in chunks, as in Liger")
@@ -175,6 +140,17 @@ def _priced(
         settings="; ".join(settings),
     )
     return PricedRecipe(schedule, baseline, fastest.is_proved)
+
+
+def _scheduled(
+    space: Space, recipe: ShardingRecipe, layouts: Layouts, nodes: set[Node]
+) -> Schedule:
+    decisions = decide(space, layouts, nodes, recipe.gathers_again)
+    if not recipe.parameter_axes or not space.mesh:
+        # Without a gather to keep, a checkpoint repeats the casts of its weights too.
+        decisions = decisions._replace(recomputed=frozenset(nodes))
+    schedule = Schedule(space, decisions, layouts)
+    return bucketed_if_faster(schedule, schedule.needed_bytes)
 
 
 def _sharding_recipes(space: Space) -> dict[str, ShardingRecipe]:

@@ -6,8 +6,9 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.layout import parse_layout
 from meshplan.solver.engines.cpsat import Effort
 from meshplan.solver.heuristics.checkpoints import earliest_checkpointed, segmented
+from meshplan.solver.heuristics.fastest import fastest_layouts
 from meshplan.solver.heuristics.nested import nest
-from meshplan.solver.heuristics.recipes import PricedRecipe, fastest_layouts, priced_recipes
+from meshplan.solver.heuristics.recipes import PricedRecipe, priced_recipes
 from meshplan.solver.heuristics.reorder import leaner_order
 from meshplan.solver.schedule.layouts import Layouts
 from meshplan.solver.schedule.schedule import Schedule
