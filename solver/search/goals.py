@@ -61,9 +61,14 @@ class Goal(Protocol):
 
 @dataclass(frozen=True)
 class LeastTime:
-    """The least step time within the budget, once some schedule fits."""
+    """The least step time within the budget, once some schedule fits.
+
+    Once `punctual` is up the answer will be late, which only a gap above `late_gap` is worth.
+    """
 
     incumbent: Incumbent
+    punctual: Clock | None = None
+    late_gap: float = OPTIMAL_GAP
     name: GoalName = "time"
 
     @property
@@ -88,7 +93,8 @@ class LeastTime:
 
     @property
     def is_reached(self) -> bool:
-        return self.incumbent.bound_s >= self.best.time_s * (1 - OPTIMAL_GAP)
+        gap = self.late_gap if self.punctual and self.punctual.is_up else OPTIMAL_GAP
+        return self.incumbent.bound_s >= self.best.time_s * (1 - gap)
 
     def model(self, subspace: Subspace) -> JointModel:
         time_s, budget_bytes = self.best.time_s, self.incumbent.budget_bytes

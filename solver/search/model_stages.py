@@ -29,9 +29,12 @@ def local_recomputes(context: StageContext) -> Findings:
     """The recomputes for the best layouts. This is quick, and finds the cuts that matter."""
     subspaces, tuning, goal = context.subspaces, context.parameters, context.goal
     if not subspaces.is_simple:
-        share = tuning.local_share if goal.name == "time" else tuning.local_share_for_memory
         subspace = subspaces.around(goal.best.decisions, subspaces.finest_affordable)
-        yield from sketch(context, subspace, share, is_brief=goal.name == "time")
+        if goal.name == "time":
+            gap = tuning.local_gap * subspaces.has_many_layouts
+            yield from sketch(context, subspace, tuning.local_share, least_gap=gap)
+        else:
+            yield from sketch(context, subspace, tuning.local_share_for_memory, is_brief=False)
 
 
 def axis_by_axis(context: StageContext) -> Findings:

@@ -106,11 +106,15 @@ def coarse_gap(context: StageContext) -> float:
 
 
 def sketch(
-    context: StageContext, subspace: Subspace, share: float, is_brief: bool = True
+    context: StageContext,
+    subspace: Subspace,
+    share: float,
+    is_brief: bool = True,
+    least_gap: float = 0.0,
 ) -> Findings:
     """A good schedule from a small model, soon: by diving, and by CP-SAT if that leaves much."""
-    tuning = context.parameters
-    if small := (yield from _relaxed(context, subspace, share, coarse_gap(context))):
+    tuning, gap = context.parameters, max(coarse_gap(context), least_gap)
+    if small := (yield from _relaxed(context, subspace, share, gap)):
         amount = min(small.clock.left, tuning.sketch_s if is_brief else math.inf)
         yield from small.dive(small.clock.lasting(amount))
         if small.promise > max(tuning.least_promise, tuning.promise_share * present_gap(context)):

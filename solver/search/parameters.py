@@ -21,8 +21,10 @@ class Parameters:
     finishing_share: float = 0.45
     # However little that leaves, the search gets this many times as long as building the space, up
     # to `most_overrun_s`. That is enough for a first relaxation, which gives most of the gain.
+    # It overruns no further once its gap is within `late_gap`.
     least_search_ratio: float = 4
     most_overrun_s: float = 0.9
+    late_gap: float = 0.005
     # For the graph's own order, if there is another; and for memory, if that is the objective.
     first_order_share: float = 0.5
     memory_share: float = 0.7
@@ -49,6 +51,8 @@ class Parameters:
     reordering_work: float = 0.2
     nested_recipes: int = 2
     # local_recomputes: the main hope for the least memory, where the whole relaxation is weak.
+    # For time it stops within `local_gap`, where the relaxation is likely to change the layouts.
+    local_gap: float = 0.005
     local_share: float = 0.1
     local_share_for_memory: float = 0.35
     # axis_by_axis: it runs if relaxing the whole space would take more than this share.
@@ -62,10 +66,11 @@ class Parameters:
     # closed `least_cut_gain` of the gap.
     round_growth: float = 4
     least_cut_gain: float = 0.02
-    # With `many_pairs`, the simplex method gets a trial of so long for each. The first model is
-    # rough if the true one would take over `true_cuts_share`, and so many smaller cores follow.
+    # With `many_pairs`, the simplex method gets a trial: so long for each, or that share if more.
     many_pairs: int = 3000
     simplex_s_per_pair: float = 7e-5
+    simplex_share: float = 0.2
+    # The first model is rough if the true one would take over this share; so many cores follow.
     true_cuts_share: float = 0.4
     relaxed_cores: int = 2
     # It dives among the labels that a relaxation uses.
@@ -109,8 +114,9 @@ class Parameters:
     all_recomputes_share: float = 0.5
     exact_share: float = 1.0
 
-    # With no more labels than this over all nodes, the exact model is best solved at once.
+    # With no more labels over all nodes, and no more pairs, the exact model is best solved at once.
     few_labels: int = 200
+    few_pairs: int = 1000
     # With few layouts open, variables per block are affordable for this many repeatable nodes.
     most_unaggregated_nodes: int = 400
     # Building and relaxing a model takes at least this long for each pair of layouts; and past

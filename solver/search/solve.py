@@ -184,10 +184,11 @@ class _OrderSearch:
         finishing_s = min(
             tuning.finishing_ratio * analysis_s,
             tuning.slowest_finish * first_plan_s(graph) + PARDONED_S,
-            tuning.finishing_share * request.time_limit_s,
         )
         least_s = min(tuning.least_search_ratio * analysis_s, tuning.most_overrun_s)
-        self.clock = clock.keeping_back(min(finishing_s, clock.left_s - least_s))
+        kept_s = min(finishing_s, tuning.finishing_share * request.time_limit_s)
+        self.clock = clock.keeping_back(min(kept_s, clock.left_s - least_s))
+        self._punctual = clock.keeping_back(finishing_s)
         self.incumbent = Incumbent(request.memory_budget_bytes)
         self._subspaces = Subspaces(self._space, tuning)
         self._writer = OutcomeWriter(self._space, self.clock, attempt.earlier, attempt.has_fallback)
@@ -203,7 +204,8 @@ class _OrderSearch:
         if options.objective == "memory" or self.incumbent.fastest is None:
             clock = self._lower_memory(until_fit=options.objective == "time")
         if self.incumbent.fastest:
-            self._optimise(LeastTime, clock)
+            late_gap = self._setting.parameters.late_gap
+            self._optimise(partial(LeastTime, punctual=self._punctual, late_gap=late_gap), clock)
         return self._writer.outcome(self.incumbent)
 
     def _take_recipes(self, names: tuple[str, ...]) -> None:

@@ -24,9 +24,11 @@ class Subspaces:
         self._space, self._parameters = space, parameters
         self.has_blocks = bool(space.blocks.part_of)
         self.has_layouts = any(len(group.labels) > 1 for group in space.groups)
-        self.label_count = sum(len(costs.runs) for costs in space.costs.values())
-        self.has_many_layouts = self.has_layouts and self.label_count > parameters.few_labels
         self.exact = exact = Subspace.everything(space)
+        self.has_many_layouts = self.has_layouts and (
+            sum(len(costs.runs) for costs in space.costs.values()) > parameters.few_labels
+            or pair_count(space, exact.domains) > parameters.few_pairs
+        )
         self.aggregated = exact._replace(partition=dict.fromkeys(space.blocks.part_of, 0) or None)
         self.ends_apart = exact._replace(partition=_ends_apart(space) or None)
         is_small = len(exact.repeatable) <= parameters.most_unaggregated_nodes
