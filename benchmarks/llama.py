@@ -4,7 +4,8 @@
 
 Seconds run from the start of the command to its end, with the graph already captured. Memory is
 that of the command and its solver together. Step times are predicted. A case's target is also its
-time limit. A warm case asks a worker's solver that has just planned the graph for another budget.
+time limit, but the deep model has the default one, and so shows how long its proof takes. A warm
+case asks a worker's solver that has just planned the graph for another budget.
 """
 
 import argparse
@@ -81,7 +82,7 @@ CASES = [
     Case(
         "405b", Step("Llama-3-405B", "llama-3-405b", 1024, 8192), "h100:128x8", None, 0.03, 120, 4
     ),
-    Case("320-layers", DEEP, "h100:8", 400, 0.005, math.nan, grows_from=FIRST[40]),
+    Case("320-layers", DEEP, "h100:8", 400, 0.005, 60, grows_from=FIRST[40]),
 ]
 NAMES = list(dict.fromkeys(case.name for case in CASES))
 
@@ -107,8 +108,7 @@ def rows(
             return runs[case]
 
         for case in (case for case in CASES if not only or case.name in only):
-            if smaller := case.grows_from and run(case.grows_from):
-                case = case._replace(seconds=MOST_GROWTH * smaller.seconds)
+            smaller = case.grows_from and run(case.grows_from)
             row = _row(case, run(case), smaller)
             if baseline and not case.is_warm:
                 seconds = min(case.seconds, baseline_s or case.seconds)
@@ -169,6 +169,7 @@ def _row(case: Case, run: Run, smaller: Run | None) -> Row:
         return Row(case.title, target, f"{summary.status} after {run.seconds:.1f} s", False)
     result = f"gap {summary.gap:.2%} in {run.seconds:.1f} s and {run.used_gib:.1f} GiB"
     if smaller:
+        seconds = MOST_GROWTH * smaller.seconds
         target = f"gap {case.gap:.1%} in {MOST_GROWTH} times the time of 32 layers"
         result += f" ({run.seconds / smaller.seconds:.1f} times)"
     result += f"; step {summary.step_time_s * 1e3:,.0f} ms"

@@ -56,7 +56,7 @@ class Refinement:
         self._is_wide = len(self.model.program.upper) > self._tuning.wide_variables
         trial_s = context.subspaces.simplex_s(subspace)
         self._simplex_s = max(trial_s, self._tuning.simplex_share * amount)
-        self.is_approximate = False
+        self.is_approximate = not self._simplex_s
         self.clock = context.clock.lasting(min(amount, context.clock.left))
         log.debug("%.1f for a model of %s", amount, Counter(self.model.program.names))
 

@@ -32,7 +32,9 @@ from tests.solver.search.test_exhaustive import every_point
 FEWEST_POINTS, MOST_POINTS = 100, 1200
 EVERY_OFFER = {name: getattr(Offers, name) for name in ("for_op", "for_parameter")}
 # Small as these problems are, they then take the way of a large one.
-AS_IF_LARGE = Parameters(few_labels=0, many_pairs=0, most_unaggregated_nodes=0)
+AS_IF_LARGE = Parameters(
+    few_labels=0, many_pairs=0, most_unaggregated_nodes=0, simplex_s_per_pair=1e-9, simplex_share=0
+)
 
 
 def offer_few(patch, salt):

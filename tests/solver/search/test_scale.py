@@ -76,7 +76,8 @@ def test_a_space_too_large_for_the_joint_model_still_beats_the_recipes():
     best_s = solve(graph, request(graph, on)).summary.step_time_s
     asked = request(graph, on, time_limit_s=600, work_limit=12)
     only = frozenset(STAGE_NAMES) - {"recipes", "first_cut", "relaxation"}
-    rough = Parameters(only, many_pairs=0, true_cuts_share=0, relaxed_cores=0)
+    no_simplex = {"many_pairs": 0, "simplex_s_per_pair": 0, "simplex_share": 0}
+    rough = Parameters(only, true_cuts_share=0, relaxed_cores=0, **no_simplex)
     bounded = solve(graph, asked, parameters=rough).summary
     assert best_s * 0.99 < bounded.lower_bound_s <= best_s
 
