@@ -15,6 +15,7 @@ from meshplan.schemas.plan import Plan, Run, Start
 from meshplan.simulator import verify
 from meshplan.simulator.resolve import resolve_request
 from meshplan.solver import solve
+from meshplan.solver.engines import OPTIMAL_GAP
 from meshplan.solver.engines.pack import pack
 from meshplan.solver.studies.rebatch import rebatch
 from tests.schemas.examples import MLP_FILE
@@ -70,8 +71,9 @@ def test_a_proved_minimum_does_not_depend_on_which_of_equal_layouts_a_search_mee
         assert {(each.status, each.min_memory_proved) for each in refusals} == {
             ("infeasible", True)
         }
-        assert refusals[0].min_memory_bytes == refusals[1].min_memory_bytes
-        least.append(refusals[0].min_memory_bytes)
+        first, second = (each.min_memory_bytes for each in refusals)
+        assert first == pytest.approx(second, rel=OPTIMAL_GAP)  # A search stops within that gap.
+        least.append(first)
     assert all(1 < larger / smaller < 1.035 for smaller, larger in pairwise(least))
 
 
