@@ -16,7 +16,7 @@ class Parameters:
 
     # Writing, verifying and sending the plan take about this many times as long as building the
     # space; but at most so many times `first_plan_s`, and this share of the time limit.
-    finishing_ratio: float = 2.8
+    finishing_ratio: float = 3.3
     slowest_finish: float = 1.5
     finishing_share: float = 0.45
     # However little that leaves, the search gets this many times as long as building the space, up
