@@ -144,6 +144,8 @@ def _relaxed(
 def round_layouts(context: StageContext, wide: Refinement, point: Floats | None = None) -> Findings:
     """A small model for each of the labelings that a point mixes; by default, the latest."""
     for labels in wide.labelings(point):
+        if not context.is_open:
+            return
         yield from _sketch_with(context, labels)
 
 

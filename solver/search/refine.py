@@ -131,7 +131,11 @@ class Refinement:
         # Half a dive is worth little, so one that has begun may go on for a while.
         amount = max(patience.left, min(self._tuning.sketch_s, self._context.clock.left))
         clock, stakes = patience.lasting(amount), self.model.stakes()
-        for point in dive(self._relaxation, stakes, clock, patience, lambda: self._cutoff):
+
+        def cutoff() -> float:
+            return -math.inf if self._context.goal.is_reached else self._cutoff
+
+        for point in dive(self._relaxation, stakes, clock, patience, cutoff):
             self.point = point
             yield from self.cut_off()
             self._load()
