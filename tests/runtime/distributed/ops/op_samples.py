@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshplan.adapters.pytorch.internals import overloads, schema
+from meshplan.adapters.pytorch.quantized.products import quantized_linear
 from meshplan.adapters.pytorch.routed import combine, dispatch, routed_matmul
 from meshplan.adapters.pytorch.structure import tensors_in
 from tests.adapters.pytorch.stepping import real_calls
@@ -43,6 +44,11 @@ def padded(mode):
 
 def with_loss(loss):
     return lambda x, y: [loss(x.sigmoid(), y.sigmoid().detach(), reduction=r) for r in REDUCTIONS]
+
+
+def int8_linear(x, bias, *parts):
+    """With no outliers, which each rank finds among its own rows."""
+    return quantized_linear(x, bias, parts, "int8", parts[0].shape, 0, None, 0.0)
 
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -145,6 +151,7 @@ SAMPLES = [
     (lambda x, i, w: routed_matmul(x, i, w.mT), (12, 6), ids(3, 6, 2), (5, 4, 6)),
     *((lambda x, i: combine(dispatch(x, i, 4), i, 4), (n, 4), ids(4, 6, 2)) for n in (6, 12)),
     (lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True), *[(1, 1, 12, 8)] * 2),
+    (int8_linear, (6, 8), (4,), ids(127, 4, 8).to(torch.int8), torch.linspace(0.5, 2, 4)),
 ]  # fmt: skip
 
 
