@@ -144,8 +144,6 @@ def _relaxed(
 def round_layouts(context: StageContext, wide: Refinement, point: Floats | None = None) -> Findings:
     """A small model for each of the labelings that a point mixes; by default, the latest."""
     for labels in wide.labelings(point):
-        if not context.is_open:
-            return
         yield from _sketch_with(context, labels)
 
 
@@ -189,7 +187,8 @@ def solve_pairwise(context: StageContext, domains: Domains, share: float) -> Fin
 def _sketch_with(context: StageContext, labels: Sequence[int]) -> Findings:
     domains, space = [[label] for label in labels], context.space
     if (
-        domains in context.incumbent.searched
+        not context.is_open
+        or domains in context.incumbent.searched
         or not (layouts := Layouts(space, tuple(labels))).is_legal
     ):
         return
