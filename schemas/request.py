@@ -91,6 +91,8 @@ NetworkKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"
 NETWORK_KINDS: tuple[NetworkKind, ...] = get_args(NetworkKind)
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+ANY_GRAPH = "0" * 64
+"""Stands for a graph's hash while a request is checked, before the capture."""
 
 
 class Options(Record):

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from meshplan.schemas.capture import CaptureRequest
 from meshplan.schemas.document import decode_json
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.request import ANY_GRAPH
 from meshplan.schemas.studies import LongestRequest, SetupRequest
-from meshplan.service.jobs.intake import ANY_GRAPH, read_setup_turn
+from meshplan.service.jobs.intake import read_setup_turn
 from meshplan.service.limits import Limits
 from meshplan.simulator.cost.presets import capture_defaults
 from meshplan.solver.studies.setups import resolve_search

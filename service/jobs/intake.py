@@ -37,8 +37,6 @@ from meshplan.solver.studies.pipelines.study import Winner
 from meshplan.solver.studies.rewriting import Ends, Rewriter
 
 LONGEST_TITLE = 120
-ANY_GRAPH = "0" * 64
-"""Stands for the hash of a graph that is still to be captured."""
 T = TypeVar("T")
 BodyReader = Callable[[bytes, Limits], T]
 

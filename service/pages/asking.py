@@ -13,13 +13,13 @@ from meshplan.adapters.models import bundled
 from meshplan.schemas.capture import CaptureRequest
 from meshplan.schemas.devices import Devices
 from meshplan.schemas.errors import InputError
+from meshplan.schemas.request import ANY_GRAPH
 from meshplan.service.api.routes.jobs import found_job
 from meshplan.service.api.state import AppState, Project, Service
 from meshplan.service.db.questions import Asked, Course
 from meshplan.service.jobs.captures import MISSING_EXTRA
 from meshplan.service.jobs.configs import checked, stated_length
 from meshplan.service.jobs.intake import (
-    ANY_GRAPH,
     GraphReader,
     read_frontier_turn,
     read_setup_turn,

@@ -18,7 +18,7 @@ from meshplan.schemas.errors import InputError
 from meshplan.schemas.graph import Graph
 from meshplan.schemas.job import JobRequest
 from meshplan.schemas.plan import Answer, Plan
-from meshplan.schemas.request import Request
+from meshplan.schemas.request import ANY_GRAPH, Request
 from meshplan.schemas.runtime import OWN_RUNTIME
 from meshplan.schemas.studies import SetupAnswer, SetupRequest, SetupSearch
 from meshplan.schemas.summary import Summary
@@ -33,9 +33,6 @@ from meshplan.solver.studies.longest import LengthSearch, answering_length, is_a
 from meshplan.solver.studies.rebatch import RebatchError, rebatch
 from meshplan.solver.studies.rival import beside_own_runtime
 from meshplan.solver.studies.setups import is_plain, resolve_search, rows_to_capture, search_setups
-
-NO_GRAPH = "0" * 64
-"""Stands for the graph's hash while a request is checked, before the capture."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,7 @@ class _Search(contextlib.ExitStack):
             raise InputError(f"largest is {fields['largest']!r}. Write batch or seq.")
         self._seeks_length = fields.get("largest") == "seq" and bool(fields.pop("largest"))
         limits = (question.memory, question.time_limit)
-        job = JobRequest.of(NO_GRAPH, question.devices, *limits, question.options)
+        job = JobRequest.of(ANY_GRAPH, question.devices, *limits, question.options)
         self.asked = SetupRequest.around(job, **fields)
         self.request = resolve_search(self.asked)
         self._flags = _flags_on(self.request.devices, question.capture)
@@ -233,7 +230,7 @@ def graph_to_plan(
 ) -> Graph:
     """The graph as the options' runtime would run it. By default a source gets a row per rank."""
     if isinstance(model, str):
-        request = resolve_job_request(JobRequest.of(NO_GRAPH, devices, None, None, options))
+        request = resolve_job_request(JobRequest.of(ANY_GRAPH, devices, None, None, options))
         count, degrees = request.devices.count, request.options.degrees
         rows = {"batch": degrees.data_ranks(count) if degrees else count}
         model = Source(model).graph(**rows | _flags_on(request.devices, capture))
@@ -267,7 +264,7 @@ def graph_of_plan(model: Graph | str, capture: dict[str, Any], plan: Plan) -> Gr
 
 def is_search(options: dict[str, Any], fields: dict[str, Any]) -> bool:
     """Whether what `plan` was asked takes a search: a pipeline, or a batch in several passes."""
-    degrees = JobRequest.of(NO_GRAPH, "cpu", None, None, options).options.degrees or Degrees()
+    degrees = JobRequest.of(ANY_GRAPH, "cpu", None, None, options).options.degrees or Degrees()
     return (degrees.pp or 1) * (degrees.vpp or 1) > 1 or any(v is not None for v in fields.values())
 
 
